@@ -1,0 +1,160 @@
+//! Samples in bulk. A client encodes a sample once, and those bytes are what lanes store and
+//! subscribers receive.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::topic::check_topic;
+use crate::{Attributes, Flow, Limits, PublisherId, Stamp, Timestamp};
+
+/// One sample within a batch, borrowed from the batch's body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record<'a> {
+    pub topic: &'a str,
+    /// As [`Attributes::encode`] gives them.
+    #[serde(with = "serde_bytes")]
+    pub attributes: &'a [u8],
+    /// Microseconds from the batch's origin until the sample's lifespan ends.
+    pub expires_after_us: Option<u64>,
+    #[serde(with = "serde_bytes")]
+    pub payload: &'a [u8],
+}
+
+impl Record<'_> {
+    /// Stands in for a sample that was withdrawn before it was sent, and uses up its number.
+    pub const WITHDRAWN: Record<'static> =
+        Record { topic: "", attributes: &[], expires_after_us: None, payload: &[] };
+
+    pub fn is_withdrawn(&self) -> bool {
+        self.topic.is_empty()
+    }
+
+    pub fn append_to(&self, body: &mut Vec<u8>) {
+        postcard::to_io(self, body).expect("a vector takes any write");
+    }
+
+    /// Whether its lifespan has ended at cluster time `now`.
+    pub fn has_expired(&self, origin: Timestamp, now: Timestamp) -> bool {
+        self.expires_after_us.is_some_and(|after| origin + Duration::from_micros(after) <= now)
+    }
+
+    fn check(&self, limits: &Limits) -> Result<(), String> {
+        check_topic(self.topic, limits).map_err(|error| format!("bad topic: {error}"))?;
+        limits.check_payload(self.payload.len()).map_err(|error| error.to_string())?;
+        if !self.attributes.is_empty() {
+            limits.check_attribute_bytes(self.attributes.len()).map_err(|e| e.to_string())?;
+            let attributes = Attributes::decode(self.attributes).ok_or("malformed attributes")?;
+            limits.check_attributes(attributes.iter().count()).map_err(|e| e.to_string())?;
+        }
+        Ok(())
+    }
+}
+
+/// Walks a body, giving each record with the bytes that encode it. It stops at malformed bytes.
+#[derive(Clone, Debug)]
+pub struct Records<'a>(pub &'a [u8]);
+
+impl<'a> Iterator for Records<'a> {
+    type Item = (Record<'a>, &'a [u8]);
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (record, rest) = postcard::take_from_bytes(self.0).ok()?;
+        let encoded = &self.0[..self.0.len() - rest.len()];
+        self.0 = rest;
+        Some((record, encoded))
+    }
+}
+
+/// Consecutive samples of one flow. Once sent it never changes, so a resend is recognised whole.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Batch {
+    pub publisher: PublisherId,
+    pub flow: Flow,
+    /// The number of the first sample within its flow, from 1.
+    pub sequence: u64,
+    pub count: u32,
+    /// The cluster time of the first sample's publish call, from which lifespans count.
+    pub origin: Timestamp,
+    /// The records. It travels after the frame's header, so that it is not copied.
+    #[serde(skip)]
+    pub body: Bytes,
+}
+
+impl Batch {
+    /// A batch takes no further sample once its body is this long.
+    pub const FULL_BYTES: usize = 64 << 10;
+
+    pub fn records(&self) -> Records<'_> {
+        Records(&self.body)
+    }
+
+    /// The number of the sample after the last.
+    pub fn next_sequence(&self) -> u64 {
+        self.sequence + u64::from(self.count)
+    }
+
+    /// Checks what a client sent. The outer error is a malformed batch, which no library sends.
+    /// The inner one is a sample that this broker refuses.
+    pub fn check(&self, limits: &Limits) -> Result<Result<(), String>, &'static str> {
+        if self.count == 0 || !(1..1 << 62).contains(&self.sequence) {
+            return Err("a batch is misnumbered");
+        }
+        let Flow { reliability, order, priority } = self.flow;
+        let mut verdict =
+            Flow::new(reliability, Some(order), priority).map(drop).map_err(|e| e.to_string());
+        let mut records = self.records();
+        for _ in 0..self.count {
+            if self.body.len() - records.0.len() >= Self::FULL_BYTES {
+                return Err("a batch is overfull");
+            }
+            let (record, _) = records.next().ok_or("a batch holds a malformed sample")?;
+            if verdict.is_ok() && record != Record::WITHDRAWN {
+                verdict = record.check(limits);
+            }
+        }
+        if !records.0.is_empty() {
+            return Err("a batch holds more samples than it counts");
+        }
+        Ok(verdict)
+    }
+}
+
+/// The samples of one batch that one subscription receives.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    /// Its body holds only the samples that were picked.
+    pub batch: Batch,
+    /// The stamp of the whole batch's first sample. The others follow a nanosecond apart.
+    /// Best-effort samples have none.
+    pub stamp: Option<Stamp>,
+    /// Where the picked samples stood in the whole batch. `None` if all were picked.
+    pub picked: Option<Vec<u32>>,
+}
+
+impl Run {
+    pub fn len(&self) -> u32 {
+        self.picked.as_ref().map_or(self.batch.count, |picked| picked.len() as u32)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Where the run's `nth` sample stood in the whole batch.
+    pub fn offset(&self, nth: u32) -> u32 {
+        self.picked.as_ref().map_or(nth, |picked| picked[nth as usize])
+    }
+
+    /// The stamp of the run's `nth` sample.
+    pub fn stamp_of(&self, nth: u32) -> Option<Stamp> {
+        self.stamp.map(|first| Stamp::new(first.time().plus(self.offset(nth)), first.lane()))
+    }
+
+    /// What the run takes from its subscription's window: about the memory that it occupies.
+    pub fn cost(&self) -> u32 {
+        (256 + self.batch.body.len() + 4 * self.picked.as_ref().map_or(0, Vec::len)) as u32
+    }
+}

@@ -1,0 +1,201 @@
+//! Places in history.
+
+use std::fmt;
+use std::ops::{Index, IndexMut};
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde::{Deserialize, Serialize};
+
+use crate::format::{Format, FormatError};
+use crate::{ClusterId, LaneId, PerPriority, Priority, PrioritySet, Stamp, Timestamp};
+
+const CURSOR: Format = Format { magic: b"", version: 1 };
+/// Keeps a cursor from starting with `-`, and tells it from a stamp.
+const PREFIX: &str = "tc";
+
+/// For each track, which is one priority of one lane, the time through which it is finished.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Vec<Steps>", try_from = "Vec<Steps>")]
+pub struct Position(Vec<PerPriority<Timestamp>>);
+
+/// One lane of a [`Position`] in short: from the floor upwards, how many nanoseconds higher the
+/// next tracks stand.
+type Steps = Vec<(u64, PrioritySet)>;
+
+impl Position {
+    /// Every track of each lane stands at that lane's floor.
+    pub fn from_floors(floors: impl IntoIterator<Item = Timestamp>) -> Self {
+        Self(floors.into_iter().map(|floor| PerPriority([floor; 10])).collect())
+    }
+
+    /// Just after `stamp` in the order of all stamps.
+    pub fn after(stamp: Stamp, lanes: u8) -> Self {
+        Self::from_floors(LaneId::all(lanes).map(|lane| match lane <= stamp.lane() {
+            true => stamp.time(),
+            false => stamp.time().previous(),
+        }))
+    }
+
+    pub fn lanes(&self) -> u8 {
+        self.0.len() as u8
+    }
+
+    /// The time through which every track of `lane` is finished.
+    pub fn floor(&self, lane: LaneId) -> Timestamp {
+        self[lane].0.into_iter().min().expect("a lane has ten tracks")
+    }
+
+    /// The stamp through which every track is finished.
+    pub fn through(&self) -> Stamp {
+        let floors = LaneId::all(self.lanes()).map(|lane| Stamp::new(self.floor(lane), lane));
+        floors.min().expect("a position has a lane")
+    }
+
+    /// Moves one track forward to `time`, unless it is past it.
+    pub fn raise(&mut self, lane: LaneId, priority: Priority, time: Timestamp) {
+        let track = &mut self[lane][priority];
+        *track = time.max(*track);
+    }
+
+    /// Every track, as its lane and priority.
+    pub fn tracks(&self) -> impl Iterator<Item = (LaneId, Priority)> + use<> {
+        LaneId::all(self.lanes()).flat_map(|lane| Priority::all().map(move |level| (lane, level)))
+    }
+}
+
+impl Index<LaneId> for Position {
+    type Output = PerPriority<Timestamp>;
+
+    fn index(&self, lane: LaneId) -> &Self::Output {
+        &self.0[lane.index()]
+    }
+}
+
+impl IndexMut<LaneId> for Position {
+    fn index_mut(&mut self, lane: LaneId) -> &mut Self::Output {
+        &mut self.0[lane.index()]
+    }
+}
+
+impl From<Position> for Vec<Steps> {
+    fn from(position: Position) -> Self {
+        let steps = |tracks: PerPriority<Timestamp>| {
+            let mut times = tracks.0.to_vec();
+            times.sort_unstable();
+            times.dedup();
+            let below = [Timestamp::START].into_iter().chain(times.clone());
+            let step = |(time, below): (Timestamp, Timestamp)| {
+                (time.0 - below.0, tracks.those(|&track| track == time))
+            };
+            times.into_iter().zip(below).map(step).collect()
+        };
+        position.0.into_iter().map(steps).collect()
+    }
+}
+
+impl TryFrom<Vec<Steps>> for Position {
+    type Error = &'static str;
+
+    fn try_from(lanes: Vec<Steps>) -> Result<Self, Self::Error> {
+        if !(1..=u8::MAX.into()).contains(&lanes.len()) {
+            return Err("a position has from 1 to 255 lanes");
+        }
+        let tracks = |steps: Steps| {
+            let (mut tracks, mut time) = (PerPriority::default(), 0u64);
+            for (rise, priorities) in steps {
+                time = time.saturating_add(rise);
+                priorities.iter().for_each(|priority| tracks[priority] = Timestamp(time));
+            }
+            tracks
+        };
+        Ok(Self(lanes.into_iter().map(tracks).collect()))
+    }
+}
+
+/// What a subscriber has executed, as an opaque token. A subscription that starts after it gets
+/// exactly the samples that were not yet done.
+///
+/// Save it with `to_string` and read it back with `parse`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Cursor {
+    #[doc(hidden)]
+    pub cluster: ClusterId,
+    #[doc(hidden)]
+    pub position: Position,
+    /// Samples beyond `position` that were acknowledged out of order.
+    #[doc(hidden)]
+    pub done_early: Vec<Stamp>,
+}
+
+impl Cursor {
+    #[doc(hidden)]
+    pub fn new(cluster: ClusterId, position: Position, done_early: Vec<Stamp>) -> Self {
+        Self { cluster, position, done_early }
+    }
+
+    /// The last execution timestamp: the stamp through which everything is done. Replay after it
+    /// loses nothing, though it may repeat samples that the whole cursor would not.
+    pub fn executed_through(&self) -> Stamp {
+        self.position.through()
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{PREFIX}{}", URL_SAFE_NO_PAD.encode(CURSOR.seal(self)))
+    }
+}
+
+/// Text that is not a cursor which this release can read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("not a usable cursor: {0}")]
+pub struct CursorError(String);
+
+impl FromStr for Cursor {
+    type Err = CursorError;
+
+    fn from_str(text: &str) -> Result<Self, CursorError> {
+        let token = text.trim().strip_prefix(PREFIX);
+        let token =
+            token.ok_or_else(|| CursorError(format!("it does not start with '{PREFIX}'")))?;
+        let bytes = URL_SAFE_NO_PAD.decode(token).map_err(|_| FormatError::Damaged);
+        bytes.and_then(|bytes| CURSOR.open(&bytes)).map_err(|error| CursorError(error.to_string()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cursor() -> Cursor {
+        let mut position = Position::from_floors([Timestamp(70), Timestamp(50), Timestamp(50)]);
+        position.raise(LaneId(1), Priority::HIGHEST, Timestamp(90));
+        Cursor::new(ClusterId(7), position, vec![Stamp::new(Timestamp(80), LaneId(0))])
+    }
+
+    #[test]
+    fn a_cursor_reads_back_from_a_line_of_text() {
+        assert_eq!(format!("{}\r\n", cursor()).parse(), Ok(cursor()));
+    }
+
+    #[test]
+    fn the_last_execution_timestamp_is_the_lowest_floor() {
+        assert_eq!(cursor().executed_through(), Stamp::new(Timestamp(50), LaneId(1)));
+    }
+
+    #[test]
+    fn a_cut_cursor_is_refused() {
+        let text = cursor().to_string();
+        assert!((0..text.len()).all(|length| text[..length].parse::<Cursor>().is_err()));
+    }
+
+    #[test]
+    fn a_cursor_from_a_later_release_names_its_version() {
+        let later = Format { version: 2, ..CURSOR }.seal(&cursor());
+        let error = format!("tc{}", URL_SAFE_NO_PAD.encode(later)).parse::<Cursor>().unwrap_err();
+        assert!(error.to_string().contains("format version 2"), "{error}");
+    }
+}

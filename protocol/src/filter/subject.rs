@@ -1,0 +1,44 @@
+//! A sample as filters see it.
+
+use std::cell::OnceCell;
+
+use super::scalar::Scalar;
+use super::syntax::{Field, Step};
+use crate::{Attributes, Batch, Record};
+
+/// One sample under any number of filters. Its attributes and its JSON are parsed at most once,
+/// and only if a filter needs them.
+#[derive(Debug)]
+pub struct Subject<'a> {
+    pub(super) batch: &'a Batch,
+    pub(super) record: Record<'a>,
+    attributes: OnceCell<Attributes>,
+    json: OnceCell<serde_json::Value>,
+    publisher: OnceCell<String>,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(batch: &'a Batch, record: Record<'a>) -> Self {
+        let (attributes, json, publisher) = Default::default();
+        Self { batch, record, attributes, json, publisher }
+    }
+
+    pub(super) fn publisher(&self) -> &str {
+        self.publisher.get_or_init(|| self.batch.publisher.to_string())
+    }
+
+    pub(super) fn field(&self, field: &Field) -> Scalar<'_> {
+        let decode = || Attributes::decode(self.record.attributes).unwrap_or_default();
+        if let Some(value) = self.attributes.get_or_init(decode).get(&field.attribute) {
+            return value.into();
+        }
+        // A payload that is not JSON, or nests 128 deep, has no fields.
+        let parse = || serde_json::from_slice(self.record.payload).unwrap_or_default();
+        let found =
+            field.path.iter().try_fold(self.json.get_or_init(parse), |json, step| match step {
+                Step::Key(key) => json.get(key),
+                Step::Index(index) => json.get(index),
+            });
+        found.map_or(Scalar::Null, Scalar::from)
+    }
+}

@@ -1,0 +1,49 @@
+//! The envelope of a small file: what it is, its format version, and a checksum.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Encodes a value of one of our own types.
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("our types have known lengths")
+}
+
+/// Why bytes could not be opened.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FormatError {
+    #[error("it has format version {found}, and this release knows only version {known}")]
+    UnknownVersion { found: u8, known: u8 },
+    #[error("it is damaged")]
+    Damaged,
+}
+
+/// One kind of content at one version, laid out as magic, version, body and CRC-32.
+#[derive(Clone, Copy, Debug)]
+pub struct Format {
+    pub magic: &'static [u8],
+    pub version: u8,
+}
+
+impl Format {
+    pub fn seal(self, value: &impl Serialize) -> Vec<u8> {
+        let mut bytes = [self.magic, &[self.version], &encode(value)].concat();
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        bytes
+    }
+
+    /// The version is checked first, because another version may checksum in another way.
+    pub fn open<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, FormatError> {
+        let Some(&[found, ..]) = bytes.strip_prefix(self.magic) else {
+            return Err(FormatError::Damaged);
+        };
+        if found != self.version {
+            return Err(FormatError::UnknownVersion { found, known: self.version });
+        }
+        bytes
+            .split_last_chunk()
+            .filter(|(content, checksum)| crc32fast::hash(content).to_le_bytes() == **checksum)
+            .and_then(|(content, _)| content.get(self.magic.len() + 1..))
+            .and_then(|body| postcard::from_bytes(body).ok())
+            .ok_or(FormatError::Damaged)
+    }
+}

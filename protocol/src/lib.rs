@@ -1,0 +1,30 @@
+//! Internal to Tidings: the vocabulary that clients, brokers and coordinators share.
+//!
+//! Nothing here does I/O. Applications use `tidings-client`, which re-exports what they need.
+
+mod attributes;
+mod batch;
+mod cursor;
+pub mod filter;
+pub mod format;
+mod ids;
+mod limits;
+mod map;
+mod qos;
+mod share;
+mod stamp;
+pub mod status;
+mod time;
+pub mod topic;
+pub mod wire;
+
+pub use attributes::{Attributes, Value};
+pub use batch::{Batch, Record, Records, Run};
+pub use cursor::{Cursor, CursorError, Position};
+pub use ids::{ClusterId, LaneId, NodeId, PublisherId, SubscriptionId};
+pub use limits::{LimitError, Limits};
+pub use map::{BrokerInfo, Founding, Member};
+pub use qos::{Flow, Order, PerPriority, Priority, PrioritySet, QosError, Reliability};
+pub use share::Share;
+pub use stamp::{Stamp, StampError};
+pub use time::{Moment, Now, Timestamp};

@@ -1,0 +1,73 @@
+//! The sizes past which input is refused.
+
+use serde::{Deserialize, Serialize};
+
+/// Input that is past a limit.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{what} is {found}, over the limit of {limit} (setting limits.{})", setting.replace('_', "-"))]
+pub struct LimitError {
+    what: &'static str,
+    setting: &'static str,
+    found: usize,
+    limit: usize,
+}
+
+macro_rules! limits {
+    ($($name:ident, $check:ident: $what:literal = $default:expr, up to $ceiling:expr;)+) => {
+        /// A broker's limits. It tells its clients, so that they refuse before they send.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+        pub struct Limits {
+            $(#[doc = concat!("The most that ", $what, " may be.")] pub $name: usize,)+
+        }
+
+        impl Default for Limits {
+            fn default() -> Self {
+                Self { $($name: $default),+ }
+            }
+        }
+
+        impl Limits {
+            /// The highest that each setting may go.
+            pub const CEILING: Self = Self { $($name: $ceiling),+ };
+
+            /// Refuses a setting of zero or one above its ceiling.
+            pub fn validate(&self) -> Result<(), String> {
+                $(if !(1..=Self::CEILING.$name).contains(&self.$name) {
+                    let setting = stringify!($name).replace('_', "-");
+                    return Err(format!("limits.{setting} must be from 1 to {}", Self::CEILING.$name));
+                })+
+                Ok(())
+            }
+
+            $(#[doc = concat!("Checks ", $what, ".")]
+            #[inline]
+            pub fn $check(&self, found: usize) -> Result<(), LimitError> {
+                if found <= self.$name {
+                    return Ok(());
+                }
+                Err(LimitError { what: $what, setting: stringify!($name), found, limit: self.$name })
+            })+
+        }
+    };
+}
+
+limits! {
+    payload_bytes, check_payload: "the payload's size in bytes" = 8 << 20, up to 32 << 20;
+    topic_bytes, check_topic: "the topic's size in bytes" = 4 << 10, up to 64 << 10;
+    topic_levels, check_levels: "the number of levels" = 128, up to 1024;
+    attributes, check_attributes: "the number of attributes" = 256, up to 64 << 10;
+    attribute_bytes, check_attribute_bytes: "the attributes' size in bytes" = 64 << 10, up to 1 << 20;
+    filter_bytes, check_filter: "the filter's size in bytes" = 64 << 10, up to 1 << 20;
+    filter_depth, check_filter_depth: "the filter's nesting" = 64, up to 128;
+    patterns, check_patterns: "the number of patterns" = 1024, up to 1 << 20;
+    subscriptions, check_subscriptions: "the number of subscriptions on the connection" = 100_000, up to 10 << 20;
+}
+
+impl Limits {
+    /// The largest frame that a sender within these limits can produce.
+    pub const fn frame_bytes(&self) -> usize {
+        let sample = self.payload_bytes + self.attribute_bytes + self.topic_bytes;
+        sample + self.filter_bytes + (2 << 20)
+    }
+}

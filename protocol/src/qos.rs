@@ -1,0 +1,223 @@
+//! What a sample offers and a subscription requests.
+
+use std::fmt;
+use std::ops::{Index, IndexMut};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// A QoS value that does not exist, or a combination that cannot be honoured.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct QosError(String);
+
+macro_rules! named_values {
+    ($type:ident: $($value:ident = $name:literal),+) => {
+        impl $type {
+            /// The name that the command line and JSON use.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$value => $name),+
+                }
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(self.name())
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = QosError;
+
+            fn from_str(text: &str) -> Result<Self, QosError> {
+                let named = |value: &Self| value.name().eq_ignore_ascii_case(text);
+                [$(Self::$value),+].into_iter().find(named).ok_or_else(|| {
+                    QosError(format!("expected one of: {}", [$($name),+].join(", ")))
+                })
+            }
+        }
+    };
+}
+
+/// How hard the network tries to deliver a sample. Weaker values compare as less.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Reliability {
+    /// Not stored and never repeated. Dropped, and counted, when a queue is full.
+    BestEffort,
+    /// Acknowledged once synced to disk on a majority of replicas. It may be repeated.
+    AtLeastOnce,
+    /// Stored as `AtLeastOnce` is, and never handed to a running subscription twice.
+    #[default]
+    ExactlyOnce,
+}
+
+named_values!(Reliability:
+    BestEffort = "best-effort", AtLeastOnce = "at-least-once", ExactlyOnce = "exactly-once");
+
+/// Which other samples a sample waits for. Weaker values compare as less.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Order {
+    /// It waits for no other.
+    None,
+    /// It follows its publisher's earlier samples of the same reliability, order and priority.
+    Publisher,
+    /// It also follows everything that its publisher had received.
+    Causal,
+    /// It also takes its place in the one sequence of all stamps.
+    Total,
+}
+
+named_values!(Order: None = "none", Publisher = "publisher", Causal = "causal", Total = "total");
+
+/// From 0 to 9. A higher priority overtakes a lower one wherever samples queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "u8")]
+pub struct Priority(u8);
+
+impl Priority {
+    /// Priority 0.
+    pub const LOWEST: Self = Self(0);
+    /// Priority 4, the default.
+    pub const NORMAL: Self = Self(4);
+    /// Priority 9.
+    pub const HIGHEST: Self = Self(9);
+
+    /// Every priority, lowest first.
+    pub fn all() -> impl DoubleEndedIterator<Item = Self> {
+        (0..=Self::HIGHEST.0).map(Self)
+    }
+
+    /// The number, from 0 to 9.
+    pub fn level(self) -> u8 {
+        self.0
+    }
+}
+
+impl Default for Priority {
+    fn default() -> Self {
+        Self::NORMAL
+    }
+}
+
+impl TryFrom<u8> for Priority {
+    type Error = QosError;
+
+    fn try_from(level: u8) -> Result<Self, QosError> {
+        if level > Self::HIGHEST.0 {
+            return Err(QosError("a priority is a whole number from 0 to 9".into()));
+        }
+        Ok(Self(level))
+    }
+}
+
+impl FromStr for Priority {
+    type Err = QosError;
+
+    fn from_str(text: &str) -> Result<Self, QosError> {
+        text.parse().unwrap_or(u8::MAX).try_into()
+    }
+}
+
+impl fmt::Display for Priority {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// One value for each priority.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PerPriority<T>(pub [T; 10]);
+
+impl<T> PerPriority<T> {
+    /// The priorities whose value passes `test`.
+    pub fn those(&self, test: impl Fn(&T) -> bool) -> PrioritySet {
+        Priority::all().filter(|&priority| test(&self[priority])).collect()
+    }
+}
+
+impl<T> Index<Priority> for PerPriority<T> {
+    type Output = T;
+
+    fn index(&self, priority: Priority) -> &T {
+        &self.0[usize::from(priority.0)]
+    }
+}
+
+impl<T> IndexMut<Priority> for PerPriority<T> {
+    fn index_mut(&mut self, priority: Priority) -> &mut T {
+        &mut self.0[usize::from(priority.0)]
+    }
+}
+
+/// Some of the ten priorities.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PrioritySet(u16);
+
+impl PrioritySet {
+    /// Whether `priority` is in the set.
+    pub fn contains(self, priority: Priority) -> bool {
+        self.0 & (1 << priority.0) != 0
+    }
+
+    /// Whether no priority is in the set.
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    /// Puts `priority` in the set or takes it out.
+    pub fn set(&mut self, priority: Priority, present: bool) {
+        self.0 = self.0 & !(1 << priority.0) | u16::from(present) << priority.0;
+    }
+
+    /// The members, lowest first.
+    pub fn iter(self) -> impl DoubleEndedIterator<Item = Priority> {
+        Priority::all().filter(move |&priority| self.contains(priority))
+    }
+}
+
+impl FromIterator<Priority> for PrioritySet {
+    fn from_iter<I: IntoIterator<Item = Priority>>(priorities: I) -> Self {
+        Self(priorities.into_iter().fold(0, |bits, priority| bits | 1 << priority.0))
+    }
+}
+
+/// The offer shared by those of a publisher's samples that are numbered and ordered together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Flow {
+    pub priority: Priority,
+    pub reliability: Reliability,
+    pub order: Order,
+}
+
+impl Flow {
+    /// Fills in the default order, and refuses one that the reliability cannot carry.
+    pub fn new(
+        reliability: Reliability,
+        order: Option<Order>,
+        priority: Priority,
+    ) -> Result<Self, QosError> {
+        let strongest = match reliability {
+            Reliability::BestEffort => Order::Publisher,
+            _ => Order::Total,
+        };
+        let order = order.unwrap_or(strongest);
+        if order > strongest {
+            return Err(QosError(format!(
+                "a best-effort sample is not stored, so it cannot offer {order} order; \
+                 offer publisher order or a stronger reliability"
+            )));
+        }
+        Ok(Self { priority, reliability, order })
+    }
+
+    /// Whether its samples go through a lane.
+    pub fn is_stored(self) -> bool {
+        self.reliability != Reliability::BestEffort
+    }
+}

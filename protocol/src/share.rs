@@ -1,0 +1,46 @@
+//! Whose turn it is when several priorities wait.
+
+use crate::{Priority, PrioritySet};
+
+/// Of this many contested turns, one goes to a lower priority.
+const CONTESTED_TURNS: u8 = 8;
+
+/// Serves the highest waiting priority, but gives one turn in eight to the others in rotation.
+#[derive(Clone, Debug, Default)]
+pub struct Share {
+    contested: u8,
+    last_helped: Option<Priority>,
+}
+
+impl Share {
+    /// Takes one turn. `None` if nobody waits.
+    pub fn pick(&mut self, mut waiting: PrioritySet) -> Option<Priority> {
+        let highest = waiting.iter().next_back()?;
+        waiting.set(highest, false);
+        if waiting.is_empty() {
+            return Some(highest);
+        }
+        self.contested = (self.contested + 1) % CONTESTED_TURNS;
+        if self.contested != 0 {
+            return Some(highest);
+        }
+        let next_down = waiting.iter().rfind(|&lower| Some(lower) < self.last_helped);
+        self.last_helped = next_down.or_else(|| waiting.iter().next_back());
+        self.last_helped
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::PerPriority;
+
+    #[test]
+    fn the_lower_priorities_split_one_turn_in_eight() {
+        let (mut share, mut turns) = (Share::default(), PerPriority::<u32>::default());
+        for _ in 0..720 {
+            turns[share.pick(Priority::all().collect()).unwrap()] += 1;
+        }
+        assert_eq!(turns.0, [10, 10, 10, 10, 10, 10, 10, 10, 10, 630]);
+    }
+}

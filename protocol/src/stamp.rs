@@ -1,0 +1,81 @@
+//! The identity of a stored sample.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{LaneId, Timestamp};
+
+/// When and where a sample was stored: unique, totally ordered, and kept on redelivery.
+///
+/// It is written `2026-12-25T16:55:26.123456789Z@2`. A sample's own stamp is not a safe place to
+/// resume, because lanes and priorities interleave. Use a cursor for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Stamp {
+    time: Timestamp,
+    lane: LaneId,
+}
+
+impl Stamp {
+    /// The stamp at `time` in `lane`.
+    pub fn new(time: Timestamp, lane: LaneId) -> Self {
+        Self { time, lane }
+    }
+
+    /// Cluster time when the sample was stored.
+    pub fn time(self) -> Timestamp {
+        self.time
+    }
+
+    /// The lane that holds the sample.
+    pub fn lane(self) -> LaneId {
+        self.lane
+    }
+}
+
+impl fmt::Display for Stamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.time, self.lane)
+    }
+}
+
+/// Text that is not a stamp.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}; a stamp looks like 2026-12-25T16:55:26.123456789Z@2")]
+pub struct StampError(String);
+
+impl FromStr for Stamp {
+    type Err = StampError;
+
+    fn from_str(text: &str) -> Result<Self, StampError> {
+        let fail = |problem: &str| StampError(problem.to_owned());
+        let (time, lane) =
+            text.trim().split_once('@').ok_or_else(|| fail("the lane is missing"))?;
+        let lane = lane.parse().map_err(|_| fail("the lane is not a number from 0 to 255"))?;
+        Ok(Self::new(time.parse().map_err(StampError)?, LaneId(lane)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stamp_reads_back_as_written() {
+        let text = "2026-12-25T16:55:26.120000000Z@2";
+        assert_eq!(text.parse::<Stamp>().unwrap().to_string(), text);
+    }
+
+    #[test]
+    fn stamps_order_by_time_and_then_by_lane() {
+        let stamp = |time, lane| Stamp::new(Timestamp(time), LaneId(lane));
+        assert!(stamp(1, 5) < stamp(2, 0) && stamp(2, 0) < stamp(2, 1));
+    }
+
+    #[test]
+    fn a_time_alone_is_not_a_stamp() {
+        let error = "2026-12-25T16:55:26Z".parse::<Stamp>().unwrap_err();
+        assert!(error.to_string().starts_with("the lane is missing"));
+    }
+}

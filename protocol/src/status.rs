@@ -1,0 +1,89 @@
+//! What a cluster says about itself.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// The answers of all nodes to one survey.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ClusterStatus {
+    /// The cluster's id.
+    pub cluster: String,
+    /// The node that asked the others.
+    pub reported_by: String,
+    /// Every member, up or not.
+    pub nodes: Vec<NodeStatus>,
+    /// The coordinator's replicas.
+    pub coordinator: GroupStatus,
+    /// Each lane's replicas, by lane number.
+    pub lanes: Vec<GroupStatus>,
+    /// How many more nodes may fail before the cluster stops acknowledging.
+    pub failures_tolerated: u32,
+    /// What is wrong. The cluster is healthy when this is empty.
+    pub problems: Vec<String>,
+}
+
+/// One member of a cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NodeStatus {
+    /// Its name.
+    pub name: String,
+    /// Where clients reach it.
+    pub address: SocketAddr,
+    /// Its zone, if it has one.
+    pub zone: Option<String>,
+    /// The release that it last registered with.
+    pub release: Option<String>,
+    /// Whether it answered.
+    pub up: bool,
+    /// The clients that use it, not counting those that only keep it on standby.
+    pub clients: u32,
+    /// The subscriptions that it serves.
+    pub subscriptions: u64,
+    /// The size of its logs.
+    pub stored_bytes: u64,
+}
+
+/// One replicated log: a lane or the coordinator.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GroupStatus {
+    /// The node that leads it, if one does.
+    pub leader: Option<String>,
+    /// The nodes that hold everything which was committed when the survey began.
+    pub caught_up: Vec<String>,
+}
+
+impl ClusterStatus {
+    #[doc(hidden)]
+    pub fn new(cluster: String, reported_by: String) -> Self {
+        Self {
+            cluster,
+            reported_by,
+            nodes: Vec::new(),
+            coordinator: GroupStatus::default(),
+            lanes: Vec::new(),
+            failures_tolerated: 0,
+            problems: Vec::new(),
+        }
+    }
+}
+
+impl NodeStatus {
+    #[doc(hidden)]
+    pub fn down(name: String, address: SocketAddr) -> Self {
+        let (zone, release) = (None, None);
+        Self {
+            name,
+            address,
+            zone,
+            release,
+            up: false,
+            clients: 0,
+            subscriptions: 0,
+            stored_bytes: 0,
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Topics and patterns, as in MQTT 5.
+
+use crate::{LimitError, Limits};
+
+/// A topic or pattern that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TopicError {
+    #[error("it is empty")]
+    Empty,
+    #[error("it holds a NUL character")]
+    Nul,
+    #[error("it holds the wildcard '{0}', which only a subscription's pattern may")]
+    Wildcard(char),
+    #[error("'{0}' must be a whole level, as in a/{0}")]
+    PartialLevel(char),
+    #[error("'#' must be the last level")]
+    RestNotLast,
+    #[error(transparent)]
+    Limit(#[from] LimitError),
+}
+
+/// Checks a topic that a sample is published to.
+pub fn check_topic(topic: &str, limits: &Limits) -> Result<(), TopicError> {
+    check_text(topic, limits)?;
+    match topic.bytes().find(|byte| matches!(byte, b'+' | b'#')) {
+        Some(wildcard) => Err(TopicError::Wildcard(wildcard.into())),
+        None => Ok(()),
+    }
+}
+
+fn check_text(text: &str, limits: &Limits) -> Result<(), TopicError> {
+    if text.is_empty() {
+        return Err(TopicError::Empty);
+    }
+    limits.check_topic(text.len())?;
+    limits.check_levels(1 + text.bytes().filter(|&byte| byte == b'/').count())?;
+    if text.contains('\0') {
+        return Err(TopicError::Nul);
+    }
+    Ok(())
+}
+
+/// A checked pattern: `+` stands for one level, and a last `#` for any number.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pattern(String);
+
+impl Pattern {
+    pub fn parse(text: &str, limits: &Limits) -> Result<Self, TopicError> {
+        check_text(text, limits)?;
+        let mut levels = text.split('/').peekable();
+        while let Some(level) = levels.next() {
+            match level.chars().find(|c| matches!(c, '+' | '#')) {
+                Some(wildcard) if level.len() > 1 => {
+                    return Err(TopicError::PartialLevel(wildcard));
+                }
+                Some('#') if levels.peek().is_some() => return Err(TopicError::RestNotLast),
+                _ => {}
+            }
+        }
+        Ok(Self(text.to_owned()))
+    }
+
+    pub fn levels(&self) -> impl DoubleEndedIterator<Item = &str> {
+        self.0.split('/')
+    }
+
+    /// Matches one topic, level by level. A leading wildcard skips topics that start with `$`.
+    pub fn matches(&self, topic: &str) -> bool {
+        if topic.starts_with('$') && self.0.starts_with(['+', '#']) {
+            return false;
+        }
+        let mut levels = topic.split('/');
+        for wanted in self.levels() {
+            if wanted == "#" {
+                return true;
+            }
+            if !levels.next().is_some_and(|level| wanted == "+" || wanted == level) {
+                return false;
+            }
+        }
+        levels.next().is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_match_as_in_mqtt() {
+        let cases = [
+            ("a/#", "a", true),
+            ("a/+", "a", false),
+            ("a/+", "a/", true),
+            ("+/+", "/a", true),
+            ("+", "/a", false),
+            ("+/#", "a", true),
+            ("a//b", "a/b", false),
+            ("#", "$sys/a", false),
+            ("+/a", "$sys/a", false),
+            ("$sys/#", "$sys/a", true),
+            ("a/+", "a/$b", true),
+            ("A", "a", false),
+        ];
+        for (pattern, topic, expected) in cases {
+            let parsed = Pattern::parse(pattern, &Limits::default()).unwrap();
+            assert_eq!(parsed.matches(topic), expected, "{pattern} on {topic}");
+        }
+    }
+
+    #[test]
+    fn misplaced_wildcards_are_named() {
+        let limits = Limits::default();
+        assert_eq!(Pattern::parse("a/#/b", &limits), Err(TopicError::RestNotLast));
+        assert_eq!(Pattern::parse("a+", &limits), Err(TopicError::PartialLevel('+')));
+        assert_eq!(check_topic("a/#", &limits), Err(TopicError::Wildcard('#')));
+    }
+
+    #[test]
+    fn a_topic_may_reach_its_limits_but_not_pass_them() {
+        let limits = Limits::default();
+        assert_eq!(check_topic(&"/".repeat(127), &limits), Ok(()));
+        assert_eq!(check_topic(&"a".repeat(4096), &limits), Ok(()));
+        for topic in ["/".repeat(128), "a".repeat(4097)] {
+            assert!(matches!(check_topic(&topic, &limits), Err(TopicError::Limit(_))));
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! A frame is a 32-bit little-endian length, a message in postcard, and then the message's bodies,
+//! each with such a length. Bodies stay outside the postcard so that they need no copying.
+
+use std::collections::VecDeque;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// A body shorter than this is cheaper to copy than to keep as a chunk of its own.
+const COPY_BELOW_BYTES: usize = 2048;
+
+/// Something that travels as one frame.
+pub trait Message: Serialize + DeserializeOwned {
+    /// Visits each field that is marked `#[serde(skip)]` and travels as a body.
+    fn bodies(&mut self, visit: &mut dyn FnMut(&mut Bytes));
+}
+
+/// Bytes that are not a frame. They end the connection that carried them.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FrameError {
+    #[error("a frame of {found} bytes is over the limit of {limit}")]
+    Oversized { found: usize, limit: usize },
+    #[error("a frame is malformed")]
+    Malformed,
+}
+
+/// Decodes one frame that a [`Deframer`] gave. Its bodies share the frame's memory.
+pub fn decode<M: Message>(frame: &Bytes) -> Result<M, FrameError> {
+    let (mut message, rest): (M, _) =
+        postcard::take_from_bytes(frame).map_err(|_| FrameError::Malformed)?;
+    let mut rest = frame.slice(frame.len() - rest.len()..);
+    let mut whole = true;
+    message.bodies(&mut |body| match rest.try_get_u32_le() {
+        Ok(length) if length as usize <= rest.len() => *body = rest.split_to(length as usize),
+        _ => whole = false,
+    });
+    if whole && rest.is_empty() { Ok(message) } else { Err(FrameError::Malformed) }
+}
+
+/// Frames that wait to be written to one stream. Its owner bounds it.
+#[derive(Debug, Default)]
+pub struct Outgoing {
+    chunks: VecDeque<Bytes>,
+    /// Small pieces, joined, that follow `chunks`.
+    joined: BytesMut,
+    bytes: usize,
+}
+
+impl Outgoing {
+    pub fn push(&mut self, mut message: impl Message) {
+        let header = crate::format::encode(&message);
+        let mut length = header.len();
+        message.bodies(&mut |body| length += 4 + body.len());
+        self.bytes += 4 + length;
+        self.joined.put_u32_le(length as u32);
+        self.joined.put_slice(&header);
+        message.bodies(&mut |body| {
+            self.joined.put_u32_le(body.len() as u32);
+            if body.len() < COPY_BELOW_BYTES {
+                self.joined.put_slice(body);
+            } else {
+                self.chunks.extend([self.joined.split().freeze(), std::mem::take(body)]);
+            }
+        });
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Takes up to `most_bytes` from the front, which may end within a frame.
+    pub fn take(&mut self, most_bytes: usize) -> Vec<Bytes> {
+        if !self.joined.is_empty() {
+            self.chunks.push_back(std::mem::take(&mut self.joined).freeze());
+        }
+        let (mut taken, mut room) = (Vec::new(), most_bytes);
+        while room > 0
+            && let Some(mut chunk) = self.chunks.pop_front()
+        {
+            if chunk.len() > room {
+                self.chunks.push_front(chunk.split_off(room));
+            }
+            room -= chunk.len();
+            taken.push(chunk);
+        }
+        self.bytes -= most_bytes - room;
+        taken
+    }
+}
+
+/// Cuts one stream's bytes into frames.
+///
+/// Each frame gets an allocation of its own size, so that keeping a sample keeps no other traffic
+/// in memory.
+#[derive(Debug, Default)]
+pub struct Deframer {
+    prefix: Vec<u8>,
+    frame: Vec<u8>,
+}
+
+impl Deframer {
+    /// Takes bytes from the front of `input` until a frame is whole or they run out.
+    pub fn next(&mut self, input: &mut &[u8], limit: usize) -> Result<Option<Bytes>, FrameError> {
+        fill(&mut self.prefix, 4, input);
+        let Some(prefix) = self.prefix.first_chunk() else { return Ok(None) };
+        let length = u32::from_le_bytes(*prefix) as usize;
+        if length > limit {
+            return Err(FrameError::Oversized { found: length, limit });
+        }
+        self.frame.reserve_exact(length - self.frame.len());
+        fill(&mut self.frame, length, input);
+        if self.frame.len() < length {
+            return Ok(None);
+        }
+        self.prefix.clear();
+        Ok(Some(std::mem::take(&mut self.frame).into()))
+    }
+}
+
+fn fill(buffer: &mut Vec<u8>, length: usize, input: &mut &[u8]) {
+    let (taken, rest) = input.split_at(input.len().min(length - buffer.len()));
+    buffer.extend_from_slice(taken);
+    *input = rest;
+}

@@ -1,0 +1,209 @@
+//! A core's side of its connections: framing, priority between streams, and bounded backlogs.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+
+use super::{Deframer, Identity, LinkId, Message, NetAction, NetEvent, Outgoing, Stream};
+use crate::{Limits, Priority, Share};
+
+/// The most that one write carries, and so the longest that an urgent sample waits behind others.
+const WRITE_BYTES: usize = 128 << 10;
+/// A stream with this much waiting has no room, and senders that can wait do.
+const ROOM_BYTES: usize = 2 << 20;
+/// A stream with this much waiting ends its link. Only senders that cannot wait get here.
+const OVERFLOW_BYTES: usize = 128 << 20;
+
+/// What happened on a link, in whole frames.
+#[derive(Debug)]
+pub enum LinkEvent {
+    Opened {
+        link: LinkId,
+        identity: Identity,
+    },
+    Frame {
+        link: LinkId,
+        frame: Bytes,
+    },
+    /// A stream that had no room has some again.
+    Room {
+        link: LinkId,
+    },
+    /// Given once for every link, whichever end closed it, and for every dial that failed.
+    Closed {
+        link: LinkId,
+        reason: String,
+    },
+}
+
+#[derive(Debug, Default)]
+struct Link {
+    frame_limit: usize,
+    streams: [StreamState; Stream::COUNT],
+    share: Share,
+}
+
+#[derive(Debug, Default)]
+struct StreamState {
+    incoming: Deframer,
+    outgoing: Outgoing,
+    writing: bool,
+}
+
+/// All the links of one core. Feed it with [`handle`](Self::handle), then drain both `poll_`
+/// methods, which is what bounds its queues.
+#[derive(Debug, Default)]
+pub struct Links {
+    links: BTreeMap<LinkId, Link>,
+    dialled: u64,
+    client_frame_limit: usize,
+    /// Links that may have something to write.
+    stirred: BTreeSet<LinkId>,
+    events: VecDeque<LinkEvent>,
+    actions: VecDeque<NetAction>,
+}
+
+impl Links {
+    /// `limits` bound the frames of clients. Those of nodes are bounded by the highest settings,
+    /// since nodes need not be set alike.
+    pub fn new(limits: &Limits) -> Self {
+        Self { client_frame_limit: limits.frame_bytes(), ..Self::default() }
+    }
+
+    pub fn dial(&mut self, address: SocketAddr) -> LinkId {
+        self.dialled += 2;
+        let link = LinkId(self.dialled);
+        self.links.insert(link, Link::default());
+        self.actions.push_back(NetAction::Dial { link, address });
+        link
+    }
+
+    pub fn close(&mut self, link: LinkId, reason: impl Into<String>) {
+        if self.links.remove(&link).is_some() {
+            let reason = reason.into();
+            self.actions.push_back(NetAction::Close { link, reason: reason.clone() });
+            self.events.push_back(LinkEvent::Closed { link, reason });
+        }
+    }
+
+    /// Queues a message on a link that has opened. If the link has closed the message goes
+    /// nowhere, as one in flight would, and the core hears of the closing.
+    pub fn send(&mut self, link: LinkId, stream: Stream, message: impl Message) {
+        let Some(state) = self.links.get_mut(&link) else { return };
+        let outgoing = &mut state.stream(stream).outgoing;
+        if outgoing.bytes() >= OVERFLOW_BYTES {
+            return self.close(link, "the other end does not read what it is sent");
+        }
+        outgoing.push(message);
+        self.stirred.insert(link);
+    }
+
+    /// Whether the stream should take more. If not, [`LinkEvent::Room`] says when it should.
+    pub fn has_room(&self, link: LinkId, stream: Stream) -> bool {
+        let waiting = |state: &Link| state.streams[usize::from(stream.number())].outgoing.bytes();
+        self.links.get(&link).is_some_and(|state| waiting(state) < ROOM_BYTES)
+    }
+
+    pub fn handle(&mut self, event: NetEvent) {
+        match event {
+            NetEvent::Opened { link, identity } => {
+                if link.0 % 2 == 1 {
+                    self.links.insert(link, Link::default());
+                }
+                let Some(state) = self.links.get_mut(&link) else { return };
+                state.frame_limit = match identity {
+                    Identity::Node(_) => Limits::CEILING.frame_bytes(),
+                    Identity::Administrator | Identity::Client => self.client_frame_limit,
+                };
+                self.events.push_back(LinkEvent::Opened { link, identity });
+            }
+            NetEvent::Received { link, stream, chunks } => self.receive(link, stream, &chunks),
+            NetEvent::Written { link, stream } => {
+                if let Some(state) = self.links.get_mut(&link) {
+                    state.stream(stream).writing = false;
+                    self.stirred.insert(link);
+                }
+            }
+            NetEvent::Closed { link, reason } => {
+                if self.links.remove(&link).is_some() {
+                    self.events.push_back(LinkEvent::Closed { link, reason });
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, link: LinkId, stream: Stream, chunks: &[Bytes]) {
+        let Some(state) = self.links.get_mut(&link) else { return };
+        let limit = state.frame_limit;
+        for chunk in chunks {
+            let mut input = &chunk[..];
+            while !input.is_empty() {
+                match state.stream(stream).incoming.next(&mut input, limit) {
+                    Ok(Some(frame)) => self.events.push_back(LinkEvent::Frame { link, frame }),
+                    Ok(None) => {}
+                    Err(error) => return self.close(link, error.to_string()),
+                }
+            }
+        }
+    }
+
+    /// Nothing but its closing is reported of a link that this core has closed.
+    pub fn poll_event(&mut self) -> Option<LinkEvent> {
+        loop {
+            match self.events.pop_front()? {
+                LinkEvent::Frame { link, .. } if !self.links.contains_key(&link) => {}
+                event => return Some(event),
+            }
+        }
+    }
+
+    /// Whether [`poll_event`](Self::poll_event) has work, which polling actions can cause.
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    pub fn poll_action(&mut self) -> Option<NetAction> {
+        if let Some(action) = self.actions.pop_front() {
+            return Some(action);
+        }
+        while let Some(&link) = self.stirred.first() {
+            if let Some(state) = self.links.get_mut(&link)
+                && let Some(stream) = state.next_to_write()
+            {
+                let StreamState { outgoing, writing, .. } = state.stream(stream);
+                let was_full = outgoing.bytes() >= ROOM_BYTES;
+                let chunks = outgoing.take(WRITE_BYTES);
+                *writing = true;
+                if was_full && outgoing.bytes() < ROOM_BYTES {
+                    self.events.push_back(LinkEvent::Room { link });
+                }
+                return Some(NetAction::Write { link, stream, chunks });
+            }
+            self.stirred.pop_first();
+        }
+        None
+    }
+}
+
+impl Link {
+    fn stream(&mut self, stream: Stream) -> &mut StreamState {
+        &mut self.streams[usize::from(stream.number())]
+    }
+
+    /// The streams of samples write one at a time, so that [`Share`] divides a busy link.
+    fn next_to_write(&mut self) -> Option<Stream> {
+        for stream in [Stream::Control, Stream::Replication] {
+            let state = self.stream(stream);
+            if !state.writing && state.outgoing.bytes() > 0 {
+                return Some(stream);
+            }
+        }
+        let samples = |priority: Priority| &self.streams[usize::from(priority.level())];
+        if Priority::all().any(|priority| samples(priority).writing) {
+            return None;
+        }
+        let waiting = Priority::all().filter(|&priority| samples(priority).outgoing.bytes() > 0);
+        self.share.pick(waiting.collect()).map(Stream::Samples)
+    }
+}

@@ -1,0 +1,17 @@
+//! The native protocol: frames on the streams of a link, and the messages of a client's session.
+
+mod frame;
+mod links;
+mod net;
+mod session;
+
+pub use frame::{Deframer, FrameError, Message, Outgoing, decode};
+pub use links::{LinkEvent, Links};
+pub use net::{Identity, LinkId, NetAction, NetEvent, Stream};
+pub use session::{
+    GapReason, Notice, Outcome, Publish, Refusal, SkipReason, Standing, Start, Subscribe, ToBroker,
+    ToClient, Until, Welcome,
+};
+
+/// The protocol version. Both ends agree on it in the TLS handshake, before any frame.
+pub const VERSION: u8 = 1;

@@ -1,0 +1,70 @@
+//! The log as the `raft` crate reads it.
+
+use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
+use raft::{GetEntriesContext, RaftState, StorageError};
+
+use super::Log;
+
+impl raft::Storage for Log {
+    fn initial_state(&self) -> raft::Result<RaftState> {
+        // The commit index is not saved. What a checkpoint applied was committed, and the leader
+        // tells the rest.
+        let (term, vote, commit) = (self.vote.term, self.vote.voted_for, self.applied);
+        let hard_state = HardState { term, vote, commit, ..HardState::default() };
+        Ok(RaftState::new(hard_state, ConfState::from((self.voters.clone(), []))))
+    }
+
+    /// Raft can wait only for entries that it sends to a follower. All else that it asks for is
+    /// unapplied, and so in memory.
+    fn entries(
+        &self,
+        low: u64,
+        high: u64,
+        most_bytes: impl Into<Option<u64>>,
+        context: GetEntriesContext,
+    ) -> raft::Result<Vec<Entry>> {
+        let most_bytes = most_bytes.into().unwrap_or(u64::MAX);
+        if let Some(start) = low.checked_sub(self.first_cached()) {
+            let cached = self.tail.range(start as usize..).map(|placed| &placed.entry);
+            return Ok(take(cached, high, most_bytes));
+        }
+        if let Some(start) = self.fetched.iter().position(|entry| entry.index == low) {
+            return Ok(take(self.fetched[start..].iter(), high, u64::MAX));
+        }
+        assert!(context.can_async(), "entry {low} is needed at once, and is not in memory");
+        self.wanted.borrow_mut().insert(low);
+        Err(StorageError::LogTemporarilyUnavailable.into())
+    }
+
+    fn term(&self, index: u64) -> raft::Result<u64> {
+        if index > self.last_index {
+            return Err(StorageError::Unavailable.into());
+        }
+        let begun = &self.terms[..self.terms.partition_point(|&(first, _)| first <= index)];
+        Ok(begun.last().map_or(0, |&(_, term)| term))
+    }
+
+    fn first_index(&self) -> raft::Result<u64> {
+        Ok(1)
+    }
+
+    fn last_index(&self) -> raft::Result<u64> {
+        Ok(self.last_index)
+    }
+
+    /// The log starts at entry 1, so every follower can catch up from it.
+    fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
+        Err(StorageError::SnapshotTemporarilyUnavailable.into())
+    }
+}
+
+/// Entries below `high`, until `most_bytes` is reached. The first is always taken.
+fn take<'a>(entries: impl Iterator<Item = &'a Entry>, high: u64, most_bytes: u64) -> Vec<Entry> {
+    let mut bytes = 0;
+    let fits = |entry: &&Entry| {
+        let before = bytes;
+        bytes += super::record_bytes(entry) as u64;
+        entry.index < high && (before == 0 || before < most_bytes)
+    };
+    entries.take_while(fits).cloned().collect()
+}

@@ -1,0 +1,104 @@
+//! Raft's messages in our own encoding, so that its protobuf parser never sees the network.
+
+use bytes::Bytes;
+use raft::eraftpb::{Entry, Message, MessageType};
+use serde::{Deserialize, Serialize};
+use tidings_protocol::NodeId;
+
+/// The kinds that replicas exchange. A kind's place in this list is its number on the wire.
+const KINDS: [MessageType; 11] = [
+    MessageType::MsgAppend,
+    MessageType::MsgAppendResponse,
+    MessageType::MsgRequestVote,
+    MessageType::MsgRequestVoteResponse,
+    MessageType::MsgHeartbeat,
+    MessageType::MsgHeartbeatResponse,
+    MessageType::MsgTimeoutNow,
+    MessageType::MsgReadIndex,
+    MessageType::MsgReadIndexResp,
+    MessageType::MsgRequestPreVote,
+    MessageType::MsgRequestPreVoteResponse,
+];
+
+/// It names no sender: that is whoever the link proved to be.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RaftMessage {
+    kind: u8,
+    term: u64,
+    log_term: u64,
+    index: u64,
+    commit: u64,
+    commit_term: u64,
+    reject: bool,
+    reject_hint: u64,
+    #[serde(with = "serde_bytes")]
+    context: Vec<u8>,
+    /// They follow on from `index`.
+    entries: Vec<WireEntry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct WireEntry {
+    term: u64,
+    #[serde(skip)]
+    data: Bytes,
+}
+
+impl RaftMessage {
+    /// As [`tidings_protocol::wire::Message::bodies`].
+    pub fn bodies(&mut self, visit: &mut dyn FnMut(&mut Bytes)) {
+        self.entries.iter_mut().for_each(|entry| visit(&mut entry.data));
+    }
+
+    /// `None` for a follower passing on another's read request. Its asker retries by itself, and
+    /// the answer could not find its way back.
+    pub(super) fn from_raft(message: Message, me: NodeId) -> Option<Self> {
+        let kind = KINDS.iter().position(|&kind| kind == message.msg_type)? as u8;
+        let wire = |entry: Entry| WireEntry { term: entry.term, data: entry.data };
+        (message.from == u64::from(me.0)).then(|| Self {
+            kind,
+            term: message.term,
+            log_term: message.log_term,
+            index: message.index,
+            commit: message.commit,
+            commit_term: message.commit_term,
+            reject: message.reject,
+            reject_hint: message.reject_hint,
+            context: message.context.into(),
+            entries: message.entries.into_iter().map(wire).collect(),
+        })
+    }
+
+    /// `None` if no replica would send it. Raft panics on some such messages.
+    pub(super) fn into_raft(self, from: NodeId, to: NodeId) -> Option<Message> {
+        let msg_type = *KINDS.get(usize::from(self.kind))?;
+        let is_sound = match msg_type {
+            MessageType::MsgReadIndex => self.entries.len() == 1 && self.term == 0,
+            MessageType::MsgAppend => {
+                let terms = self.entries.iter().map(|entry| entry.term);
+                [self.log_term.max(1)].into_iter().chain(terms).chain([self.term]).is_sorted()
+            }
+            _ => self.term > 0,
+        };
+        if !is_sound || self.term.max(self.index) >= 1 << 62 {
+            return None;
+        }
+        let entry =
+            |(WireEntry { term, data }, index)| Entry { term, index, data, ..Entry::default() };
+        Some(Message {
+            msg_type,
+            from: from.0.into(),
+            to: to.0.into(),
+            term: self.term,
+            log_term: self.log_term,
+            index: self.index,
+            commit: self.commit,
+            commit_term: self.commit_term,
+            reject: self.reject,
+            reject_hint: self.reject_hint,
+            context: self.context.into(),
+            entries: self.entries.into_iter().zip(self.index + 1..).map(entry).collect(),
+            ..Message::default()
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! The settings that decide how soon a failure is acted on.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Timing {
+    /// Between heartbeats to each other node.
+    #[serde(with = "humantime_serde")]
+    pub heartbeat: Duration,
+    /// The silence after which a steady peer is suspected.
+    #[serde(with = "humantime_serde")]
+    pub suspect_after: Duration,
+    /// Between one replica's campaign and the next replica's.
+    #[serde(with = "humantime_serde")]
+    pub election_turn: Duration,
+    /// A node reports itself as stalled while one write to its disk has taken this long.
+    #[serde(with = "humantime_serde")]
+    pub disk_stall: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self {
+            heartbeat: Duration::from_millis(40),
+            suspect_after: Duration::from_millis(150),
+            election_turn: Duration::from_millis(30),
+            disk_stall: Duration::from_secs(2),
+        }
+    }
+}
+
+impl Timing {
+    pub fn validate(&self) -> Result<(), String> {
+        let sensible = Duration::from_millis(1)..=Duration::from_secs(3600);
+        let all = [self.heartbeat, self.suspect_after, self.election_turn, self.disk_stall];
+        if !all.iter().all(|span| sensible.contains(span)) {
+            return Err("each failover timing must be from 1ms to 1h".into());
+        }
+        if self.suspect_after < 2 * self.heartbeat {
+            return Err("failover.suspect-after must be at least twice failover.heartbeat".into());
+        }
+        Ok(())
+    }
+
+    /// The most silence that is forgiven a peer which has paused before.
+    pub fn longest_patience(&self) -> Duration {
+        4 * self.suspect_after
+    }
+
+    /// Raft's own timeout. It matters only when the detector cannot see what is wrong.
+    pub fn election_timeout(&self) -> Duration {
+        (self.longest_patience() + self.suspect_after).max(Duration::from_secs(1))
+    }
+}
