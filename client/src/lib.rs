@@ -1,1 +1,49 @@
+//! Publish and subscribe on a Tidings broker network.
+//!
+//! A [`Client`] finds a broker, keeps another on standby, and moves to it when the first fails. The
+//! application sees no gap and no repeat.
+//!
+//! ```no_run
+//! use tidings_client::{Client, Context, Event, Priority};
+//!
+//! # async fn example() -> Result<(), tidings_client::Error> {
+//! let client = Client::connect(Context::load()?).await?;
+//! let mut alerts = client.subscribe("quakes/#").filter("mag >= 4.5").await?;
+//!
+//! client.publish("quakes/ak").payload(r#"{"mag": 5.1}"#).priority(Priority::HIGHEST).await?;
+//!
+//! while let Some(event) = alerts.next().await {
+//!     if let Event::Sample(sample) = event? {
+//!         println!("{}: {} bytes", sample.topic(), sample.payload().len());
+//!     }
+//! }
+//! # Ok(())
+//! # }
+//! ```
+#![warn(missing_docs)]
 
+mod client;
+mod context;
+#[doc(hidden)]
+pub mod core;
+mod driver;
+mod error;
+mod event;
+mod publish;
+mod sample;
+mod subscribe;
+
+pub use client::{Client, Connect};
+pub use context::Context;
+pub use error::Error;
+pub use event::{Event, Gap};
+pub use publish::{Publish, Receipt};
+pub use sample::Sample;
+pub use subscribe::{After, Subscribe, Subscription};
+pub use tidings_protocol::wire::{GapReason, SkipReason};
+pub use tidings_protocol::{
+    Attributes, Cursor, CursorError, LaneId, Order, Priority, PublisherId, QosError, Reliability,
+    Stamp, StampError, Timestamp, Value, status,
+};
+
+pub use self::core::Timing;

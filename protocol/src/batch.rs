@@ -87,6 +87,9 @@ impl Batch {
     /// A batch takes no further sample once its body is this long.
     pub const FULL_BYTES: usize = 64 << 10;
 
+    /// How long a lane remembers the batches of a publisher that sends no more.
+    pub const REMEMBERED: Duration = Duration::from_secs(24 * 3600);
+
     pub fn records(&self) -> Records<'_> {
         Records(&self.body)
     }

@@ -60,7 +60,8 @@ limits! {
     attribute_bytes, check_attribute_bytes: "the attributes' size in bytes" = 64 << 10, up to 1 << 20;
     filter_bytes, check_filter: "the filter's size in bytes" = 64 << 10, up to 1 << 20;
     filter_depth, check_filter_depth: "the filter's nesting" = 64, up to 128;
-    patterns, check_patterns: "the number of patterns" = 1024, up to 1 << 20;
+    patterns, check_patterns: "the number of patterns" = 1024, up to 64 << 10;
+    pattern_bytes, check_pattern_bytes: "the size in bytes of a subscription's patterns" = 1 << 20, up to 16 << 20;
     subscriptions, check_subscriptions: "the number of subscriptions on the connection" = 100_000, up to 10 << 20;
 }
 
@@ -68,6 +69,6 @@ impl Limits {
     /// The largest frame that a sender within these limits can produce.
     pub const fn frame_bytes(&self) -> usize {
         let sample = self.payload_bytes + self.attribute_bytes + self.topic_bytes;
-        sample + self.filter_bytes + (2 << 20)
+        sample + self.filter_bytes + self.pattern_bytes + (1 << 20)
     }
 }

@@ -1,1 +1,19 @@
+//! Internal to Tidings: QUIC links, the TLS identities at their ends, and the real clock.
+//!
+//! A [`Network`] carries out the actions of a core and gives it events, and knows nothing of what
+//! the bytes mean.
 
+mod clock;
+mod credential;
+mod endpoint;
+mod network;
+
+pub use clock::Clock;
+pub use credential::{Authority, Credential, CredentialError};
+pub use network::Network;
+
+/// A number from the operating system's generator, for ids and for seeding a core.
+pub fn random() -> u128 {
+    let bytes = ring::rand::generate(&ring::rand::SystemRandom::new());
+    u128::from_le_bytes(bytes.expect("the system has a source of randomness").expose())
+}

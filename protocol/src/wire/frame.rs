@@ -7,8 +7,9 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A body shorter than this is cheaper to copy than to keep as a chunk of its own.
-const COPY_BELOW_BYTES: usize = 2048;
+/// A body shorter than this is copied, since sharing it could keep a whole block of history in
+/// memory while it waits.
+const COPY_BELOW_BYTES: usize = 16 << 10;
 
 /// Something that travels as one frame.
 pub trait Message: Serialize + DeserializeOwned {

@@ -101,8 +101,12 @@ impl Links {
 
     /// Whether the stream should take more. If not, [`LinkEvent::Room`] says when it should.
     pub fn has_room(&self, link: LinkId, stream: Stream) -> bool {
-        let waiting = |state: &Link| state.streams[usize::from(stream.number())].outgoing.bytes();
-        self.links.get(&link).is_some_and(|state| waiting(state) < ROOM_BYTES)
+        self.backlog_bytes(link, stream).is_some_and(|bytes| bytes < ROOM_BYTES)
+    }
+
+    /// How much waits to be written to the stream. `None` if the link has closed.
+    pub fn backlog_bytes(&self, link: LinkId, stream: Stream) -> Option<usize> {
+        Some(self.links.get(&link)?.streams[usize::from(stream.number())].outgoing.bytes())
     }
 
     pub fn handle(&mut self, event: NetEvent) {

@@ -9,10 +9,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::Message;
+use crate::filter::{Filter, FilterError};
 use crate::status::ClusterStatus;
+use crate::topic::{Pattern, TopicError};
 use crate::{
-    Batch, BrokerInfo, ClusterId, Flow, LaneId, Limits, NodeId, PerPriority, Position, Priority,
-    PublisherId, Reliability, Run, Stamp, SubscriptionId, Timestamp,
+    Batch, BrokerInfo, ClusterId, Flow, LaneId, LimitError, Limits, NodeId, PerPriority, Position,
+    Priority, PublisherId, Reliability, Run, Stamp, SubscriptionId, Timestamp,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +69,39 @@ pub struct Subscribe {
     pub window_bytes: u32,
     /// How many it holds already, from an earlier broker.
     pub held_bytes: PerPriority<u32>,
+}
+
+impl Subscribe {
+    /// The most that a subscription's window may be.
+    pub const MOST_WINDOW_BYTES: u32 = 256 << 20;
+
+    /// Its patterns, sorted and each once, and its filter. Library and broker both check this way.
+    pub fn parse(&self, limits: &Limits) -> Result<(Vec<Pattern>, Option<Filter>), Refusal> {
+        if self.patterns.is_empty() {
+            return Err(Refusal::Invalid("a subscription needs a pattern".into()));
+        }
+        if !(1..=Self::MOST_WINDOW_BYTES).contains(&self.window_bytes) {
+            return Err(Refusal::Invalid("a window is from 1 byte to 256 MiB".into()));
+        }
+        limits.check_patterns(self.patterns.len())?;
+        limits.check_pattern_bytes(self.patterns.iter().map(String::len).sum())?;
+        let pattern = |text: &String| {
+            Pattern::parse(text, limits).map_err(|error| match error {
+                TopicError::Limit(limit) => limit.into(),
+                _ => Refusal::Invalid(format!("bad pattern {text:?}: {error}")),
+            })
+        };
+        let mut patterns = self.patterns.iter().map(pattern).collect::<Result<Vec<_>, _>>()?;
+        patterns.sort_unstable();
+        patterns.dedup();
+        let filter = |text: &String| {
+            Filter::parse(text, limits).map_err(|error| match error {
+                FilterError::Limit(limit) => limit.into(),
+                FilterError::Syntax { .. } => Refusal::Invalid(format!("bad filter {error}")),
+            })
+        };
+        Ok((patterns, self.filter.as_ref().map(filter).transpose()?))
+    }
 }
 
 /// Where a subscription begins.
@@ -184,6 +219,12 @@ pub enum Refusal {
     Refused(String),
     /// The broker could not read its history. Another may.
     Failed(String),
+}
+
+impl From<LimitError> for Refusal {
+    fn from(error: LimitError) -> Self {
+        Self::Refused(error.to_string())
+    }
 }
 
 /// Something that a subscriber must be told.

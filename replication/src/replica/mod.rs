@@ -83,6 +83,8 @@ pub struct Replica {
     reads: BTreeMap<u64, (Block, Option<u64>)>,
     next_read: u64,
     failed: bool,
+    /// Whether anything has happened since `poll` last found nothing to do.
+    stirred: bool,
     outputs: VecDeque<Output>,
 }
 
@@ -131,6 +133,7 @@ impl Replica {
             reads: BTreeMap::new(),
             next_read: 0,
             failed: false,
+            stirred: true,
             outputs: VecDeque::new(),
             raw,
         };
@@ -154,6 +157,7 @@ impl Replica {
     /// Appends entries, none of them empty. Call it only after `poll` gave `None`, and only if
     /// [`can_propose`](Self::can_propose).
     pub fn propose(&mut self, entries: Vec<Bytes>) {
+        self.stirred = true;
         let entries = entries.into_iter().map(|data| Entry { data, ..Entry::default() }).collect();
         let (msg_type, from) = (MessageType::MsgPropose, self.me.0.into());
         let proposal = Message { msg_type, from, entries, ..Message::default() };
@@ -162,6 +166,7 @@ impl Replica {
 
     /// Asks for [`Output::Reached`] with this round or a later one.
     pub fn barrier(&mut self) -> Round {
+        self.stirred = true;
         self.barrier.request()
     }
 
@@ -190,6 +195,7 @@ impl Replica {
     pub fn checkpoint_if_due(&mut self, state: impl FnOnce() -> Vec<u8>) -> bool {
         let due = self.raw.store().checkpoint_is_due();
         if due {
+            self.stirred = true;
             self.raw.mut_store().checkpoint(state());
         }
         due
@@ -202,6 +208,7 @@ impl Replica {
     /// Returns false for a message that no replica would send.
     #[must_use]
     pub fn handle_message(&mut self, from: NodeId, message: RaftMessage) -> bool {
+        self.stirred = true;
         let Some(message) = message.into_raft(from, self.me) else { return false };
         let found = self.raw.raft.raft_log.last_index();
         let is_current = message.term >= self.raw.raft.term;
@@ -223,6 +230,7 @@ impl Replica {
 
     /// Passes on the failure detector's verdict. Every peer is suspected at first.
     pub fn handle_suspicion(&mut self, peer: NodeId, suspected: bool, now: Moment) {
+        self.stirred = true;
         self.election.set_suspected(peer, suspected, now);
         self.forget_suspected_leader();
         if suspected && self.raw.raft.lead_transferee == Some(peer.0.into()) {
@@ -243,11 +251,13 @@ impl Replica {
 
     /// A link to `peer` opened, so whatever was in flight on the last one may be lost.
     pub fn handle_new_link(&mut self, peer: NodeId) {
+        self.stirred = true;
         self.raw.report_unreachable(peer.0.into());
         self.raw.ping();
     }
 
     pub fn handle_disk(&mut self, done: DiskDone) {
+        self.stirred = true;
         match done {
             // After a failed write or sync, nobody knows what the file holds until it is read again.
             DiskDone::Written(Err(error)) => self.fail(error.into()),
@@ -302,9 +312,10 @@ impl Replica {
     }
 
     pub fn poll(&mut self, now: Moment) -> Option<Output> {
-        if self.outputs.is_empty() && !self.failed {
+        if self.outputs.is_empty() && !self.failed && (self.stirred || now >= self.deadline()) {
             self.run_timers(now);
             self.advance();
+            self.stirred = !self.outputs.is_empty();
         }
         self.outputs.pop_front()
     }

@@ -1,0 +1,284 @@
+//! Joins a broker's parts: publishes go to lanes or the relay, and what comes of them to delivery.
+
+use std::collections::BTreeMap;
+
+use tidings_protocol::wire::{LinkId, Outcome, Publish, Stream, Subscribe, ToClient};
+use tidings_protocol::{LaneId, Limits, Moment, NodeId, Priority, SubscriptionId};
+use tidings_replication::{Disk, Replica, ReplicaConfig, Round, StorageError};
+
+use crate::delivery::{Delivery, LaneRequest};
+use crate::lane::{Lane, LaneOutput, Request, Route, outcome_of};
+use crate::relay::{Relay, Relayed};
+use crate::{BrokerMessage, Outlet};
+
+/// With this much waiting for a lane's leader, further batches are turned away, and their
+/// publishers send them again.
+const FORWARD_BYTES: usize = 32 << 20;
+
+/// A lane's replica can no longer keep its promises.
+#[derive(Debug)]
+pub struct LaneFailure {
+    pub lane: LaneId,
+    pub error: StorageError,
+}
+
+/// Call the `handle_` methods in any order, then [`advance`](Self::advance).
+pub struct Broker {
+    me: NodeId,
+    limits: Limits,
+    lanes: Vec<Lane>,
+    /// The lane of each link that has published reliably.
+    publishers: BTreeMap<LinkId, LaneId>,
+    delivery: Delivery,
+    relay: Relay,
+    /// Rotates new publishers over the lanes.
+    suggested: usize,
+    /// Rotates the lane that is served first, which matters when a turn's work runs out.
+    first_lane: usize,
+}
+
+impl Broker {
+    /// Takes the disk and configuration of each lane, in order.
+    pub fn open<'a>(
+        lanes: impl Iterator<Item = (&'a mut dyn Disk, ReplicaConfig)>,
+        me: NodeId,
+        members: &[NodeId],
+        limits: Limits,
+        now: Moment,
+    ) -> Result<Self, LaneFailure> {
+        let open = |((disk, config), lane): ((&mut dyn Disk, ReplicaConfig), LaneId)| {
+            Lane::open(lane, disk, &config, now).map_err(|error| LaneFailure { lane, error })
+        };
+        let lanes: Vec<_> = lanes.zip(LaneId::all(u8::MAX)).map(open).collect::<Result<_, _>>()?;
+        Ok(Self {
+            me,
+            limits,
+            publishers: BTreeMap::new(),
+            delivery: Delivery::new(lanes.iter().map(Lane::head).collect(), limits),
+            relay: Relay::new(members.iter().copied().filter(|&id| id != me)),
+            suggested: 0,
+            first_lane: 0,
+            lanes,
+        })
+    }
+
+    pub fn replicas(&mut self) -> impl Iterator<Item = &mut Replica> {
+        self.lanes.iter_mut().map(|lane| &mut lane.replica)
+    }
+
+    pub fn leaders(&self) -> impl Iterator<Item = Option<NodeId>> {
+        self.lanes.iter().map(Lane::led_by)
+    }
+
+    /// For each lane, the latest [`Replica::barrier`] that was reached.
+    pub fn reached(&self) -> &[Round] {
+        self.delivery.reached()
+    }
+
+    pub fn subscriptions(&self) -> usize {
+        self.delivery.subscriptions()
+    }
+
+    /// A lane for a new publisher: one that this broker leads, if there is one.
+    pub fn suggest_lane(&mut self) -> LaneId {
+        let count = self.lanes.len();
+        let mut turns = (1..=count).map(|step| (self.suggested + step) % count);
+        let led_here = turns.find(|&lane| self.lanes[lane].led_by() == Some(self.me));
+        self.suggested = led_here.unwrap_or((self.suggested + 1) % count);
+        LaneId(self.suggested as u8)
+    }
+
+    /// An error is a message that no library sends, and the link should be closed.
+    pub fn handle_publish(
+        &mut self,
+        link: LinkId,
+        publish: Publish,
+        out: &mut dyn Outlet,
+    ) -> Result<(), &'static str> {
+        let (batch, refusal) = (&publish.batch, publish.batch.check(&self.limits)?.err());
+        if !batch.flow.is_stored() {
+            if refusal.is_none() {
+                self.relay.spread(batch, out);
+                self.delivery.handle_best_effort(batch, out);
+            }
+            let outcome = refusal.map_or(Outcome::Relayed, Outcome::Refused);
+            out.send_client(link, Stream::Control, outcome_of(batch, outcome));
+            return Ok(());
+        }
+        let stream = Stream::Samples(batch.flow.priority);
+        let lane = self.lanes.get_mut(publish.lane.index()).ok_or("there is no such lane")?;
+        self.publishers.insert(link, publish.lane);
+        let request = Request { route: Route { broker: self.me, link }, publish, refusal };
+        match lane.led_by().map(|leader| (leader, out.peer_backlog(leader, stream))) {
+            Some((leader, _)) if leader == self.me => lane.handle_request(request),
+            Some((leader, Some(..FORWARD_BYTES))) => {
+                out.send_peer(leader, stream, BrokerMessage::Forward(request));
+            }
+            Some((_, Some(_))) => out.send_client(link, Stream::Control, request.turn_away()),
+            // The publisher still holds the batch, and is asked for it when a leader is in reach.
+            Some((_, None)) | None => {}
+        }
+        Ok(())
+    }
+
+    pub fn handle_subscribe(&mut self, link: LinkId, request: Subscribe, out: &mut dyn Outlet) {
+        self.delivery.handle_subscribe(link, request, &mut self.lanes, out);
+    }
+
+    pub fn handle_credit(&mut self, link: LinkId, id: SubscriptionId, of: Priority, bytes: u32) {
+        self.delivery.handle_credit(link, id, of, bytes);
+    }
+
+    pub fn handle_unsubscribe(&mut self, link: LinkId, id: SubscriptionId) {
+        self.delivery.handle_unsubscribe(link, id);
+    }
+
+    pub fn handle_room(&mut self, link: LinkId) {
+        self.delivery.handle_room(link);
+    }
+
+    pub fn handle_lost_client(&mut self, link: LinkId) {
+        self.publishers.remove(&link);
+        self.delivery.handle_lost_client(link);
+    }
+
+    /// Returns false for a message that no broker would send.
+    #[must_use]
+    pub fn handle_peer_message(
+        &mut self,
+        from: NodeId,
+        message: BrokerMessage,
+        out: &mut dyn Outlet,
+    ) -> bool {
+        match message {
+            BrokerMessage::Raft { lane, message } => {
+                let lane = self.lanes.get_mut(lane.index());
+                return lane.is_some_and(|lane| lane.replica.handle_message(from, message));
+            }
+            BrokerMessage::Forward(request) => {
+                let Some(lane) = self.lanes.get_mut(request.publish.lane.index()) else {
+                    return false;
+                };
+                lane.handle_request(request);
+            }
+            BrokerMessage::Mark { lane, time } => {
+                let Some(lane) = self.lanes.get_mut(lane.index()) else { return false };
+                lane.handle_mark_request(time);
+            }
+            BrokerMessage::Reply { link, message } => self.answer(link, *message, out),
+            BrokerMessage::Relay(message) => match self.relay.handle_message(from, message, out) {
+                Relayed::Samples(batch) => self.delivery.handle_best_effort(&batch, out),
+                Relayed::Gap(span) => self.delivery.handle_best_effort_gap(span, out),
+                Relayed::Nothing => {}
+            },
+        }
+        true
+    }
+
+    /// The link may have closed since it asked.
+    fn answer(&self, link: LinkId, message: ToClient, out: &mut dyn Outlet) {
+        if self.publishers.contains_key(&link) {
+            out.send_client(link, Stream::Control, message);
+        }
+    }
+
+    pub fn handle_suspicion(&mut self, peer: NodeId, suspected: bool, now: Moment) {
+        self.replicas().for_each(|replica| replica.handle_suspicion(peer, suspected, now));
+        self.relay.handle_suspicion(peer, suspected);
+    }
+
+    pub fn handle_new_peer_link(&mut self, peer: NodeId, out: &mut dyn Outlet) {
+        self.replicas().for_each(|replica| replica.handle_new_link(peer));
+        self.relay.handle_new_link(peer, out);
+        self.ask_to_resend(|lane| self.lanes[lane.index()].led_by() == Some(peer), out);
+    }
+
+    pub fn handle_lost_peer_link(&mut self, peer: NodeId, out: &mut dyn Outlet) {
+        if let Some(span) = self.relay.handle_lost_link(peer, out.time()) {
+            self.delivery.handle_best_effort_gap(span, out);
+        }
+    }
+
+    fn ask_to_resend(&self, affected: impl Fn(LaneId) -> bool, out: &mut dyn Outlet) {
+        for (&link, _) in self.publishers.iter().filter(|&(_, &lane)| affected(lane)) {
+            out.send_client(link, Stream::Control, ToClient::Resend { attempt: None });
+        }
+    }
+
+    /// When [`advance`](Self::advance) must next be called, if nothing else happens.
+    pub fn deadline(&self) -> Moment {
+        let lanes = self.lanes.iter().map(|lane| lane.replica.deadline());
+        lanes.fold(self.delivery.deadline(), Moment::min)
+    }
+
+    /// Does a bounded amount of work. If more remains, the deadline is now.
+    pub fn advance(&mut self, out: &mut dyn Outlet) -> Result<(), LaneFailure> {
+        self.relay.set_wanted(self.delivery.subscriptions() > 0, out);
+        self.relay.report_missed(out);
+        self.delivery.begin_turn();
+        loop {
+            for step in 0..self.lanes.len() {
+                let lane = (self.first_lane + step) % self.lanes.len();
+                self.advance_lane(LaneId(lane as u8), out)?;
+                if self.delivery.is_spent() {
+                    self.first_lane = lane + 1;
+                    break;
+                }
+            }
+            self.delivery.advance(self.relay.is_announced(), out);
+            let mut asked = false;
+            while let Some((lane, request)) = self.delivery.poll_request() {
+                self.ask_lane(lane, request, out);
+                asked = true;
+            }
+            if !asked || self.delivery.is_spent() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn ask_lane(&mut self, id: LaneId, request: LaneRequest, out: &mut dyn Outlet) {
+        let lane = &mut self.lanes[id.index()];
+        match (request, lane.led_by()) {
+            (LaneRequest::Scan { token, priority, after }, _) => {
+                lane.replica.scan(token, priority, after);
+            }
+            (LaneRequest::Mark(time), Some(leader)) if leader != self.me => {
+                out.send_peer(leader, Stream::Control, BrokerMessage::Mark { lane: id, time });
+            }
+            (LaneRequest::Mark(time), _) => lane.handle_mark_request(time),
+        }
+    }
+
+    fn advance_lane(&mut self, lane: LaneId, out: &mut dyn Outlet) -> Result<(), LaneFailure> {
+        while !self.delivery.is_spent()
+            && let Some(output) = self.lanes[lane.index()].poll(out.now(), out.time())
+        {
+            match output {
+                LaneOutput::Send { to, message } => {
+                    out.send_peer(to, Stream::Replication, BrokerMessage::Raft { lane, message });
+                }
+                LaneOutput::Disk(job) => out.start_disk_job(lane, job),
+                LaneOutput::Answer { route: Route { broker, link }, message } => {
+                    if broker == self.me {
+                        self.answer(link, message, out);
+                    } else {
+                        let reply = BrokerMessage::Reply { link, message: Box::new(message) };
+                        out.send_peer(broker, Stream::Control, reply);
+                    }
+                }
+                LaneOutput::Committed { head, stored } => {
+                    self.delivery.handle_commit(lane, head, stored, out);
+                }
+                LaneOutput::LeaderChanged(None) => {}
+                LaneOutput::LeaderChanged(Some(_)) => self.ask_to_resend(|of| of == lane, out),
+                LaneOutput::Reached(round) => self.delivery.handle_reached(lane, round),
+                LaneOutput::Scanned { token, result } => {
+                    self.delivery.handle_page(token, lane, result, out);
+                }
+                LaneOutput::Failed(error) => return Err(LaneFailure { lane, error }),
+            }
+        }
+        Ok(())
+    }
+}

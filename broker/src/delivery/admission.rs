@@ -1,0 +1,122 @@
+//! Subscriptions that are requested and not yet confirmed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tidings_protocol::wire::{Notice, Refusal, Start, Subscribe, Until};
+use tidings_protocol::{LaneId, Moment, Position, Timestamp};
+use tidings_replication::Round;
+
+use super::Key;
+use super::matcher::Interest;
+use crate::Outlet;
+use crate::lane::Lane;
+
+/// A subscriber that waits this long is told for which lanes.
+const NOTICE_AFTER: Duration = Duration::from_millis(500);
+
+/// A valid request.
+#[derive(Debug)]
+pub struct Applicant {
+    pub request: Subscribe,
+    pub interest: Interest,
+    /// The barrier of each lane that tells where "now" is. Empty if the request does not need it.
+    rounds: Vec<Round>,
+    notice_at: Moment,
+}
+
+impl Applicant {
+    pub fn new(
+        request: Subscribe,
+        interest: Interest,
+        lanes: &mut [Lane],
+        now: Moment,
+    ) -> Result<Self, Refusal> {
+        let fits_start = match &request.start {
+            Start::After(position) => usize::from(position.lanes()) == lanes.len(),
+            Start::AfterStamp(stamp) => stamp.lane().index() < lanes.len(),
+            Start::Now | Start::Since(_) => true,
+        };
+        if !fits_start || matches!(&request.until, Until::Lanes(all) if all.len() != lanes.len()) {
+            let last = lanes.len() - 1;
+            let problem =
+                format!("the position is not of this cluster, whose lanes are 0 to {last}");
+            return Err(Refusal::Invalid(problem));
+        }
+        let needs_now = request.start == Start::Now || request.until == Until::Now;
+        let asked = lanes.iter_mut().filter(|_| needs_now);
+        let rounds = asked.map(|lane| lane.replica.barrier()).collect();
+        Ok(Self { request, interest, rounds, notice_at: now + NOTICE_AFTER })
+    }
+
+    fn lanes_awaited(&self, reached: &[Round]) -> impl Iterator<Item = LaneId> {
+        let rounds = self.rounds.iter().zip(reached).zip(LaneId::all(u8::MAX));
+        rounds.filter_map(|((wanted, reached), lane)| (wanted > reached).then_some(lane))
+    }
+
+    /// Where it starts, and where it ends in each lane.
+    pub fn span(&self, heads: &[Timestamp]) -> (Position, Option<Vec<Timestamp>>) {
+        let start = match &self.request.start {
+            Start::Now => Position::from_floors(heads.iter().copied()),
+            Start::Since(time) => Position::from_floors(heads.iter().map(|_| time.previous())),
+            Start::AfterStamp(stamp) => Position::after(*stamp, heads.len() as u8),
+            Start::After(position) => position.clone(),
+        };
+        let until = match &self.request.until {
+            Until::Forever => None,
+            Until::Now => Some(heads.to_vec()),
+            Until::Time(time) => Some(vec![*time; heads.len()]),
+            Until::Lanes(times) => Some(times.clone()),
+        };
+        (start, until)
+    }
+}
+
+/// Bounded by each connection's limit on subscriptions.
+#[derive(Debug)]
+pub struct Admission {
+    pub applicants: BTreeMap<Key, Applicant>,
+    pub reached: Vec<Round>,
+    /// Whether an applicant may have become ready.
+    stirred: bool,
+}
+
+impl Admission {
+    pub fn new(lanes: usize) -> Self {
+        Self { applicants: BTreeMap::new(), reached: vec![Round::default(); lanes], stirred: false }
+    }
+
+    pub fn insert(&mut self, key: Key, applicant: Applicant) {
+        self.applicants.insert(key, applicant);
+        self.stirred = true;
+    }
+
+    pub fn handle_reached(&mut self, lane: LaneId, round: Round) {
+        self.reached[lane.index()] = round;
+        self.stirred = true;
+    }
+
+    pub fn take_ready(&mut self) -> Vec<(Key, Applicant)> {
+        if !std::mem::take(&mut self.stirred) {
+            return Vec::new();
+        }
+        let is_ready = |(_, applicant): &(Key, Applicant)| {
+            applicant.lanes_awaited(&self.reached).next().is_none()
+        };
+        let (ready, waiting): (Vec<_>, _) =
+            std::mem::take(&mut self.applicants).into_iter().partition(is_ready);
+        self.applicants.extend(waiting);
+        ready
+    }
+
+    pub fn tell_who_waits(&mut self, out: &mut dyn Outlet) {
+        for (key, applicant) in &mut self.applicants {
+            if out.now() >= applicant.notice_at {
+                applicant.notice_at = Moment::NEVER;
+                for lane in applicant.lanes_awaited(&self.reached) {
+                    key.notify(Notice::Waiting { lane }, out);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Shares a few readers among all the subscriptions that are behind, which is what bounds the
+//! memory that they take.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use tidings_protocol::{PerPriority, Priority, Share};
+
+use super::Key;
+use super::reader::Reader;
+
+const MOST_READERS: usize = 8;
+/// A reader gives way after this many pages, if others wait.
+const PAGES_PER_TURN: usize = 32;
+
+#[derive(Debug, Default)]
+pub struct CatchUp {
+    /// By the token of their scans.
+    pub readers: BTreeMap<u64, Reader>,
+    last_token: u64,
+    waiting: PerPriority<VecDeque<Key>>,
+    /// Everything that waits or reads, so each appears once.
+    enrolled: BTreeSet<(Key, Priority)>,
+    share: Share,
+}
+
+impl CatchUp {
+    /// Notes that a subscription is behind at this priority, and may be able to take more.
+    pub fn enrol(&mut self, key: Key, priority: Priority) {
+        if self.enrolled.insert((key, priority)) {
+            self.waiting[priority].push_back(key);
+        }
+    }
+
+    fn has_waiting(&self) -> bool {
+        self.enrolled.len() > self.readers.len()
+    }
+
+    /// Starts a reader if one is free and needed, and returns its token.
+    pub fn start_reader(&mut self, lanes: usize) -> Option<u64> {
+        if self.readers.len() >= MOST_READERS || !self.has_waiting() {
+            return None;
+        }
+        let priority = self.share.pick(self.waiting.those(|queue| !queue.is_empty()))?;
+        let key = self.waiting[priority].pop_front()?;
+        self.last_token += 1;
+        self.readers.insert(self.last_token, Reader::new(key, priority, lanes));
+        Some(self.last_token)
+    }
+
+    pub fn end_reader(&mut self, token: u64) {
+        if let Some(reader) = self.readers.remove(&token) {
+            self.enrolled.remove(&(reader.key, reader.priority));
+        }
+    }
+
+    pub fn abandon(&mut self, key: Key) {
+        self.readers.values_mut().for_each(|reader| reader.is_abandoned |= reader.key == key);
+    }
+
+    /// Whether a reader should go to the back of the queue.
+    pub fn should_give_way(&self, token: u64, lanes: usize) -> bool {
+        self.has_waiting() && self.readers[&token].pages_read >= PAGES_PER_TURN + lanes
+    }
+}

@@ -1,0 +1,171 @@
+//! Which subscriptions want which samples.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tidings_protocol::filter::{Filter, Subject};
+use tidings_protocol::topic::Pattern;
+use tidings_protocol::wire::{Refusal, Subscribe};
+use tidings_protocol::{Batch, Limits, Record};
+
+use super::Key;
+use super::trie::Trie;
+
+/// What a subscription asks for. Subscriptions that ask for the same share one.
+#[derive(Debug)]
+pub struct Interest {
+    patterns: Vec<Pattern>,
+    filter: Option<(String, Filter)>,
+}
+
+impl Interest {
+    pub fn parse(request: &Subscribe, limits: &Limits) -> Result<Self, Refusal> {
+        let (patterns, filter) = request.parse(limits)?;
+        Ok(Self { patterns, filter: request.filter.clone().zip(filter) })
+    }
+
+    fn name(&self) -> Name {
+        (self.patterns.clone(), self.filter.as_ref().map(|(text, _)| text.clone()))
+    }
+
+    fn passes(&self, subject: &Subject<'_>) -> bool {
+        self.filter.as_ref().is_none_or(|(_, filter)| filter.matches(subject))
+    }
+
+    /// About how many nanoseconds it takes to test one sample.
+    fn effort(&self) -> usize {
+        20 + self.filter.as_ref().map_or(0, |(text, _)| 4 * text.len())
+    }
+
+    /// The places of the wanted samples, for a reader of history. It adds to `effort`.
+    pub fn pick(&self, samples: &Samples<'_>, effort: &mut usize) -> Vec<u32> {
+        *effort += samples.effort() + samples.records.len() * self.effort();
+        let (mut topic, mut topic_matches) = ("", false);
+        let mut picked = Vec::new();
+        for (&(record, _), place) in samples.records.iter().zip(0..) {
+            if record.topic != topic {
+                *effort += 20 * self.patterns.len();
+                topic = record.topic;
+                topic_matches =
+                    !record.is_withdrawn() && self.patterns.iter().any(|p| p.matches(topic));
+            }
+            if topic_matches && self.passes(&Subject::new(samples.batch, record)) {
+                picked.push(place);
+            }
+        }
+        picked
+    }
+}
+
+type Name = (Vec<Pattern>, Option<String>);
+
+/// A batch with its records decoded once, for all who look at it.
+pub struct Samples<'a> {
+    pub batch: &'a Batch,
+    /// Each with the bytes that encode it.
+    pub records: Vec<(Record<'a>, &'a [u8])>,
+    pub can_expire: bool,
+}
+
+impl<'a> Samples<'a> {
+    pub fn of(batch: &'a Batch) -> Self {
+        let mut records = Vec::with_capacity(batch.count as usize);
+        records.extend(batch.records());
+        let can_expire = records.iter().any(|(record, _)| record.expires_after_us.is_some());
+        Self { batch, records, can_expire }
+    }
+
+    /// About how many nanoseconds it takes to read them, as JSON at worst.
+    fn effort(&self) -> usize {
+        500 + 4 * self.batch.body.len()
+    }
+}
+
+#[derive(Debug)]
+struct Audience {
+    interest: Arc<Interest>,
+    members: Vec<Key>,
+    /// The places picked from the batch being matched.
+    picked: Vec<u32>,
+}
+
+/// Matches live samples against all subscriptions at once.
+#[derive(Debug, Default)]
+pub struct Matcher {
+    /// Both hold places in `audiences`.
+    trie: Trie<usize>,
+    by_name: BTreeMap<Name, usize>,
+    audiences: Vec<Option<Audience>>,
+    vacant: Vec<usize>,
+}
+
+impl Matcher {
+    pub fn insert(&mut self, key: Key, interest: Interest) -> Arc<Interest> {
+        let slot = *self.by_name.entry(interest.name()).or_insert_with(|| {
+            let slot = self.vacant.pop().unwrap_or_else(|| {
+                self.audiences.push(None);
+                self.audiences.len() - 1
+            });
+            interest.patterns.iter().for_each(|pattern| self.trie.insert(pattern, slot));
+            let (interest, members, picked) = (Arc::new(interest), Vec::new(), Vec::new());
+            self.audiences[slot] = Some(Audience { interest, members, picked });
+            slot
+        });
+        let audience = self.audience(slot);
+        audience.members.insert(audience.members.partition_point(|&other| other < key), key);
+        audience.interest.clone()
+    }
+
+    pub fn remove(&mut self, key: Key, interest: &Interest) {
+        let name = interest.name();
+        let slot = self.by_name[&name];
+        let members = &mut self.audience(slot).members;
+        members.remove(members.binary_search(&key).expect("the subscription was inserted"));
+        if members.is_empty() {
+            interest.patterns.iter().for_each(|pattern| self.trie.remove(pattern, slot));
+            self.by_name.remove(&name);
+            self.audiences[slot] = None;
+            self.vacant.push(slot);
+        }
+    }
+
+    fn audience(&mut self, slot: usize) -> &mut Audience {
+        self.audiences[slot].as_mut().expect("the slot is in use")
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_name.is_empty()
+    }
+
+    /// Calls `each` for every subscription that wants some of the samples, with their places.
+    /// Returns about how many nanoseconds that took.
+    pub fn route(&mut self, samples: &Samples<'_>, mut each: impl FnMut(Key, &[u32])) -> usize {
+        let (mut topic, mut slots, mut touched) = ("", Vec::new(), Vec::new());
+        let mut effort = samples.effort();
+        for (&(record, _), place) in samples.records.iter().zip(0..) {
+            if record.is_withdrawn() {
+                continue;
+            }
+            if record.topic != topic {
+                topic = record.topic;
+                self.trie.find(topic, &mut slots);
+            }
+            let subject = Subject::new(samples.batch, record);
+            for &slot in &slots {
+                let audience = self.audience(slot);
+                effort += audience.interest.effort();
+                if audience.interest.passes(&subject) {
+                    touched.extend(audience.picked.is_empty().then_some(slot));
+                    audience.picked.push(place);
+                }
+            }
+        }
+        for slot in touched {
+            let audience = self.audience(slot);
+            let picked = std::mem::take(&mut audience.picked);
+            effort += 1000 * audience.members.len();
+            audience.members.iter().for_each(|&key| each(key, &picked));
+        }
+        effort
+    }
+}

@@ -1,0 +1,365 @@
+//! Delivery: from the committed tail of each lane, from history, and from the relay, to
+//! subscriptions.
+
+mod admission;
+mod catch_up;
+mod matcher;
+mod progress;
+mod reader;
+mod subscription;
+mod trie;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
+
+use tidings_protocol::wire::{
+    GapReason, LinkId, Notice, Refusal, Stream, Subscribe, ToClient, Until,
+};
+use tidings_protocol::{Batch, LaneId, Limits, Moment, Priority, SubscriptionId, Timestamp};
+use tidings_replication::{Round, StorageError};
+
+use self::admission::{Admission, Applicant};
+use self::catch_up::CatchUp;
+use self::matcher::{Interest, Matcher, Samples};
+use self::progress::Progress;
+use self::reader::Step;
+use self::subscription::{Report, Subscription};
+use crate::Outlet;
+use crate::lane::{Lane, Page, Stored};
+use crate::relay::Span;
+
+/// About how many nanoseconds of matching one turn spends on the tail, and again on history.
+const EFFORT_PER_TURN: usize = 4_000_000;
+
+/// A subscription within a broker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    link: LinkId,
+    id: SubscriptionId,
+}
+
+impl Key {
+    fn all_of(link: LinkId) -> RangeInclusive<Self> {
+        Self { link, id: SubscriptionId(0) }..=Self { link, id: SubscriptionId(u64::MAX) }
+    }
+
+    fn notify(self, notice: Notice, out: &mut dyn Outlet) {
+        out.send_client(self.link, Stream::Control, ToClient::Notice { id: self.id, notice });
+    }
+
+    fn refuse(self, refusal: Refusal, out: &mut dyn Outlet) {
+        out.send_client(self.link, Stream::Control, ToClient::Ended { id: self.id, refusal });
+    }
+}
+
+/// What delivery needs of a lane.
+#[derive(Debug)]
+pub enum LaneRequest {
+    Scan { token: u64, priority: Priority, after: Timestamp },
+    Mark(Timestamp),
+}
+
+pub struct Delivery {
+    limits: Limits,
+    /// The time through which each lane's tail has been matched.
+    heads: Vec<Timestamp>,
+    admission: Admission,
+    subscriptions: BTreeMap<Key, Subscription>,
+    /// How many subscriptions each link has, confirmed or not.
+    counts: BTreeMap<LinkId, usize>,
+    matcher: Matcher,
+    catch_up: CatchUp,
+    progress: Progress,
+    /// A scan for each lane of each reader at most, and a mark for each lane.
+    requests: VecDeque<(LaneId, LaneRequest)>,
+    tail_effort: usize,
+    history_effort: usize,
+}
+
+impl Delivery {
+    pub fn new(heads: Vec<Timestamp>, limits: Limits) -> Self {
+        Self {
+            limits,
+            admission: Admission::new(heads.len()),
+            heads,
+            subscriptions: BTreeMap::new(),
+            counts: BTreeMap::new(),
+            matcher: Matcher::default(),
+            catch_up: CatchUp::default(),
+            progress: Progress::default(),
+            requests: VecDeque::new(),
+            tail_effort: 0,
+            history_effort: 0,
+        }
+    }
+
+    pub fn subscriptions(&self) -> usize {
+        self.subscriptions.len() + self.admission.applicants.len()
+    }
+
+    pub fn reached(&self) -> &[Round] {
+        &self.admission.reached
+    }
+
+    pub fn handle_subscribe(
+        &mut self,
+        link: LinkId,
+        request: Subscribe,
+        lanes: &mut [Lane],
+        out: &mut dyn Outlet,
+    ) {
+        let key = Key { link, id: request.id };
+        self.remove(key);
+        let count = self.counts.entry(link).or_default();
+        let applicant = (self.limits.check_subscriptions(*count + 1).map_err(Refusal::from))
+            .and_then(|()| Interest::parse(&request, &self.limits))
+            .and_then(|interest| Applicant::new(request, interest, lanes, out.now()));
+        match applicant {
+            Ok(applicant) => {
+                *count += 1;
+                self.admission.insert(key, applicant);
+            }
+            Err(refusal) => key.refuse(refusal, out),
+        }
+    }
+
+    pub fn handle_unsubscribe(&mut self, link: LinkId, id: SubscriptionId) {
+        self.remove(Key { link, id });
+    }
+
+    pub fn handle_lost_client(&mut self, link: LinkId) {
+        let confirmed = self.subscriptions.range(Key::all_of(link)).map(|(&key, _)| key);
+        let waiting = self.admission.applicants.range(Key::all_of(link)).map(|(&key, _)| key);
+        let keys: Vec<Key> = confirmed.chain(waiting).collect();
+        keys.into_iter().rev().for_each(|key| self.remove(key));
+        self.counts.remove(&link);
+    }
+
+    fn remove(&mut self, key: Key) {
+        if let Some(subscription) = self.subscriptions.remove(&key) {
+            self.matcher.remove(key, &subscription.interest);
+            self.progress.moving.remove(&key);
+            self.catch_up.abandon(key);
+        } else if self.admission.applicants.remove(&key).is_none() {
+            return;
+        }
+        self.counts.entry(key.link).and_modify(|count| *count -= 1);
+    }
+
+    pub fn handle_credit(&mut self, link: LinkId, id: SubscriptionId, of: Priority, bytes: u32) {
+        let key = Key { link, id };
+        if let Some(subscription) = self.subscriptions.get_mut(&key) {
+            subscription.credit(of, bytes);
+            if subscription.priorities_behind().contains(of) {
+                self.catch_up.enrol(key, of);
+            }
+        } else if let Some(applicant) = self.admission.applicants.get_mut(&key) {
+            let held = &mut applicant.request.held_bytes[of];
+            *held = held.saturating_sub(bytes);
+        }
+    }
+
+    pub fn handle_room(&mut self, link: LinkId) {
+        for (&key, subscription) in self.subscriptions.range(Key::all_of(link)) {
+            subscription.priorities_behind().iter().for_each(|of| self.catch_up.enrol(key, of));
+        }
+    }
+
+    pub fn handle_reached(&mut self, lane: LaneId, round: Round) {
+        self.admission.handle_reached(lane, round);
+    }
+
+    pub fn handle_commit(
+        &mut self,
+        lane: LaneId,
+        head: Timestamp,
+        stored: Option<Stored>,
+        out: &mut dyn Outlet,
+    ) {
+        self.heads[lane.index()] = head;
+        self.tail_effort += 1000;
+        if self.matcher.is_empty() {
+            return;
+        }
+        self.progress.lanes_moved = true;
+        let Some(Stored { stamp, batch }) = stored else { return };
+        let samples = Samples::of(&batch);
+        self.tail_effort += self.matcher.route(&samples, |key, picked| {
+            let subscription = self.subscriptions.get_mut(&key).expect("it is in the matcher");
+            if subscription.offer_live(&samples, stamp, picked, out) {
+                self.catch_up.enrol(key, batch.flow.priority);
+            }
+            self.progress.moving.insert(key);
+        });
+    }
+
+    pub fn handle_best_effort(&mut self, batch: &Batch, out: &mut dyn Outlet) {
+        if self.matcher.is_empty() {
+            return;
+        }
+        let samples = Samples::of(batch);
+        self.matcher.route(&samples, |key, picked| {
+            let subscription = self.subscriptions.get_mut(&key).expect("it is in the matcher");
+            subscription.offer_best_effort(&samples, picked, out);
+            if subscription.has_skipped() {
+                self.progress.moving.insert(key);
+            }
+        });
+    }
+
+    pub fn handle_best_effort_gap(&mut self, (from, to): Span, out: &mut dyn Outlet) {
+        for key in self.subscriptions.keys() {
+            key.notify(Notice::Gap { reason: GapReason::BestEffortLink, from, to }, out);
+        }
+    }
+
+    pub fn handle_page(
+        &mut self,
+        token: u64,
+        lane: LaneId,
+        page: Result<Page, StorageError>,
+        out: &mut dyn Outlet,
+    ) {
+        let Some(reader) = self.catch_up.readers.get_mut(&token) else { return };
+        let key = reader.key;
+        reader.end_scan(lane);
+        match page {
+            _ if reader.is_abandoned => {}
+            Ok(page) => {
+                self.history_effort += 1000 + 100 * page.batches.len();
+                reader.handle_page(lane, page, &self.subscriptions[&key]);
+            }
+            Err(error) => {
+                let problem = format!("the history of lane {lane} cannot be read: {error}");
+                tracing::error!("{problem}");
+                key.refuse(Refusal::Failed(problem), out);
+                self.remove(key);
+            }
+        }
+    }
+
+    pub fn begin_turn(&mut self) {
+        (self.tail_effort, self.history_effort) = (0, 0);
+    }
+
+    /// Whether this turn should take no more from the lanes.
+    pub fn is_spent(&self) -> bool {
+        self.tail_effort >= EFFORT_PER_TURN
+    }
+
+    pub fn deadline(&self) -> Moment {
+        if self.is_spent() || self.history_effort >= EFFORT_PER_TURN {
+            return Moment(0);
+        }
+        self.progress.deadline(!self.admission.applicants.is_empty())
+    }
+
+    pub fn poll_request(&mut self) -> Option<(LaneId, LaneRequest)> {
+        self.requests.pop_front()
+    }
+
+    /// Nothing is confirmed until `announced` says that best-effort samples will come here too.
+    pub fn advance(&mut self, announced: bool, out: &mut dyn Outlet) {
+        if announced {
+            for (key, applicant) in self.admission.take_ready() {
+                self.confirm(key, applicant, out);
+            }
+        }
+        let tokens: Vec<u64> = self.catch_up.readers.keys().copied().collect();
+        tokens.into_iter().for_each(|token| self.run_reader(token, out));
+        while let Some(token) = self.catch_up.start_reader(self.heads.len()) {
+            self.run_reader(token, out);
+        }
+        if out.now() >= self.progress.deadline(!self.admission.applicants.is_empty()) {
+            self.admission.tell_who_waits(out);
+            self.report_round(out);
+        }
+    }
+
+    fn confirm(&mut self, key: Key, applicant: Applicant, out: &mut dyn Outlet) {
+        let (start, ends) = applicant.span(&self.heads);
+        let until = ends.clone().map_or(Until::Forever, Until::Lanes);
+        let confirmation = ToClient::Subscribed { id: key.id, start: start.clone(), until };
+        out.send_client(key.link, Stream::Control, confirmation);
+        let interest = self.matcher.insert(key, applicant.interest);
+        let new = Subscription::new(key, interest, &applicant.request, start, ends, &self.heads);
+        let behind = new.priorities_behind();
+        behind.iter().for_each(|priority| self.catch_up.enrol(key, priority));
+        if new.has_end() || !behind.is_empty() {
+            self.progress.moving.insert(key);
+        }
+        self.subscriptions.insert(key, new);
+        self.report_if_at_end(key, out);
+    }
+
+    fn run_reader(&mut self, token: u64, out: &mut dyn Outlet) {
+        let gives_way = self.catch_up.should_give_way(token, self.heads.len());
+        let reader = self.catch_up.readers.get_mut(&token).expect("the reader is running");
+        let (key, priority) = (reader.key, reader.priority);
+        let mut subscription = self.subscriptions.get_mut(&key);
+        while !reader.is_abandoned
+            && !gives_way
+            && let Some(subscription) = &mut subscription
+        {
+            if self.history_effort >= EFFORT_PER_TURN {
+                return;
+            }
+            match reader.step(subscription, &self.heads, &mut self.history_effort, out) {
+                Step::Moved => {}
+                Step::Scan(lane, after) => {
+                    self.requests.push_back((lane, LaneRequest::Scan { token, priority, after }));
+                }
+                Step::Stop => break,
+            }
+        }
+        if reader.is_scanning() {
+            return;
+        }
+        self.catch_up.end_reader(token);
+        let Some(subscription) = subscription else { return };
+        if subscription.priorities_behind().contains(priority)
+            && subscription.can_take(priority, out)
+        {
+            self.catch_up.enrol(key, priority);
+        }
+        self.report_if_at_end(key, out);
+    }
+
+    /// A subscription that ends need not wait for the next round of reports to hear so.
+    fn report_if_at_end(&mut self, key: Key, out: &mut dyn Outlet) {
+        let subscription = &self.subscriptions[&key];
+        if subscription.has_end() && subscription.priorities_behind().is_empty() {
+            self.report(key, out);
+        }
+    }
+
+    fn report(&mut self, key: Key, out: &mut dyn Outlet) {
+        let subscription = self.subscriptions.get_mut(&key).expect("it is confirmed");
+        match subscription.report(&self.heads, out) {
+            Report::Complete => self.remove(key),
+            Report::Settled => drop(self.progress.moving.remove(&key)),
+            Report::Moving => {}
+        }
+    }
+
+    fn report_round(&mut self, out: &mut dyn Outlet) {
+        let (mut last_delivery, mut last_end) = (Timestamp::START, Timestamp::START);
+        for key in self.progress.begin_round(out.now(), self.subscriptions.keys().copied()) {
+            let subscription = &self.subscriptions[&key];
+            last_delivery = last_delivery.max(subscription.last_delivery);
+            // An end that came from the heads needs no mark. One that is a time is so in each lane.
+            let lanes = LaneId::all(self.heads.len() as u8);
+            let unmet = lanes.filter(|&lane| subscription.until(lane) > self.heads[lane.index()]);
+            let ends = unmet.map(|lane| subscription.until(lane)).filter(|&end| end <= out.time());
+            last_end = ends.fold(last_end, Timestamp::max);
+            if out.client_has_room(key.link, Stream::Control) {
+                self.report(key, out);
+            }
+        }
+        let should_mark = self.progress.should_mark(out.now(), last_delivery, &self.heads);
+        let time = if should_mark { last_end.max(last_delivery) } else { last_end };
+        for (&head, lane) in self.heads.iter().zip(LaneId::all(u8::MAX)) {
+            self.requests.extend((head < time).then_some((lane, LaneRequest::Mark(time))));
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Reads history for the tracks of one subscription and priority that are behind, merging lanes
+//! by stamp.
+
+use std::collections::VecDeque;
+
+use tidings_protocol::{LaneId, Priority, Timestamp};
+
+use super::Key;
+use super::matcher::Samples;
+use super::subscription::Subscription;
+use crate::Outlet;
+use crate::lane::{Page, Stored};
+
+/// It holds at most one page of each lane, and lasts only while the client can take more.
+#[derive(Debug)]
+pub struct Reader {
+    pub key: Key,
+    pub priority: Priority,
+    lanes: Vec<Source>,
+    pub pages_read: usize,
+    /// Its subscription has ended. It stays until its scans do, so that they too are bounded.
+    pub is_abandoned: bool,
+}
+
+#[derive(Debug, Default)]
+struct Source {
+    is_scanning: bool,
+    batches: VecDeque<Stored>,
+    /// How far the track will have come once `batches` are sent.
+    through: Timestamp,
+}
+
+pub enum Step {
+    /// It sent a batch, or found that the subscription wants none of it.
+    Moved,
+    /// It needs this lane's samples after this time.
+    Scan(LaneId, Timestamp),
+    /// It waits for a scan, has caught up, or the client can take no more.
+    Stop,
+}
+
+impl Reader {
+    pub fn new(key: Key, priority: Priority, lanes: usize) -> Self {
+        let lanes = (0..lanes).map(|_| Source::default()).collect();
+        Self { key, priority, lanes, pages_read: 0, is_abandoned: false }
+    }
+
+    pub fn is_scanning(&self) -> bool {
+        self.lanes.iter().any(|source| source.is_scanning)
+    }
+
+    pub fn end_scan(&mut self, lane: LaneId) {
+        self.lanes[lane.index()].is_scanning = false;
+    }
+
+    pub fn handle_page(&mut self, lane: LaneId, page: Page, subscription: &Subscription) {
+        let sent = subscription.sent_through(lane, self.priority);
+        let is_next = |stored: &Stored| {
+            stored.batch.flow.priority == self.priority
+                && stored.last_time() > sent
+                && stored.stamp.time() <= subscription.until(lane)
+        };
+        let batches = page.batches.into_iter().filter(is_next).collect();
+        let through = page.through.min(subscription.until(lane));
+        self.lanes[lane.index()] = Source { is_scanning: false, batches, through };
+        self.pages_read += 1;
+    }
+
+    pub fn step(
+        &mut self,
+        subscription: &mut Subscription,
+        heads: &[Timestamp],
+        effort: &mut usize,
+        out: &mut dyn Outlet,
+    ) -> Step {
+        let priority = self.priority;
+        let can_take = subscription.can_take(priority, out);
+        for (source, lane) in self.lanes.iter_mut().zip(LaneId::all(u8::MAX)) {
+            let is_dry = source.batches.is_empty() && !source.is_scanning;
+            if is_dry && subscription.is_behind(lane, priority) {
+                subscription.read_through(lane, priority, source.through, heads[lane.index()]);
+                if can_take && subscription.is_behind(lane, priority) {
+                    source.is_scanning = true;
+                    return Step::Scan(lane, subscription.sent_through(lane, priority));
+                }
+            }
+        }
+        if self.is_scanning() {
+            return Step::Stop;
+        }
+        let first_stamp = |source: &Source| source.batches.front().map(|stored| stored.stamp);
+        let Some(stamp) = self.lanes.iter().filter_map(first_stamp).min().filter(|_| can_take)
+        else {
+            return Step::Stop;
+        };
+        let (lane, source) = (stamp.lane(), &mut self.lanes[stamp.lane().index()]);
+        let stored = source.batches.pop_front().expect("the lane had a batch");
+        let samples = Samples::of(&stored.batch);
+        let picked = subscription.interest.pick(&samples, effort);
+        subscription.send_stored(&samples, stamp, &picked, out);
+        let through = stored.last_time().min(subscription.until(lane));
+        subscription.read_through(lane, priority, through, heads[lane.index()]);
+        Step::Moved
+    }
+}

@@ -1,0 +1,199 @@
+//! A lane: a Raft group whose log is also the history of its publishers' samples.
+
+mod entry;
+mod leader;
+mod publishers;
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tidings_protocol::format::encode;
+use tidings_protocol::wire::{LinkId, Publish, ToClient};
+use tidings_protocol::{LaneId, Moment, NodeId, Timestamp};
+use tidings_replication::{
+    Disk, DiskJob, Output, RaftMessage, Replica, ReplicaConfig, Round, StorageError,
+};
+
+use self::entry::Entry;
+pub use self::entry::{Stored, summarize};
+use self::leader::Leader;
+pub use self::leader::outcome_of;
+use self::publishers::Publishers;
+
+/// The way back to a publisher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    pub broker: NodeId,
+    pub link: LinkId,
+}
+
+/// A well-formed batch on its way to the leader.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub route: Route,
+    pub publish: Publish,
+    /// Why the publisher's broker refuses it. That counts only if it is not a resend.
+    pub refusal: Option<String>,
+}
+
+impl Request {
+    /// About the memory that it occupies.
+    fn cost(&self) -> usize {
+        256 + self.publish.batch.body.len()
+    }
+
+    pub fn turn_away(&self) -> ToClient {
+        ToClient::Resend { attempt: Some(self.publish.attempt) }
+    }
+}
+
+/// Part of a lane's history: all that a scan asked for, through the given time.
+#[derive(Debug)]
+pub struct Page {
+    pub batches: Vec<Stored>,
+    pub through: Timestamp,
+}
+
+#[derive(Debug)]
+pub enum LaneOutput {
+    Send {
+        to: NodeId,
+        message: RaftMessage,
+    },
+    Disk(DiskJob),
+    Answer {
+        route: Route,
+        message: ToClient,
+    },
+    /// The lane's committed history now reaches `head`.
+    Committed {
+        head: Timestamp,
+        stored: Option<Stored>,
+    },
+    /// Batches that have no outcome yet may be lost.
+    LeaderChanged(Option<NodeId>),
+    Reached(Round),
+    Scanned {
+        token: u64,
+        result: Result<Page, StorageError>,
+    },
+    Failed(StorageError),
+}
+
+/// What a checkpoint holds.
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct State {
+    head: Timestamp,
+    publishers: Publishers,
+}
+
+/// This node's replica of one lane.
+pub struct Lane {
+    id: LaneId,
+    me: NodeId,
+    pub replica: Replica,
+    state: State,
+    /// The leader as last announced, which is what `leader` belongs to.
+    led_by: Option<NodeId>,
+    leader: Leader,
+    /// At most one for each request since the last `poll`.
+    answers: VecDeque<(Route, ToClient)>,
+}
+
+impl Lane {
+    pub fn open(
+        id: LaneId,
+        disk: &mut dyn Disk,
+        config: &ReplicaConfig,
+        now: Moment,
+    ) -> Result<Self, StorageError> {
+        let (replica, state) = Replica::open(disk, config, now)?;
+        let state = state.map(|state| postcard::from_bytes(&state)).transpose();
+        let state = state.map_err(|_| StorageError::damaged("the checkpoint"))?.unwrap_or_default();
+        let (led_by, leader, answers) = Default::default();
+        Ok(Self { id, me: config.me, replica, state, led_by, leader, answers })
+    }
+
+    /// The time through which history is committed and applied here.
+    pub fn head(&self) -> Timestamp {
+        self.state.head
+    }
+
+    pub fn led_by(&self) -> Option<NodeId> {
+        self.led_by
+    }
+
+    pub fn handle_request(&mut self, request: Request) {
+        let leads = self.led_by == Some(self.me);
+        if let Some(request) = if leads { self.leader.admit(request) } else { Some(request) } {
+            self.answers.push_back((request.route, request.turn_away()));
+        }
+    }
+
+    /// Whoever wants the mark asks again until it comes, so a follower has nothing to do.
+    pub fn handle_mark_request(&mut self, time: Timestamp) {
+        if self.led_by == Some(self.me) {
+            self.leader.want_mark(time);
+        }
+    }
+
+    /// `time` is cluster time.
+    pub fn poll(&mut self, now: Moment, time: Timestamp) -> Option<LaneOutput> {
+        loop {
+            if let Some((route, message)) = self.answers.pop_front() {
+                return Some(LaneOutput::Answer { route, message });
+            }
+            if let Some(output) = self.replica.poll(now) {
+                return Some(self.translate(output));
+            }
+            if self.leader.has_work() && self.replica.can_propose() {
+                let answer = |route, message| self.answers.push_back((route, message));
+                let State { head, publishers } = &self.state;
+                let entries = self.leader.take_entries(publishers, *head, time, answer);
+                if !entries.is_empty() {
+                    self.replica.propose(entries);
+                }
+            } else if !self.replica.checkpoint_if_due(|| encode(&self.state)) {
+                return None;
+            }
+        }
+    }
+
+    fn translate(&mut self, output: Output) -> LaneOutput {
+        match output {
+            Output::Send { to, message } => LaneOutput::Send { to, message },
+            Output::Disk(job) => LaneOutput::Disk(job),
+            Output::Committed(bytes) => {
+                Entry::decode(&bytes).map_or_else(LaneOutput::Failed, |entry| self.apply(entry))
+            }
+            Output::Leader(leader) => {
+                (self.led_by, self.leader) = (leader, Leader::default());
+                LaneOutput::LeaderChanged(leader)
+            }
+            Output::Reached(round) => LaneOutput::Reached(round),
+            Output::Scanned { token, result } => {
+                let result = result.and_then(|(entries, through)| self.page(&entries, through));
+                LaneOutput::Scanned { token, result }
+            }
+            Output::Failed(error) => LaneOutput::Failed(error),
+        }
+    }
+
+    fn apply(&mut self, entry: Entry) -> LaneOutput {
+        assert!(entry.time > self.state.head, "stamps rise along a lane");
+        self.state.head = entry.last_time();
+        self.state.publishers.apply(&entry);
+        self.answers.extend(self.leader.settle(&entry));
+        LaneOutput::Committed { head: self.state.head, stored: entry.into_stored(self.id) }
+    }
+
+    fn page(&self, entries: &[Bytes], through: Timestamp) -> Result<Page, StorageError> {
+        let mut batches = Vec::new();
+        // Raft's own entries are empty.
+        for bytes in entries.iter().filter(|bytes| !bytes.is_empty()) {
+            batches.extend(Entry::decode(bytes)?.into_stored(self.id));
+        }
+        Ok(Page { batches, through })
+    }
+}

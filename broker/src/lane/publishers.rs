@@ -1,0 +1,78 @@
+//! What a lane remembers of its publishers, so that a resend is stored once. Every replica builds
+//! it from the log alone.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tidings_protocol::wire::Outcome;
+use tidings_protocol::{Batch, Flow, PublisherId, Timestamp};
+
+use super::entry::{Content, Entry, Verdict};
+
+/// How often, by the log's own time, idle publishers are looked for.
+const SWEEP_EVERY: Duration = Duration::from_secs(600);
+/// Far more than the library keeps in flight for one flow. Past it the oldest outcome is forgotten.
+const MOST_OUTCOMES: usize = 1024;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Publishers {
+    records: BTreeMap<PublisherId, Publisher>,
+    swept: Timestamp,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Publisher {
+    session: u32,
+    last_active: Timestamp,
+    flows: BTreeMap<Flow, FlowRecord>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct FlowRecord {
+    next_sequence: u64,
+    /// By each batch's first number, until the publisher says that it has them.
+    outcomes: VecDeque<(u64, Outcome)>,
+}
+
+impl Publishers {
+    pub fn session(&self, publisher: PublisherId) -> u32 {
+        self.records.get(&publisher).map_or(0, |record| record.session)
+    }
+
+    fn flow(&self, batch: &Batch) -> Option<&FlowRecord> {
+        self.records.get(&batch.publisher)?.flows.get(&batch.flow)
+    }
+
+    /// The number that the batch's flow has reached. `None` for a flow that is not known.
+    pub fn next_sequence(&self, batch: &Batch) -> Option<u64> {
+        self.flow(batch).map(|flow| flow.next_sequence)
+    }
+
+    /// What became of the batch when it was first sent.
+    pub fn outcome(&self, batch: &Batch) -> Option<&Outcome> {
+        let outcomes = &self.flow(batch)?.outcomes;
+        let found = outcomes.binary_search_by_key(&batch.sequence, |&(sequence, _)| sequence);
+        Some(&outcomes[found.ok()?].1)
+    }
+
+    pub fn apply(&mut self, entry: &Entry) {
+        if let Content::Publish { session, settled_below, batch, verdict } = &entry.content
+            && *verdict != Verdict::SessionExpired
+        {
+            let record = self.records.entry(batch.publisher).or_default();
+            (record.session, record.last_active) = (*session, entry.time);
+            let FlowRecord { next_sequence, outcomes } =
+                record.flows.entry(batch.flow).or_default();
+            *next_sequence = batch.next_sequence();
+            let settled = outcomes.partition_point(|(sequence, _)| sequence < settled_below);
+            outcomes.drain(..settled.max(outcomes.len().saturating_sub(MOST_OUTCOMES)));
+            outcomes.push_back((batch.sequence, verdict.outcome(entry.time)));
+        }
+        // After the entry, so that its own publisher keeps all its flows, as the leader assumed.
+        if entry.time - self.swept >= SWEEP_EVERY {
+            self.swept = entry.time;
+            self.records.retain(|_, record| entry.time - record.last_active < Batch::REMEMBERED);
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! What brokers say to each other.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tidings_protocol::wire::{LinkId, ToClient};
+use tidings_protocol::{Batch, LaneId, Timestamp};
+use tidings_replication::RaftMessage;
+
+use crate::lane::Request;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum BrokerMessage {
+    Raft {
+        lane: LaneId,
+        message: RaftMessage,
+    },
+    /// A client's batch, for the lane's leader.
+    Forward(Request),
+    /// The leader's answer, for the client on this link of the receiver.
+    Reply {
+        link: LinkId,
+        message: Box<ToClient>,
+    },
+    /// Asks the leader to move the lane on to `time` at least.
+    Mark {
+        lane: LaneId,
+        time: Timestamp,
+    },
+    Relay(RelayMessage),
+}
+
+/// About best-effort samples.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RelayMessage {
+    /// Whether the sender has subscribers. Answered by `Noted`.
+    Interest {
+        version: u64,
+        wanted: bool,
+    },
+    Noted {
+        version: u64,
+    },
+    Samples(Batch),
+    /// The sender dropped samples that were meant for the receiver.
+    Missed {
+        from: Timestamp,
+        to: Timestamp,
+    },
+}
+
+impl BrokerMessage {
+    /// As [`tidings_protocol::wire::Message::bodies`].
+    pub fn bodies(&mut self, visit: &mut dyn FnMut(&mut Bytes)) {
+        match self {
+            Self::Raft { message, .. } => message.bodies(visit),
+            Self::Forward(request) => visit(&mut request.publish.batch.body),
+            Self::Relay(RelayMessage::Samples(batch)) => visit(&mut batch.body),
+            Self::Reply { .. } | Self::Mark { .. } | Self::Relay(_) => {}
+        }
+    }
+}

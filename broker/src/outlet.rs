@@ -1,0 +1,28 @@
+//! The broker's view of the world outside it.
+
+use tidings_protocol::wire::{LinkId, Stream, ToClient};
+use tidings_protocol::{LaneId, Moment, NodeId, Timestamp};
+use tidings_replication::DiskJob;
+
+use crate::BrokerMessage;
+
+/// What the node gives its broker for the length of one call.
+pub trait Outlet {
+    fn now(&self) -> Moment;
+
+    /// Cluster time.
+    fn time(&self) -> Timestamp;
+
+    fn send_client(&mut self, link: LinkId, stream: Stream, message: ToClient);
+
+    /// If not, [`Broker::handle_room`](crate::Broker::handle_room) is called once it has.
+    fn client_has_room(&self, link: LinkId, stream: Stream) -> bool;
+
+    /// With no link to the peer the message goes nowhere, as one in flight would.
+    fn send_peer(&mut self, peer: NodeId, stream: Stream, message: BrokerMessage);
+
+    /// The bytes that wait to be written to the peer. `None` if there is no link.
+    fn peer_backlog(&self, peer: NodeId, stream: Stream) -> Option<usize>;
+
+    fn start_disk_job(&mut self, lane: LaneId, job: DiskJob);
+}

@@ -1,0 +1,169 @@
+//! Connecting.
+
+use std::future::IntoFuture;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidings_protocol::status::ClusterStatus;
+use tidings_transport::Network;
+
+use crate::core::{Config, Timing};
+use crate::driver::{Handle, State};
+use crate::{Context, Error, Publish, Subscribe};
+
+pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// A connection to a cluster, and one publisher. Clones share both.
+///
+/// It needs a tokio runtime with I/O and time enabled, and lasts until it is closed or the last
+/// clone, subscription and receipt is dropped.
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub(crate) handle: Arc<Handle>,
+}
+
+impl Client {
+    /// Connects to the broker that the coordinator assigns. Set options, then `.await`.
+    pub fn connect(context: Context) -> Connect {
+        let config = Config {
+            addresses: context.addresses.clone(),
+            zone: context.zone.clone(),
+            broker: None,
+            standby: true,
+            timing: Timing::default(),
+            buffer_bytes: 32 << 20,
+            seed: tidings_transport::random(),
+        };
+        Connect { context, config, timeout: Duration::from_secs(5) }
+    }
+
+    /// Publishes one sample to `topic`. Set its payload and QoS, then `.await`.
+    pub fn publish<'a>(&'a self, topic: impl Into<std::borrow::Cow<'a, str>>) -> Publish<'a> {
+        Publish::new(self, topic.into())
+    }
+
+    /// Subscribes to the topics that match `pattern`. Set options, then `.await`.
+    pub fn subscribe(&self, pattern: impl Into<String>) -> Subscribe<'_> {
+        Subscribe::new(self, pattern.into())
+    }
+
+    /// Waits until every sample published so far has an outcome, however long that takes. The
+    /// outcomes themselves are in the samples' receipts.
+    pub async fn flush(&self) -> Result<(), Error> {
+        let tickets = self.handle.with(|state| state.core.unsettled());
+        let ended = |state: &mut State| match tickets.iter().all(|t| t.outcome().is_some()) {
+            true => Some(Ok(())),
+            false => state.is_closed.then(|| Err(Error::closed())),
+        };
+        self.handle.until(ended).await
+    }
+
+    /// Disconnects this client and its clones at once. Call [`flush`](Self::flush) first if samples
+    /// may still be on their way.
+    pub async fn close(self) {
+        self.handle.with(|state| state.is_closed = true);
+        self.handle.stopped.wait().await;
+    }
+
+    /// The name of the broker in use. `None` between brokers.
+    pub fn broker(&self) -> Option<String> {
+        self.handle.with(|state| state.core.broker().map(str::to_owned))
+    }
+
+    /// Whether a second broker is connected and ready to take over.
+    pub fn has_standby(&self) -> bool {
+        self.handle.with(|state| state.core.has_standby())
+    }
+
+    /// The most bytes that the broker takes as one payload.
+    pub fn payload_limit(&self) -> usize {
+        self.handle.with(|state| state.core.welcome().map_or(0, |w| w.limits.payload_bytes))
+    }
+
+    /// Asks every node how it stands. Only an administrator may. It waits while no broker can be
+    /// reached, and is safe to cancel.
+    pub async fn status(&self) -> Result<ClusterStatus, Error> {
+        let ticket = self.handle.with(|state| state.core.survey());
+        let closed = |state: &mut State| state.is_closed.then(|| Err(Error::closed()));
+        self.handle.until(|state| ticket.get().cloned().or_else(|| closed(state))).await
+    }
+}
+
+/// The options of [`Client::connect`].
+#[derive(Debug)]
+#[must_use = "nothing happens until it is awaited"]
+pub struct Connect {
+    context: Context,
+    config: Config,
+    timeout: Duration,
+}
+
+impl Connect {
+    /// Uses this broker first, if it is up. Failover still applies.
+    pub fn broker(mut self, name: impl Into<String>) -> Self {
+        self.config.broker = Some(name.into());
+        self
+    }
+
+    /// How long to try for a first broker. The default is 5 s. Once connected, it never gives up.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Whether to keep a second broker connected. Without one, failover takes over a second longer.
+    pub fn standby(mut self, standby: bool) -> Self {
+        self.config.standby = standby;
+        self
+    }
+
+    /// How soon a failed broker is left.
+    pub fn timing(mut self, timing: Timing) -> Self {
+        self.config.timing = timing;
+        self
+    }
+
+    /// How many unacknowledged bytes each priority may hold before publishing at that priority
+    /// waits. The default is 32 MiB.
+    pub fn buffer_bytes(mut self, bytes: usize) -> Self {
+        self.config.buffer_bytes = bytes;
+        self
+    }
+
+    async fn connect(self) -> Result<Client, Error> {
+        let Self { context, config, timeout } = self;
+        let Timing { keep_alive, stall, ping_timeout, suspect_timeout } = config.timing;
+        let sensible = Duration::from_millis(1)..=Duration::from_secs(3600);
+        if ![keep_alive, stall, ping_timeout, suspect_timeout].iter().all(|t| sensible.contains(t))
+        {
+            return Err(Error::Invalid("each timing must be from 1ms to 1h".into()));
+        }
+        if config.buffer_bytes == 0 {
+            return Err(Error::Invalid("the buffer must hold at least one byte".into()));
+        }
+        let network = Network::new(&context.credential);
+        let network = network.map_err(|error| Error::Invalid(format!("bad context: {error}")))?;
+        let wanted = config.broker.clone();
+        let handle = Handle::start(config, network);
+        let members = handle.until(|state| state.core.welcome().map(|w| w.members.clone()));
+        let Ok(members) = tokio::time::timeout(timeout, members).await else {
+            let trouble = handle.with(|state| state.core.trouble());
+            return Err(Error::Unreachable(format!("cannot reach a broker ({trouble})")));
+        };
+        if let Some(name) = wanted.filter(|name| !members.contains(name)) {
+            let members = members.join(", ");
+            return Err(Error::Invalid(format!("there is no broker {name:?}, only {members}")));
+        }
+        Ok(Client { handle })
+    }
+}
+
+impl IntoFuture for Connect {
+    type Output = Result<Client, Error>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.connect())
+    }
+}

@@ -1,0 +1,310 @@
+//! Which broker the client uses, which it keeps on standby, and when it moves.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tidings_protocol::wire::{LinkId, Links, Stream, ToBroker, ToClient, Welcome};
+use tidings_protocol::{BrokerInfo, Moment, Timestamp};
+
+use super::Config;
+use super::contact::Contact;
+
+/// Between dialling one address and the next, while none has answered.
+const DIAL_STAGGER: Duration = Duration::from_millis(100);
+/// How long the assigned broker is waited for, while another is at hand.
+const ASSIGNED_PATIENCE: Duration = Duration::from_millis(500);
+/// An address that fails is left alone for a jittered time, which doubles between these.
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(1);
+/// Being called this much later than asked means that the client itself was stalled.
+const LATE: Duration = Duration::from_millis(20);
+
+/// The client has left the broker `from`, or has found one again after leaving it.
+#[derive(Clone, Debug, Default)]
+pub struct Change {
+    pub from: String,
+    pub reason: String,
+}
+
+#[derive(Debug)]
+struct Address {
+    address: SocketAddr,
+    retry_at: Moment,
+    pause: Duration,
+    failure: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Failover {
+    config: Config,
+    random: fastrand::Rng,
+    /// The coordinator's last ranking, then every other address known.
+    addresses: Vec<Address>,
+    /// At most one for each address.
+    contacts: Vec<Contact>,
+    primary: Option<LinkId>,
+    welcome: Option<Welcome>,
+    /// The broker that the coordinator or the user chose, and when to stop waiting for it.
+    assigned: Option<(SocketAddr, Moment)>,
+    dial_at: Moment,
+    /// A cluster time, and our own clock at that time.
+    clock: (Timestamp, Moment),
+    last_change: Change,
+    changed: bool,
+    deadline: Moment,
+}
+
+impl Failover {
+    pub fn new(config: Config, now: Moment) -> Self {
+        let mut failover = Self {
+            random: fastrand::Rng::with_seed(config.seed as u64),
+            addresses: Vec::new(),
+            contacts: Vec::new(),
+            primary: None,
+            welcome: None,
+            assigned: None,
+            dial_at: now,
+            clock: (Timestamp::START, now),
+            last_change: Change::default(),
+            changed: false,
+            deadline: now,
+            config,
+        };
+        failover.prefer(failover.config.addresses.clone());
+        failover
+    }
+
+    pub fn primary(&self) -> Option<LinkId> {
+        self.primary
+    }
+
+    pub fn welcome(&self) -> Option<&Welcome> {
+        self.welcome.as_ref()
+    }
+
+    pub fn has_standby(&self) -> bool {
+        self.primary.is_some() && self.standby().is_some()
+    }
+
+    /// Cluster time, as near as the brokers' answers tell.
+    pub fn time(&self, now: Moment) -> Timestamp {
+        self.clock.0 + (now - self.clock.1)
+    }
+
+    pub fn trouble(&self) -> String {
+        let describe = |known: &Address| {
+            format!("{}: {}", known.address, known.failure.as_deref().unwrap_or("no answer"))
+        };
+        self.addresses.iter().map(describe).collect::<Vec<_>>().join("; ")
+    }
+
+    pub fn take_change(&mut self) -> Option<Change> {
+        std::mem::take(&mut self.changed).then(|| self.last_change.clone())
+    }
+
+    pub fn deadline(&self) -> Moment {
+        self.deadline
+    }
+
+    /// Puts these addresses first.
+    fn prefer(&mut self, ranked: Vec<SocketAddr>) {
+        for &address in &ranked {
+            if self.addresses.iter().all(|known| known.address != address) {
+                let (retry_at, pause) = (Moment(0), FIRST_RETRY);
+                self.addresses.push(Address { address, retry_at, pause, failure: None });
+            }
+        }
+        let rank = |known: &Address| ranked.iter().position(|&address| address == known.address);
+        self.addresses.sort_by_key(|known| rank(known).unwrap_or(usize::MAX));
+    }
+
+    fn contact(&self, link: Option<LinkId>) -> Option<&Contact> {
+        self.contacts.iter().find(|contact| Some(contact.link) == link)
+    }
+
+    /// A serving broker other than the primary.
+    fn standby(&self) -> Option<&Contact> {
+        self.contacts
+            .iter()
+            .find(|contact| Some(contact.link) != self.primary && contact.is_serving())
+    }
+
+    pub fn handle_opened(&mut self, link: LinkId, now: Moment, links: &mut Links) {
+        for contact in self.contacts.iter_mut().filter(|contact| contact.link == link) {
+            contact.ask(ToBroker::Hello { zone: self.config.zone.clone() }, now, links);
+        }
+    }
+
+    pub fn handle_closed(&mut self, link: LinkId, reason: String, now: Moment) {
+        let Some(place) = self.contacts.iter().position(|c| c.link == link) else { return };
+        let address = self.contacts.remove(place).address;
+        for known in self.addresses.iter_mut().filter(|known| known.address == address) {
+            known.retry_at = now + known.pause.mul_f64(0.5 + self.random.f64());
+            known.pause = (2 * known.pause).min(LONGEST_RETRY);
+            known.failure = Some(reason.clone());
+        }
+        self.dial_at = now;
+        if self.primary == Some(link) {
+            self.leave(reason);
+        }
+    }
+
+    fn leave(&mut self, reason: String) {
+        let from = self.welcome.as_ref().map(|welcome| welcome.name.clone()).unwrap_or_default();
+        (self.primary, self.changed, self.last_change) = (None, true, Change { from, reason });
+    }
+
+    /// Gives back a message of the primary's that is not about the connection.
+    pub fn handle_message(
+        &mut self,
+        link: LinkId,
+        message: ToClient,
+        now: Moment,
+    ) -> Option<ToClient> {
+        let contact = self.contacts.iter_mut().find(|contact| contact.link == link)?;
+        contact.note_frame(now);
+        let mut set_clock = |contact: &mut Contact, time: Timestamp| {
+            // A broker that is cut off may have no clock but its own.
+            let is_trusted = contact.is_serving() || self.welcome.is_none();
+            if let Some(delay) = contact.note_answer(now).filter(|_| is_trusted) {
+                self.clock = (time + delay, now);
+            }
+        };
+        match message {
+            ToClient::Welcome(welcome) => {
+                let (time, brokers, address) =
+                    (welcome.time, welcome.brokers.clone(), contact.address);
+                contact.welcome = Some(welcome);
+                set_clock(contact, time);
+                self.handle_welcome(address, &brokers, now);
+            }
+            ToClient::Pong { time } => set_clock(contact, time),
+            ToClient::Standing(standing) => contact.welcome.as_mut()?.standing = standing,
+            ToClient::Brokers(brokers) => self.prefer(brokers.iter().map(|b| b.address).collect()),
+            other => return (self.primary == Some(link)).then_some(other),
+        }
+        None
+    }
+
+    fn handle_welcome(&mut self, from: SocketAddr, brokers: &[BrokerInfo], now: Moment) {
+        for known in self.addresses.iter_mut().filter(|known| known.address == from) {
+            (known.pause, known.failure) = (FIRST_RETRY, None);
+        }
+        // A broker is reached where it was found, though it may advertise another address.
+        let found = |broker: &BrokerInfo| {
+            let contact = self.contacts.iter().find(|contact| contact.node() == Some(broker.id));
+            contact.map_or(broker.address, |contact| contact.address)
+        };
+        let ranked: Vec<_> = brokers.iter().map(found).collect();
+        if self.primary.is_none() && self.assigned.is_none() {
+            let named = brokers.iter().position(|b| Some(&b.name) == self.config.broker.as_ref());
+            let chosen = ranked.get(named.unwrap_or(0));
+            self.assigned = chosen.map(|&address| (address, now + ASSIGNED_PATIENCE));
+        }
+        self.prefer(ranked);
+        self.dial_at = now;
+    }
+
+    /// `waiting_since` is when acknowledgements last moved, if any are awaited.
+    pub fn advance(&mut self, waiting_since: Option<Moment>, now: Moment, links: &mut Links) {
+        let late = now - self.deadline;
+        if late > LATE {
+            self.contacts.iter_mut().for_each(|contact| contact.discount(late, now));
+        }
+        self.watch_primary(waiting_since, now, links);
+        if self.primary.is_none() {
+            self.choose(now, links);
+        }
+        self.close_spares(links);
+        let dial_at = self.dial(now, links);
+        let timing = &self.config.timing;
+        self.contacts.iter_mut().for_each(|contact| contact.advance(timing, now, links));
+        let patience = self.assigned.map(|(_, until)| until).filter(|&until| until > now);
+        let pings = self.contacts.iter().map(|contact| contact.deadline(timing));
+        self.deadline = pings.chain(patience).fold(dial_at, Moment::min);
+    }
+
+    fn watch_primary(&mut self, waiting_since: Option<Moment>, now: Moment, links: &mut Links) {
+        let Some(primary) = self.contact(self.primary) else { return };
+        let (link, standby) = (primary.link, self.standby());
+        if standby.is_some() && !primary.is_serving() {
+            let reason = "it could not follow the majority";
+            links.close(link, reason);
+            return self.handle_closed(link, reason.to_owned(), now);
+        }
+        let is_suspected = standby.is_some_and(|standby| standby.suspects(primary));
+        for contact in self.contacts.iter_mut().filter(|contact| contact.link == link) {
+            let since = contact.worry.suspected_since.unwrap_or(now);
+            contact.worry.suspected_since = is_suspected.then_some(since);
+            contact.worry.waiting_since = waiting_since;
+        }
+    }
+
+    fn choose(&mut self, now: Moment, links: &mut Links) {
+        let at = |address| self.contacts.iter().find(|contact| contact.address == address);
+        let mut choice = self.standby().or(self.contacts.iter().find(|c| c.welcome.is_some()));
+        if let Some((address, until)) = self.assigned {
+            match at(address) {
+                Some(contact) if contact.welcome.is_some() => choice = Some(contact),
+                _ if now < until => return,
+                _ => {}
+            }
+        }
+        let Some(Contact { link, welcome, .. }) = choice else { return };
+        links.send(*link, Stream::Control, ToBroker::Attach);
+        if self.welcome.is_some() {
+            links.send(*link, Stream::Control, ToBroker::Locate);
+        }
+        (self.primary, self.welcome) = (Some(*link), welcome.clone());
+        (self.assigned, self.config.broker, self.changed) = (None, None, true);
+    }
+
+    /// Whether another link is needed: for a first broker, a standby, or a way out.
+    fn needs_contact(&self) -> bool {
+        match self.contact(self.primary) {
+            Some(primary) => {
+                self.standby().is_none() && (self.config.standby || !primary.is_serving())
+            }
+            None => true,
+        }
+    }
+
+    fn close_spares(&mut self, links: &mut Links) {
+        let Some(primary) = self.contact(self.primary) else { return };
+        let (link, node, is_content) = (primary.link, primary.node(), !self.needs_contact());
+        let standby = self.standby().map(|standby| standby.link).filter(|_| self.config.standby);
+        self.contacts.retain(|contact| {
+            // Two addresses may lead to one broker, which is no standby for itself.
+            let is_twin = contact.link != link && contact.node() == node;
+            if is_twin {
+                self.addresses.retain(|known| known.address != contact.address);
+            }
+            let is_spare = is_content && contact.link != link && Some(contact.link) != standby;
+            if is_twin || is_spare {
+                links.close(contact.link, "the client needs it no longer");
+            }
+            !is_twin && !is_spare
+        });
+    }
+
+    /// Dials if that is needed and due, and returns when it next will be.
+    fn dial(&mut self, now: Moment, links: &mut Links) -> Moment {
+        while self.needs_contact() {
+            let is_free =
+                |known: &&Address| self.contacts.iter().all(|c| c.address != known.address);
+            let is_other =
+                |known: &Address| self.assigned.is_none_or(|(at, _)| at != known.address);
+            let free = self.addresses.iter().filter(is_free);
+            let Some(next) = free.min_by_key(|known| (known.retry_at.max(now), is_other(known)))
+            else {
+                break;
+            };
+            if now < next.retry_at.max(self.dial_at) {
+                return next.retry_at.max(self.dial_at);
+            }
+            self.contacts.push(Contact::dial(next.address, now, links));
+            self.dial_at = now + DIAL_STAGGER;
+        }
+        Moment::NEVER
+    }
+}

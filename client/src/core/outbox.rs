@@ -1,0 +1,348 @@
+//! A publisher's samples, from the publish call until their outcome is known.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidings_protocol::topic::check_topic;
+use tidings_protocol::wire::{LinkId, Links, Outcome, Publish, Stream, ToBroker};
+use tidings_protocol::{
+    Attributes, Batch, Flow, LaneId, Limits, Moment, PerPriority, Priority, PublisherId, Record,
+    Records, Stamp, Timestamp,
+};
+use tokio::sync::SetOnce;
+
+use super::Config;
+use crate::Error;
+
+/// What one flow may have in flight. The rest waits in the buffer, where it gathers into batches.
+const WINDOW_BATCHES: usize = 64;
+const WINDOW_BYTES: usize = 2 << 20;
+/// A batch that is not full waits while this many are in flight.
+const EAGER_BATCHES: usize = 8;
+/// What a batch is reckoned to occupy besides its body.
+const BATCH_OVERHEAD_BYTES: usize = 256;
+/// Between resends that a broker asks for. It doubles while nothing is acknowledged.
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// Batches are sent again unasked after this long without any outcome.
+const RESEND_AFTER: Duration = Duration::from_secs(1);
+/// An idle publisher takes a new id this long before its lane would forget the old one.
+const RENEW_EARLY: Duration = Duration::from_secs(3600);
+
+/// A sample as the application gave it.
+#[derive(Clone, Copy, Debug)]
+pub struct Draft<'a> {
+    pub topic: &'a str,
+    pub attributes: &'a Attributes,
+    pub payload: &'a [u8],
+    pub flow: Flow,
+    pub lifespan: Option<Duration>,
+}
+
+/// For a stored batch, the stamp of its first sample.
+type Settlement = Arc<SetOnce<Result<Option<Stamp>, Error>>>;
+
+/// The claim on one sample's outcome.
+#[derive(Clone, Debug)]
+pub struct Ticket {
+    settlement: Settlement,
+    flow: Flow,
+    place: u32,
+}
+
+impl Ticket {
+    /// `None` while it is not known. Only a stored sample has a stamp.
+    pub fn outcome(&self) -> Option<Result<Option<Stamp>, Error>> {
+        let own = |first: Stamp| Stamp::new(first.time().plus(self.place), first.lane());
+        self.settlement.get().map(|settled| settled.clone().map(|first| first.map(own)))
+    }
+
+    /// Waits until the outcome is known.
+    pub async fn settled(&self) {
+        self.settlement.wait().await;
+    }
+}
+
+#[derive(Debug)]
+struct Pending {
+    /// Its publisher, number and body are filled in when it is first sent, and never change after.
+    batch: Batch,
+    unsent_body: Option<Vec<u8>>,
+    cost: usize,
+    settlement: Settlement,
+}
+
+#[derive(Debug, Default)]
+struct FlowQueue {
+    /// How many samples have been given numbers.
+    numbered: u64,
+    batches: VecDeque<Pending>,
+    /// How many of them, and how many bytes, have been sent in this attempt.
+    sent: usize,
+    sent_bytes: usize,
+}
+
+#[derive(Debug)]
+pub struct Outbox {
+    publisher: PublisherId,
+    lane: Option<LaneId>,
+    session: u32,
+    attempt: u32,
+    flows: BTreeMap<Flow, FlowQueue>,
+    /// When this reaches `buffer_bytes`, publishing at that priority waits.
+    buffered: PerPriority<usize>,
+    buffer_bytes: usize,
+    /// When a batch was last settled, or sent with nothing else in flight.
+    progressed: Moment,
+    /// When the lane last heard from this publisher.
+    last_stored: Moment,
+    resend_at: Option<Moment>,
+    last_resend: Moment,
+    pause: Duration,
+}
+
+impl Outbox {
+    pub fn new(config: &Config, now: Moment) -> Self {
+        Self {
+            publisher: PublisherId(config.seed),
+            lane: None,
+            session: 0,
+            attempt: 0,
+            flows: BTreeMap::new(),
+            buffered: PerPriority::default(),
+            buffer_bytes: config.buffer_bytes,
+            progressed: now,
+            last_stored: now,
+            resend_at: None,
+            last_resend: now,
+            pause: Duration::ZERO,
+        }
+    }
+
+    pub fn has_room(&self, priority: Priority) -> bool {
+        self.buffered[priority] < self.buffer_bytes
+    }
+
+    /// `time` is cluster time.
+    pub fn push(
+        &mut self,
+        draft: &Draft<'_>,
+        limits: &Limits,
+        time: Timestamp,
+        now: Moment,
+    ) -> Result<Ticket, Error> {
+        let Draft { topic, payload, flow, .. } = *draft;
+        check_topic(topic, limits).map_err(|error| Error::bad_topic(topic, error))?;
+        limits.check_payload(payload.len())?;
+        let attributes = &draft.attributes.encode(limits)?;
+        let is_idle = || self.flows.values().all(|queue| queue.batches.is_empty());
+        if now - self.last_stored > Batch::REMEMBERED - RENEW_EARLY && is_idle() {
+            self.renew(now);
+        }
+
+        let batches = &mut self.flows.entry(flow).or_default().batches;
+        if batches.back().is_none_or(|last| last.is_full() || time < last.batch.origin) {
+            batches.push_back(Pending::new(self.publisher, flow, time));
+            self.buffered[flow.priority] += BATCH_OVERHEAD_BYTES;
+        }
+        let Pending { batch, unsent_body, cost, settlement } =
+            batches.back_mut().expect("it has room");
+        let body = unsent_body.as_mut().expect("a batch with room is unsent");
+        let after = |lifespan: Duration| (time - batch.origin).saturating_add(lifespan).as_micros();
+        let expires_after_us =
+            draft.lifespan.map(|span| after(span).try_into().unwrap_or(u64::MAX));
+        let before = body.len();
+        Record { topic, attributes, expires_after_us, payload }.append_to(body);
+        *cost += body.len() - before;
+        self.buffered[flow.priority] += body.len() - before;
+        batch.count += 1;
+        Ok(Ticket { settlement: settlement.clone(), flow, place: batch.count - 1 })
+    }
+
+    /// Starts again under a new id. Nothing that was sent under the old one may be left.
+    fn renew(&mut self, now: Moment) {
+        self.publisher.0 = self.publisher.0.wrapping_add(1);
+        self.flows.values_mut().for_each(|queue| queue.numbered = 0);
+        self.last_stored = now;
+    }
+
+    pub fn withdraw(&mut self, ticket: &Ticket) -> bool {
+        let batches = self.flows.get_mut(&ticket.flow).into_iter().flat_map(|q| &mut q.batches);
+        let mut own =
+            batches.filter(|pending| Arc::ptr_eq(&pending.settlement, &ticket.settlement));
+        let Some(body) = own.next().and_then(|pending| pending.unsent_body.as_mut()) else {
+            return false;
+        };
+        let mut lengths = Records(body).map(|(_, encoded)| encoded.len());
+        let start: usize = lengths.by_ref().take(ticket.place as usize).sum();
+        let end = start + lengths.next().expect("the ticket's sample is in its batch");
+        let mut stand_in = Vec::new();
+        Record::WITHDRAWN.append_to(&mut stand_in);
+        body.splice(start..end, stand_in);
+        true
+    }
+
+    pub fn unsettled(&self) -> Vec<Ticket> {
+        let last = |(&flow, queue): (&Flow, &FlowQueue)| {
+            let pending =
+                queue.batches.iter().rfind(|pending| !pending.settlement.initialized())?;
+            Some(Ticket {
+                settlement: pending.settlement.clone(),
+                flow,
+                place: pending.batch.count - 1,
+            })
+        };
+        self.flows.iter().filter_map(last).collect()
+    }
+
+    pub fn handle_outcome(
+        &mut self,
+        publisher: PublisherId,
+        flow: Flow,
+        sequence: u64,
+        outcome: Outcome,
+        now: Moment,
+    ) {
+        let Some(queue) = self.flows.get(&flow).filter(|_| publisher == self.publisher) else {
+            return;
+        };
+        let mut sent = queue.batches.iter().take_while(|pending| pending.unsent_body.is_none());
+        let Some(pending) = sent.find(|pending| pending.batch.sequence == sequence) else { return };
+        let result = match outcome {
+            Outcome::Stored(time) => {
+                self.last_stored = now;
+                Ok(self.lane.map(|lane| Stamp::new(time, lane)))
+            }
+            Outcome::Relayed => Ok(None),
+            Outcome::Refused(reason) => Err(Error::Refused(reason)),
+            // It answers a copy that was sent through an earlier broker.
+            Outcome::Fenced => return,
+            Outcome::SessionExpired => {
+                self.give_up_sent(|_| true, "the publisher's session expired in its lane");
+                return self.renew(now);
+            }
+        };
+        pending.settlement.set(result).ok();
+        (self.progressed, self.pause) = (now, Duration::ZERO);
+        self.drop_settled(flow);
+    }
+
+    fn drop_settled(&mut self, flow: Flow) {
+        let queue = self.flows.get_mut(&flow).expect("the flow is in use");
+        while let Some(done) = queue.pop_settled() {
+            self.buffered[flow.priority] -= done.cost;
+            if queue.sent > 0 {
+                queue.sent -= 1;
+                queue.sent_bytes -= done.cost;
+            }
+        }
+    }
+
+    fn give_up_sent(&mut self, affected: impl Fn(Flow) -> bool, reason: &str) {
+        for flow in self.flows.keys().copied().filter(|&flow| affected(flow)).collect::<Vec<_>>() {
+            for sent in self.flows[&flow].batches.iter().filter(|p| p.unsent_body.is_none()) {
+                sent.settlement.set(Err(Error::OutcomeUnknown(reason.to_owned()))).ok();
+            }
+            self.drop_settled(flow);
+        }
+    }
+
+    /// Best-effort samples are never sent twice.
+    pub fn leave_broker(&mut self) {
+        self.give_up_sent(|flow| !flow.is_stored(), "its broker was lost before it confirmed");
+    }
+
+    pub fn join_broker(&mut self, suggested: LaneId, now: Moment) {
+        self.lane.get_or_insert(suggested);
+        self.session += 1;
+        self.begin_attempt(now);
+    }
+
+    pub fn handle_resend(&mut self, attempt: Option<u32>, now: Moment) {
+        match attempt {
+            None => self.resend_at = Some(now),
+            Some(attempt) if attempt == self.attempt && self.resend_at.is_none() => {
+                self.resend_at = Some(self.last_resend + self.pause);
+                self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+            }
+            Some(_) => {}
+        }
+    }
+
+    fn begin_attempt(&mut self, now: Moment) {
+        self.attempt = self.attempt.wrapping_add(1);
+        (self.resend_at, self.last_resend) = (None, now);
+        for (_, queue) in self.flows.iter_mut().filter(|(flow, _)| flow.is_stored()) {
+            (queue.sent, queue.sent_bytes) = (0, 0);
+        }
+    }
+
+    /// When outcomes last moved, if any are awaited.
+    pub fn waiting_since(&self) -> Option<Moment> {
+        self.flows.values().any(|queue| queue.sent > 0).then_some(self.progressed)
+    }
+
+    pub fn deadline(&self) -> Moment {
+        let unasked = self.waiting_since().map(|since| since.max(self.last_resend) + RESEND_AFTER);
+        self.resend_at.or(unasked).unwrap_or(Moment::NEVER)
+    }
+
+    pub fn advance(&mut self, link: LinkId, now: Moment, links: &mut Links) {
+        if self.waiting_since().is_none() {
+            self.progressed = now;
+        }
+        if now >= self.deadline() {
+            self.begin_attempt(now);
+        }
+        let Self { publisher, session, attempt, .. } = *self;
+        let lane = self.lane.expect("a broker has been joined");
+        for (flow, queue) in &mut self.flows {
+            let stream = Stream::Samples(flow.priority);
+            while (self.resend_at.is_none() || !flow.is_stored())
+                && links.has_room(link, stream)
+                && let Some(batch) = queue.take_next(publisher)
+            {
+                let settled_below = queue.batches[0].batch.sequence;
+                let publish = Publish { lane, session, attempt, settled_below, batch };
+                links.send(link, stream, ToBroker::Publish(publish));
+            }
+        }
+    }
+}
+
+impl FlowQueue {
+    /// The next batch to send, if the window allows one.
+    fn take_next(&mut self, publisher: PublisherId) -> Option<Batch> {
+        let pending = self.batches.get_mut(self.sent)?;
+        let most = if pending.is_full() { WINDOW_BATCHES } else { EAGER_BATCHES };
+        if self.sent >= most || self.sent_bytes >= WINDOW_BYTES {
+            return None;
+        }
+        if let Some(body) = pending.unsent_body.take() {
+            let (sequence, body) = (self.numbered + 1, body.into());
+            pending.batch = Batch { publisher, sequence, body, ..pending.batch };
+            self.numbered += u64::from(pending.batch.count);
+        }
+        self.sent += 1;
+        self.sent_bytes += pending.cost;
+        Some(pending.batch.clone())
+    }
+
+    fn pop_settled(&mut self) -> Option<Pending> {
+        self.batches.front()?.settlement.initialized().then(|| self.batches.pop_front())?
+    }
+}
+
+impl Pending {
+    fn new(publisher: PublisherId, flow: Flow, origin: Timestamp) -> Self {
+        let batch =
+            Batch { publisher, flow, sequence: 0, count: 0, origin, body: Default::default() };
+        let settlement = Settlement::default();
+        Self { batch, unsent_body: Some(Vec::new()), cost: BATCH_OVERHEAD_BYTES, settlement }
+    }
+
+    fn is_full(&self) -> bool {
+        self.unsent_body.is_none() || self.cost >= Batch::FULL_BYTES
+    }
+}

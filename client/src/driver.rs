@@ -1,0 +1,140 @@
+//! Runs a [`Core`] as a tokio task, and lets the application's handles reach it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Waker;
+
+use tidings_protocol::{Moment, SubscriptionId};
+use tidings_transport::{Clock, Network};
+use tokio::sync::{Notify, SetOnce};
+
+use crate::core::{Config, Core};
+
+/// The most events that the core is handed in one turn.
+const EVENTS_PER_TURN: usize = 32;
+
+pub struct State {
+    pub core: Core,
+    pub wakers: BTreeMap<SubscriptionId, Waker>,
+    pub is_closed: bool,
+}
+
+pub struct Shared {
+    state: Mutex<State>,
+    pub clock: Clock,
+    /// Wakes the driver.
+    work: Notify,
+    /// Wakes whoever waits for a broker or for room.
+    turned: Notify,
+    pub stopped: SetOnce<()>,
+}
+
+impl Shared {
+    /// Calls `act` on the state, and wakes whoever that left work for.
+    pub fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        let was_stirred = state.core.is_stirred();
+        let result = act(&mut state);
+        state.wake_subscribers();
+        if state.is_closed || !was_stirred && state.core.is_stirred() {
+            self.work.notify_one();
+        }
+        result
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("the core does not panic")
+    }
+
+    /// Calls `attempt` after each turn of the driver until it succeeds.
+    pub async fn until<T>(&self, mut attempt: impl FnMut(&mut State) -> Option<T>) -> T {
+        loop {
+            let turned = self.turned.notified();
+            if let Some(result) = self.with(&mut attempt) {
+                return result;
+            }
+            turned.await;
+        }
+    }
+}
+
+impl State {
+    fn wake_subscribers(&mut self) {
+        while let Some(id) = self.core.poll_woken() {
+            self.wakers.remove(&id).into_iter().for_each(Waker::wake);
+        }
+    }
+}
+
+/// Keeps the driver running. Clients, subscriptions and receipts share one.
+pub struct Handle(Arc<Shared>);
+
+impl Handle {
+    pub fn start(config: Config, network: Network) -> Arc<Self> {
+        let clock = Clock::start();
+        let core = Core::new(config, clock.moment());
+        let state = Mutex::new(State { core, wakers: BTreeMap::new(), is_closed: false });
+        let (work, turned, stopped) = Default::default();
+        let shared = Arc::new(Shared { state, clock, work, turned, stopped });
+        tokio::spawn(drive(shared.clone(), network));
+        Arc::new(Self(shared))
+    }
+}
+
+impl std::ops::Deref for Handle {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.with(|state| state.is_closed = true);
+    }
+}
+
+impl std::fmt::Debug for Handle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Handle").finish_non_exhaustive()
+    }
+}
+
+async fn drive(shared: Arc<Shared>, mut network: Network) {
+    let mut timer = std::pin::pin!(tokio::time::sleep_until(shared.clock.instant(Moment(0))));
+    let (mut events, mut actions) = (Vec::new(), Vec::new());
+    loop {
+        events.extend(std::iter::from_fn(|| network.try_next()).take(EVENTS_PER_TURN));
+        let deadline = {
+            let mut state = shared.lock();
+            if state.is_closed {
+                std::mem::take(&mut state.wakers).into_values().for_each(Waker::wake);
+                break;
+            }
+            events.drain(..).for_each(|event| state.core.handle_net(event));
+            state.core.advance(shared.clock.moment());
+            actions.extend(std::iter::from_fn(|| state.core.poll_net()));
+            state.wake_subscribers();
+            state.core.deadline()
+        };
+        actions.drain(..).for_each(|action| network.perform(action));
+        shared.turned.notify_waiters();
+        if deadline == Moment(0) {
+            tokio::task::yield_now().await;
+            continue;
+        }
+        if timer.deadline() != shared.clock.instant(deadline) {
+            timer.as_mut().reset(shared.clock.instant(deadline));
+        }
+        tokio::select! {
+            biased;
+            event = network.next() => events.push(event),
+            () = shared.work.notified() => {}
+            () = &mut timer => {}
+        }
+    }
+    shared.turned.notify_waiters();
+    network.close("the client is closing").await;
+    shared.stopped.set(()).ok();
+}

@@ -1,0 +1,274 @@
+//! A node's core. It hands each frame to the part that it is for.
+
+use bytes::Bytes;
+use tidings_broker::{Broker, LaneFailure, Outlet};
+use tidings_coordinator::{Coordinator, CoordinatorOutput};
+use tidings_protocol::wire::{
+    Identity, LinkEvent, LinkId, NetAction, NetEvent, Refusal, Stream, ToBroker, ToClient, Welcome,
+    decode,
+};
+use tidings_protocol::{BrokerInfo, LaneId, Moment, NodeId, Now};
+use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
+
+use crate::clients::Clients;
+use crate::message::{Heartbeat, PeerMessage};
+use crate::outside::Outside;
+use crate::peers::Peers;
+use crate::survey::{Examined, Surveys};
+use crate::{Group, NodeConfig};
+
+/// One of a node's replicas can no longer keep its promises, so the node must stop.
+#[derive(Debug, thiserror::Error)]
+#[error("{group}: {error}")]
+pub struct Failure {
+    pub group: Group,
+    pub error: StorageError,
+}
+
+impl From<LaneFailure> for Failure {
+    fn from(LaneFailure { lane, error }: LaneFailure) -> Self {
+        Self { group: Group::Lane(lane), error }
+    }
+}
+
+/// Call the `handle_` methods for what has happened, then [`advance`](Self::advance), then drain
+/// both `poll_` methods. Do so again by the [`deadline`](Self::deadline).
+pub struct Node {
+    config: NodeConfig,
+    broker: Broker,
+    coordinator: Coordinator,
+    clients: Clients,
+    surveys: Surveys,
+    out: Outside,
+    /// When `advance` last returned.
+    advanced: Moment,
+}
+
+impl Node {
+    /// Takes a disk for each group, in the order of [`Group::all`].
+    pub fn open(config: NodeConfig, disks: &mut [impl Disk], now: Now) -> Result<Self, Failure> {
+        let (disk, lane_disks) = disks.split_first_mut().expect("the coordinator has a disk");
+        let (group, info) = (Group::Coordinator, config.broker_info());
+        let coordinator = Coordinator::open(disk, &config.replica(group), info, now.moment)
+            .map_err(|error| Failure { group, error })?;
+        let replicas = LaneId::all(config.founding.lanes).map(|id| config.replica(Group::Lane(id)));
+        let lanes = lane_disks.iter_mut().map(|disk| disk as &mut dyn Disk).zip(replicas);
+        let members = config.founding.ids();
+        Ok(Self {
+            broker: Broker::open(lanes, config.me, &members, config.limits, now.moment)?,
+            coordinator,
+            clients: Clients::new(config.timing.election_timeout(), now.moment),
+            surveys: Surveys::new(&config),
+            out: Outside::new(&config, now),
+            advanced: now.moment,
+            config,
+        })
+    }
+
+    pub fn handle_net(&mut self, event: NetEvent) {
+        self.out.links.handle(event);
+    }
+
+    pub fn handle_disk(&mut self, group: Group, done: DiskDone) {
+        if matches!(done, DiskDone::Written(_)) {
+            self.out.note_written(group);
+        }
+        let mut replicas = [self.coordinator.replica()].into_iter().chain(self.broker.replicas());
+        replicas.nth(group.index()).expect("the group asked for it").handle_disk(done);
+    }
+
+    pub fn poll_net(&mut self) -> Option<NetAction> {
+        self.out.links.poll_action()
+    }
+
+    pub fn poll_disk(&mut self) -> Option<(Group, DiskJob)> {
+        self.out.disk_jobs.pop_front()
+    }
+
+    pub fn deadline(&self) -> Moment {
+        if self.out.links.has_events() {
+            return Moment(0);
+        }
+        let parts = [self.broker.deadline(), self.coordinator.deadline(), self.surveys.deadline()];
+        parts.into_iter().fold(self.out.peers.deadline(), Moment::min)
+    }
+
+    /// Whom this node takes for the leader of each group, in the order of [`Group::all`].
+    pub fn leaders(&mut self) -> impl Iterator<Item = Option<NodeId>> {
+        [self.coordinator.replica().leader()].into_iter().chain(self.broker.leaders())
+    }
+
+    pub fn suspects(&self) -> impl Iterator<Item = NodeId> {
+        self.out.peers.suspects()
+    }
+
+    pub fn advance(&mut self, now: Now) -> Result<(), Failure> {
+        // A running node is called at least once a heartbeat. Any longer was its own stall.
+        let absent = now.moment
+            - (std::mem::replace(&mut self.advanced, now.moment) + self.config.timing.heartbeat);
+        if !absent.is_zero() {
+            self.out.peers.discount(absent, now.moment);
+        }
+        self.out.set_now(now);
+        while let Some(event) = self.out.links.poll_event() {
+            self.handle_link_event(event);
+        }
+        let stalled = now.moment - self.out.writing_since() >= self.config.timing.disk_stall;
+        let heartbeat = Heartbeat { wall: now.wall, clients: self.clients.attached(), stalled };
+        self.out.peers.advance(now.moment, heartbeat, &mut self.out.links);
+        while let Some((peer, suspected)) = self.out.peers.poll_verdict(now.moment) {
+            self.coordinator.replica().handle_suspicion(peer, suspected, now.moment);
+            self.broker.handle_suspicion(peer, suspected, now.moment);
+        }
+        self.advance_coordinator()?;
+        self.broker.advance(&mut self.out)?;
+        let (surveys, examined, out) = self.for_survey();
+        surveys.advance(examined, out);
+        let led = self.broker.leaders().all(|leader| leader.is_some());
+        self.clients.review_standing(
+            &self.out.peers,
+            stalled,
+            led,
+            now.moment,
+            &mut self.out.links,
+        );
+        Ok(())
+    }
+
+    fn for_survey(&mut self) -> (&mut Surveys, Examined<'_>, &mut Outside) {
+        let Self { broker, coordinator, clients, surveys, out, .. } = self;
+        (surveys, Examined { broker, coordinator, clients: clients.attached() }, out)
+    }
+
+    fn advance_coordinator(&mut self) -> Result<(), Failure> {
+        let group = Group::Coordinator;
+        while let Some(output) = self.coordinator.poll(self.out.now()) {
+            match output {
+                CoordinatorOutput::Send { to, message } => {
+                    self.out.send(to, Stream::Replication, PeerMessage::Coordinator(message));
+                }
+                CoordinatorOutput::Disk(job) => self.out.start_job(group, job),
+                CoordinatorOutput::Failed(error) => return Err(Failure { group, error }),
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_link_event(&mut self, event: LinkEvent) {
+        let (now, out) = (self.out.now(), &mut self.out);
+        match event {
+            LinkEvent::Opened { link, identity: Identity::Node(peer) } => {
+                let Some(replaced) = out.peers.handle_opened(link, peer, now, &mut out.links)
+                else {
+                    return;
+                };
+                if replaced {
+                    self.broker.handle_lost_peer_link(peer, out);
+                }
+                self.coordinator.replica().handle_new_link(peer);
+                self.broker.handle_new_peer_link(peer, out);
+            }
+            LinkEvent::Opened { link, identity } => self.clients.insert(link, identity),
+            LinkEvent::Frame { link, frame } => {
+                let handled = match out.peers.at_end_of(link) {
+                    Some(peer) => self.handle_peer_frame(peer, &frame),
+                    None => self.handle_client_frame(link, &frame),
+                };
+                if let Err(problem) = handled {
+                    tracing::warn!("closing a connection: {problem}");
+                    self.out.links.close(link, problem);
+                }
+            }
+            LinkEvent::Room { link } => self.broker.handle_room(link),
+            LinkEvent::Closed { link, reason } => {
+                if self.clients.remove(link) {
+                    self.broker.handle_lost_client(link);
+                } else if let Some(peer) = out.peers.handle_closed(link, &reason, now) {
+                    self.broker.handle_lost_peer_link(peer, out);
+                }
+            }
+        }
+    }
+
+    fn handle_peer_frame(&mut self, from: NodeId, frame: &Bytes) -> Result<(), &'static str> {
+        let mut is_sound = true;
+        match decode(frame).map_err(|_| "a frame is malformed")? {
+            PeerMessage::Heartbeat(heartbeat) => {
+                self.out.observe_clock(from, heartbeat.wall);
+                let now = self.out.now();
+                self.out.peers.handle_heartbeat(from, heartbeat, now);
+            }
+            PeerMessage::Broker(message) => {
+                is_sound = self.broker.handle_peer_message(from, message, &mut self.out);
+            }
+            PeerMessage::Coordinator(message) => {
+                is_sound = self.coordinator.handle_message(from, message);
+            }
+            PeerMessage::Survey { id } => {
+                let (surveys, examined, out) = self.for_survey();
+                surveys.examine(from, id, examined, out.now());
+            }
+            PeerMessage::Report { id, report } => self.surveys.handle_report(from, id, report),
+        }
+        if is_sound { Ok(()) } else { Err("it sent a message that no node would send") }
+    }
+
+    fn handle_client_frame(&mut self, link: LinkId, frame: &Bytes) -> Result<(), &'static str> {
+        let client = self.clients.get(link).ok_or("the link is of no known kind")?;
+        let mut answer = None;
+        match decode(frame).map_err(|_| "a frame is malformed")? {
+            ToBroker::Hello { zone } => {
+                (client.zone, client.greeted) = (zone, true);
+                answer = Some(ToClient::Welcome(self.welcome(link)));
+            }
+            _ if !client.greeted => return Err("the first message must be a hello"),
+            ToBroker::Attach => self.clients.attach(link),
+            ToBroker::Ping => answer = Some(ToClient::Pong { time: self.out.time() }),
+            ToBroker::Locate => answer = Some(ToClient::Brokers(self.locate(link))),
+            ToBroker::Publish(publish) => {
+                self.broker.handle_publish(link, publish, &mut self.out)?
+            }
+            ToBroker::Subscribe(request) => {
+                self.broker.handle_subscribe(link, request, &mut self.out)
+            }
+            ToBroker::Credit { id, priority, bytes } => {
+                self.broker.handle_credit(link, id, priority, bytes);
+            }
+            ToBroker::Unsubscribe { id } => self.broker.handle_unsubscribe(link, id),
+            ToBroker::Survey if client.identity == Identity::Administrator => {
+                let (surveys, examined, out) = self.for_survey();
+                surveys.begin(link, examined, out);
+            }
+            ToBroker::Survey => {
+                let refusal = Refusal::Refused("only an administrator may see the status".into());
+                answer = Some(ToClient::Status(Err(refusal)));
+            }
+        }
+        answer.into_iter().for_each(|answer| self.out.send_client(link, Stream::Control, answer));
+        Ok(())
+    }
+
+    fn locate(&mut self, link: LinkId) -> Vec<BrokerInfo> {
+        let own_load = self.clients.standing().serving.then_some(self.clients.attached());
+        let peers: &Peers = &self.out.peers;
+        let load = |id| if id == self.config.me { own_load } else { peers.clients_of(id) };
+        let zone = self.clients.get(link).and_then(|client| client.zone.as_deref());
+        self.coordinator.assign(zone, load)
+    }
+
+    fn welcome(&mut self, link: LinkId) -> Welcome {
+        let (brokers, founding) = (self.locate(link), &self.config.founding);
+        Welcome {
+            cluster: founding.cluster,
+            node: self.config.me,
+            name: founding.name(self.config.me),
+            members: founding.members.iter().map(|member| member.name.clone()).collect(),
+            lanes: founding.lanes,
+            lane: self.broker.suggest_lane(),
+            limits: self.config.limits,
+            time: self.out.time(),
+            standing: self.clients.standing().clone(),
+            brokers,
+        }
+    }
+}

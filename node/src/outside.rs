@@ -1,0 +1,102 @@
+//! Everything through which a node's parts reach the world: links, disk jobs and the time.
+
+use std::collections::VecDeque;
+
+use tidings_broker::{BrokerMessage, Outlet};
+use tidings_protocol::wire::{LinkId, Links, Stream, ToClient};
+use tidings_protocol::{LaneId, Moment, NodeId, Now, Timestamp};
+use tidings_replication::{ClusterClock, DiskJob};
+
+use crate::message::PeerMessage;
+use crate::peers::Peers;
+use crate::{Group, NodeConfig};
+
+#[derive(Debug)]
+pub struct Outside {
+    pub links: Links,
+    pub peers: Peers,
+    pub clock: ClusterClock,
+    /// One write for each group at most, and the reads of a bounded number of readers.
+    pub disk_jobs: VecDeque<(Group, DiskJob)>,
+    /// For each group, when its write in progress began.
+    writing_since: Vec<Moment>,
+    now: Moment,
+    time: Timestamp,
+}
+
+impl Outside {
+    pub fn new(config: &NodeConfig, now: Now) -> Self {
+        Self {
+            links: Links::new(&config.limits),
+            peers: Peers::new(config, now.moment),
+            clock: ClusterClock::new(config.me, config.founding.members.len(), now),
+            disk_jobs: VecDeque::new(),
+            writing_since: Group::all(config.founding.lanes).map(|_| Moment::NEVER).collect(),
+            now: now.moment,
+            time: now.wall,
+        }
+    }
+
+    pub fn set_now(&mut self, now: Now) {
+        self.clock.observe_own(now);
+        (self.now, self.time) = (now.moment, self.clock.read(now.moment));
+    }
+
+    /// Takes a peer's vote on the time.
+    pub fn observe_clock(&mut self, peer: NodeId, wall: Timestamp) {
+        self.clock.observe(peer, wall, self.now);
+        self.time = self.clock.read(self.now);
+    }
+
+    pub fn send(&mut self, peer: NodeId, stream: Stream, message: PeerMessage) {
+        if let Some(link) = self.peers.link(peer) {
+            self.links.send(link, stream, message);
+        }
+    }
+
+    pub fn start_job(&mut self, group: Group, job: DiskJob) {
+        if matches!(job, DiskJob::Write(_)) {
+            self.writing_since[group.index()] = self.now;
+        }
+        self.disk_jobs.push_back((group, job));
+    }
+
+    pub fn note_written(&mut self, group: Group) {
+        self.writing_since[group.index()] = Moment::NEVER;
+    }
+
+    /// When the oldest write in progress began.
+    pub fn writing_since(&self) -> Moment {
+        self.writing_since.iter().copied().fold(Moment::NEVER, Moment::min)
+    }
+}
+
+impl Outlet for Outside {
+    fn now(&self) -> Moment {
+        self.now
+    }
+
+    fn time(&self) -> Timestamp {
+        self.time
+    }
+
+    fn send_client(&mut self, link: LinkId, stream: Stream, message: ToClient) {
+        self.links.send(link, stream, message);
+    }
+
+    fn client_has_room(&self, link: LinkId, stream: Stream) -> bool {
+        self.links.has_room(link, stream)
+    }
+
+    fn send_peer(&mut self, peer: NodeId, stream: Stream, message: BrokerMessage) {
+        self.send(peer, stream, PeerMessage::Broker(message));
+    }
+
+    fn peer_backlog(&self, peer: NodeId, stream: Stream) -> Option<usize> {
+        self.links.backlog_bytes(self.peers.link(peer)?, stream)
+    }
+
+    fn start_disk_job(&mut self, lane: LaneId, job: DiskJob) {
+        self.start_job(Group::Lane(lane), job);
+    }
+}

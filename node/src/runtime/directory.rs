@@ -1,0 +1,139 @@
+//! A node's data directory: `lock`, `node.toml`, and a folder for each group.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tidings_protocol::{ClusterId, Founding, Member, NodeId, wire};
+use tidings_replication::FileDisk;
+use tidings_transport::{Authority, Credential};
+
+use super::Error;
+use crate::{Failure, Group};
+
+const FORMAT: u32 = 1;
+const IDENTITY_FILE: &str = "node.toml";
+
+/// Who a node is. It is written once, when the cluster is founded.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Identity {
+    format: u32,
+    pub id: NodeId,
+    /// Only the first founder holds the authority's key.
+    authority_key: Option<String>,
+    pub founding: Founding,
+    pub credential: Credential,
+    /// Only the first founder holds this too.
+    pub administrator: Option<Credential>,
+}
+
+impl Identity {
+    /// Founds a cluster: makes its authority, and an identity for each name and address.
+    pub fn found(members: Vec<(String, SocketAddr)>, lanes: u8) -> Vec<Self> {
+        let cluster = ClusterId(tidings_transport::random() as u32);
+        let member = |((name, address), id)| Member { id: NodeId(id), name, address };
+        let members = members.into_iter().zip(1..).map(member).collect();
+        let (founding, authority) =
+            (Founding { cluster, lanes, members }, Authority::generate(cluster));
+        let identity = |id: NodeId| Self {
+            format: FORMAT,
+            id,
+            authority_key: (id.0 == 1).then(|| authority.key()),
+            founding: founding.clone(),
+            credential: authority.issue(wire::Identity::Node(id)),
+            administrator: (id.0 == 1).then(|| authority.issue(wire::Identity::Administrator)),
+        };
+        founding.ids().into_iter().map(identity).collect()
+    }
+
+    /// Reads it from a data directory, which may be in use. `None` if there is no node there yet.
+    pub fn read(directory: &Path) -> Result<Option<Self>, Error> {
+        let path = directory.join(IDENTITY_FILE);
+        if !path.try_exists().map_err(Error::at(&path))? {
+            return Ok(None);
+        }
+        let text = fs::read_to_string(&path).map_err(Error::at(&path))?;
+        // Only the message is shown, since the line that it quotes may be part of a key.
+        let complain = |error: toml::de::Error| Error::at(&path)(error.message());
+        let table: toml::Table = text.parse().map_err(complain)?;
+        if let Some(found) = table.get("format").filter(|&found| *found != FORMAT.into()) {
+            let problem = format!("it has format {found}, and this release knows only {FORMAT}");
+            return Err(Error::at(path)(problem));
+        }
+        let identity: Self = table.try_into().map_err(complain)?;
+        if identity.founding.member(identity.id).is_none() || identity.founding.lanes == 0 {
+            return Err(Error::at(path)("it is damaged"));
+        }
+        Ok(Some(identity))
+    }
+
+    pub fn member(&self) -> &Member {
+        self.founding.member(self.id).expect("a node is a member of its cluster")
+    }
+}
+
+/// A data directory that this process has to itself.
+#[derive(Debug)]
+pub struct Directory {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Directory {
+    /// Creates the directory if need be.
+    pub fn lock(path: &Path) -> Result<Self, Error> {
+        fs::create_dir_all(path).map_err(Error::at(path))?;
+        let lock = File::create(path.join("lock")).map_err(Error::at(path))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.to_owned(), _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(Error::at(path)("another process is using it")),
+            Err(TryLockError::Error(error)) => Err(Error::at(path)(error)),
+        }
+    }
+
+    /// Makes it the directory of a new node.
+    pub fn initialise(&self, identity: &Identity) -> Result<(), Error> {
+        for group in Group::all(identity.founding.lanes) {
+            let folder = self.folder(group);
+            fs::create_dir_all(&folder).map_err(Error::at(&folder))?;
+            if folder.read_dir().map_err(Error::at(&folder))?.next().is_some() {
+                let problem = format!("it holds a node's data, but {IDENTITY_FILE} is missing");
+                return Err(Error::at(&self.path)(problem));
+            }
+        }
+        let text = toml::to_string(identity).expect("an identity is a TOML table");
+        let path = self.path.join(IDENTITY_FILE);
+        write_private(&path, &text).map_err(Error::at(path))?;
+        // The directory may itself be new.
+        File::open(self.path.join(".."))
+            .and_then(|parent| parent.sync_all())
+            .map_err(Error::at(&self.path))
+    }
+
+    fn folder(&self, group: Group) -> PathBuf {
+        self.path.join(group.to_string())
+    }
+
+    pub(super) fn disks(&self, lanes: u8) -> Vec<FileDisk> {
+        Group::all(lanes).map(|group| FileDisk::new(self.folder(group))).collect()
+    }
+
+    pub(super) fn explain(&self, failure: Failure) -> Error {
+        Error::at(self.folder(failure.group))(failure.error)
+    }
+}
+
+/// Writes a file whole or not at all, durably, and so that only its owner can read it.
+pub fn write_private(path: &Path, text: &str) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    fs::create_dir_all(folder)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().sync_all()?;
+    draft.persist(&path)?;
+    File::open(folder)?.sync_all()
+}

@@ -1,0 +1,132 @@
+//! Runs a [`Node`] on a real network and disk.
+
+mod directory;
+mod disks;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use tidings_protocol::{Limits, Moment};
+use tidings_replication::{LogSizes, Timing};
+use tidings_transport::{Clock, CredentialError, Network};
+
+pub use self::directory::{Directory, Identity, write_private};
+use self::disks::Disks;
+use crate::{Failure, Node, NodeConfig};
+
+/// The most events that the core is handed between two turns of its timers.
+const EVENTS_PER_TURN: usize = 32;
+
+/// Why a node cannot start or go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {problem}", path.display())]
+    Path { path: PathBuf, problem: String },
+    #[error("cannot listen on {address}: {error}")]
+    Listen { address: SocketAddr, error: io::Error },
+    #[error(transparent)]
+    Credential(#[from] CredentialError),
+}
+
+impl Error {
+    fn at<E: ToString>(path: impl Into<PathBuf>) -> impl FnOnce(E) -> Self {
+        |problem| Self::Path { path: path.into(), problem: problem.to_string() }
+    }
+}
+
+/// What an operator may change from one start to the next.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub listen: SocketAddr,
+    /// Where clients reach the node, if not at the address that it listens on.
+    pub advertise: Option<SocketAddr>,
+    pub zone: Option<String>,
+    pub limits: Limits,
+    pub timing: Timing,
+}
+
+/// A node that has recovered its files and is listening. It must be used within a tokio runtime.
+pub struct Server {
+    node: Node,
+    network: Network,
+    disks: Disks,
+    clock: Clock,
+    address: SocketAddr,
+    directory: Directory,
+}
+
+impl Server {
+    pub fn start(
+        directory: Directory,
+        identity: Identity,
+        settings: Settings,
+    ) -> Result<Self, Error> {
+        let Identity { id: me, mut founding, credential, .. } = identity;
+        let Settings { listen, advertise, zone, limits, timing } = settings;
+        let mut network = Network::new(&credential)?;
+        let bound =
+            network.listen(listen).map_err(|error| Error::Listen { address: listen, error })?;
+        let address = advertise.unwrap_or(bound);
+        founding.members.iter_mut().filter(|m| m.id == me).for_each(|m| m.address = address);
+
+        let (clock, lanes) = (Clock::start(), founding.lanes);
+        let (sizes, boot) = (LogSizes::default(), tidings_transport::random() as u64);
+        let config = NodeConfig { founding, me, zone, limits, timing, sizes, boot };
+        let node = Node::open(config, &mut directory.disks(lanes), clock.now());
+        let node = node.map_err(|failure| directory.explain(failure))?;
+        let disks = Disks::start(directory.disks(lanes), directory.disks(lanes));
+        Ok(Self { node, network, disks, clock, address, directory })
+    }
+
+    /// Where clients reach it.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves until `stop` is ready. Nothing that was acknowledged depends on an orderly stop.
+    pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), Error> {
+        let ended = tokio::select! {
+            failure = self.serve() => Err(self.directory.explain(failure)),
+            () = stop => Ok(()),
+        };
+        self.network.close("the node is stopping").await;
+        self.disks.finish();
+        ended
+    }
+
+    async fn serve(&mut self) -> Failure {
+        let mut timer = std::pin::pin!(tokio::time::sleep_until(self.clock.instant(Moment(0))));
+        loop {
+            let now = self.clock.now();
+            if let Err(failure) = self.node.advance(now) {
+                return failure;
+            }
+            while let Some((group, job)) = self.node.poll_disk() {
+                self.disks.start_job(group, job);
+            }
+            while let Some(action) = self.node.poll_net() {
+                self.network.perform(action);
+            }
+            let deadline = self.node.deadline();
+            if deadline <= now.moment {
+                tokio::task::yield_now().await;
+            } else {
+                if timer.deadline() != self.clock.instant(deadline) {
+                    timer.as_mut().reset(self.clock.instant(deadline));
+                }
+                tokio::select! {
+                    biased;
+                    event = self.network.next() => self.node.handle_net(event),
+                    (group, done) = self.disks.next() => self.node.handle_disk(group, done),
+                    () = &mut timer => {}
+                }
+            }
+            let waiting = std::iter::from_fn(|| self.network.try_next()).take(EVENTS_PER_TURN);
+            waiting.for_each(|event| self.node.handle_net(event));
+            while let Some((group, done)) = self.disks.try_next() {
+                self.node.handle_disk(group, done);
+            }
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The only place where a driver reads the time.
+#![expect(clippy::disallowed_methods, reason = "cores are given what is read here")]
+
+use std::time::{Duration, Instant, SystemTime};
+
+use tidings_protocol::{Moment, Now};
+
+/// Turns the system's clocks into the readings that cores take.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    start: Instant,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self { start: Instant::now() }
+    }
+
+    pub fn moment(&self) -> Moment {
+        Moment(0) + self.start.elapsed()
+    }
+
+    pub fn now(&self) -> Now {
+        Now { moment: self.moment(), wall: SystemTime::now().into() }
+    }
+
+    /// For tokio's timers.
+    pub fn instant(&self, moment: Moment) -> tokio::time::Instant {
+        (self.start + Duration::from_nanos(moment.0)).into()
+    }
+}

@@ -1,0 +1,103 @@
+//! Certificates. A certificate's role is one of its DNS names, and only a node's may serve.
+
+use std::fmt;
+
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose,
+};
+use rustls::pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
+use tidings_protocol::wire::Identity;
+use tidings_protocol::{ClusterId, NodeId};
+
+/// Every node has this name, so a dialler needs no host name. It also has `ID.node.tidings`.
+pub(crate) const ANY_NODE: &str = "node.tidings";
+const ADMINISTRATOR: &str = "administrator.tidings";
+const CLIENT: &str = "client.tidings";
+
+/// A certificate or key that cannot be made or used.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the {part}: {problem}")]
+pub struct CredentialError {
+    part: &'static str,
+    problem: String,
+}
+
+impl CredentialError {
+    pub(crate) fn of<E: fmt::Display>(part: &'static str) -> impl Fn(E) -> Self {
+        move |error| Self { part, problem: error.to_string() }
+    }
+}
+
+/// Whom to trust and how to prove who we are, all in PEM.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Credential {
+    pub authority: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credential").finish_non_exhaustive()
+    }
+}
+
+/// A cluster's certificate authority.
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    pub fn generate(cluster: ClusterId) -> Self {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, format!("Tidings cluster {cluster}"));
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        Self(CertifiedIssuer::self_signed(params, new_key()).expect("the parameters are valid"))
+    }
+
+    /// Its private key, in PEM.
+    pub fn key(&self) -> String {
+        self.0.key().serialize_pem()
+    }
+
+    pub fn issue(&self, identity: Identity) -> Credential {
+        let mut uses = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        let names = match identity {
+            Identity::Node(id) => {
+                uses.push(ExtendedKeyUsagePurpose::ServerAuth);
+                vec![format!("{id}.{ANY_NODE}"), ANY_NODE.to_owned()]
+            }
+            Identity::Administrator => vec![ADMINISTRATOR.to_owned()],
+            Identity::Client => vec![CLIENT.to_owned()],
+        };
+        let mut params = CertificateParams::new(names.clone()).expect("the names are ASCII");
+        params.distinguished_name.push(DnType::CommonName, &names[0]);
+        params.extended_key_usages = uses;
+        let key = new_key();
+        let certificate = params.signed_by(&key, &self.0).expect("the parameters are valid");
+        Credential {
+            authority: self.0.pem(),
+            certificate: certificate.pem(),
+            key: key.serialize_pem(),
+        }
+    }
+}
+
+fn new_key() -> KeyPair {
+    KeyPair::generate().expect("the system has a source of randomness")
+}
+
+/// The role in a certificate that TLS has verified.
+pub(crate) fn identity_of(certificate: &CertificateDer<'_>) -> Option<Identity> {
+    let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
+    certificate.valid_dns_names().find_map(|name| match name {
+        ADMINISTRATOR => Some(Identity::Administrator),
+        CLIENT => Some(Identity::Client),
+        _ => {
+            let id = name.strip_suffix(ANY_NODE)?.strip_suffix('.')?;
+            id.parse().ok().map(NodeId).map(Identity::Node)
+        }
+    })
+}

@@ -1,0 +1,125 @@
+//! How QUIC and TLS are set up.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::{
+    ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
+};
+use quinn_proto::HashedConnectionIdGenerator;
+use ring::hmac;
+use rustls::RootCertStore;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use tidings_protocol::wire::Stream;
+
+use crate::{Credential, CredentialError};
+
+/// Larger packets double throughput on loopback, but it collapses near 9,000 bytes.
+const LARGEST_PACKET_BYTES: u16 = 6000;
+/// Smaller buffers drop packets under load. The kernel may grant less.
+const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+/// What QUIC buffers for one connection in each direction.
+const WINDOW_BYTES: u32 = 4 << 20;
+/// What it buffers for one incoming stream, which an urgent stream need not wait for.
+const STREAM_WINDOW_BYTES: u32 = 2 << 20;
+/// Heartbeats and pings notice a dead peer long before this.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// One credential at one protocol version, ready for use.
+pub(crate) struct Tls {
+    pub client: ClientConfig,
+    pub server: ServerConfig,
+    /// The same each time the credential is loaded.
+    secret: hmac::Key,
+}
+
+impl Tls {
+    pub fn new(credential: &Credential, version: u8) -> Result<Self, CredentialError> {
+        let certificate = |pem: &str, part| {
+            CertificateDer::from_pem_slice(pem.as_bytes()).map_err(CredentialError::of(part))
+        };
+        let mut roots = RootCertStore::empty();
+        let authority = certificate(&credential.authority, "authority")?;
+        roots.add(authority).map_err(CredentialError::of("authority"))?;
+        let roots = Arc::new(roots);
+        let chain = vec![certificate(&credential.certificate, "certificate")?];
+        let key = PrivateKeyDer::from_pem_slice(credential.key.as_bytes())
+            .map_err(CredentialError::of("key"))?;
+        let secret = hmac::Key::new(hmac::HMAC_SHA256, key.secret_der());
+        #[allow(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but is quick to build"
+        )]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let protocols = vec![format!("tidings/{version}").into_bytes()];
+
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
+        let mut server = rustls::ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .expect("ring has TLS 1.3")
+            .with_client_cert_verifier(verifier.build().expect("there is a root"))
+            .with_single_cert(chain.clone(), key.clone_key())
+            .map_err(CredentialError::of("key"))?;
+        server.alpn_protocols.clone_from(&protocols);
+        server.send_tls13_tickets = 0;
+        let mut client = rustls::ClientConfig::builder_with_provider(provider)
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .expect("ring has TLS 1.3")
+            .with_root_certificates(roots)
+            .with_client_auth_cert(chain, key)
+            .map_err(CredentialError::of("key"))?;
+        client.alpn_protocols = protocols;
+
+        let client = QuicClientConfig::try_from(client).expect("ring has QUIC's cipher");
+        let server = QuicServerConfig::try_from(server).expect("ring has QUIC's cipher");
+        let mut client = ClientConfig::new(Arc::new(client));
+        let mut server = ServerConfig::with_crypto(Arc::new(server));
+        client.transport_config(transport());
+        server.transport_config(transport());
+        Ok(Self { client, server, secret })
+    }
+
+    /// Binds a socket. With `serves` it also accepts connections.
+    pub fn bind(&self, address: SocketAddr, serves: bool) -> io::Result<Endpoint> {
+        let socket = UdpSocket::bind(address)?;
+        let options = socket2::SockRef::from(&socket);
+        options.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
+        options.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
+
+        // With the keys of its last life, a restarted node can tell peers at once that their old
+        // connections are gone.
+        let reset_key = hmac::sign(&self.secret, b"stateless reset");
+        let id_key = hmac::sign(&self.secret, b"connection ids");
+        let id_key = u64::from_le_bytes(*id_key.as_ref().first_chunk().expect("a tag is long"));
+        let mut config =
+            EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, reset_key.as_ref())));
+        config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
+        config.max_udp_payload_size(LARGEST_PACKET_BYTES).expect("the size is in range");
+        let server = serves.then(|| self.server.clone());
+        Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))
+    }
+}
+
+fn transport() -> Arc<TransportConfig> {
+    let mut discovery = MtuDiscoveryConfig::default();
+    discovery.upper_bound(LARGEST_PACKET_BYTES);
+    let mut config = TransportConfig::default();
+    config
+        .max_concurrent_bidi_streams(0u8.into())
+        .max_concurrent_uni_streams((Stream::COUNT as u8).into())
+        .datagram_receive_buffer_size(None)
+        .receive_window(WINDOW_BYTES.into())
+        .send_window(WINDOW_BYTES.into())
+        .stream_receive_window(STREAM_WINDOW_BYTES.into())
+        .mtu_discovery_config(Some(discovery))
+        // The default of 333 ms would make one lost handshake packet cost a second.
+        .initial_rtt(Duration::from_millis(20))
+        .keep_alive_interval(Some(IDLE_TIMEOUT / 3))
+        .max_idle_timeout(Some(IDLE_TIMEOUT.try_into().expect("the timeout is in range")));
+    Arc::new(config)
+}

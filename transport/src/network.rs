@@ -1,0 +1,275 @@
+//! A core's links, as QUIC connections with one unidirectional stream for each [`Stream`].
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use bytes::Bytes;
+use quinn::{Connecting, Connection, ConnectionError, Endpoint, RecvStream, SendStream};
+use rustls::pki_types::CertificateDer;
+use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream, VERSION};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::credential::{ANY_NODE, identity_of};
+use crate::endpoint::Tls;
+use crate::{Credential, CredentialError};
+
+/// When this many events wait for the core, streams are not read, and QUIC slows their senders.
+const WAITING_EVENTS: usize = 64;
+/// The most packets' worth of data in one event.
+const CHUNKS_PER_EVENT: usize = 32;
+const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// TLS's `no_application_protocol` alert.
+const NO_COMMON_VERSION: u8 = 120;
+
+/// What the tasks of a network report.
+enum Report {
+    Connected { link: LinkId, connection: Connection, identity: Identity },
+    Written { link: LinkId, stream: Stream, sender: SendStream },
+    Event(NetEvent),
+}
+
+type Reports = mpsc::Sender<Report>;
+
+struct Link {
+    connection: Connection,
+    /// The streams that are open and have no write in progress.
+    idle: BTreeMap<Stream, SendStream>,
+}
+
+/// Dropping it closes its links. It must be used within a tokio runtime.
+pub struct Network {
+    tls: Tls,
+    listener: Option<Endpoint>,
+    /// Sockets that only dial, by the address that they are bound to.
+    diallers: BTreeMap<IpAddr, Endpoint>,
+    /// `None` while a link is being dialled.
+    links: BTreeMap<LinkId, Option<Link>>,
+    reports: Reports,
+    reported: mpsc::Receiver<Report>,
+    tasks: JoinSet<()>,
+}
+
+impl Network {
+    pub fn new(credential: &Credential) -> Result<Self, CredentialError> {
+        Self::speaking(credential, VERSION)
+    }
+
+    /// A network that knows only the given protocol version.
+    pub fn speaking(credential: &Credential, version: u8) -> Result<Self, CredentialError> {
+        let (reports, reported) = mpsc::channel(WAITING_EVENTS);
+        let (listener, diallers, links, tasks) = Default::default();
+        let tls = Tls::new(credential, version)?;
+        Ok(Self { tls, listener, diallers, links, reports, reported, tasks })
+    }
+
+    /// Starts to accept links, and returns the address that it got.
+    pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
+        let endpoint = self.listener.insert(self.tls.bind(address, true)?);
+        self.tasks.spawn(accept(endpoint.clone(), self.reports.clone()));
+        endpoint.local_addr()
+    }
+
+    pub fn perform(&mut self, action: NetAction) {
+        while self.tasks.try_join_next().is_some() {}
+        let reports = self.reports.clone();
+        match action {
+            NetAction::Dial { link, address } => {
+                self.links.insert(link, None);
+                let connecting = self.connect(address);
+                self.tasks.spawn(dial(link, connecting, reports));
+            }
+            NetAction::Write { link, stream, chunks } => {
+                let Some(Some(state)) = self.links.get_mut(&link) else { return };
+                let (connection, sender) = (state.connection.clone(), state.idle.remove(&stream));
+                self.tasks.spawn(async move {
+                    if let Some(sender) = write(&connection, stream, sender, chunks).await {
+                        reports.send(Report::Written { link, stream, sender }).await.ok();
+                    } else {
+                        connection.close(0u8.into(), b"a stream was stopped");
+                    }
+                });
+            }
+            NetAction::Close { link, reason } => {
+                if let Some(Some(state)) = self.links.remove(&link) {
+                    state.connection.close(0u8.into(), reason.as_bytes());
+                }
+            }
+        }
+    }
+
+    fn connect(&mut self, address: SocketAddr) -> Result<Connecting, String> {
+        let local: IpAddr = match address.ip() {
+            IpAddr::V4(ip) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(ip) if ip.is_loopback() => Ipv6Addr::LOCALHOST.into(),
+            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        let endpoint = match (&self.listener, self.diallers.entry(local)) {
+            (Some(listener), _) => listener,
+            (None, Entry::Occupied(bound)) => bound.into_mut(),
+            (None, Entry::Vacant(slot)) => {
+                slot.insert(self.tls.bind((local, 0).into(), false).map_err(|e| e.to_string())?)
+            }
+        };
+        endpoint.connect_with(self.tls.client.clone(), address, ANY_NODE).map_err(|e| e.to_string())
+    }
+
+    /// Waits for an event. It is safe to cancel.
+    pub async fn next(&mut self) -> NetEvent {
+        loop {
+            let report = self.reported.recv().await.expect("the network holds a sender");
+            if let Some(event) = self.note(report) {
+                return event;
+            }
+        }
+    }
+
+    /// An event that is already waiting.
+    pub fn try_next(&mut self) -> Option<NetEvent> {
+        loop {
+            let report = self.reported.try_recv().ok()?;
+            if let Some(event) = self.note(report) {
+                return Some(event);
+            }
+        }
+    }
+
+    fn note(&mut self, report: Report) -> Option<NetEvent> {
+        match report {
+            Report::Connected { link, connection, identity } => {
+                if link.0 % 2 == 0 && !self.links.contains_key(&link) {
+                    connection.close(0u8.into(), b"no longer needed");
+                    return None;
+                }
+                self.links.insert(link, Some(Link { connection, idle: BTreeMap::new() }));
+                Some(NetEvent::Opened { link, identity })
+            }
+            Report::Written { link, stream, sender } => {
+                self.links.get_mut(&link)?.as_mut()?.idle.insert(stream, sender);
+                Some(NetEvent::Written { link, stream })
+            }
+            Report::Event(event) => {
+                if let NetEvent::Closed { link, .. } = &event {
+                    self.links.remove(link);
+                }
+                Some(event)
+            }
+        }
+    }
+
+    /// Closes every link, and gives the last packets a moment to leave.
+    pub async fn close(self, reason: &str) {
+        let endpoints = || self.listener.iter().chain(self.diallers.values());
+        endpoints().for_each(|endpoint| endpoint.close(0u8.into(), reason.as_bytes()));
+        for endpoint in endpoints() {
+            tokio::time::timeout(Duration::from_millis(2), endpoint.wait_idle()).await.ok();
+        }
+    }
+}
+
+async fn accept(endpoint: Endpoint, reports: Reports) {
+    let (mut link, mut tasks) = (LinkId(1), JoinSet::new());
+    while let Some(incoming) = endpoint.accept().await {
+        while tasks.try_join_next().is_some() {}
+        link.0 += 2;
+        let (reports, from) = (reports.clone(), incoming.remote_address());
+        tasks.spawn(async move {
+            match incoming.await {
+                Ok(connection) => serve(link, connection, reports).await,
+                Err(error) => tracing::debug!(%from, "a handshake failed: {}", explain(&error)),
+            }
+        });
+    }
+}
+
+async fn dial(link: LinkId, connecting: Result<Connecting, String>, reports: Reports) {
+    let reason = match connecting {
+        Ok(connecting) => match tokio::time::timeout(DIAL_TIMEOUT, connecting).await {
+            Ok(Ok(connection)) => return serve(link, connection, reports).await,
+            Ok(Err(error)) => explain(&error),
+            Err(_) => "no answer".to_owned(),
+        },
+        Err(reason) => reason,
+    };
+    reports.send(Report::Event(NetEvent::Closed { link, reason })).await.ok();
+}
+
+/// Reports a connection, reads it until it closes, and reports that.
+async fn serve(link: LinkId, connection: Connection, reports: Reports) {
+    let chain = connection.peer_identity().and_then(|any| any.downcast().ok());
+    let identity = chain.and_then(|chain: Box<Vec<CertificateDer>>| identity_of(chain.first()?));
+    if let Some(identity) = identity {
+        let connection = connection.clone();
+        reports.send(Report::Connected { link, connection, identity }).await.ok();
+    } else {
+        connection.close(0u8.into(), b"the certificate names no Tidings role");
+    }
+    let mut readers = JoinSet::new();
+    let error = loop {
+        match connection.accept_uni().await {
+            Ok(receiver) => {
+                let (connection, reports) = (connection.clone(), reports.clone());
+                readers.spawn(async move {
+                    read(link, receiver, reports).await;
+                    // Bytes may be missing from that stream, so nothing after them can be trusted.
+                    if connection.close_reason().is_none() {
+                        connection.close(0u8.into(), b"a stream ended or is of no known kind");
+                    }
+                });
+            }
+            Err(error) => break error,
+        }
+    };
+    reports.send(Report::Event(NetEvent::Closed { link, reason: explain(&error) })).await.ok();
+}
+
+async fn read(link: LinkId, mut receiver: RecvStream, reports: Reports) -> Option<()> {
+    let mut number = [0];
+    receiver.read_exact(&mut number).await.ok()?;
+    let stream = Stream::from_number(number[0])?;
+    let mut buffer = [const { Bytes::new() }; CHUNKS_PER_EVENT];
+    loop {
+        let count = receiver.read_chunks(&mut buffer).await.ok()??;
+        let chunks = buffer[..count].iter_mut().map(std::mem::take).collect();
+        reports.send(Report::Event(NetEvent::Received { link, stream, chunks })).await.ok()?;
+    }
+}
+
+async fn write(
+    connection: &Connection,
+    stream: Stream,
+    sender: Option<SendStream>,
+    mut chunks: Vec<Bytes>,
+) -> Option<SendStream> {
+    let mut sender = match sender {
+        Some(sender) => sender,
+        None => {
+            let sender = connection.open_uni().await.ok()?;
+            sender.set_priority(stream.number().into()).ok()?;
+            chunks.insert(0, vec![stream.number()].into());
+            sender
+        }
+    };
+    sender.write_all_chunks(&mut chunks).await.ok()?;
+    Some(sender)
+}
+
+fn explain(error: &ConnectionError) -> String {
+    let code = match error {
+        ConnectionError::ApplicationClosed(close) => {
+            return String::from_utf8_lossy(&close.reason).into_owned();
+        }
+        ConnectionError::Reset => return "it restarted or forgot the connection".to_owned(),
+        ConnectionError::ConnectionClosed(close) => Some(close.error_code),
+        ConnectionError::TransportError(error) => Some(error.code),
+        _ => None,
+    };
+    if code == Some(quinn::TransportErrorCode::crypto(NO_COMMON_VERSION)) {
+        return "the two ends have no protocol version in common".to_owned();
+    }
+    error.to_string()
+}
