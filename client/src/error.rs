@@ -29,7 +29,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn bad_topic(topic: &str, error: TopicError) -> Self {
+    #[doc(hidden)]
+    pub fn bad_topic(topic: &str, error: TopicError) -> Self {
         match error {
             TopicError::Limit(limit) => limit.into(),
             _ => Self::Invalid(format!("bad topic {topic:?}: {error}")),

@@ -10,7 +10,7 @@ pub use links::{LinkEvent, Links};
 pub use net::{Identity, LinkId, NetAction, NetEvent, Stream};
 pub use session::{
     GapReason, Notice, Outcome, Publish, Refusal, SkipReason, Standing, Start, Subscribe, ToBroker,
-    ToClient, Until, Welcome,
+    ToClient, Until, Welcome, parse_interest,
 };
 
 /// The protocol version. Both ends agree on it in the TLS handshake, before any frame.

@@ -75,33 +75,43 @@ impl Subscribe {
     /// The most that a subscription's window may be.
     pub const MOST_WINDOW_BYTES: u32 = 256 << 20;
 
-    /// Its patterns, sorted and each once, and its filter. Library and broker both check this way.
+    /// Checks the request. Library and broker both do.
     pub fn parse(&self, limits: &Limits) -> Result<(Vec<Pattern>, Option<Filter>), Refusal> {
-        if self.patterns.is_empty() {
-            return Err(Refusal::Invalid("a subscription needs a pattern".into()));
-        }
         if !(1..=Self::MOST_WINDOW_BYTES).contains(&self.window_bytes) {
             return Err(Refusal::Invalid("a window is from 1 byte to 256 MiB".into()));
         }
-        limits.check_patterns(self.patterns.len())?;
-        limits.check_pattern_bytes(self.patterns.iter().map(String::len).sum())?;
-        let pattern = |text: &String| {
-            Pattern::parse(text, limits).map_err(|error| match error {
-                TopicError::Limit(limit) => limit.into(),
-                _ => Refusal::Invalid(format!("bad pattern {text:?}: {error}")),
-            })
-        };
-        let mut patterns = self.patterns.iter().map(pattern).collect::<Result<Vec<_>, _>>()?;
-        patterns.sort_unstable();
-        patterns.dedup();
-        let filter = |text: &String| {
-            Filter::parse(text, limits).map_err(|error| match error {
+        parse_interest(&self.patterns, self.filter.as_deref(), limits)
+    }
+}
+
+/// A subscription's patterns, sorted and each once, and its filter.
+pub fn parse_interest(
+    patterns: &[String],
+    filter: Option<&str>,
+    limits: &Limits,
+) -> Result<(Vec<Pattern>, Option<Filter>), Refusal> {
+    if patterns.is_empty() {
+        return Err(Refusal::Invalid("a subscription needs a pattern".into()));
+    }
+    limits.check_patterns(patterns.len())?;
+    limits.check_pattern_bytes(patterns.iter().map(String::len).sum())?;
+    let pattern = |text: &String| {
+        Pattern::parse(text, limits).map_err(|error| match error {
+            TopicError::Limit(limit) => limit.into(),
+            _ => Refusal::Invalid(format!("bad pattern {text:?}: {error}")),
+        })
+    };
+    let mut patterns = patterns.iter().map(pattern).collect::<Result<Vec<_>, _>>()?;
+    patterns.sort_unstable();
+    patterns.dedup();
+    let filter =
+        filter.map(|text| Filter::parse(text, limits)).transpose().map_err(
+            |error| match error {
                 FilterError::Limit(limit) => limit.into(),
                 FilterError::Syntax { .. } => Refusal::Invalid(format!("bad filter {error}")),
-            })
-        };
-        Ok((patterns, self.filter.as_ref().map(filter).transpose()?))
-    }
+            },
+        )?;
+    Ok((patterns, filter))
 }
 
 /// Where a subscription begins.

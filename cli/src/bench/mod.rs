@@ -1,0 +1,181 @@
+//! `tidings bench`
+
+mod backlog;
+mod failover;
+mod load;
+mod throughput;
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::value_parser;
+use serde_json::json;
+use tidings_client::{Context, Reliability};
+
+use self::backlog::Backlog;
+use self::failover::{Blow, Gaps, Trial};
+use self::load::Load;
+use self::throughput::Throughput;
+use crate::failure::{Failure, Outcome};
+use crate::local_cluster::LocalCluster;
+use crate::terminal::{note, print, print_json, print_table};
+
+/// Without `--samples`, a throughput run publishes this much, and no more than that many.
+const RUN_BYTES: u64 = 512 << 20;
+const RUN_SAMPLES: u64 = 3_000_000;
+
+/// Measure throughput, failover or memory on a temporary three-node cluster, and audit every sample
+#[derive(clap::Args)]
+#[command(
+    after_help = "With no subcommand it measures throughput. With --context it does so on that \
+                        cluster, where its samples then stay."
+)]
+pub struct Bench {
+    #[command(subcommand)]
+    workload: Option<Workload>,
+    /// The size of each payload, from 8 bytes
+    #[arg(long, global = true, default_value = "128B")]
+    size: ByteSize,
+    /// The folder, and so the disk, that holds the temporary cluster [default: the system's]
+    #[arg(long, global = true)]
+    dir: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand, Clone, Copy)]
+enum Workload {
+    /// One publisher to one subscriber, as fast as they go
+    Throughput {
+        /// How many to publish [default: 3,000,000, or fewer to make 512 MiB]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000))]
+        samples: Option<u64>,
+        /// Measure only this [default: exactly-once, then best-effort]
+        #[arg(long)]
+        reliability: Option<Reliability>,
+    },
+    /// Kill and freeze each broker under 1,000 samples a second
+    Failover {
+        /// How many times each broker suffers each fault
+        #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
+        rounds: u32,
+    },
+    /// The brokers' memory with a subscriber far behind
+    Backlog {
+        /// How far behind; each node stores this much
+        #[arg(long, value_name = "SIZE", default_value = "2GiB")]
+        behind: ByteSize,
+    },
+}
+
+impl Bench {
+    pub async fn run(self, context: Option<PathBuf>) -> Outcome {
+        if !(8..=tidings_protocol::Limits::CEILING.payload_bytes as u64).contains(&self.size.0) {
+            return Err(Failure::invalid(
+                "--size is from 8 bytes, which number the sample, to 32 MiB",
+            ));
+        }
+        let workload =
+            self.workload.unwrap_or(Workload::Throughput { samples: None, reliability: None });
+        match (workload, context) {
+            (Workload::Throughput { samples, reliability }, Some(file)) if self.dir.is_none() => {
+                self.throughput(&Context::from_file(file)?, samples, reliability).await
+            }
+            (_, Some(_)) => {
+                Err(Failure::invalid("--context goes only with throughput, and without --dir"))
+            }
+            (Workload::Throughput { samples, reliability }, None) => {
+                self.throughput(&self.cluster().await?.context, samples, reliability).await
+            }
+            (Workload::Failover { rounds }, None) => self.failover(rounds).await,
+            (Workload::Backlog { behind }, None) => self.backlog(behind).await,
+        }
+    }
+
+    async fn cluster(&self) -> Outcome<LocalCluster> {
+        LocalCluster::temporary(&self.dir.clone().unwrap_or_else(std::env::temp_dir), 3).await
+    }
+
+    async fn throughput(
+        &self,
+        context: &Context,
+        samples: Option<u64>,
+        only: Option<Reliability>,
+    ) -> Outcome {
+        let samples = samples.unwrap_or(RUN_SAMPLES.min(RUN_BYTES / self.size.0));
+        let mut runs = Vec::new();
+        for reliability in
+            only.map_or(vec![Reliability::ExactlyOnce, Reliability::BestEffort], |r| vec![r])
+        {
+            note(format_args!("publishing {samples} {reliability} samples of {}", self.size));
+            runs.push(
+                Throughput::measure(
+                    context,
+                    &Load::new(samples, self.size.0 as usize, reliability),
+                )
+                .await?,
+            );
+        }
+        let row = |run: &Throughput| {
+            let figures = [run.published_per_second, run.delivered_per_second, run.findings.lost];
+            let [published, delivered, lost] = figures.map(|figure| figure.to_string());
+            [run.reliability.to_string(), published, delivered, lost]
+        };
+        match self.json {
+            true => print_json(&json!({ "runs": runs }))?,
+            false => print_table(
+                ["RELIABILITY", "PUBLISHED/S", "DELIVERED/S", "DROPPED"],
+                runs.iter().map(row),
+            )?,
+        }
+        runs.iter().try_for_each(Throughput::check)
+    }
+
+    async fn failover(&self, rounds: u32) -> Outcome {
+        let (mut cluster, mut trials) = (self.cluster().await?, Vec::new());
+        let blows = [Blow::Kill, Blow::Freeze];
+        for blow in (0..rounds).flat_map(|_| blows) {
+            for node in 0..cluster.nodes.len() {
+                let trial = Trial::run(&mut cluster, node, blow, self.size.0 as usize).await?;
+                let role = if trial.led_coordinator { ", the coordinator's leader" } else { "" };
+                note(format_args!(
+                    "{blow:?} {}{role}: a gap of {} ms; {}",
+                    trial.node, trial.gap_ms, trial.findings
+                ));
+                trials.push(trial);
+            }
+        }
+        let gaps = blows.map(|blow| Gaps::of(blow, &trials));
+        let row = |Gaps { fault, trials, median_ms, worst_ms }: &Gaps| {
+            [
+                format!("{fault:?}"),
+                trials.to_string(),
+                format!("{median_ms} ms"),
+                format!("{worst_ms} ms"),
+            ]
+        };
+        match self.json {
+            true => print_json(&json!({ "gaps": gaps, "trials": trials }))?,
+            false => {
+                print_table(["FAULT", "TRIALS", "MEDIAN GAP", "WORST GAP"], gaps.iter().map(row))?
+            }
+        }
+        trials.iter().try_for_each(|trial| trial.findings.check())
+    }
+
+    async fn backlog(&self, behind: ByteSize) -> Outcome {
+        let mut cluster = self.cluster().await?;
+        note(format_args!("publishing {behind} past a subscriber that takes nothing"));
+        let run = Backlog::measure(&mut cluster, behind.0, self.size.0 as usize).await?;
+        let (peak, rate) = (ByteSize(run.peak_node_bytes), run.replayed_per_second);
+        match self.json {
+            true => print_json(&run)?,
+            false => print(format_args!(
+                "no node passed {peak}; caught up at {rate}/s; {}",
+                run.findings
+            ))?,
+        }
+        run.findings.check()
+    }
+}

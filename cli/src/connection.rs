@@ -1,0 +1,66 @@
+//! Finding a cluster, and saving how to find it.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tidings_client::{Client, Context};
+use tidings_node::runtime::write_private;
+
+use crate::failure::{Failure, Outcome};
+use crate::terminal::note;
+
+/// What every command that talks to a cluster takes, besides `--context`.
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct Connection {
+    /// The broker to use first; failover still applies
+    #[arg(long, value_name = "NAME", display_order = 901)]
+    pub broker: Option<String>,
+}
+
+pub fn load_context(file: Option<PathBuf>) -> Outcome<Context> {
+    Ok(file.map_or_else(Context::load, Context::from_file)?)
+}
+
+impl Connection {
+    pub async fn open(&self, context: Context, timeout: Option<Duration>) -> Outcome<Client> {
+        let mut connect = Client::connect(context);
+        if let Some(name) = &self.broker {
+            connect = connect.broker(name);
+        }
+        if let Some(timeout) = timeout {
+            connect = connect.timeout(timeout);
+        }
+        let client = connect.await?;
+        if let (Some(wanted), Some(used)) = (&self.broker, client.broker())
+            && *wanted != used
+        {
+            note(format_args!("{wanted} is not available, so {used} is used"));
+        }
+        Ok(client)
+    }
+}
+
+/// Writes `DIR/context.toml`. With `may_be_default` it also becomes the default, unless another
+/// cluster's is. Returns what to tell the user about reaching the cluster.
+pub fn save_context(context: &Context, dir: &Path, may_be_default: bool) -> Outcome<String> {
+    let save = |path: &Path| {
+        write_private(path, &context.to_toml()).map_err(|e| Failure::from(e).at(path.display()))
+    };
+    let path = std::path::absolute(dir)?.join("context.toml");
+    save(&path)?;
+    let is_ours = |default: &PathBuf| {
+        Context::from_file(default).is_ok_and(|saved| saved.credential() == context.credential())
+    };
+    match Context::default_path().filter(|path| may_be_default && (!path.exists() || is_ours(path)))
+    {
+        Some(default) => save(&default).map(|()| "it is the default context".to_owned()),
+        None => Ok(format!("to use it, set TIDINGS_CONTEXT to {}", path.display())),
+    }
+}
+
+/// Where a command keeps its data if it is given no `--dir`.
+pub fn default_dir(name: &str) -> Outcome<PathBuf> {
+    let home = dirs::data_local_dir()
+        .ok_or_else(|| Failure::invalid("there is no home folder; pass --dir"))?;
+    Ok(home.join("tidings").join(name))
+}

@@ -1,0 +1,71 @@
+//! `tidings dev`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tidings_node::runtime::{Directory, write_private};
+
+use crate::connection::{default_dir, save_context};
+use crate::failure::{Failure, Outcome};
+use crate::local_cluster::{LocalCluster, interruption};
+use crate::terminal::note;
+
+/// Run a cluster of real processes on this machine, until Ctrl-C
+#[derive(clap::Args)]
+#[command(
+    after_help = "Once the cluster is healthy, DIR holds context.toml and nodes.json. A node that \
+                        dies is not restarted: nodes.json has the command that does so."
+)]
+pub struct Dev {
+    /// How many nodes a new cluster has [default: 3]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=9))]
+    brokers: Option<u8>,
+    /// Where the cluster keeps its data [default: tidings/dev in the user's data folder]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// Give a new cluster any free ports, rather than 7400 and up
+    #[arg(long)]
+    any_port: bool,
+}
+
+impl Dev {
+    pub async fn run(self) -> Outcome {
+        tokio::select! {
+            biased;
+            () = interruption()? => Ok(()),
+            outcome = self.supervise() => outcome,
+        }
+    }
+
+    async fn supervise(&self) -> Outcome {
+        let dir = self.dir.clone().map_or_else(|| default_dir("dev"), Ok)?;
+        let _lock = Directory::lock(&dir)?;
+        let listing = dir.join("nodes.json");
+        if listing.exists() {
+            std::fs::remove_file(&listing)?;
+        }
+        let mut cluster = LocalCluster::start(&dir, self.brokers, self.any_port)?;
+        cluster.wait_until(|_| true).await?;
+        let advice = save_context(&cluster.context, &dir, self.dir.is_none())?;
+        write_private(
+            &listing,
+            &serde_json::to_string_pretty(&cluster.nodes).map_err(Failure::failed)?,
+        )?;
+        for node in &cluster.nodes {
+            note(format_args!("{} is up on {} as process {}", node.name, node.address, node.pid));
+        }
+        note(format_args!("the cluster in {} is ready; {advice}", dir.display()));
+        loop {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            for node in &mut cluster.nodes {
+                if let Some(status) = node.reap() {
+                    note(format_args!(
+                        "{} stopped ({status}); see {}",
+                        node.name,
+                        node.log().display()
+                    ));
+                }
+            }
+        }
+    }
+}

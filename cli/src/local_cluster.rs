@@ -1,0 +1,233 @@
+//! Real `serve` processes on loopback, for `dev`, `demo` and `bench`.
+
+use std::fs::{self, File};
+use std::net::{SocketAddr, UdpSocket};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde::Serialize;
+use tempfile::TempDir;
+use tidings_client::status::ClusterStatus;
+use tidings_client::{Client, Context};
+use tidings_node::runtime::{Directory, Identity};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::cluster::survey;
+use crate::connection::Connection;
+use crate::failure::{Failure, Outcome};
+use crate::node_config::{DEFAULT_LANES, DEFAULT_PORT};
+
+/// With this variable set, `serve` stops when its standard input closes, so that a node never
+/// outlives the command that started it.
+pub const STOP_WITH_STDIN: &str = "TIDINGS_STOP_WITH_STDIN";
+const START_PATIENCE: Duration = Duration::from_secs(60);
+const STOP_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Ready once SIGINT or SIGTERM has arrived, at any time after this call.
+pub fn interruption() -> Outcome<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// Drops `work` on a signal, which stops its nodes and removes its files.
+pub async fn unless_interrupted(work: impl Future<Output = Outcome>) -> Outcome {
+    tokio::select! {
+        biased;
+        () = interruption()? => Err(Failure::failed("interrupted")),
+        outcome = work => outcome,
+    }
+}
+
+/// An entry of `nodes.json`.
+#[derive(Debug, Serialize)]
+pub struct LocalNode {
+    pub name: String,
+    pub pid: u32,
+    dir: PathBuf,
+    pub address: SocketAddr,
+    command: Vec<PathBuf>,
+    #[serde(skip)]
+    child: Option<Child>,
+}
+
+impl LocalNode {
+    pub fn log(&self) -> PathBuf {
+        self.dir.with_extension("log")
+    }
+
+    pub fn start(&mut self) -> Outcome {
+        let log = File::options().create(true).append(true).open(self.log())?;
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).env(STOP_WITH_STDIN, "1").process_group(0);
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log).spawn()?;
+        (self.pid, self.child) = (child.id(), Some(child));
+        Ok(())
+    }
+
+    /// Does nothing once the process is known to have ended, since its id may be another's by then.
+    pub fn signal(&self, signal: Signal) -> Outcome {
+        let sent =
+            self.child.iter().try_for_each(|child| kill_process(Pid::from_child(child), signal));
+        sent.map_err(Failure::failed)
+    }
+
+    /// Sends SIGKILL, and waits until the process is gone.
+    pub fn kill(&mut self) -> Outcome {
+        self.signal(Signal::KILL)?;
+        Ok(self.child.take().map(|mut child| child.wait()).transpose().map(drop)?)
+    }
+
+    /// Gives the status once, after the process has ended.
+    pub fn reap(&mut self) -> Option<ExitStatus> {
+        self.child.as_mut()?.try_wait().ok()?.inspect(|_| self.child = None)
+    }
+}
+
+/// Dropping it stops its nodes.
+pub struct LocalCluster {
+    pub nodes: Vec<LocalNode>,
+    pub context: Context,
+    _temporary: Option<TempDir>,
+}
+
+impl LocalCluster {
+    /// A healthy new cluster in a temporary folder within `parent`, which is removed with it.
+    pub async fn temporary(parent: &Path, brokers: u8) -> Outcome<Self> {
+        let dir = TempDir::with_prefix_in("tidings-", parent)?;
+        let mut cluster = Self::start(dir.path(), Some(brokers), true)?;
+        cluster._temporary = Some(dir);
+        cluster.wait_until(|_| true).await?;
+        Ok(cluster)
+    }
+
+    /// Founds a cluster in `dir`, or reopens the one that is there, and starts its nodes.
+    pub fn start(dir: &Path, brokers: Option<u8>, any_port: bool) -> Outcome<Self> {
+        let dir = std::path::absolute(dir)?;
+        let first = match Identity::read(&dir.join("n1"))? {
+            Some(first) => first,
+            None => found(&dir, brokers.unwrap_or(3), any_port)?,
+        };
+        let members = &first.founding.members;
+        if brokers.is_some_and(|brokers| usize::from(brokers) != members.len()) {
+            let problem = format!("the cluster here has {} brokers", members.len());
+            return Err(Failure::invalid(problem).at(dir.display()));
+        }
+        let credential =
+            first.administrator.ok_or_else(|| Failure::failed("n1 is not a founder"))?;
+        let context =
+            Context::new(members.iter().map(|member| member.address).collect(), credential);
+        let mut cluster = Self { nodes: Vec::new(), context, _temporary: None };
+        for member in members {
+            let (name, address, dir) =
+                (member.name.clone(), member.address, dir.join(&member.name));
+            // `serve` would found a cluster of its own in an empty folder.
+            if Identity::read(&dir)?.is_none() {
+                return Err(Failure::failed("the node's data is missing").at(dir.display()));
+            }
+            let command =
+                vec![std::env::current_exe()?, "serve".into(), "--dir".into(), dir.clone()];
+            let mut node = LocalNode { name, pid: 0, dir, address, command, child: None };
+            node.start()?;
+            cluster.nodes.push(node);
+        }
+        Ok(cluster)
+    }
+
+    /// Waits until the cluster is healthy and its status passes `test`.
+    pub async fn wait_until(
+        &mut self,
+        test: impl Fn(&ClusterStatus) -> bool,
+    ) -> Outcome<ClusterStatus> {
+        let started = Instant::now();
+        loop {
+            let status =
+                survey(&Connection::default(), &self.context, Duration::from_secs(2)).await;
+            for node in &mut self.nodes {
+                if node.reap().is_some() {
+                    let log = fs::read_to_string(node.log())?;
+                    let last = log.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                    return Err(Failure::failed(format!("{} stopped: {last}", node.name)));
+                }
+            }
+            let trouble = match status {
+                Ok(status) if status.problems.is_empty() && test(&status) => return Ok(status),
+                Ok(status) => status.problems.join("; "),
+                Err(failure) => failure.message,
+            };
+            if started.elapsed() > START_PATIENCE {
+                return Err(Failure::failed(format!(
+                    "the cluster did not become ready: {trouble}"
+                )));
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// A client of the given node, which leads a lane, with its standby connected.
+    pub async fn client_of(&mut self, node: usize) -> Outcome<Client> {
+        let name = self.nodes[node].name.clone();
+        self.wait_until(|status| {
+            status.lanes.iter().any(|lane| lane.leader.as_ref() == Some(&name))
+        })
+        .await?;
+        let (client, started) =
+            (Client::connect(self.context.clone()).broker(&name).await?, Instant::now());
+        while self.nodes.len() > 1 && !client.has_standby() && started.elapsed() < START_PATIENCE {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        if client.broker() != Some(name) {
+            return Err(Failure::failed("a client did not get the broker that it asked for"));
+        }
+        Ok(client)
+    }
+}
+
+impl Drop for LocalCluster {
+    fn drop(&mut self) {
+        for node in &self.nodes {
+            node.signal(Signal::TERM).and(node.signal(Signal::CONT)).ok();
+        }
+        let started = Instant::now();
+        for node in &mut self.nodes {
+            while node.child.is_some() && node.reap().is_none() && started.elapsed() < STOP_PATIENCE
+            {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            node.kill().ok();
+        }
+    }
+}
+
+/// Writes each founder's directory, and returns the first founder.
+fn found(dir: &Path, brokers: u8, any_port: bool) -> Outcome<Identity> {
+    let bind = |port| UdpSocket::bind(("127.0.0.1", port));
+    let reserve = |number: u16| {
+        if !any_port {
+            let port = DEFAULT_PORT + number;
+            let taken = |error| Failure::failed(format!("port {port}: {error}; try --any-port"));
+            return bind(port).map_err(taken);
+        }
+        // Below the ports that the system hands out, so that none is taken while its node is down.
+        let mut tries =
+            (0..100).map(|_| bind(10_000 + (tidings_transport::random() % 22_000) as u16));
+        tries.find_map(Result::ok).ok_or_else(|| Failure::failed("no free port was found"))
+    };
+    let sockets = (0..brokers.into()).map(reserve).collect::<Outcome<Vec<_>>>()?;
+    let member = |(socket, n): (&UdpSocket, u8)| Ok((format!("n{n}"), socket.local_addr()?));
+    let members = sockets.iter().zip(1..).map(member).collect::<Outcome<_>>()?;
+    let mut identities = Identity::found(members, DEFAULT_LANES);
+    // The first is written last, since it is what says that the cluster exists.
+    for identity in identities.iter().rev() {
+        Directory::lock(&dir.join(&identity.member().name))?.initialise(identity)?;
+    }
+    Ok(identities.remove(0))
+}

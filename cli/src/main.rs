@@ -1,0 +1,79 @@
+//! The `tidings` command: wiring and presentation.
+
+mod audit;
+mod bench;
+mod cluster;
+mod connection;
+mod demo;
+mod dev;
+mod failure;
+mod local_cluster;
+mod node_config;
+mod pace;
+mod publish;
+mod serve;
+mod subscribe;
+mod terminal;
+mod values;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tokio::runtime::Builder;
+
+use crate::failure::{Failure, Outcome};
+
+/// A publish/subscribe broker network that keeps its promises when a broker dies.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Start with `tidings demo`, or `tidings dev` for a cluster to play with."
+)]
+struct Arguments {
+    /// The cluster to talk to [default: $TIDINGS_CONTEXT, then the saved default]
+    #[arg(long, global = true, value_name = "FILE", display_order = 900)]
+    context: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Demo),
+    Dev(dev::Dev),
+    Serve(serve::Serve),
+    Pub(publish::Pub),
+    Sub(subscribe::Sub),
+    #[command(subcommand)]
+    Cluster(cluster::Cluster),
+    Bench(bench::Bench),
+}
+
+fn main() -> ExitCode {
+    let Arguments { context, command } = Arguments::parse();
+    // `sub` blocks on its output, so its connection needs a thread of its own.
+    let mut builder = match command {
+        Command::Sub(_) => Builder::new_multi_thread(),
+        _ => Builder::new_current_thread(),
+    };
+    let runtime = builder.worker_threads(1).enable_all().build().expect("a runtime can be started");
+    let outcome = runtime.block_on(run(command, context));
+    runtime.shutdown_background();
+    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
+    match command {
+        Command::Demo(_) | Command::Dev(_) | Command::Serve(_) if context.is_some() => {
+            Err(Failure::invalid("this command starts its own nodes, and takes no --context"))
+        }
+        Command::Demo(demo) => local_cluster::unless_interrupted(demo.run()).await,
+        Command::Dev(dev) => dev.run().await,
+        Command::Serve(serve) => serve.run().await,
+        Command::Pub(publish) => publish.run(context).await,
+        Command::Sub(subscribe) => subscribe.run(context).await,
+        Command::Cluster(cluster) => cluster.run(context).await,
+        Command::Bench(bench) => local_cluster::unless_interrupted(bench.run(context)).await,
+    }
+}

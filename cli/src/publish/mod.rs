@@ -1,0 +1,187 @@
+//! `tidings pub`
+
+mod lines;
+mod pipeline;
+mod template;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use indicatif::ProgressBar;
+use serde_json::json;
+use tidings_client::{Client, Error, Order, Priority, Publish, Reliability, Stamp, Value};
+use tidings_protocol::topic::check_topic;
+use tidings_protocol::{Flow, Limits};
+
+use self::lines::Lines;
+use self::pipeline::Pipeline;
+use self::template::Template;
+use crate::connection::{Connection, load_context};
+use crate::failure::{Failure, Outcome};
+use crate::pace::Pace;
+use crate::terminal::{note, print_json};
+use crate::values;
+
+type Input = Box<dyn Read + Send>;
+
+/// Publish a message, a file, or standard input. Exits 0 once all of it is acknowledged
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  tidings pub sensors/roof '{\"celsius\": 21.5}'
+  tidings pub 'quakes/{net}' --lines --file quakes.jsonl --rate 100
+  tidings pub alarms/fire 'get out' --priority 9 --lifespan 30s")]
+pub struct Pub {
+    /// Levels separated by /. With --lines it may hold {field} from each line's JSON
+    topic: String,
+    /// The payload [default: the file, or standard input]
+    #[arg(allow_negative_numbers = true)]
+    message: Option<OsString>,
+    /// Read this file
+    #[arg(long, conflicts_with = "message")]
+    file: Option<PathBuf>,
+    /// Make each line that is not blank a sample
+    #[arg(long)]
+    lines: bool,
+    /// An attribute, which filters can test; may be repeated
+    #[arg(short, long = "attribute", value_name = "NAME=VALUE", value_parser = values::attribute)]
+    attributes: Vec<(String, Value)>,
+    /// best-effort, at-least-once or exactly-once
+    #[arg(long, default_value_t)]
+    reliability: Reliability,
+    /// The order offered: none, publisher, causal or total [default: the most possible]
+    #[arg(long)]
+    order: Option<Order>,
+    /// From 0 to 9; 9 goes first
+    #[arg(long, default_value_t, allow_negative_numbers = true)]
+    priority: Priority,
+    /// Deliver nothing once it is this old
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    lifespan: Option<Duration>,
+    /// Space the samples evenly
+    #[arg(long, value_name = "PER_SECOND", value_parser = values::rate, allow_negative_numbers = true)]
+    rate: Option<Duration>,
+    /// How long to wait for a broker, and for each acknowledgement [default: 5s and 30s]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    timeout: Option<Duration>,
+    /// Print the count and the last stamp as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Pub {
+    pub async fn run(self, context: Option<PathBuf>) -> Outcome {
+        let template = self.check()?;
+        let input = self.open_input()?;
+        let client = self.connection.open(load_context(context)?, self.timeout).await?;
+        let published = match template {
+            Some(template) => self.publish_lines(&client, &template, input).await,
+            None => self.publish_whole(&client, input).await.map(|stamp| (1, stamp)),
+        };
+        client.close().await;
+        match published? {
+            (count, stamp) if self.json => {
+                print_json(&json!({ "published": count, "stamp": stamp.map(|s| s.to_string()) }))?;
+            }
+            (_, Some(stamp)) if !self.lines => note(format_args!("stored as {stamp}")),
+            (count, _) => note(format_args!("{count} {}", self.verb())),
+        }
+        Ok(())
+    }
+
+    fn verb(&self) -> &'static str {
+        if self.reliability == Reliability::BestEffort { "sent" } else { "stored" }
+    }
+
+    /// Refuses what is wrong whatever the cluster. Gives the topic's template if there are lines.
+    fn check(&self) -> Outcome<Option<Template>> {
+        Flow::new(self.reliability, self.order, self.priority).map_err(Error::from)?;
+        check_topic(&self.topic, &Limits::CEILING)
+            .map_err(|error| Error::bad_topic(&self.topic, error))?;
+        let mut names = BTreeSet::new();
+        if let Some((name, _)) = self.attributes.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(Failure::invalid(format!("the attribute {name:?} is given twice")));
+        }
+        self.lines.then(|| Template::parse(&self.topic).map_err(Failure::invalid)).transpose()
+    }
+
+    fn open_input(&self) -> Outcome<Input> {
+        Ok(match (&self.message, &self.file) {
+            (Some(message), _) => Box::new(io::Cursor::new(message.as_encoded_bytes().to_vec())),
+            (None, Some(path)) if path.as_os_str() != "-" => Box::new(
+                File::open(path).map_err(|error| Failure::invalid(error).at(path.display()))?,
+            ),
+            (None, _) => Box::new(io::stdin()),
+        })
+    }
+
+    fn sample<'a>(&self, client: &'a Client, topic: &'a str, payload: &'a [u8]) -> Publish<'a> {
+        let mut sample = client.publish(topic).payload(payload);
+        sample = sample.reliability(self.reliability).priority(self.priority);
+        sample = self.order.into_iter().fold(sample, Publish::order);
+        sample = self.lifespan.into_iter().fold(sample, Publish::lifespan);
+        sample = self.timeout.into_iter().fold(sample, Publish::timeout);
+        self.attributes
+            .iter()
+            .fold(sample, |sample, (name, value)| sample.attribute(name, value.clone()))
+    }
+
+    async fn publish_whole(&self, client: &Client, input: Input) -> Outcome<Option<Stamp>> {
+        let (limit, mut payload) = (client.payload_limit(), Vec::new());
+        let read = move || input.take(limit as u64 + 1).read_to_end(&mut payload).map(|_| payload);
+        let read = tokio::task::spawn_blocking(read).await.map_err(Failure::failed)?;
+        let payload = read.map_err(|error| Failure::invalid(error).at("cannot read the input"))?;
+        if payload.len() > limit {
+            return Err(lines::too_large(limit));
+        }
+        Ok(self.sample(client, &self.topic, &payload).await?)
+    }
+
+    async fn publish_lines(
+        &self,
+        client: &Client,
+        template: &Template,
+        input: Input,
+    ) -> Outcome<(u64, Option<Stamp>)> {
+        let (mut lines, mut pipeline) =
+            (Lines::read(input, client.payload_limit()), Pipeline::default());
+        let (mut pace, progress) = (self.rate.map(Pace::new), ProgressBar::new_spinner());
+        while !pipeline.has_failed() {
+            let next = async {
+                if let Some(pace) = &pace {
+                    pace.wait().await;
+                }
+                lines.next().await
+            };
+            let (number, line) = tokio::select! {
+                biased;
+                () = pipeline.settle_some(), if !pipeline.is_empty() => {
+                    // A spinner would write over what the user is typing.
+                    if self.file.is_some() {
+                        progress.set_message(format!("{} {}", pipeline.done, self.verb()));
+                    }
+                    continue;
+                }
+                line = next, if !pipeline.is_full() => match line {
+                    Some(line) => line,
+                    None => break,
+                },
+            };
+            pace.iter_mut().for_each(Pace::step);
+            let send = async {
+                let line = line?;
+                let topic = template.fill(&line).map_err(Failure::invalid)?;
+                Ok(self.sample(client, &topic, &line).send().await?)
+            };
+            pipeline.push(number, send.await);
+        }
+        let finished = pipeline.finish(self.verb()).await;
+        progress.finish_and_clear();
+        finished.map(|()| (pipeline.done, pipeline.last_stamp))
+    }
+}

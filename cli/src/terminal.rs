@@ -1,0 +1,48 @@
+//! Writing for people. Data goes to standard output, and everything else to standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use comfy_table::{Table, presets};
+use serde::Serialize;
+
+/// Spells out the characters that a terminal would obey rather than show.
+pub fn escape(text: &str) -> String {
+    let is_unsafe =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let spell = |c: char| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(spell).collect()
+}
+
+/// One escaped line on standard error. If that has closed, there is nowhere left to say so.
+pub fn note(message: impl Display) {
+    io::stderr().write_all((escape(&message.to_string()) + "\n").as_bytes()).ok();
+}
+
+/// One line on standard output, as it is.
+pub fn print(line: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{line}")
+}
+
+pub fn print_json(value: &impl Serialize) -> io::Result<()> {
+    print(serde_json::to_string(value)?)
+}
+
+pub fn print_table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| escape(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    print(table.trim_fmt())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn control_characters_are_spelled_out_and_other_scripts_are_kept() {
+        assert_eq!(super::escape("é地\u{1b}[2J\n\u{9b}\"\\"), "é地\\u{1b}[2J\\n\\u{9b}\"\\");
+    }
+}
