@@ -63,7 +63,10 @@ impl Cluster {
                         status.problems.join("; ")
                     )));
                 }
-                Ok(if json { () } else { print(format_args!("healthy: {}", tolerance(&status)))? })
+                if !json {
+                    print(format_args!("healthy: {}", tolerance(&status)))?;
+                }
+                Ok(())
             }
         }
     }

@@ -7,7 +7,8 @@ use tidings_node::runtime::{Directory, write_private};
 
 use crate::connection::{default_dir, save_context};
 use crate::failure::{Failure, Outcome};
-use crate::local_cluster::{LocalCluster, interruption};
+use crate::interrupt::interruption;
+use crate::local_cluster::LocalCluster;
 use crate::terminal::note;
 
 /// Run a cluster of real processes on this machine, until Ctrl-C

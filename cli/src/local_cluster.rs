@@ -13,39 +13,15 @@ use tempfile::TempDir;
 use tidings_client::status::ClusterStatus;
 use tidings_client::{Client, Context};
 use tidings_node::runtime::{Directory, Identity};
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cluster::survey;
 use crate::connection::Connection;
 use crate::failure::{Failure, Outcome};
+use crate::interrupt::STOP_WITH_STDIN;
 use crate::node_config::{DEFAULT_LANES, DEFAULT_PORT};
 
-/// With this variable set, `serve` stops when its standard input closes, so that a node never
-/// outlives the command that started it.
-pub const STOP_WITH_STDIN: &str = "TIDINGS_STOP_WITH_STDIN";
 const START_PATIENCE: Duration = Duration::from_secs(60);
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
-
-/// Ready once SIGINT or SIGTERM has arrived, at any time after this call.
-pub fn interruption() -> Outcome<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-/// Drops `work` on a signal, which stops its nodes and removes its files.
-pub async fn unless_interrupted(work: impl Future<Output = Outcome>) -> Outcome {
-    tokio::select! {
-        biased;
-        () = interruption()? => Err(Failure::failed("interrupted")),
-        outcome = work => outcome,
-    }
-}
 
 /// An entry of `nodes.json`.
 #[derive(Debug, Serialize)]

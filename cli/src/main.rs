@@ -7,6 +7,7 @@ mod connection;
 mod demo;
 mod dev;
 mod failure;
+mod interrupt;
 mod local_cluster;
 mod node_config;
 mod pace;
@@ -68,12 +69,12 @@ async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
         Command::Demo(_) | Command::Dev(_) | Command::Serve(_) if context.is_some() => {
             Err(Failure::invalid("this command starts its own nodes, and takes no --context"))
         }
-        Command::Demo(demo) => local_cluster::unless_interrupted(demo.run()).await,
+        Command::Demo(demo) => interrupt::unless_interrupted(demo.run()).await,
         Command::Dev(dev) => dev.run().await,
         Command::Serve(serve) => serve.run().await,
         Command::Pub(publish) => publish.run(context).await,
         Command::Sub(subscribe) => subscribe.run(context).await,
         Command::Cluster(cluster) => cluster.run(context).await,
-        Command::Bench(bench) => local_cluster::unless_interrupted(bench.run(context)).await,
+        Command::Bench(bench) => interrupt::unless_interrupted(bench.run(context)).await,
     }
 }

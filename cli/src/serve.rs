@@ -10,7 +10,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::connection::{default_dir, save_context};
 use crate::failure::{Failure, Outcome};
-use crate::local_cluster::{STOP_WITH_STDIN, interruption};
+use crate::interrupt::interruption;
 use crate::node_config::{DEFAULT_LANES, DEFAULT_PORT, NodeConfig};
 use crate::terminal::note;
 
@@ -18,7 +18,7 @@ use crate::terminal::note;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.5:7400")]
 pub struct Serve {
-    /// A TOML file whose keys are these flags, with [limits] and [failover] tables
+    /// A TOML file whose keys are these flags, and which may also set limits and failover timings
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -60,18 +60,8 @@ impl Serve {
             line = format!("{line}; {}", save_context(&context, &dir, config.dir.is_none())?);
         }
         note(line);
-        let stop = async {
-            tokio::select! {
-                () = interrupted => {}
-                _ = stdin_closed(), if std::env::var_os(STOP_WITH_STDIN).is_some() => {}
-            }
-        };
-        Ok(server.run(stop).await?)
+        Ok(server.run(interrupted).await?)
     }
-}
-
-async fn stdin_closed() {
-    tokio::task::spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink())).await.ok();
 }
 
 fn start_logging() -> Outcome {

@@ -1,0 +1,107 @@
+//! `pub` and `sub`, as a script uses them.
+
+use serde_json::{Value, json};
+
+use crate::rig::{Cluster, data};
+
+fn objects(lines: &str) -> Vec<Value> {
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn the_quake_feed_goes_from_pub_to_sub_unchanged() {
+    let (cluster, feed) = (Cluster::start(3), data("quakes.jsonl"));
+    let live = cluster.spawn(&["sub", "quakes/+", "--count", "1707"]).once_it_says("subscribed");
+    cluster.run(&["pub", "quakes/{net}", "--lines", "--file", &feed]).succeeded();
+    assert!(live.end().succeeded() == std::fs::read_to_string(&feed).unwrap());
+    assert_eq!(cluster.replay("quakes/ak", &[]).lines().count(), 297);
+    assert_eq!(cluster.replay("#", &["--filter", "-mag > 0"]).lines().count(), 44);
+}
+
+#[test]
+fn json_describes_a_sample_and_its_cursor_resumes_after_it() {
+    let cluster = Cluster::start(1);
+    cluster.run(&["pub", "a", "-5", "-a", "n=3", "-a", "s=007", "--priority", "4"]).succeeded();
+    cluster
+        .spawn(&["pub", "b", "--reliability", "at-least-once"])
+        .feed(b"\xff\0")
+        .end()
+        .succeeded();
+    cluster.run(&["pub", "c", "last"]).succeeded();
+    let [first, second, _] = &objects(&cluster.replay("#", &["--json"]))[..] else { panic!() };
+    assert_eq!(
+        [&first["payload"], &first["attributes"]],
+        [&json!("-5"), &json!({"n": 3, "s": "007"})]
+    );
+    assert_eq!([&second["payload_base64"], &second["reliability"]], ["/wA=", "at-least-once"]);
+
+    let rest = |flag, from: &Value| {
+        cluster.run(&["sub", "#", flag, from.as_str().unwrap(), "--until", "now", "-v"])
+    };
+    assert_eq!(rest("--after", &second["cursor"]).succeeded(), "c last\n");
+    assert_eq!(rest("--after", &second["stamp"]).succeeded(), "c last\n");
+    let time = first["stamp"].as_str().unwrap().split('@').next().unwrap();
+    assert_eq!(cluster.run(&["sub", "#", "--since", time, "--until", time]).succeeded(), "-5\n");
+}
+
+#[test]
+fn lines_are_read_as_people_save_them() {
+    let cluster = Cluster::start(1);
+    let publish = |input: &[u8]| cluster.spawn(&["pub", "t/{k}", "--lines"]).feed(input).end();
+    publish("\u{feff}{\"k\":1}\r\n\r\n  \n{\"k\":\"é\"}".as_bytes()).succeeded();
+    assert_eq!(cluster.replay("#", &["-v"]), "t/1 {\"k\":1}\nt/é {\"k\":\"é\"}\n");
+    publish(b"\xff\xfe{\0").failed(2, "UTF-16");
+}
+
+#[test]
+fn a_bad_line_stops_pub_with_its_number_and_the_count_stored() {
+    let cluster = Cluster::start(1);
+    let publish = |input: &[u8]| cluster.spawn(&["pub", "t/{k}", "--lines"]).feed(input).end();
+    publish(b"{\"k\":1}\n\n{}\n{\"k\":2}\n")
+        .failed(2, "line 3: it has no \"k\" for the topic; 1 stored");
+    publish(b"{\"k\":\"#\"}").failed(2, "line 1: bad topic");
+    publish(&vec![b'x'; 9 << 20]).failed(4, "line 1: the payload is over the limit");
+    assert_eq!(cluster.replay("#", &[]), "{\"k\":1}\n");
+}
+
+#[test]
+fn each_kind_of_bad_request_has_its_exit_status_and_names_its_cause() {
+    let cluster = Cluster::start(1);
+    let long = "t".repeat(5000);
+    let cases: [(&[&str], i32, &str); 12] = [
+        (&["pub", "a/+", "x"], 2, "wildcard"),
+        (&["pub", "a", "x", "--priority", "10"], 2, "0 to 9"),
+        (&["pub", "a", "x", "--lifespan", "5"], 2, "250ms"),
+        (&["pub", "a", "--file", "missing"], 2, "missing"),
+        (&["pub", "a", "x", "--broker", "n9"], 2, "no broker \"n9\""),
+        (&["pub", &long, "x"], 4, "limits.topic-bytes"),
+        (&["pub", "a", "x", "--reliability", "best-effort", "--order", "total"], 4, "not stored"),
+        (&["sub", "a/#/b"], 2, "last level"),
+        (&["sub", "a", "--filter", "mag >= AND"], 2, "column 8"),
+        (&["sub", "a", "--after", "tcAQ"], 2, "cursor"),
+        (&["sub", "a", "--after", "2026-01-01T00:00:00Z@9"], 2, "lanes are 0 to 5"),
+        (&["sub", "a", "--timeout", "1s"], 3, ""),
+    ];
+    for (arguments, status, cause) in cases {
+        cluster.run(arguments).failed(status, cause);
+    }
+    assert_eq!(cluster.replay("#", &[]), "");
+}
+
+#[test]
+fn a_closed_pipe_ends_sub_quietly() {
+    let cluster = Cluster::start(1);
+    let mut subscriber = cluster.spawn(&["sub", "#"]).once_it_says("subscribed");
+    subscriber.child.stdout = None;
+    cluster.run(&["pub", "a", "x"]).succeeded();
+    let ended = subscriber.end();
+    assert_eq!((ended.status, ended.stderr.as_str()), (0, ""));
+}
+
+#[test]
+fn bench_audits_what_it_measures() {
+    let cluster = Cluster::start(1);
+    let output = cluster.run(&["bench", "throughput", "--samples", "2000", "--json"]).succeeded();
+    let run = &objects(&output)[0]["runs"][0];
+    assert_eq!([&run["reliability"], &run["delivered"]], [&json!("exactly-once"), &json!(2000)]);
+}

@@ -1,0 +1,89 @@
+//! What a broker does with frames that the library would never send.
+
+use bytes::Bytes;
+use tidings_protocol::wire::{
+    LinkEvent, LinkId, Links, NetAction, Refusal, Start, Stream, Subscribe, ToBroker, ToClient,
+    Until, decode,
+};
+use tidings_protocol::{Limits, Priority, Reliability, SubscriptionId};
+use tidings_transport::Network;
+
+use crate::rig::{Cluster, PATIENCE, next_sample};
+
+/// A link with no library behind it.
+struct Raw {
+    network: Network,
+    links: Links,
+    link: LinkId,
+}
+
+impl Raw {
+    async fn greet(cluster: &Cluster) -> Self {
+        let mut links = Links::new(&Limits::default());
+        let link = links.dial(cluster.nodes[0].address);
+        let mut raw =
+            Self { network: Network::new(cluster.context().credential()).unwrap(), links, link };
+        assert!(matches!(raw.next().await, LinkEvent::Opened { .. }));
+        assert!(matches!(raw.ask(ToBroker::Hello { zone: None }).await, ToClient::Welcome(_)));
+        raw
+    }
+
+    async fn next(&mut self) -> LinkEvent {
+        loop {
+            if let Some(event) = self.links.poll_event() {
+                return event;
+            }
+            while let Some(action) = self.links.poll_action() {
+                self.network.perform(action);
+            }
+            self.links.handle(tokio::time::timeout(PATIENCE, self.network.next()).await.unwrap());
+        }
+    }
+
+    async fn ask(&mut self, message: ToBroker) -> ToClient {
+        self.links.send(self.link, Stream::Control, message);
+        match self.next().await {
+            LinkEvent::Frame { frame, .. } => decode(&frame).unwrap(),
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_malformed_or_oversized_frame_ends_only_its_own_connection() {
+    let cluster = Cluster::start(1);
+    let client = cluster.client().await;
+    let mut bystander = client.subscribe("#").await.unwrap();
+    for (bytes, cause) in
+        [(&b"\x02\0\0\0\xff\xff"[..], "malformed"), (b"\xff\xff\xff\x7f", "over the limit")]
+    {
+        let mut raw = Raw::greet(&cluster).await;
+        let (stream, chunks) = (Stream::Samples(Priority::NORMAL), vec![Bytes::from_static(bytes)]);
+        raw.network.perform(NetAction::Write { link: raw.link, stream, chunks });
+        let LinkEvent::Closed { reason, .. } = raw.next().await else { panic!("it stayed open") };
+        assert!(reason.contains(cause), "{reason}");
+        client.publish(cause).await.unwrap();
+        assert_eq!(next_sample(&mut bystander).await.topic(), cause);
+    }
+}
+
+#[tokio::test]
+async fn the_broker_itself_refuses_a_bad_filter_and_keeps_the_connection() {
+    let cluster = Cluster::start(1);
+    let mut raw = Raw::greet(&cluster).await;
+    let request = |filter: &str| {
+        ToBroker::Subscribe(Subscribe {
+            id: SubscriptionId(1),
+            patterns: vec!["#".into()],
+            filter: Some(filter.into()),
+            reliability: Reliability::ExactlyOnce,
+            start: Start::Now,
+            until: Until::Forever,
+            window_bytes: 1024,
+            held_bytes: Default::default(),
+        })
+    };
+    let refused = raw.ask(request("a = = 1")).await;
+    assert!(matches!(refused, ToClient::Ended { refusal: Refusal::Invalid(_), .. }), "{refused:?}");
+    assert!(matches!(raw.ask(request("a = 1")).await, ToClient::Subscribed { .. }));
+}

@@ -1,0 +1,94 @@
+//! `serve`, `dev` and `cluster`, and the files that they keep.
+
+use std::fs;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::rig::{Cluster, Process, tidings};
+
+#[test]
+fn serve_alone_is_a_working_system_that_obeys_its_config() {
+    let home = TempDir::new().unwrap();
+    let start = |arguments: &[&str]| Process::start(tidings(home.path(), arguments));
+    let file = home.path().join("node.toml");
+    let config = file.to_str().unwrap();
+    fs::write(&file, "listen = '127.0.0.1:0'\r\n\r\n[limits]\r\npayload-bytes = 4").unwrap();
+    let server = start(&["serve", "--config", config]).once_it_says("it is the default context");
+    start(&["pub", "a", "four"]).end().succeeded();
+    start(&["pub", "a", "five!"]).end().failed(4, "limit of 4");
+    assert!(start(&["cluster", "health"]).end().succeeded().contains("cannot survive"));
+    server.signal(Signal::TERM);
+    server.end().succeeded();
+
+    start(&["serve", "--config", config, "--lanes", "2"]).end().failed(2, "6 lanes");
+    let _server = start(&["serve", "--config", config]).once_it_says("is listening");
+    assert_eq!(start(&["sub", "a", "--since", "1h", "--count", "1"]).end().succeeded(), "four\n");
+    fs::write(&file, "\nlisten-on = 1").unwrap();
+    start(&["serve", "--config", config]).end().failed(2, "line 2: unknown field `listen-on`");
+}
+
+#[test]
+fn a_second_process_on_a_data_directory_is_refused() {
+    let cluster = Cluster::start(1);
+    cluster.serve(0).end().failed(1, "another process is using it");
+    cluster
+        .run(&["dev", "--dir", cluster.home.path().to_str().unwrap()])
+        .failed(1, "another process");
+    cluster.await_health();
+}
+
+#[test]
+fn dev_reopens_the_same_cluster_on_the_same_ports() {
+    let mut cluster = Cluster::start(3);
+    let addresses =
+        |cluster: &Cluster| Vec::from_iter(cluster.nodes.iter().map(|node| node.address));
+    let before = addresses(&cluster);
+    cluster.run(&["pub", "a", "kept"]).succeeded();
+    cluster.close().unwrap().succeeded();
+    cluster.open(&[]);
+    assert_eq!((addresses(&cluster), cluster.replay("a", &[])), (before, "kept\n".into()));
+}
+
+#[test]
+fn status_shows_a_dead_node_and_that_no_more_may_fail() {
+    let mut cluster = Cluster::start(3);
+    let status = |cluster: &Cluster| {
+        serde_json::from_str::<Value>(&cluster.run(&["cluster", "status", "--json"]).succeeded())
+            .unwrap()
+    };
+    assert_eq!(status(&cluster)["lanes"].as_array().unwrap().len(), 6);
+    cluster.kill(0);
+    let status = status(&cluster);
+    assert_eq!(
+        [&status["nodes"][0]["up"], &status["failures_tolerated"]],
+        [&json!(false), &json!(0)]
+    );
+}
+
+#[test]
+fn a_file_of_an_unknown_version_is_refused_untouched() {
+    let mut cluster = Cluster::start(1);
+    cluster.kill(0);
+    let lane = cluster.nodes[0].dir.join("lane-0");
+    let files: Vec<_> = lane.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(files.len() >= 2, "{files:?}");
+    for file in files {
+        let original = fs::read(&file).unwrap();
+        let mut newer = original.clone();
+        // The version follows the magic, which is text.
+        *newer.iter_mut().find(|byte| **byte == 1).unwrap() = 9;
+        fs::write(&file, &newer).unwrap();
+        cluster.serve(0).end().failed(1, "format version 9");
+        assert_eq!(fs::read(&file).unwrap(), newer);
+        fs::write(&file, original).unwrap();
+    }
+    let identity = cluster.nodes[0].dir.join("node.toml");
+    fs::write(
+        &identity,
+        fs::read_to_string(&identity).unwrap().replace("format = 1", "format = 9"),
+    )
+    .unwrap();
+    cluster.serve(0).end().failed(1, "format 9");
+}

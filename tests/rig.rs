@@ -1,0 +1,246 @@
+//! Starts real processes, and ends them with the test.
+
+use std::io::{BufRead, BufReader, Lines, Read, Write};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde::Deserialize;
+use tempfile::TempDir;
+use tidings_client::{Client, Context, Event, Sample, Subscription};
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn data(file: &str) -> String {
+    format!("{}/../data/{file}", env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn wait_for(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < PATIENCE, "still waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The binary, with `home` in place of the user's files.
+pub fn tidings(home: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tidings"));
+    command.args(arguments).env_clear().env("HOME", home).env("TMPDIR", home);
+    command.env("TIDINGS_STOP_WITH_STDIN", "1");
+    command
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn succeeded(self) -> String {
+        assert_eq!(self.status, 0, "{}", self.stderr);
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn failed(self, status: i32, cause: &str) {
+        assert!(self.status == status && self.stderr.contains(cause), "{self:?}");
+    }
+}
+
+/// A child that is killed if it is still running when dropped.
+pub struct Process {
+    pub child: Child,
+    stderr: Lines<BufReader<ChildStderr>>,
+}
+
+impl Process {
+    pub fn start(mut command: Command) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        Self { stderr: BufReader::new(child.stderr.take().unwrap()).lines(), child }
+    }
+
+    /// Reads standard error until a line holds `text`.
+    #[track_caller]
+    pub fn once_it_says(mut self, text: &str) -> Self {
+        let mut said = Vec::new();
+        let mut lines =
+            self.stderr.by_ref().map(Result::unwrap).inspect(|line| said.push(line.clone()));
+        assert!(lines.any(|line| line.contains(text)), "it never said {text:?}, but {said:?}");
+        self
+    }
+
+    /// Writes all of standard input. The process may end without reading it.
+    pub fn feed(mut self, input: &[u8]) -> Self {
+        self.child.stdin.take().unwrap().write_all(input).ok();
+        self
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn end(mut self) -> Ended {
+        let mut stdout = String::new();
+        self.child.stdout.iter_mut().for_each(|pipe| _ = pipe.read_to_string(&mut stdout).unwrap());
+        let stderr = self.stderr.by_ref().map(|line| line.unwrap() + "\n").collect();
+        Ended { status: self.child.wait().unwrap().code().unwrap_or(-1), stdout, stderr }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Node {
+    pub name: String,
+    pid: i32,
+    pub dir: PathBuf,
+    pub address: SocketAddr,
+    command: Vec<String>,
+    #[serde(skip)]
+    restarted: Option<Process>,
+}
+
+/// A `tidings dev` cluster.
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+    dev: Option<Process>,
+    pub home: TempDir,
+}
+
+impl Cluster {
+    pub fn start(brokers: u8) -> Self {
+        let mut cluster = Self { nodes: Vec::new(), dev: None, home: TempDir::new().unwrap() };
+        cluster.open(&["--brokers", &brokers.to_string(), "--any-port"]);
+        cluster
+    }
+
+    pub fn open(&mut self, flags: &[&str]) {
+        let mut command = tidings(self.home.path(), &["dev", "--dir"]);
+        command.arg(self.home.path()).args(flags);
+        self.dev = Some(Process::start(command).once_it_says("is ready"));
+        let listing = std::fs::read(self.home.path().join("nodes.json")).unwrap();
+        self.nodes = serde_json::from_slice(&listing).unwrap();
+    }
+
+    pub fn close(&mut self) -> Option<Ended> {
+        self.nodes.clear();
+        self.dev.take().inspect(|dev| dev.signal(Signal::TERM)).map(Process::end)
+    }
+
+    pub fn context(&self) -> Context {
+        Context::from_file(self.home.path().join("context.toml")).unwrap()
+    }
+
+    pub async fn client(&self) -> Client {
+        Client::connect(self.context()).timeout(PATIENCE).await.unwrap()
+    }
+
+    /// A client of that node, with a standby.
+    pub async fn client_of(&self, node: usize) -> Client {
+        let (name, started) = (&self.nodes[node].name, Instant::now());
+        let mut client = Client::connect(self.context()).broker(name).await.unwrap();
+        while !client.has_standby() || client.broker().as_ref() != Some(name) {
+            assert!(started.elapsed() < PATIENCE, "no client of {name} got a standby");
+            if client.broker().as_ref() != Some(name) {
+                client = Client::connect(self.context()).broker(name).await.unwrap();
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        client
+    }
+
+    pub fn spawn(&self, arguments: &[&str]) -> Process {
+        let mut command = tidings(self.home.path(), arguments);
+        command.env("TIDINGS_CONTEXT", self.home.path().join("context.toml"));
+        Process::start(command)
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Ended {
+        self.spawn(arguments).end()
+    }
+
+    /// The payloads that are stored under `pattern`, one to a line.
+    pub fn replay(&self, pattern: &str, flags: &[&str]) -> String {
+        self.run(&[&["sub", pattern, "--since", "start", "--until", "now"], flags].concat())
+            .succeeded()
+    }
+
+    pub fn await_health(&self) {
+        self.run(&["cluster", "health", "--wait", "60s"]).succeeded();
+    }
+
+    pub fn signal(&self, node: usize, signal: Signal) {
+        kill_process(Pid::from_raw(self.nodes[node].pid).unwrap(), signal).unwrap();
+    }
+
+    /// Returns once the node has let go of its directory.
+    pub fn kill(&mut self, node: usize) {
+        self.signal(node, Signal::KILL);
+        self.nodes[node].restarted = None;
+        let lock = std::fs::File::open(self.nodes[node].dir.join("lock")).unwrap();
+        wait_for("a killed node to end", || lock.try_lock().is_ok());
+        lock.unlock().unwrap();
+    }
+
+    /// Runs the node's own command from `nodes.json`.
+    pub fn serve(&self, node: usize) -> Process {
+        let arguments: Vec<&str> =
+            self.nodes[node].command[1..].iter().map(String::as_str).collect();
+        Process::start(tidings(self.home.path(), &arguments))
+    }
+
+    pub fn restart(&mut self, node: usize) {
+        let process = self.serve(node).once_it_says("is listening");
+        self.nodes[node].pid = process.child.id() as i32;
+        self.nodes[node].restarted = Some(process);
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// The next event of any kind but a move between brokers. `None` at the subscription's end.
+pub async fn next_event(subscription: &mut Subscription) -> Option<Event> {
+    loop {
+        match tokio::time::timeout(PATIENCE, subscription.next())
+            .await
+            .expect("nothing came")?
+            .unwrap()
+        {
+            Event::Failover { .. } | Event::Disconnected { .. } => {}
+            event => return Some(event),
+        }
+    }
+}
+
+pub async fn next_sample(subscription: &mut Subscription) -> Sample {
+    match next_event(subscription).await {
+        Some(Event::Sample(sample)) => sample,
+        other => panic!("expected a sample, not {other:?}"),
+    }
+}
+
+/// The numbers in the payloads, to the subscription's end.
+pub async fn numbers(mut subscription: Subscription) -> Vec<u32> {
+    let mut numbers = Vec::new();
+    while let Some(event) = next_event(&mut subscription).await {
+        if let Event::Sample(sample) = event {
+            numbers.push(sample.json().unwrap());
+        }
+    }
+    numbers
+}
