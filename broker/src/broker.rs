@@ -225,7 +225,8 @@ impl Broker {
                     break;
                 }
             }
-            self.delivery.advance(self.relay.is_announced(), out);
+            // A subscription needs best-effort samples to come here, and a time to judge expiry by.
+            self.delivery.advance(self.relay.is_announced() && out.knows_time(), out);
             let mut asked = false;
             while let Some((lane, request)) = self.delivery.poll_request() {
                 self.ask_lane(lane, request, out);

@@ -13,6 +13,9 @@ pub trait Outlet {
     /// Cluster time.
     fn time(&self) -> Timestamp;
 
+    /// Whether `time` can be trusted, which it cannot just after a start.
+    fn knows_time(&self) -> bool;
+
     fn send_client(&mut self, link: LinkId, stream: Stream, message: ToClient);
 
     /// If not, [`Broker::handle_room`](crate::Broker::handle_room) is called once it has.

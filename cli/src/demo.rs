@@ -92,7 +92,7 @@ impl Demo {
         let parse = |line| (line, serde_json::from_str(line).expect("the built-in feed is valid"));
         let feed: Vec<(&str, Quake)> = FEED.lines().map(parse).collect();
         self.tell("Starting three brokers.")?;
-        let mut cluster = LocalCluster::temporary(&std::env::temp_dir(), 3).await?;
+        let mut cluster = LocalCluster::of_three(&std::env::temp_dir()).await?;
         for node in &cluster.nodes {
             self.tell(format_args!("  {} is process {} on {}", node.name, node.pid, node.address))?;
         }

@@ -8,7 +8,7 @@ use tidings_node::runtime::{Directory, write_private};
 use crate::connection::{default_dir, save_context};
 use crate::failure::{Failure, Outcome};
 use crate::interrupt::interruption;
-use crate::local_cluster::LocalCluster;
+use crate::local_cluster::{LocalCluster, LocalNode};
 use crate::terminal::note;
 
 /// Run a cluster of real processes on this machine, until Ctrl-C
@@ -45,7 +45,8 @@ impl Dev {
         if listing.exists() {
             std::fs::remove_file(&listing)?;
         }
-        let mut cluster = LocalCluster::start(&dir, self.brokers, self.any_port)?;
+        let mut cluster = LocalCluster::open(&dir, self.brokers, self.any_port)?;
+        cluster.nodes.iter_mut().try_for_each(LocalNode::start)?;
         cluster.wait_until(|_| true).await?;
         let advice = save_context(&cluster.context, &dir, self.dir.is_none())?;
         write_private(

@@ -49,6 +49,11 @@ impl LocalNode {
         Ok(())
     }
 
+    /// Whether it has been started, and not killed or reaped since.
+    pub fn is_started(&self) -> bool {
+        self.child.is_some()
+    }
+
     /// Does nothing once the process is known to have ended, since its id may be another's by then.
     pub fn signal(&self, signal: Signal) -> Outcome {
         let sent =
@@ -77,20 +82,33 @@ pub struct LocalCluster {
 
 impl LocalCluster {
     /// A healthy new cluster in a temporary folder within `parent`, which is removed with it.
-    pub async fn temporary(parent: &Path, brokers: u8) -> Outcome<Self> {
+    /// `configs` has the text of each node's configuration file.
+    pub async fn temporary(parent: &Path, configs: &[String], lanes: u8) -> Outcome<Self> {
         let dir = TempDir::with_prefix_in("tidings-", parent)?;
-        let mut cluster = Self::start(dir.path(), Some(brokers), true)?;
+        found(dir.path(), configs.len() as u8, lanes, true)?;
+        let mut cluster = Self::open(dir.path(), None, true)?;
         cluster._temporary = Some(dir);
+        for (node, config) in cluster.nodes.iter_mut().zip(configs) {
+            let file = node.dir.with_extension("toml");
+            fs::write(&file, config)?;
+            node.command.extend(["--config".into(), file]);
+            node.start()?;
+        }
         cluster.wait_until(|_| true).await?;
         Ok(cluster)
     }
 
-    /// Founds a cluster in `dir`, or reopens the one that is there, and starts its nodes.
-    pub fn start(dir: &Path, brokers: Option<u8>, any_port: bool) -> Outcome<Self> {
+    /// A temporary cluster of three, with the usual settings.
+    pub async fn of_three(parent: &Path) -> Outcome<Self> {
+        Self::temporary(parent, &[const { String::new() }; 3], DEFAULT_LANES).await
+    }
+
+    /// Founds a cluster in `dir`, or finds the one that is there. Its nodes are not yet started.
+    pub fn open(dir: &Path, brokers: Option<u8>, any_port: bool) -> Outcome<Self> {
         let dir = std::path::absolute(dir)?;
         let first = match Identity::read(&dir.join("n1"))? {
             Some(first) => first,
-            None => found(&dir, brokers.unwrap_or(3), any_port)?,
+            None => found(&dir, brokers.unwrap_or(3), DEFAULT_LANES, any_port)?,
         };
         let members = &first.founding.members;
         if brokers.is_some_and(|brokers| usize::from(brokers) != members.len()) {
@@ -111,9 +129,7 @@ impl LocalCluster {
             }
             let command =
                 vec![std::env::current_exe()?, "serve".into(), "--dir".into(), dir.clone()];
-            let mut node = LocalNode { name, pid: 0, dir, address, command, child: None };
-            node.start()?;
-            cluster.nodes.push(node);
+            cluster.nodes.push(LocalNode { name, pid: 0, dir, address, command, child: None });
         }
         Ok(cluster)
     }
@@ -184,7 +200,7 @@ impl Drop for LocalCluster {
 }
 
 /// Writes each founder's directory, and returns the first founder.
-fn found(dir: &Path, brokers: u8, any_port: bool) -> Outcome<Identity> {
+fn found(dir: &Path, brokers: u8, lanes: u8, any_port: bool) -> Outcome<Identity> {
     let bind = |port| UdpSocket::bind(("127.0.0.1", port));
     let reserve = |number: u16| {
         if !any_port {
@@ -200,7 +216,7 @@ fn found(dir: &Path, brokers: u8, any_port: bool) -> Outcome<Identity> {
     let sockets = (0..brokers.into()).map(reserve).collect::<Outcome<Vec<_>>>()?;
     let member = |(socket, n): (&UdpSocket, u8)| Ok((format!("n{n}"), socket.local_addr()?));
     let members = sockets.iter().zip(1..).map(member).collect::<Outcome<_>>()?;
-    let mut identities = Identity::found(members, DEFAULT_LANES);
+    let mut identities = Identity::found(members, lanes);
     // The first is written last, since it is what says that the cluster exists.
     for identity in identities.iter().rev() {
         Directory::lock(&dir.join(&identity.member().name))?.initialise(identity)?;

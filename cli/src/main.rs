@@ -13,6 +13,7 @@ mod node_config;
 mod pace;
 mod publish;
 mod serve;
+mod sim;
 mod subscribe;
 mod terminal;
 mod values;
@@ -48,6 +49,8 @@ enum Command {
     Sub(subscribe::Sub),
     #[command(subcommand)]
     Cluster(cluster::Cluster),
+    #[command(subcommand)]
+    Sim(sim::Sim),
     Bench(bench::Bench),
 }
 
@@ -66,7 +69,9 @@ fn main() -> ExitCode {
 
 async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
     match command {
-        Command::Demo(_) | Command::Dev(_) | Command::Serve(_) if context.is_some() => {
+        Command::Demo(_) | Command::Dev(_) | Command::Serve(_) | Command::Sim(_)
+            if context.is_some() =>
+        {
             Err(Failure::invalid("this command starts its own nodes, and takes no --context"))
         }
         Command::Demo(demo) => interrupt::unless_interrupted(demo.run()).await,
@@ -75,6 +80,7 @@ async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
         Command::Pub(publish) => publish.run(context).await,
         Command::Sub(subscribe) => subscribe.run(context).await,
         Command::Cluster(cluster) => cluster.run(context).await,
+        Command::Sim(sim) => sim.run().await,
         Command::Bench(bench) => interrupt::unless_interrupted(bench.run(context)).await,
     }
 }

@@ -93,7 +93,6 @@ impl fmt::Display for Event {
 impl From<Notice> for Event {
     fn from(notice: Notice) -> Self {
         match notice {
-            Notice::Skipped { reason, count } => Self::Skipped { reason, count },
             Notice::Gap { reason, from, to } => Self::Gap(Gap { reason, from, to }),
             Notice::Waiting { lane } => Self::Waiting { lane },
         }

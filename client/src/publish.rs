@@ -155,22 +155,7 @@ impl Receipt {
 
     /// Stops waiting. A sample that has not been sent is withdrawn, and so is known not to be stored.
     pub fn give_up(self) -> Result<Option<Stamp>, Error> {
-        self.handle.with(|state| {
-            if let Some(outcome) = self.ticket.outcome() {
-                return outcome;
-            }
-            let cause = match state.core.broker() {
-                _ if state.is_closed => Error::closed().to_string(),
-                Some(broker) => {
-                    format!("{broker} gave no acknowledgement in time; a majority may be down")
-                }
-                None => format!("no broker is in reach ({})", state.core.trouble()),
-            };
-            match state.core.withdraw(&self.ticket) {
-                true => Err(Error::Unreachable(format!("not stored: {cause}"))),
-                false => Err(Error::OutcomeUnknown(cause)),
-            }
-        })
+        self.handle.with(|state| state.core.give_up(&self.ticket))
     }
 }
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use tidings_broker::Outlet;
 use tidings_protocol::Moment;
-use tidings_protocol::wire::{Identity, LinkId, Links, Standing, Stream, ToClient};
+use tidings_protocol::wire::{Identity, LinkId, Standing, Stream, ToClient};
 
-use crate::peers::Peers;
+use crate::outside::Outside;
 
 #[derive(Debug)]
 pub struct Client {
@@ -63,25 +64,18 @@ impl Clients {
     }
 
     /// Tells every client if the standing has changed. Heartbeats see to it that this is called.
-    pub fn review_standing(
-        &mut self,
-        peers: &Peers,
-        stalled: bool,
-        lanes_have_leaders: bool,
-        now: Moment,
-        links: &mut Links,
-    ) {
+    pub fn review_standing(&mut self, stalled: bool, lanes_have_leaders: bool, out: &mut Outside) {
+        let (now, knows_time, peers) = (out.now(), out.knows_time(), &out.peers);
         let until = self.leaderless_until.unwrap_or(now + self.patience);
         self.leaderless_until = (!lanes_have_leaders).then_some(until);
-        let serving = peers.has_majority() && !stalled && (lanes_have_leaders || now < until);
-        if serving == self.standing.serving
-            && peers.suspects().eq(self.standing.suspects.iter().copied())
-        {
-            return;
-        }
-        self.standing = Standing { serving, suspects: peers.suspects().collect() };
-        for (&link, _) in self.by_link.iter().filter(|(_, client)| client.greeted) {
-            links.send(link, Stream::Control, ToClient::Standing(self.standing.clone()));
+        let serving =
+            peers.has_majority() && knows_time && !stalled && (lanes_have_leaders || now < until);
+        let standing = Standing { serving, knows_time, suspects: peers.suspects().collect() };
+        if standing != self.standing {
+            for (&link, _) in self.by_link.iter().filter(|(_, client)| client.greeted) {
+                out.send_client(link, Stream::Control, ToClient::Standing(standing.clone()));
+            }
+            self.standing = standing;
         }
     }
 }

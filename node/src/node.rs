@@ -37,6 +37,7 @@ pub struct Node {
     config: NodeConfig,
     broker: Broker,
     coordinator: Coordinator,
+    coordinator_is_suspended: bool,
     clients: Clients,
     surveys: Surveys,
     out: Outside,
@@ -57,6 +58,7 @@ impl Node {
         Ok(Self {
             broker: Broker::open(lanes, config.me, &members, config.limits, now.moment)?,
             coordinator,
+            coordinator_is_suspended: false,
             clients: Clients::new(config.timing.election_timeout(), now.moment),
             surveys: Surveys::new(&config),
             out: Outside::new(&config, now),
@@ -89,7 +91,9 @@ impl Node {
         if self.out.links.has_events() {
             return Moment(0);
         }
-        let parts = [self.broker.deadline(), self.coordinator.deadline(), self.surveys.deadline()];
+        let coordinator =
+            if self.coordinator_is_suspended { Moment::NEVER } else { self.coordinator.deadline() };
+        let parts = [self.broker.deadline(), coordinator, self.surveys.deadline()];
         parts.into_iter().fold(self.out.peers.deadline(), Moment::min)
     }
 
@@ -100,6 +104,16 @@ impl Node {
 
     pub fn suspects(&self) -> impl Iterator<Item = NodeId> {
         self.out.peers.suspects()
+    }
+
+    pub fn heartbeats_sent(&self) -> u64 {
+        self.out.peers.heartbeats_sent
+    }
+
+    /// A suspended coordinator replica hears, does and answers nothing, while the broker runs on.
+    /// The simulator loses the whole coordinator this way.
+    pub fn suspend_coordinator(&mut self, suspended: bool) {
+        self.coordinator_is_suspended = suspended;
     }
 
     pub fn advance(&mut self, now: Now) -> Result<(), Failure> {
@@ -125,13 +139,7 @@ impl Node {
         let (surveys, examined, out) = self.for_survey();
         surveys.advance(examined, out);
         let led = self.broker.leaders().all(|leader| leader.is_some());
-        self.clients.review_standing(
-            &self.out.peers,
-            stalled,
-            led,
-            now.moment,
-            &mut self.out.links,
-        );
+        self.clients.review_standing(stalled, led, &mut self.out);
         Ok(())
     }
 
@@ -142,7 +150,9 @@ impl Node {
 
     fn advance_coordinator(&mut self) -> Result<(), Failure> {
         let group = Group::Coordinator;
-        while let Some(output) = self.coordinator.poll(self.out.now()) {
+        while !self.coordinator_is_suspended
+            && let Some(output) = self.coordinator.poll(self.out.now())
+        {
             match output {
                 CoordinatorOutput::Send { to, message } => {
                     self.out.send(to, Stream::Replication, PeerMessage::Coordinator(message));
@@ -201,6 +211,7 @@ impl Node {
             PeerMessage::Broker(message) => {
                 is_sound = self.broker.handle_peer_message(from, message, &mut self.out);
             }
+            PeerMessage::Coordinator(_) if self.coordinator_is_suspended => {}
             PeerMessage::Coordinator(message) => {
                 is_sound = self.coordinator.handle_message(from, message);
             }
@@ -249,6 +260,9 @@ impl Node {
     }
 
     fn locate(&mut self, link: LinkId) -> Vec<BrokerInfo> {
+        if self.coordinator_is_suspended {
+            return Vec::new();
+        }
         let own_load = self.clients.standing().serving.then_some(self.clients.attached());
         let peers: &Peers = &self.out.peers;
         let load = |id| if id == self.config.me { own_load } else { peers.clients_of(id) };

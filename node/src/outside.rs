@@ -80,6 +80,10 @@ impl Outlet for Outside {
         self.time
     }
 
+    fn knows_time(&self) -> bool {
+        self.clock.is_known(self.now)
+    }
+
     fn send_client(&mut self, link: LinkId, stream: Stream, message: ToClient) {
         self.links.send(link, stream, message);
     }

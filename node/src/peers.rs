@@ -31,6 +31,7 @@ pub struct Peers {
     timing: Timing,
     peers: Vec<Peer>,
     heartbeat_at: Moment,
+    pub heartbeats_sent: u64,
 }
 
 impl Peers {
@@ -48,7 +49,7 @@ impl Peers {
         let others = config.founding.members.iter().filter(|member| member.id != config.me);
         let peers: Vec<_> = others.map(peer).collect();
         let heartbeat_at = if peers.is_empty() { Moment::NEVER } else { now };
-        Self { me: config.me, timing: config.timing, peers, heartbeat_at }
+        Self { me: config.me, timing: config.timing, peers, heartbeat_at, heartbeats_sent: 0 }
     }
 
     fn peer(&self, id: NodeId) -> Option<&Peer> {
@@ -154,6 +155,7 @@ impl Peers {
                 Some(link) if now >= peer.give_up_at => links.close(link, "it fell silent"),
                 Some(link) if beats => {
                     links.send(link, Stream::Control, PeerMessage::Heartbeat(heartbeat));
+                    self.heartbeats_sent += 1;
                 }
                 None if now >= peer.dial_at => {
                     peer.dial_at = Moment::NEVER;

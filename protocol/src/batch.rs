@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::planted::Bug;
 use crate::topic::check_topic;
 use crate::{Attributes, Flow, Limits, PublisherId, Stamp, Timestamp};
 
@@ -38,6 +39,7 @@ impl Record<'_> {
     /// Whether its lifespan has ended at cluster time `now`.
     pub fn has_expired(&self, origin: Timestamp, now: Timestamp) -> bool {
         self.expires_after_us.is_some_and(|after| origin + Duration::from_micros(after) <= now)
+            && !Bug::NoExpiry.is_planted()
     }
 
     fn check(&self, limits: &Limits) -> Result<(), String> {

@@ -10,6 +10,7 @@ pub mod format;
 mod ids;
 mod limits;
 mod map;
+pub mod planted;
 mod qos;
 mod share;
 mod stamp;

@@ -1,8 +1,15 @@
 //! Cluster time, which stamps and expiry use.
 
+use std::time::Duration;
+
 use tidings_protocol::{Moment, NodeId, Now, Timestamp};
 
-/// Follows the median of the members' wall clocks, and never runs back once it has a majority.
+/// Clocks this close together agree.
+const AGREEMENT: Duration = Duration::from_millis(100);
+/// While a bare majority disagrees, the other members are awaited this long.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Follows the median of the members' wall clocks, and never runs back once it is known.
 #[derive(Clone, Debug)]
 pub struct ClusterClock {
     me: NodeId,
@@ -10,12 +17,14 @@ pub struct ClusterClock {
     /// that falls silent keeps its last vote.
     offsets: Vec<(i128, NodeId)>,
     members: usize,
+    known_from: Moment,
     floor: Timestamp,
 }
 
 impl ClusterClock {
     pub fn new(me: NodeId, members: usize, now: Now) -> Self {
-        let mut clock = Self { me, offsets: Vec::new(), members, floor: Timestamp::START };
+        let (known_from, floor) = (Moment::NEVER, Timestamp::START);
+        let mut clock = Self { me, offsets: Vec::new(), members, known_from, floor };
         clock.observe(me, now.wall, now.moment);
         clock
     }
@@ -25,6 +34,18 @@ impl ClusterClock {
         self.offsets.retain(|&(_, known)| known != member);
         self.offsets.push((i128::from(wall.0) - i128::from(moment.0), member));
         self.offsets.sort_unstable();
+        for majority in self.offsets.windows(self.members / 2 + 1) {
+            let spread = majority[majority.len() - 1].0 - majority[0].0;
+            let is_decided =
+                spread <= AGREEMENT.as_nanos() as i128 || self.offsets.len() == self.members;
+            self.known_from =
+                self.known_from.min(if is_decided { moment } else { moment + PATIENCE });
+        }
+    }
+
+    /// Whether enough clocks have been heard that a wrong minority cannot mislead.
+    pub fn is_known(&self, moment: Moment) -> bool {
+        moment >= self.known_from
     }
 
     /// Takes this node's own vote again.
@@ -36,7 +57,7 @@ impl ClusterClock {
         // Of two middle clocks the earlier counts: time that runs late expires nothing early.
         let (offset, _) = self.offsets[(self.offsets.len() - 1) / 2];
         let median = Timestamp((i128::from(moment.0) + offset).try_into().unwrap_or(0));
-        if self.offsets.len() <= self.members / 2 {
+        if !self.is_known(moment) {
             return median;
         }
         self.floor = self.floor.max(median);
@@ -60,8 +81,9 @@ mod tests {
 
     #[test]
     fn one_wrong_clock_does_not_move_cluster_time() {
-        for walls in [[9_000, 500, 500], [500, 9_000, 500], [1, 500, 500], [500, 500, 1]] {
-            assert_eq!(clock(walls).read(Moment(7)), Timestamp(507), "{walls:?}");
+        for walls in [[9, 5, 5], [5, 9, 5], [1, 5, 5], [5, 1, 5], [5, 5, 1]] {
+let mut clock = clock(walls.map(|seconds| seconds * 1_000_000_000));
+            assert_eq!(clock.read(Moment(7)), Timestamp(5_000_000_007), "{walls:?}");
         }
     }
 

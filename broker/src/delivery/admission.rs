@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Notice, Refusal, Start, Subscribe, Until};
 use tidings_protocol::{LaneId, Moment, Position, Timestamp};
 use tidings_replication::Round;
@@ -44,7 +45,7 @@ impl Applicant {
             return Err(Refusal::Invalid(problem));
         }
         let needs_now = request.start == Start::Now || request.until == Until::Now;
-        let asked = lanes.iter_mut().filter(|_| needs_now);
+        let asked = lanes.iter_mut().filter(|_| needs_now && !Bug::NoReadFencing.is_planted());
         let rounds = asked.map(|lane| lane.replica.barrier()).collect();
         Ok(Self { request, interest, rounds, notice_at: now + NOTICE_AFTER })
     }

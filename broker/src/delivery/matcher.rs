@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidings_protocol::filter::{Filter, Subject};
+use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{Refusal, Subscribe};
 use tidings_protocol::{Batch, Limits, Record};
@@ -49,7 +50,8 @@ impl Interest {
                 topic_matches =
                     !record.is_withdrawn() && self.patterns.iter().any(|p| p.matches(topic));
             }
-            if topic_matches && self.passes(&Subject::new(samples.batch, record)) {
+            let passes = || self.passes(&Subject::new(samples.batch, record));
+            if topic_matches && (passes() || Bug::UnfilteredReplay.is_planted()) {
                 picked.push(place);
             }
         }

@@ -258,9 +258,8 @@ impl Delivery {
         self.requests.pop_front()
     }
 
-    /// Nothing is confirmed until `announced` says that best-effort samples will come here too.
-    pub fn advance(&mut self, announced: bool, out: &mut dyn Outlet) {
-        if announced {
+    pub fn advance(&mut self, may_confirm: bool, out: &mut dyn Outlet) {
+        if may_confirm {
             for (key, applicant) in self.admission.take_ready() {
                 self.confirm(key, applicant, out);
             }

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tidings_protocol::wire::{Notice, SkipReason, Stream, Subscribe, ToClient};
+use tidings_protocol::planted::Bug;
+use tidings_protocol::wire::{SkipReason, Stream, Subscribe, ToClient};
 use tidings_protocol::{
     Batch, LaneId, PerPriority, Position, Priority, PrioritySet, Reliability, Run, Stamp, Timestamp,
 };
@@ -31,7 +32,7 @@ pub struct Subscription {
     held_bytes: PerPriority<u64>,
     runs: PerPriority<u64>,
     /// Not yet reported.
-    skipped: BTreeMap<SkipReason, u64>,
+    skipped: BTreeMap<(Priority, SkipReason), u64>,
     /// The latest stored sample that was sent.
     pub last_delivery: Timestamp,
 }
@@ -121,7 +122,7 @@ impl Subscription {
         if self.can_take(priority, out) {
             self.send(samples, Some(stamp), picked, out);
         } else if self.reliability == Reliability::BestEffort {
-            self.skip(SkipReason::QueueFull, picked.len());
+            self.skip(priority, SkipReason::QueueFull, picked.len());
         } else if !picked.is_empty() {
             self.sent.raise(lane, priority, stamp.time().previous());
             self.behind[lane.index()].set(priority, true);
@@ -158,7 +159,7 @@ impl Subscription {
         {
             self.send(samples, None, picked, out);
         } else {
-            self.skip(SkipReason::QueueFull, picked.len());
+            self.skip(priority, SkipReason::QueueFull, picked.len());
         }
     }
 
@@ -166,7 +167,8 @@ impl Subscription {
     fn within_span<'a>(&self, first: Stamp, priority: Priority, picked: &'a [u32]) -> &'a [u32] {
         let through = |time| picked.partition_point(|&place| first.time().plus(place) <= time);
         let end = through(self.until(first.lane()));
-        &picked[through(self.sent[first.lane()][priority]).min(end)..end]
+        let sent = self.sent[first.lane()][priority].plus(Bug::ResumeLate.is_planted().into());
+        &picked[through(sent).min(end)..end]
     }
 
     fn send(
@@ -180,7 +182,7 @@ impl Subscription {
         let record = |place: u32| samples.records[place as usize];
         if samples.can_expire {
             living.to_mut().retain(|&place| !record(place).0.has_expired(batch.origin, out.time()));
-            self.skip(SkipReason::Expired, picked.len() - living.len());
+            self.skip(batch.flow.priority, SkipReason::Expired, picked.len() - living.len());
         }
         let Some(&last) = living.last() else { return };
         let run = if living.len() == batch.count as usize {
@@ -193,15 +195,27 @@ impl Subscription {
         if let Some(stamp) = stamp {
             self.last_delivery = self.last_delivery.max(stamp.time().plus(last));
         }
+        self.report_skipped(out);
         let (priority, Key { link, id }) = (batch.flow.priority, self.key);
         self.held_bytes[priority] += u64::from(run.cost());
         self.runs[priority] += 1;
         out.send_client(link, Stream::Samples(priority), ToClient::Deliver { id, run });
     }
 
-    fn skip(&mut self, reason: SkipReason, count: usize) {
+    fn skip(&mut self, priority: Priority, reason: SkipReason, count: usize) {
         if count > 0 {
-            *self.skipped.entry(reason).or_default() += count as u64;
+            *self.skipped.entry((priority, reason)).or_default() += count as u64;
+        }
+    }
+
+    /// A count goes ahead of anything that moves the client past those samples, so that no
+    /// failover can lose it.
+    fn report_skipped(&mut self, out: &mut dyn Outlet) {
+        let Key { link, id } = self.key;
+        while let Some(((priority, reason), count)) = self.skipped.pop_first() {
+            self.runs[priority] += 1;
+            let skipped = ToClient::Skipped { id, priority, reason, count };
+            out.send_client(link, Stream::Samples(priority), skipped);
         }
     }
 
@@ -211,9 +225,7 @@ impl Subscription {
 
     /// Tells the client what was skipped and how far every track has come, and returns that.
     pub fn report(&mut self, heads: &[Timestamp], out: &mut dyn Outlet) -> Report {
-        for (reason, count) in std::mem::take(&mut self.skipped) {
-            self.key.notify(Notice::Skipped { reason, count }, out);
-        }
+        self.report_skipped(out);
         let (mut position, mut complete) = (self.sent.clone(), true);
         for (lane, priority) in position.tracks() {
             let until = self.until(lane);

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
+use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Outcome, ToClient};
 use tidings_protocol::{Batch, Flow, PerPriority, PublisherId, Share, Timestamp};
 
@@ -99,7 +100,8 @@ impl Leader {
 
     fn decide(&mut self, request: &Request, publishers: &Publishers, now: Timestamp) -> Decision {
         let (publish, batch) = (&request.publish, &request.publish.batch);
-        if let Some(outcome) = publishers.outcome(batch) {
+        let is_unchecked = Bug::NoDuplicateCheck.is_planted();
+        if let Some(outcome) = publishers.outcome(batch).filter(|_| !is_unchecked) {
             return Decision::Answer(outcome_of(batch, outcome.clone()));
         }
         let mut proposed = self.proposed.get_mut(&batch.publisher);
@@ -118,12 +120,12 @@ impl Leader {
             }
             None => 1,
         };
-        match batch.sequence.cmp(&next) {
-            std::cmp::Ordering::Less => Decision::Nothing,
-            std::cmp::Ordering::Greater => Decision::Answer(request.turn_away()),
-            std::cmp::Ordering::Equal => {
-                Decision::Propose(request.refusal.clone().map_or(Verdict::Stored, Verdict::Refused))
-            }
+        if batch.sequence < next && !is_unchecked {
+            Decision::Nothing
+        } else if batch.sequence > next && !Bug::NoGapCheck.is_planted() {
+            Decision::Answer(request.turn_away())
+        } else {
+            Decision::Propose(request.refusal.clone().map_or(Verdict::Stored, Verdict::Refused))
         }
     }
 
@@ -162,3 +164,6 @@ pub fn outcome_of(batch: &Batch, outcome: Outcome) -> ToClient {
     let Batch { publisher, flow, sequence, .. } = *batch;
     ToClient::Outcome { publisher, flow, sequence, outcome }
 }
+
+#[cfg(test)]
+mod tests;

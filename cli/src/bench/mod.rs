@@ -94,7 +94,7 @@ impl Bench {
     }
 
     async fn cluster(&self) -> Outcome<LocalCluster> {
-        LocalCluster::temporary(&self.dir.clone().unwrap_or_else(std::env::temp_dir), 3).await
+        LocalCluster::of_three(&self.dir.clone().unwrap_or_else(std::env::temp_dir)).await
     }
 
     async fn throughput(

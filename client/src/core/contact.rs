@@ -41,6 +41,8 @@ pub struct Worry {
     pub waiting_since: Option<Moment>,
     /// The standby has suspected it since then.
     pub suspected_since: Option<Moment>,
+    /// No broker has yet told the cluster's time.
+    pub needs_time: bool,
 }
 
 #[derive(Debug)]
@@ -65,7 +67,13 @@ impl Contact {
         Self { link, address, welcome, worry, asked, answered: now, heard: now, round_trip }
     }
 
-    pub fn ask(&mut self, question: ToBroker, now: Moment, links: &mut Links) {
+    /// The handshake is the first measure of the round trip.
+    pub fn greet(&mut self, zone: Option<String>, now: Moment, links: &mut Links) {
+        self.round_trip = Some(now - self.answered);
+        self.ask(ToBroker::Hello { zone }, now, links);
+    }
+
+    fn ask(&mut self, question: ToBroker, now: Moment, links: &mut Links) {
         links.send(self.link, Stream::Control, question);
         self.asked = Some(now);
     }
@@ -97,6 +105,10 @@ impl Contact {
         self.welcome.as_ref().is_some_and(|welcome| welcome.standing.serving)
     }
 
+    pub fn knows_time(&self) -> bool {
+        self.welcome.as_ref().is_some_and(|welcome| welcome.standing.knows_time)
+    }
+
     /// Only the word of a broker that is in touch with a majority counts.
     pub fn suspects(&self, other: &Self) -> bool {
         let suspects = self.welcome.iter().flat_map(|welcome| &welcome.standing.suspects);
@@ -104,8 +116,8 @@ impl Contact {
     }
 
     pub fn deadline(&self, timing: &Timing) -> Moment {
-        let Worry { waiting_since, suspected_since } = self.worry;
-        let slack = 2 * self.round_trip.unwrap_or(timing.ping_timeout);
+        let Worry { waiting_since, suspected_since, needs_time } = self.worry;
+        let slack = 2 * self.round_trip.unwrap_or_default();
         if let Some(asked) = self.asked {
             let silent_since = asked.max(self.heard);
             let early =
@@ -114,6 +126,9 @@ impl Contact {
         }
         if self.welcome.is_none() {
             return Moment::NEVER;
+        }
+        if needs_time && self.knows_time() {
+            return self.answered;
         }
         let stalled = waiting_since.map(|since| since.max(self.heard) + timing.stall);
         let suspected = suspected_since

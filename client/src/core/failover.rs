@@ -48,7 +48,7 @@ pub struct Failover {
     assigned: Option<(SocketAddr, Moment)>,
     dial_at: Moment,
     /// A cluster time, and our own clock at that time.
-    clock: (Timestamp, Moment),
+    clock: Option<(Timestamp, Moment)>,
     last_change: Change,
     changed: bool,
     deadline: Moment,
@@ -64,7 +64,7 @@ impl Failover {
             welcome: None,
             assigned: None,
             dial_at: now,
-            clock: (Timestamp::START, now),
+            clock: None,
             last_change: Change::default(),
             changed: false,
             deadline: now,
@@ -87,8 +87,8 @@ impl Failover {
     }
 
     /// Cluster time, as near as the brokers' answers tell.
-    pub fn time(&self, now: Moment) -> Timestamp {
-        self.clock.0 + (now - self.clock.1)
+    pub fn time(&self, now: Moment) -> Option<Timestamp> {
+        self.clock.map(|(time, then)| time + (now - then))
     }
 
     pub fn trouble(&self) -> String {
@@ -131,7 +131,7 @@ impl Failover {
 
     pub fn handle_opened(&mut self, link: LinkId, now: Moment, links: &mut Links) {
         for contact in self.contacts.iter_mut().filter(|contact| contact.link == link) {
-            contact.ask(ToBroker::Hello { zone: self.config.zone.clone() }, now, links);
+            contact.greet(self.config.zone.clone(), now, links);
         }
     }
 
@@ -164,10 +164,8 @@ impl Failover {
         let contact = self.contacts.iter_mut().find(|contact| contact.link == link)?;
         contact.note_frame(now);
         let mut set_clock = |contact: &mut Contact, time: Timestamp| {
-            // A broker that is cut off may have no clock but its own.
-            let is_trusted = contact.is_serving() || self.welcome.is_none();
-            if let Some(delay) = contact.note_answer(now).filter(|_| is_trusted) {
-                self.clock = (time + delay, now);
+            if let Some(delay) = contact.note_answer(now).filter(|_| contact.knows_time()) {
+                self.clock = Some((time + delay, now));
             }
         };
         match message {
@@ -218,7 +216,10 @@ impl Failover {
         self.close_spares(links);
         let dial_at = self.dial(now, links);
         let timing = &self.config.timing;
-        self.contacts.iter_mut().for_each(|contact| contact.advance(timing, now, links));
+        for contact in &mut self.contacts {
+            contact.worry.needs_time = self.clock.is_none();
+            contact.advance(timing, now, links);
+        }
         let patience = self.assigned.map(|(_, until)| until).filter(|&until| until > now);
         let pings = self.contacts.iter().map(|contact| contact.deadline(timing));
         self.deadline = pings.chain(patience).fold(dial_at, Moment::min);

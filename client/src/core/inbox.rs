@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use tidings_protocol::wire::{
-    Notice, SkipReason, Start, Subscribe, ToBroker, ToClient, Until, Welcome,
-};
+use tidings_protocol::planted::Bug;
+use tidings_protocol::wire::{SkipReason, Start, Subscribe, ToBroker, ToClient, Until, Welcome};
 use tidings_protocol::{
     ClusterId, Cursor, Flow, PerPriority, Position, Priority, PrioritySet, PublisherId, Records,
     Reliability, Run, Share, Stamp, SubscriptionId, Timestamp,
@@ -76,7 +75,7 @@ struct Progress {
 struct Session {
     requested: bool,
     /// Runs that overtook the confirmation. `None` once that has come.
-    early: Option<Vec<Run>>,
+    early: Option<Vec<ToClient>>,
     runs: PerPriority<u64>,
     /// Reports that overtook some of the runs that they count: the oldest and the newest.
     progress: VecDeque<Progress>,
@@ -203,12 +202,16 @@ impl Inbox {
                 early
                     .ok_or("it confirmed out of turn")?
                     .into_iter()
-                    .try_for_each(|run| self.receive(run))?;
+                    .try_for_each(|run| self.handle(run))?;
             }
-            ToClient::Deliver { run, .. } => match &mut self.session.early {
-                Some(early) => early.push(run),
-                None => self.receive(run)?,
-            },
+            ToClient::Deliver { .. } | ToClient::Skipped { .. } if self.session.early.is_some() => {
+                self.session.early.get_or_insert_default().push(message);
+            }
+            ToClient::Deliver { run, .. } => self.receive(run)?,
+            ToClient::Skipped { priority, reason, count, .. } => {
+                self.session.runs[priority] += 1;
+                self.events.push(Event::Skipped { reason, count });
+            }
             ToClient::Progress { position, .. } if position.lanes() != self.lanes => {
                 return Err("it reported progress in lanes that do not exist");
             }
@@ -240,9 +243,8 @@ impl Inbox {
             }
             let next = self.best_effort.entry((batch.publisher, batch.flow)).or_default();
             if batch.sequence < *next {
-                self.events.push(
-                    Notice::Skipped { reason: SkipReason::Overtaken, count: count.into() }.into(),
-                );
+                self.events
+                    .push(Event::Skipped { reason: SkipReason::Overtaken, count: count.into() });
                 self.credit(priority, run.cost());
                 return Ok(());
             }
@@ -257,7 +259,8 @@ impl Inbox {
         let Session { runs, progress, .. } = &mut self.session;
         let Some(ledger) = &mut self.ledger else { return };
         while let Some(report) = progress.front()
-            && Priority::all().all(|priority| runs[priority] >= report.runs[priority])
+            && (Priority::all().all(|priority| runs[priority] >= report.runs[priority])
+                || Bug::EarlyProgress.is_planted())
         {
             ledger.advance(&report.position);
             if report.complete {
@@ -315,8 +318,7 @@ impl Inbox {
             if was_done || has_expired {
                 stamp.inspect(|&stamp| ledger.acknowledge(stamp, priority));
                 if !was_done {
-                    self.events
-                        .push(Notice::Skipped { reason: SkipReason::Expired, count: 1 }.into());
+                    self.events.push(Event::Skipped { reason: SkipReason::Expired, count: 1 });
                 }
             } else {
                 handed = Some(Handed {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tidings_protocol::planted::Bug;
 use tidings_protocol::{
     Cursor, Flow, LaneId, Position, Priority, PublisherId, Record, Records, Reliability, Stamp,
     Timestamp,
@@ -135,6 +136,9 @@ impl Ledger {
         };
         track.open[place].1 = true;
         let executed = Arc::make_mut(&mut self.executed);
+        if Bug::CursorAhead.is_planted() {
+            executed.position.raise(lane, priority, stamp.time());
+        }
         if place > 0 {
             return note_early(executed, stamp);
         }

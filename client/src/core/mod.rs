@@ -109,12 +109,22 @@ impl Core {
     pub fn publish(&mut self, draft: &Draft<'_>, now: Moment) -> Result<Ticket, Error> {
         let limits = &self.failover.welcome().expect("the client has been connected").limits;
         self.stirred = true;
-        self.outbox.push(draft, limits, self.failover.time(now), now)
+        self.outbox.push(draft, limits, now)
     }
 
-    /// Gives up on a sample if it has not been sent, and says whether that is so.
-    pub fn withdraw(&mut self, ticket: &Ticket) -> bool {
-        self.outbox.withdraw(ticket)
+    /// Stops waiting for a sample. If it has not been sent, it never will be.
+    pub fn give_up(&mut self, ticket: &Ticket) -> Result<Option<Stamp>, Error> {
+        if let Some(outcome) = ticket.outcome() {
+            return outcome;
+        }
+        let cause = match self.broker() {
+            Some(broker) => format!("{broker} gave no acknowledgement in time"),
+            None => format!("no broker is in reach ({})", self.trouble()),
+        };
+        match self.outbox.withdraw(ticket) {
+            true => Err(Error::Unreachable(format!("not stored: {cause}"))),
+            false => Err(Error::OutcomeUnknown(cause)),
+        }
     }
 
     /// The last sample of each flow that has no outcome.
@@ -144,7 +154,7 @@ impl Core {
     /// The next thing for the application. `now` is asked only if a sample may have expired.
     pub fn next(&mut self, id: SubscriptionId, now: impl Fn() -> Moment) -> Option<Item> {
         let inbox = self.inboxes.get_mut(&id)?;
-        let item = inbox.next(|| self.failover.time(now()));
+        let item = inbox.next(|| self.failover.time(now()).unwrap_or_default());
         if inbox.take_wish_to_talk() {
             self.stir(id);
         }
@@ -205,7 +215,10 @@ impl Core {
             self.handle_change(change, now);
         }
         let Some(link) = self.failover.primary() else { return self.talkers.clear() };
-        self.outbox.advance(link, now, &mut self.links);
+        // Without the cluster's time a lifespan cannot be told, and no majority is up to store it.
+        if let Some(time) = self.failover.time(now) {
+            self.outbox.advance(link, time, now, &mut self.links);
+        }
         // A great many subscriptions move to a new broker as fast as the link takes them.
         while self.links.has_room(link, Stream::Control)
             && let Some(id) = self.talkers.pop_first()
@@ -269,6 +282,7 @@ impl Core {
             }
             ToClient::Subscribed { id, .. }
             | ToClient::Deliver { id, .. }
+            | ToClient::Skipped { id, .. }
             | ToClient::Progress { id, .. }
             | ToClient::Notice { id, .. }
             | ToClient::Ended { id, .. } => {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{LinkId, Links, Outcome, Publish, Stream, ToBroker};
 use tidings_protocol::{
@@ -66,8 +67,10 @@ impl Ticket {
 
 #[derive(Debug)]
 struct Pending {
-    /// Its publisher, number and body are filled in when it is first sent, and never change after.
+    /// Its publisher, number, origin and body are filled in when it is first sent, and never
+    /// change after.
     batch: Batch,
+    begun: Moment,
     unsent_body: Option<Vec<u8>>,
     cost: usize,
     settlement: Settlement,
@@ -124,12 +127,10 @@ impl Outbox {
         self.buffered[priority] < self.buffer_bytes
     }
 
-    /// `time` is cluster time.
     pub fn push(
         &mut self,
         draft: &Draft<'_>,
         limits: &Limits,
-        time: Timestamp,
         now: Moment,
     ) -> Result<Ticket, Error> {
         let Draft { topic, payload, flow, .. } = *draft;
@@ -142,14 +143,14 @@ impl Outbox {
         }
 
         let batches = &mut self.flows.entry(flow).or_default().batches;
-        if batches.back().is_none_or(|last| last.is_full() || time < last.batch.origin) {
-            batches.push_back(Pending::new(self.publisher, flow, time));
+        if batches.back().is_none_or(Pending::is_full) {
+            batches.push_back(Pending::new(self.publisher, flow, now));
             self.buffered[flow.priority] += BATCH_OVERHEAD_BYTES;
         }
-        let Pending { batch, unsent_body, cost, settlement } =
+        let Pending { batch, begun, unsent_body, cost, settlement } =
             batches.back_mut().expect("it has room");
         let body = unsent_body.as_mut().expect("a batch with room is unsent");
-        let after = |lifespan: Duration| (time - batch.origin).saturating_add(lifespan).as_micros();
+        let after = |lifespan: Duration| (now - *begun).saturating_add(lifespan).as_micros();
         let expires_after_us =
             draft.lifespan.map(|span| after(span).try_into().unwrap_or(u64::MAX));
         let before = body.len();
@@ -172,7 +173,7 @@ impl Outbox {
         let mut own =
             batches.filter(|pending| Arc::ptr_eq(&pending.settlement, &ticket.settlement));
         let Some(body) = own.next().and_then(|pending| pending.unsent_body.as_mut()) else {
-            return false;
+            return Bug::WithdrawSent.is_planted();
         };
         let mut lengths = Records(body).map(|(_, encoded)| encoded.len());
         let start: usize = lengths.by_ref().take(ticket.place as usize).sum();
@@ -288,7 +289,8 @@ impl Outbox {
         self.resend_at.or(unasked).unwrap_or(Moment::NEVER)
     }
 
-    pub fn advance(&mut self, link: LinkId, now: Moment, links: &mut Links) {
+    /// `time` is cluster time.
+    pub fn advance(&mut self, link: LinkId, time: Timestamp, now: Moment, links: &mut Links) {
         if self.waiting_since().is_none() {
             self.progressed = now;
         }
@@ -301,7 +303,7 @@ impl Outbox {
             let stream = Stream::Samples(flow.priority);
             while (self.resend_at.is_none() || !flow.is_stored())
                 && links.has_room(link, stream)
-                && let Some(batch) = queue.take_next(publisher)
+                && let Some(batch) = queue.take_next(publisher, time, now)
             {
                 let settled_below = queue.batches[0].batch.sequence;
                 let publish = Publish { lane, session, attempt, settled_below, batch };
@@ -313,7 +315,7 @@ impl Outbox {
 
 impl FlowQueue {
     /// The next batch to send, if the window allows one.
-    fn take_next(&mut self, publisher: PublisherId) -> Option<Batch> {
+    fn take_next(&mut self, publisher: PublisherId, time: Timestamp, now: Moment) -> Option<Batch> {
         let pending = self.batches.get_mut(self.sent)?;
         let most = if pending.is_full() { WINDOW_BATCHES } else { EAGER_BATCHES };
         if self.sent >= most || self.sent_bytes >= WINDOW_BYTES {
@@ -321,7 +323,8 @@ impl FlowQueue {
         }
         if let Some(body) = pending.unsent_body.take() {
             let (sequence, body) = (self.numbered + 1, body.into());
-            pending.batch = Batch { publisher, sequence, body, ..pending.batch };
+            let origin = time - (now - pending.begun);
+            pending.batch = Batch { publisher, sequence, origin, body, ..pending.batch };
             self.numbered += u64::from(pending.batch.count);
         }
         self.sent += 1;
@@ -335,11 +338,12 @@ impl FlowQueue {
 }
 
 impl Pending {
-    fn new(publisher: PublisherId, flow: Flow, origin: Timestamp) -> Self {
+    fn new(publisher: PublisherId, flow: Flow, begun: Moment) -> Self {
+        let origin = Timestamp::START;
         let batch =
             Batch { publisher, flow, sequence: 0, count: 0, origin, body: Default::default() };
         let settlement = Settlement::default();
-        Self { batch, unsent_body: Some(Vec::new()), cost: BATCH_OVERHEAD_BYTES, settlement }
+        Self { batch, begun, unsent_body: Some(Vec::new()), cost: BATCH_OVERHEAD_BYTES, settlement }
     }
 
     fn is_full(&self) -> bool {

@@ -1,7 +1,7 @@
 //! What a client and a broker say to each other.
 //!
-//! `Publish` and `Deliver` travel on the stream of their priority, and the rest on the control
-//! stream.
+//! `Publish`, `Deliver` and `Skipped` travel on the stream of their priority, and the rest on the
+//! control stream.
 
 use std::fmt;
 
@@ -165,6 +165,13 @@ pub enum ToClient {
         id: SubscriptionId,
         run: Run,
     },
+    /// Samples that matched and were not sent. It counts as a run.
+    Skipped {
+        id: SubscriptionId,
+        priority: Priority,
+        reason: SkipReason,
+        count: u64,
+    },
     /// Every track has been sent through `position`. It holds only once the client has the number
     /// of runs given for each priority, since it may overtake them.
     Progress {
@@ -206,6 +213,8 @@ pub struct Welcome {
 pub struct Standing {
     /// False while it is cut off from the majority or cannot follow its lanes.
     pub serving: bool,
+    /// False until it has heard enough clocks to know the cluster's time.
+    pub knows_time: bool,
     pub suspects: Vec<NodeId>,
 }
 
@@ -240,10 +249,6 @@ impl From<LimitError> for Refusal {
 /// Something that a subscriber must be told.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
-    Skipped {
-        reason: SkipReason,
-        count: u64,
-    },
     Gap {
         reason: GapReason,
         from: Timestamp,

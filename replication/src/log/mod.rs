@@ -13,6 +13,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use raft::eraftpb::Entry;
+use tidings_protocol::planted::Bug;
 use tidings_protocol::{Priority, Timestamp};
 
 pub(crate) use self::files::Vote;
@@ -253,7 +254,9 @@ impl Log {
         if self.syncing.is_some() || self.changes.is_empty() {
             return None;
         }
-        self.sync_newest_segment();
+        if !Bug::AcknowledgeBeforeSync.is_planted() {
+            self.sync_newest_segment();
+        }
         self.syncing = Some(self.last_index);
         Some(DiskJob::Write(std::mem::take(&mut self.changes)))
     }

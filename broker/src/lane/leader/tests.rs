@@ -1,0 +1,74 @@
+use tidings_protocol::wire::{LinkId, Publish};
+use tidings_protocol::{LaneId, NodeId, Priority, Reliability};
+
+use super::*;
+
+/// A leader, and the state that its entries make once they are applied.
+#[derive(Default)]
+struct Lane {
+    leader: Leader,
+    publishers: Publishers,
+    head: Timestamp,
+    now: Timestamp,
+}
+
+fn request(sequence: u64, session: u32) -> Request {
+    let flow = Flow::new(Reliability::ExactlyOnce, None, Priority::NORMAL).unwrap();
+    let (publisher, origin, body) = (PublisherId(1), Timestamp::START, Bytes::new());
+    let batch = Batch { publisher, flow, sequence, count: 1, origin, body };
+    let publish = Publish { lane: LaneId(0), session, attempt: 1, settled_below: 1, batch };
+    let route = Route { broker: NodeId(session), link: LinkId(1) };
+    Request { route, publish, refusal: None }
+}
+
+impl Lane {
+    /// The outcome that the request gets, or `None` if it is to be sent again.
+    fn submit(&mut self, request: Request) -> Option<Outcome> {
+        assert!(self.leader.admit(request).is_none());
+        let mut answers = Vec::new();
+        let note = |_, answer| answers.push(answer);
+        for bytes in self.leader.take_entries(&self.publishers, self.head, self.now, note) {
+            let entry = Entry::decode(&bytes).unwrap();
+            self.head = entry.last_time();
+            self.publishers.apply(&entry);
+            answers.extend(self.leader.settle(&entry).map(|(_, answer)| answer));
+        }
+        match &answers[..] {
+            [ToClient::Outcome { outcome, .. }] => Some(outcome.clone()),
+            [ToClient::Resend { .. }] => None,
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[test]
+fn a_request_delayed_until_after_its_client_reconnected_is_fenced() {
+    let mut lane = Lane::default();
+    assert_eq!(lane.submit(request(1, 2)), Some(Outcome::Stored(Timestamp(1))));
+    assert_eq!(lane.submit(request(2, 1)), Some(Outcome::Fenced));
+    assert_eq!(lane.submit(request(2, 2)), Some(Outcome::Stored(Timestamp(2))));
+}
+
+#[test]
+fn a_resend_gets_its_first_outcome_and_a_refusal_leaves_no_hole() {
+    let mut lane = Lane::default();
+    let refused = |request| Request { refusal: Some("too big".into()), ..request };
+    assert_eq!(lane.submit(request(2, 1)), None);
+    let first = lane.submit(refused(request(1, 1)));
+    let second = lane.submit(request(2, 1));
+    assert_eq!(
+        (&first, &second),
+        (&Some(Outcome::Refused("too big".into())), &Some(Outcome::Stored(Timestamp(2))))
+    );
+    lane.leader = Leader::default();
+    assert_eq!((lane.submit(request(1, 2)), lane.submit(refused(request(2, 2)))), (first, second));
+}
+
+#[test]
+fn a_resend_after_a_day_of_silence_is_told_that_its_session_expired() {
+    let mut lane = Lane::default();
+    lane.submit(request(1, 1));
+    lane.now = lane.head + Batch::REMEMBERED;
+    lane.publishers.apply(&Entry { time: lane.now, content: Content::Mark });
+    assert_eq!(lane.submit(request(1, 1)), Some(Outcome::SessionExpired));
+}

@@ -1,0 +1,151 @@
+//! `tidings sim live`: a scenario's schedule, on real processes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::Signal;
+use tidings_sim::Run;
+use tidings_sim::check::{Rule, Violation, check, is_incomplete};
+use tidings_sim::history::Purpose;
+use tidings_sim::scenario::{Kind, Network, Scenario};
+use tidings_sim::timeline::{Happening, Timeline};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, sleep_until, timeout_at};
+
+use super::live_clients::Stage;
+use crate::failure::{Failure, Outcome};
+use crate::local_cluster::LocalCluster;
+
+const MOST_CLIENTS: usize = 200;
+/// How long a run goes on once nothing is missing, to catch repeats.
+const LINGER: Duration = Duration::from_millis(300);
+
+pub fn refuse_what_it_cannot_do(scenario: &Scenario) -> Outcome {
+    let refuse =
+        |what: &str| Err(Failure::invalid(format!("`sim live` cannot {what}; `sim run` can")));
+    for fault in &scenario.faults {
+        let is_on_nodes =
+            fault.targets.iter().all(|name| scenario.node_names().any(|node| node == *name));
+        if !matches!(fault.kind, Kind::Crash | Kind::Freeze) || !is_on_nodes {
+            return refuse(&format!(
+                "inject \"{fault}\", but only crashes and freezes of named nodes"
+            ));
+        }
+    }
+    let usual = Scenario::default();
+    let unsupported = [
+        (scenario.network != Network::default() || !scenario.links.is_empty(), "add delay or loss"),
+        (scenario.machine != usual.machine, "change the speed of this machine"),
+        (scenario.small_logs || !scenario.warm_up, "shrink the logs or skip the warm-up"),
+        (scenario.expect.false_suspicions.is_some(), "count false suspicions"),
+        (
+            scenario.each_publisher().count() + scenario.each_subscriber().count() > MOST_CLIENTS,
+            "run more than 200 clients",
+        ),
+    ];
+    unsupported.into_iter().find(|&(is_asked, _)| is_asked).map_or(Ok(()), |(_, what)| refuse(what))
+}
+
+pub async fn run(scenario: &Scenario, seed: u64) -> Outcome<Run> {
+    let config = |node| {
+        let mut table = toml::Table::try_from(scenario.node).expect("settings are a TOML table");
+        table.extend(
+            scenario.zone_of_node(node).map(|zone| ("zone".to_owned(), zone.as_str().into())),
+        );
+        table.to_string()
+    };
+    let configs: Vec<String> = (0..scenario.nodes).map(config).collect();
+    let mut cluster =
+        LocalCluster::temporary(&std::env::temp_dir(), &configs, scenario.node.lanes).await?;
+    let names: Vec<String> = scenario.node_names().collect();
+    let usual_leaders = names.iter().cycle().map(Some);
+    cluster
+        .wait_until(|status| {
+            status
+                .lanes
+                .iter()
+                .zip(usual_leaders.clone())
+                .all(|(lane, usual)| lane.leader.as_ref() == usual)
+        })
+        .await?;
+
+    let stage = Arc::new(Stage::new(cluster.context.clone(), scenario, seed));
+    let (mut publishers, mut readers) = (JoinSet::new(), JoinSet::new());
+    for (name, wants) in scenario.each_subscriber() {
+        let reading = stage.history().add_reading(name, wants.clone(), Purpose::Subscriber);
+        readers
+            .spawn(stage.clone().read(stage.connect(&wants.zone, &wants.broker).await?, reading));
+    }
+    for (identity, (_, plan)) in scenario.each_publisher().enumerate() {
+        publishers.spawn(stage.clone().publish(
+            stage.connect(&plan.zone, &plan.broker).await?,
+            identity,
+            plan.clone(),
+        ));
+    }
+    sleep(LINGER).await;
+    let zero = stage.begin();
+    let timeline = inject(&mut cluster, scenario, &stage).await?;
+
+    let deadline = zero + scenario.duration.0 + scenario.recovery_bound();
+    let audited = async {
+        publishers.join_all().await;
+        cluster.wait_until(|_| true).await?;
+        let (audits, mut auditors) = (stage.history().add_audits(&names), JoinSet::new());
+        for reading in audits {
+            let broker = stage.history().readings[reading].wants.broker.clone();
+            auditors.spawn(stage.clone().read(stage.connect(&None, &broker).await?, reading));
+        }
+        auditors.join_all().await;
+        Outcome::Ok(())
+    };
+    let audited = timeout_at(deadline, audited).await.ok().transpose()?;
+    while is_incomplete(&stage.history(), scenario) && tokio::time::Instant::now() < deadline {
+        sleep(Duration::from_millis(50)).await;
+    }
+    sleep(LINGER).await;
+    readers.shutdown().await;
+    let history = std::mem::take(&mut *stage.history());
+    let stalled = || {
+        vec![Violation { rule: Rule::Stalled, detail: "publishing or a replay did not end".into() }]
+    };
+    let violations = audited.map_or_else(stalled, |()| check(&history, scenario));
+    Ok(Run { seed, history, timeline, violations, trace_hash: None })
+}
+
+/// Follows the schedule to its end, where every node is running again.
+async fn inject(
+    cluster: &mut LocalCluster,
+    scenario: &Scenario,
+    stage: &Stage,
+) -> Outcome<Timeline> {
+    let faults = scenario.faults.iter().enumerate();
+    let mut changes: Vec<_> = faults
+        .flat_map(|(n, fault)| [(fault.at.0, false, n), (fault.ends(scenario), true, n)])
+        .collect();
+    changes.sort_unstable();
+    let (mut timeline, mut in_force) = (Timeline::default(), vec![false; scenario.faults.len()]);
+    for (at, ends, place) in changes {
+        sleep_until(stage.zero().await + at).await;
+        in_force[place] = !ends;
+        timeline
+            .happenings
+            .extend((!ends).then(|| (stage.now(), Happening::Struck { fault: place })));
+        for node in &mut cluster.nodes {
+            let active = scenario.faults.iter().zip(&in_force).filter(|(_, in_force)| **in_force);
+            let suffers = |kind| {
+                active
+                    .clone()
+                    .any(|(fault, _)| fault.kind == kind && fault.targets.contains(&node.name))
+            };
+            let (is_killed, is_frozen) = (suffers(Kind::Crash), suffers(Kind::Freeze));
+            if is_killed {
+                node.kill()?;
+            } else if !node.is_started() {
+                node.start()?;
+            }
+            node.signal(if is_frozen { Signal::STOP } else { Signal::CONT })?;
+        }
+    }
+    Ok(timeline)
+}

@@ -1,0 +1,202 @@
+//! `tidings sim`
+
+mod explore;
+mod live;
+mod live_clients;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use indicatif::ProgressBar;
+use serde_json::json;
+use tidings_sim::report::{Percentiles, Study, Summary, Tally, page};
+use tidings_sim::scenario::{BUILT_IN, NodeSettings, Scenario, Variant};
+use tidings_sim::simulate;
+
+use crate::failure::{Failure, Outcome};
+use crate::interrupt::unless_interrupted;
+use crate::node_config::{DEFAULT_LANES, NodeConfig};
+use crate::terminal::{escape, print, print_json, print_table};
+
+const MOST_SCENARIO_BYTES: u64 = 1 << 20;
+
+/// See how failover will behave, by running the real code on a simulated network, disk and clock
+#[derive(clap::Subcommand)]
+#[command(after_help = "Examples:
+  tidings sim run broker-crash --report crash.html
+  tidings sim run broker-crash --sweep node.failover.suspect-after=100ms,300ms
+  tidings sim explore --seeds 1000")]
+pub enum Sim {
+    /// List the built-in scenarios
+    List {
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a built-in scenario, as a start for your own
+    Show {
+        scenario: String,
+    },
+    /// Simulate a scenario. Exits 1 if a guarantee or an expectation does not hold
+    Run(Play),
+    Explore(explore::Explore),
+    /// Run a scenario's crashes and freezes on real processes, with the same checkers
+    Live(Play),
+}
+
+#[derive(clap::Args)]
+pub struct Play {
+    /// A built-in name or a TOML file
+    scenario: String,
+    /// The seed of the first run
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u64,
+    /// How many runs to make, in place of the scenario's own number
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=10_000))]
+    runs: Option<u64>,
+    /// Run once for each value of a key, in place of the scenario's own variants
+    #[arg(long, value_name = "KEY=A,B,…")]
+    sweep: Option<String>,
+    /// Write a page with a timeline and plots
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Sim {
+    pub async fn run(self) -> Outcome {
+        match self {
+            Self::List { json } => {
+                let describe =
+                    |&(name, _): &(&str, &str)| Ok([name.to_owned(), load(name)?.description]);
+                let rows = BUILT_IN.iter().map(describe).collect::<Outcome<Vec<_>>>()?;
+                let object = |[name, description]: &[String; 2]| json!({ "name": name, "description": description });
+                Ok(match json {
+                    true => print_json(&Vec::from_iter(rows.iter().map(object))),
+                    false => print_table(["SCENARIO", "WHAT HAPPENS"], rows),
+                }?)
+            }
+            Self::Show { scenario } => {
+                let unknown = || {
+                    Failure::invalid(format!(
+                        "{scenario:?} is not built in; see `tidings sim list`"
+                    ))
+                };
+                Ok(print(built_in(&scenario).ok_or_else(unknown)?.trim_end())?)
+            }
+            Self::Run(play) => play.run(false).await,
+            Self::Explore(explore) => explore.run(),
+            Self::Live(play) => unless_interrupted(play.run(true)).await,
+        }
+    }
+}
+
+fn built_in(name: &str) -> Option<&'static str> {
+    BUILT_IN.iter().find(|(known, _)| *known == name).map(|&(_, text)| text)
+}
+
+fn load(name: &str) -> Outcome<Scenario> {
+    let mut text = built_in(name).unwrap_or_default().to_owned();
+    if text.is_empty() {
+        let read = std::fs::File::open(name)
+            .and_then(|file| file.take(MOST_SCENARIO_BYTES + 1).read_to_string(&mut text));
+        let length = read.map_err(|error| {
+            Failure::invalid(format!("{error}; `tidings sim list` has the built-in names")).at(name)
+        })?;
+        if length as u64 > MOST_SCENARIO_BYTES {
+            return Err(Failure::invalid("a scenario is at most 1 MiB").at(name));
+        }
+    }
+    let mut scenario =
+        Scenario::parse(&text).map_err(|problem| Failure::invalid(problem).at(name))?;
+    if let Some(file) = scenario.node_config.take() {
+        let file = Path::new(name).with_file_name("").join(file);
+        let config = NodeConfig::default().over_file(&file)?;
+        config.validate().map_err(|problem| Failure::invalid(problem).at(file.display()))?;
+        let NodeConfig { lanes, limits, failover, .. } = config;
+        scenario.node = NodeSettings { lanes: lanes.unwrap_or(DEFAULT_LANES), limits, failover };
+        // The limits may rule out the scenario's clients.
+        scenario
+            .with(&Variant { label: name.to_owned(), set: Default::default() })
+            .map_err(Failure::invalid)?;
+    }
+    Ok(scenario)
+}
+
+impl Play {
+    /// The scenario, or each of its variants with its label.
+    fn plan(&self) -> Outcome<Vec<(Option<String>, Scenario)>> {
+        let mut scenario = load(&self.scenario)?;
+        scenario.runs = self.runs.unwrap_or(scenario.runs);
+        if let Some(sweep) = &self.sweep {
+            scenario.variants = Variant::sweep(sweep).map_err(Failure::invalid)?;
+        }
+        if scenario.variants.is_empty() {
+            return Ok(vec![(None, scenario)]);
+        }
+        let vary = |variant: &Variant| {
+            Ok((Some(variant.label.clone()), scenario.with(variant).map_err(Failure::invalid)?))
+        };
+        scenario.variants.iter().map(vary).collect()
+    }
+
+    async fn run(self, is_live: bool) -> Outcome {
+        let (plan, mut studies) = (self.plan()?, Vec::new());
+        if is_live {
+            plan.iter().try_for_each(|(_, scenario)| live::refuse_what_it_cannot_do(scenario))?;
+        }
+        let progress = ProgressBar::new(plan.iter().map(|(_, scenario)| scenario.runs).sum());
+        for (label, scenario) in plan {
+            let mut tally = Tally::default();
+            for seed in (0..scenario.runs).map(|run| self.seed.wrapping_add(run)) {
+                let run = if is_live {
+                    live::run(&scenario, seed).await?
+                } else {
+                    simulate(&scenario, seed)
+                };
+                tally.add(run, &scenario);
+                progress.inc(1);
+            }
+            studies.push(tally.finish(scenario, label));
+        }
+        progress.finish_and_clear();
+        self.show(&studies)?;
+        if let Some(path) = &self.report {
+            std::fs::write(path, page(&self.scenario, &studies))
+                .map_err(|error| Failure::failed(error).at(path.display()))?;
+        }
+        match studies.iter().all(|study| study.summary.passed) {
+            true => Ok(()),
+            false => Err(Failure::failed("a guarantee or an expectation did not hold")),
+        }
+    }
+
+    fn show(&self, studies: &[Study]) -> std::io::Result<()> {
+        let summaries: Vec<&Summary> = studies.iter().map(|study| &study.summary).collect();
+        let passed = summaries.iter().all(|summary| summary.passed);
+        match (summaries[0].variant.is_some(), self.json) {
+            (false, true) => return print_json(&summaries[0]),
+            (true, true) => return print_json(&json!({ "passed": passed, "variants": summaries })),
+            (true, false) => print_table(
+                Summary::SWEEP_COLUMNS,
+                summaries.iter().map(|summary| summary.sweep_row()),
+            )?,
+            (false, false) => {
+                print(summaries[0].counts() + "\n")?;
+                print_table(Percentiles::COLUMNS, summaries[0].timing_rows())?;
+            }
+        }
+        print("")?;
+        for summary in summaries {
+            let label =
+                summary.variant.as_ref().map_or(String::new(), |label| format!("{label}: "));
+            summary
+                .violations
+                .iter()
+                .try_for_each(|violation| print(escape(&format!("{label}{violation}"))))?;
+        }
+        if passed { print("Every guarantee and expectation held.") } else { Ok(()) }
+    }
+}

@@ -1,0 +1,48 @@
+//! Bugs that tests plant, one at a time, to show that the simulator's checkers catch them.
+//!
+//! A release build has no way to plant one, and compiles each test for one to `false`.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bug {
+    /// Appends count as durable without a sync.
+    AcknowledgeBeforeSync,
+    /// A resent batch is stored again.
+    NoDuplicateCheck,
+    /// A batch is stored though the one before it was lost.
+    NoGapCheck,
+    /// A cursor resumes one sample late.
+    ResumeLate,
+    /// A replica that has been left behind is not fenced off: it takes its own log for "now".
+    NoReadFencing,
+    /// A report of progress is believed before the samples that it covers have arrived.
+    EarlyProgress,
+    /// Acknowledging a sample also passes the unacknowledged ones before it.
+    CursorAhead,
+    /// A sample that was sent is reported as not stored.
+    WithdrawSent,
+    /// Lifespans never end.
+    NoExpiry,
+    /// Replay ignores the filter.
+    UnfilteredReplay,
+}
+
+#[cfg(debug_assertions)]
+thread_local! {
+    static PLANTED: std::cell::Cell<Option<Bug>> = const { std::cell::Cell::new(None) };
+}
+
+impl Bug {
+    /// For the rest of this thread's life.
+    #[cfg(debug_assertions)]
+    pub fn plant(self) {
+        PLANTED.set(Some(self));
+    }
+
+    #[inline]
+    pub fn is_planted(self) -> bool {
+        #[cfg(debug_assertions)]
+        return PLANTED.get() == Some(self);
+        #[cfg(not(debug_assertions))]
+        false
+    }
+}

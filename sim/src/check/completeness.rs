@@ -1,0 +1,75 @@
+//! Whatever should have been delivered was, or was counted as skipped for a reason that holds.
+
+use std::collections::BTreeMap;
+
+use tidings_client::{After, Reliability};
+
+use super::{Evidence, Findings, Rule, flow_of, is_wanted};
+use crate::history::{Fate, Purpose, Reading};
+
+pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
+    for reading in &evidence.history.readings {
+        let name = &reading.name;
+        match &reading.ended {
+            Some(Err(error)) => {
+                findings.require(false, Rule::Stalled, || format!("{name} failed: {error}"))
+            }
+            _ if reading.confirmed_at.is_none() => {
+                findings.require(false, Rule::Stalled, || format!("{name} was never confirmed"));
+            }
+            _ => check_reading(evidence, reading, findings),
+        }
+    }
+}
+
+fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Findings) {
+    let (history, name) = (evidence.history, &reading.name);
+    // A resumption owes what the reading that it resumes was owed, less what that had executed.
+    let (origin, done) = match reading.purpose {
+        Purpose::Resume { of, executed, .. } => {
+            (&history.readings[of], &history.readings[of].executed[..executed])
+        }
+        _ => (reading, &[][..]),
+    };
+    let mut has = vec![false; history.published.len()];
+    done.iter().chain(&reading.executed).for_each(|&id| has[id] = true);
+    let mut arrivals = vec![None; history.published.len()];
+    for delivery in &reading.deliveries {
+        delivery.id.inspect(|&id| arrivals[id] = Some(delivery.at));
+    }
+    let ended_at = reading.ended.clone().and_then(Result::ok).unwrap_or(history.ended_at);
+
+    // Backwards, so that each missing sample knows when the subscriber had passed it.
+    let (mut passed_at, mut excused) = (BTreeMap::new(), 0);
+    for (id, sample) in history.published.iter().enumerate().rev() {
+        let passed_at = passed_at.entry(flow_of(sample)).or_insert(ended_at);
+        *passed_at = arrivals[id].unwrap_or(*passed_at);
+        let is_audited =
+            evidence.stamps[id].is_some() && evidence.stamps[id] <= history.audited_through;
+        let is_in_span =
+            origin.wants.since_start || origin.confirmed_at.is_some_and(|at| sample.at > at);
+        if has[id] || !is_audited || !is_in_span || !is_wanted(&reading.wants, sample) {
+            continue;
+        }
+        let may_skip = origin.wants.reliability == Reliability::BestEffort;
+        if may_skip || evidence.may_have_expired(sample, *passed_at) {
+            excused += 1;
+            continue;
+        }
+        let rule = match (&reading.purpose, sample.fate) {
+            (Purpose::Resume { after: After::Cursor(_), .. }, _) => Rule::Cursor,
+            (Purpose::Resume { .. }, _) => Rule::ExecutionTimestamp,
+            (Purpose::Replay, Fate::Pending | Fate::Unknown) => Rule::ReplicasDiffer,
+            _ => Rule::Lost,
+        };
+        let stamp = evidence.stamps[id].expect("it is audited");
+        findings.require(false, rule, || {
+            format!("{name} lacks sample {id}, published at {:?} and stamped {stamp}", sample.at)
+        });
+    }
+    // A count that a subscriber had not yet read dies with it.
+    let has_every_count = reading.life == 0 && !matches!(reading.purpose, Purpose::Resume { .. });
+    findings.require(!has_every_count || reading.skipped >= excused, Rule::SilentSkip, || {
+        format!("{name} lacks {excused} samples, and was told of {}", reading.skipped)
+    });
+}

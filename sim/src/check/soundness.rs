@@ -1,0 +1,92 @@
+//! Whatever was delivered should have been, once and in order.
+
+use std::collections::BTreeMap;
+
+use tidings_client::{After, Order, Reliability};
+
+use super::{Evidence, Findings, Rule, flow_of, is_wanted};
+use crate::history::{Fate, Purpose, Reading};
+
+pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
+    let mut owners = BTreeMap::new();
+    for (id, stamp) in
+        evidence.stamps.iter().enumerate().filter_map(|(id, stamp)| Some((id, (*stamp)?)))
+    {
+        let other = owners.insert(stamp, id);
+        findings.require(other.is_none(), Rule::Stamp, || {
+            format!("samples {other:?} and {id} share {stamp}")
+        });
+    }
+    for reading in &evidence.history.readings {
+        check_samples(evidence, reading, findings);
+        check_sequence(evidence, reading, findings);
+    }
+}
+
+fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Findings) {
+    let name = &reading.name;
+    let origin = match reading.purpose {
+        Purpose::Resume { of, after: After::Cursor(_), .. } => &evidence.history.readings[of],
+        _ => reading,
+    };
+    let is_from_now = matches!(origin.purpose, Purpose::Subscriber) && !origin.wants.since_start;
+    for delivery in &reading.deliveries {
+        let Some(id) = delivery.id else {
+            findings.require(false, Rule::Unwanted, || {
+                format!("{name} got a sample that nobody published")
+            });
+            continue;
+        };
+        let sample = &evidence.history.published[id];
+        let mut require = |holds, rule, fault: &str| {
+            findings.require(holds, rule, || {
+                format!("at {:?} {name} got sample {id}, {fault}", delivery.at)
+            });
+        };
+        require(is_wanted(&reading.wants, sample), Rule::Unwanted, "which it did not ask for");
+        require(sample.fate != Fate::NotStored, Rule::Unwanted, "which was reported as not stored");
+        let is_old =
+            matches!(sample.fate, Fate::Stored(_)) && sample.settled_at < origin.requested_at;
+        require(
+            !(is_from_now && is_old),
+            Rule::Unwanted,
+            "which was acknowledged before it subscribed",
+        );
+        let is_late = sample
+            .lifespan
+            .is_some_and(|span| delivery.at > sample.at + span + evidence.clock_error);
+        require(!is_late, Rule::Expired, "whose lifespan had ended");
+        let is_stamped_right = delivery.stamp == evidence.stamps[id]
+            && delivery.stamp.is_some() == (sample.reliability != Reliability::BestEffort);
+        require(is_stamped_right, Rule::Stamp, "with another stamp than others saw");
+    }
+}
+
+/// A restart may bring again what was handed over and not executed, and nothing else may.
+fn check_sequence(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Findings) {
+    let (name, history) = (&reading.name, evidence.history);
+    let mut executed_at = vec![usize::MAX; history.published.len()];
+    for (place, &id) in reading.executed.iter().enumerate().rev() {
+        executed_at[id] = place;
+    }
+    let mut was_done = vec![false; history.published.len()];
+    if let Purpose::Resume { of, executed, after: After::Cursor(_) } = reading.purpose {
+        history.readings[of].executed[..executed].iter().for_each(|&id| was_done[id] = true);
+    }
+    let (mut handed_in_life, mut latest) = (vec![None; history.published.len()], BTreeMap::new());
+    for (delivery, id) in
+        reading.deliveries.iter().filter_map(|delivery| Some((delivery, delivery.id?)))
+    {
+        let sample = &history.published[id];
+        let detail = |fault: &str| format!("at {:?} {name} got sample {id} {fault}", delivery.at);
+        let is_new = handed_in_life[id].replace(delivery.life) != Some(delivery.life);
+        findings.require(is_new, Rule::Repeated, || detail("again"));
+        // No cursor covers a best-effort sample.
+        let is_executed = executed_at[id] < delivery.executed_before || was_done[id];
+        let is_redone = is_new && is_executed && delivery.stamp.is_some();
+        findings.require(!is_redone, Rule::Cursor, || detail("though its cursor had it as done"));
+        let previous = latest.insert((delivery.life, flow_of(sample)), id);
+        let is_in_order = !is_new || previous < Some(id) || sample.order == Some(Order::None);
+        findings.require(is_in_order, Rule::OutOfOrder, || detail(&format!("after {previous:?}")));
+    }
+}

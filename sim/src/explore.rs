@@ -1,0 +1,200 @@
+//! Draws a topology, a workload and faults from a seed, and shrinks those that fail.
+
+use bytesize::ByteSize;
+use fastrand::Rng;
+use tidings_client::{Priority, Reliability};
+
+use crate::check::Violation;
+use crate::scenario::{Fault, Kind, Link, Publisher, Scenario, Span, Subscriber};
+use crate::simulate;
+
+const TOPICS: [&str; 6] = ["a", "a/b", "a/b/c", "b/b", "/b", "$s/b"];
+const PATTERNS: [&str; 7] = ["#", "#", "a/#", "+/b", "a/b/c", "+/#", "$s/+"];
+const KINDS: [Kind; 15] = {
+    use Kind::*;
+    [
+        Crash,
+        Freeze,
+        PowerLoss,
+        FailedWrite,
+        SlowDisk,
+        Partition,
+        OneWayPartition,
+        Delay,
+        Jitter,
+        Loss,
+        Reset,
+        ClockForward,
+        ClockBack,
+        ClockDrift,
+        CoordinatorLoss,
+    ]
+};
+
+/// A seed whose scenario broke a rule.
+#[derive(Debug)]
+pub struct Failure {
+    pub seed: u64,
+    pub violations: Vec<Violation>,
+}
+
+/// Runs the scenario of one seed.
+pub fn try_seed(seed: u64) -> Result<(), Failure> {
+    let violations = simulate(&draw(seed), seed).violations;
+    if violations.is_empty() { Ok(()) } else { Err(Failure { seed, violations }) }
+}
+
+impl Failure {
+    /// The seed's scenario, less every fault without which it still breaks its first rule.
+    pub fn shrink(&self) -> Scenario {
+        let rule = self.violations[0].rule;
+        let mut scenario = draw(self.seed);
+        loop {
+            let without = |place| {
+                let mut smaller = scenario.clone();
+                smaller.faults.remove(place);
+                smaller
+            };
+            let still_fails = |smaller: &Scenario| {
+                simulate(smaller, self.seed).violations.iter().any(|v| v.rule == rule)
+            };
+            match (0..scenario.faults.len()).rev().map(without).find(still_fails) {
+                Some(smaller) => scenario = smaller,
+                None => return scenario,
+            }
+        }
+    }
+}
+
+struct Dice(Rng);
+
+impl Dice {
+    fn one_in(&mut self, odds: u8) -> bool {
+        self.0.u8(..odds) == 0
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.0.usize(..choices.len())].clone()
+    }
+
+    /// From one to `most` of them, which may repeat.
+    fn some<T: Clone>(&mut self, choices: &[T], most: usize) -> Vec<T> {
+        (0..self.0.usize(1..=most)).map(|_| self.pick(choices)).collect()
+    }
+
+    fn maybe<T: Clone>(&mut self, odds: u8, choices: &[T]) -> Option<T> {
+        (self.one_in(odds) && !choices.is_empty()).then(|| self.pick(choices))
+    }
+}
+
+pub fn draw(seed: u64) -> Scenario {
+    let dice = &mut Dice(Rng::with_seed(!seed));
+    let mut scenario = Scenario {
+        description: format!("The scenario of seed {seed}"),
+        duration: Span::millis(dice.0.u64(1500..4000)),
+        nodes: dice.pick(&[1, 2, 3, 3, 3, 3, 3, 3, 4, 5]),
+        warm_up: false,
+        small_logs: !dice.one_in(4),
+        ..Scenario::default()
+    };
+    scenario.node.lanes = dice.pick(&[1, 2, 3, 6]);
+    scenario.client.standby = !dice.one_in(5);
+    scenario.machine.sync = Span::micros(dice.pick(&[100, 1000, 10_000]));
+    scenario.network.delay = Span::micros(dice.pick(&[50, 500, 3000]));
+    scenario.network.jitter = Span::micros(dice.pick(&[0, 200, 5000]));
+    scenario.network.loss = dice.pick(&[0.0, 0.0, 0.001, 0.02]);
+    if dice.one_in(3) {
+        let between = ["east".to_owned(), "west".to_owned()];
+        scenario.zones = between.to_vec();
+        scenario.links.push(Link {
+            between,
+            delay: Some(Span::millis(dice.0.u64(1..25))),
+            jitter: None,
+            loss: None,
+        });
+    }
+    scenario.publishers =
+        (0..dice.0.usize(1..=3)).map(|_| draw_publisher(dice, &scenario)).collect();
+    scenario.subscribers =
+        (0..dice.0.usize(1..=4)).map(|_| draw_subscriber(dice, &scenario)).collect();
+    // A few kinds, many times over, reach deeper than every kind once.
+    let kinds = dice.some(&KINDS, 5);
+    let kinds =
+        [kinds, dice.some(&[Kind::Crash, Kind::PowerLoss, Kind::Partition, Kind::Freeze], 2)]
+            .concat();
+    scenario.faults =
+        (0..dice.0.usize(1..=10)).filter_map(|_| draw_fault(dice, &kinds, &scenario)).collect();
+    scenario.faults.sort_by_key(|fault| fault.at);
+    scenario
+}
+
+fn draw_publisher(dice: &mut Dice, scenario: &Scenario) -> Publisher {
+    let priorities = [Priority::LOWEST, Priority::NORMAL, Priority::HIGHEST];
+    Publisher {
+        zone: dice.maybe(2, &scenario.zones),
+        broker: dice.maybe(2, &scenario.node_names().collect::<Vec<_>>()),
+        rate: dice.pick(&[10.0, 40.0, 120.0]),
+        burst: dice.pick(&[1, 1, 3, 12]),
+        size: ByteSize(dice.pick(&[32, 32, 128, 128, 2000])),
+        topics: dice.some(&TOPICS.map(String::from), 4),
+        priorities: dice.some(&priorities, 3),
+        reliability: dice
+            .maybe(3, &[Reliability::BestEffort, Reliability::AtLeastOnce])
+            .unwrap_or_default(),
+        lifespan: dice.maybe(4, &[50, 400, 2000, 600_000].map(Span::millis)),
+        timeout: Span::millis(dice.pick(&[100, 1000, 30_000, 30_000])),
+        ..Publisher::default()
+    }
+}
+
+fn draw_subscriber(dice: &mut Dice, scenario: &Scenario) -> Subscriber {
+    let late = Span::millis(dice.0.u64(..scenario.duration.0.as_millis() as u64));
+    Subscriber {
+        count: 1,
+        zone: dice.maybe(2, &scenario.zones),
+        broker: dice.maybe(2, &scenario.node_names().collect::<Vec<_>>()),
+        patterns: dice.some(&PATTERNS.map(String::from), 2),
+        percent: dice.maybe(3, &[5, 50]),
+        reliability: dice.maybe(6, &[Reliability::BestEffort]).unwrap_or_default(),
+        at: dice.pick(&[Span::default(), late]),
+        since_start: dice.one_in(3),
+        work: Span::millis(dice.pick(&[0, 0, 1, 5])),
+        workers: dice.pick(&[1, 1, 6]),
+        window: ByteSize(dice.pick(&[4 << 10, 32 << 10, 4 << 20])),
+    }
+}
+
+fn draw_fault(dice: &mut Dice, kinds: &[Kind], scenario: &Scenario) -> Option<Fault> {
+    let (kind, nodes) = (dice.pick(kinds), scenario.node_names().collect::<Vec<_>>());
+    let publishers = scenario.each_publisher().map(|(name, _)| name);
+    let clients: Vec<_> =
+        publishers.chain(scenario.each_subscriber().map(|(name, _)| name)).collect();
+    let targets = match kind {
+        Kind::CoordinatorLoss => Vec::new(),
+        _ if kind.is_on_clocks() => vec![nodes.get(2)?.clone()],
+        _ if kind.suits_clients() && dice.one_in(4) => dice.some(&clients, 1),
+        Kind::PowerLoss if dice.one_in(2) => nodes.clone(),
+        _ if dice.one_in(4) => dice.some(&nodes, 2),
+        _ => dice.some(&nodes, 1),
+    };
+    let by = match kind {
+        Kind::SlowDisk => dice.pick(&[20, 300, 2500]),
+        Kind::Delay | Kind::Jitter => dice.pick(&[10, 100, 700]),
+        _ => dice.pick(&[300, 3_600_000]),
+    };
+    let rate = dice.pick(if kind == Kind::Loss { &[0.05, 0.4] } else { &[-0.05, 0.05] });
+    let longest = dice.pick(&[100, 600, 2500]);
+    Some(Fault {
+        at: Span::millis(dice.0.u64(..scenario.duration.0.as_millis() as u64)),
+        kind,
+        targets,
+        others: if kind.is_on_paths() && dice.one_in(2) {
+            dice.some(&nodes, 2)
+        } else {
+            Vec::new()
+        },
+        lasts: (kind != Kind::Reset).then(|| Span::millis(dice.0.u64(1..longest))),
+        by: kind.takes_by().then_some(Span::millis(by)),
+        rate: kind.takes_rate().then_some(rate),
+    })
+}

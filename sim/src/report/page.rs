@@ -1,0 +1,72 @@
+//! One HTML page that needs no other file.
+
+use html_escape::encode_text;
+
+use super::{Percentiles, Study, Summary, plots};
+
+const STYLE: &str = "body{font:16px/1.5 sans-serif;max-width:920px;margin:2em auto;padding:0 1em;color:#222;background:#fff}\
+    table{border-collapse:collapse}th,td{padding:.2em .8em;text-align:right;border-bottom:1px solid #ddd}\
+    th:first-child,td:first-child{text-align:left}svg{max-width:100%;height:auto}pre{overflow:auto}\
+    .passed{color:#00704f}.failed{color:#b3261e}.key{display:inline-block;width:1em;height:.8em;margin:0 .3em 0 1em}";
+
+/// `studies` has one entry, or one for each variant.
+pub fn page(title: &str, studies: &[Study]) -> String {
+    let (title, description) = (encode_text(title), encode_text(&studies[0].scenario.description));
+    let mut body = format!("<h1>{title}</h1><p>{description}</p>");
+    if studies[0].summary.variant.is_some() {
+        body += &plots::sweep_plot(studies);
+        body +=
+            &table(Summary::SWEEP_COLUMNS, studies.iter().map(|study| study.summary.sweep_row()));
+    }
+    body.extend(studies.iter().map(section));
+    format!(
+        "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>\
+         <title>{title}</title><style>{STYLE}</style>{body}</html>\n"
+    )
+}
+
+fn section(study: &Study) -> String {
+    let Study { scenario, summary, shown } = study;
+    let mut html = summary
+        .variant
+        .as_ref()
+        .map_or(String::new(), |label| format!("<h2>{}</h2>", encode_text(label)));
+    if summary.passed {
+        html += "<p class=passed><b>Every guarantee and expectation held.</b></p>";
+    }
+    html.extend(
+        summary
+            .violations
+            .iter()
+            .map(|v| format!("<p class=failed>{}</p>", encode_text(&v.to_string()))),
+    );
+    html += &format!("<p>{}</p>", summary.counts());
+    html += &table(Percentiles::COLUMNS, summary.timing_rows());
+    html += &format!("<h3>Faults and leaders, seed {}</h3>", shown.seed);
+    if shown.trace_hash.is_some() {
+        html += "<p>The lane's leader, or the node suspected:";
+        for (name, plotters::style::RGBColor(red, green, blue)) in
+            scenario.node_names().zip(plots::COLOURS)
+        {
+            html += &format!(
+                "<span class=key style='background:rgb({red},{green},{blue})'></span>{name}"
+            );
+        }
+        html += "</p>";
+    }
+    html += &plots::timeline(study);
+    html +=
+        &format!("<h3>Rate</h3>{}<h3>Latency</h3>{}", plots::rate(study), plots::latency(study));
+    html + &format!(
+        "<details><summary>The scenario</summary><pre>{}</pre></details>",
+        encode_text(&scenario.to_toml())
+    )
+}
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let header: String = header.map(|name| format!("<th>{name}")).concat();
+    let row = |cells: [String; N]| {
+        format!("<tr>{}", cells.map(|cell| format!("<td>{}", encode_text(&cell))).concat())
+    };
+    format!("<table><tr>{header}{}</table>", rows.map(row).collect::<String>())
+}

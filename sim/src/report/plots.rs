@@ -1,0 +1,233 @@
+//! The plots of a report, as SVG.
+
+use std::error::Error;
+use std::time::Duration;
+
+use plotters::coord::Shift;
+use plotters::prelude::*;
+
+use super::{Percentiles, Study, Summary, latencies};
+use crate::timeline::Happening;
+
+const WIDTH: u32 = 920;
+const LABEL_WIDTH: u32 = 150;
+const BUCKETS: usize = 100;
+const FONT: (&str, u32) = ("sans-serif", 15);
+const GRID: RGBColor = RGBColor(230, 230, 230);
+const FAULT: RGBColor = RGBColor(90, 90, 90);
+/// Okabe and Ito's colours, which most colour-blind readers can tell apart.
+pub const COLOURS: [RGBColor; 9] = [
+    RGBColor(0, 114, 178),
+    RGBColor(230, 159, 0),
+    RGBColor(0, 158, 115),
+    RGBColor(204, 121, 167),
+    RGBColor(86, 180, 233),
+    RGBColor(213, 94, 0),
+    RGBColor(240, 228, 66),
+    RGBColor(0, 0, 0),
+    RGBColor(153, 153, 153),
+];
+
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+type Drawn = Result<(), Box<dyn Error>>;
+type Series = (&'static str, Vec<(f64, f64)>);
+
+fn svg(height: u32, draw: impl FnOnce(&Area<'_>) -> Drawn) -> String {
+    let mut text = String::new();
+    let area = SVGBackend::with_string(&mut text, (WIDTH, height)).into_drawing_area();
+    area.fill(&WHITE)
+        .map_err(Into::into)
+        .and_then(|()| draw(&area))
+        .expect("drawing into a string does not fail");
+    drop(area);
+    text
+}
+
+fn plain(number: &f64) -> String {
+    ((number * 1e3).round() / 1e3).to_string()
+}
+
+/// The seconds that the plots of a run show.
+fn end_of(study: &Study) -> Duration {
+    latencies(&study.shown).map(|(at, _)| at).fold(study.scenario.duration.0, Duration::max)
+}
+
+/// A row for each fault, and one for each lane in the colours of its leaders.
+pub fn timeline(study: &Study) -> String {
+    let (scenario, end) = (&study.scenario, end_of(study));
+    let reigns = study.shown.timeline.reigns(end);
+    let mut rows: Vec<String> =
+        scenario.faults.iter().map(|fault| format!("{:.20}", fault.to_string())).collect();
+    let first_lane = rows.len();
+    if !reigns.is_empty() {
+        rows.extend((0..scenario.node.lanes).map(|lane| format!("lane {lane}")));
+        rows.push("suspicions".into());
+    }
+    // Rows count down from the top.
+    let top = rows.len().max(1) as f64 - 1.0;
+    let bar = |row: usize, from: Duration, to: Duration, colour: RGBColor| {
+        let (y, to) = (top - row as f64, to.max(from + end / 400).min(end));
+        Rectangle::new(
+            [(from.min(end).as_secs_f64(), y + 0.35), (to.as_secs_f64(), y - 0.35)],
+            colour.filled(),
+        )
+    };
+    let faults = scenario.faults.iter().enumerate().map(|(row, fault)| {
+        let is_instant = fault.kind == crate::scenario::Kind::Reset;
+        bar(row, fault.at.0, if is_instant { fault.at.0 } else { fault.ends(scenario) }, FAULT)
+    });
+    let leaders = reigns.iter().filter(|(.., to)| !to.is_zero());
+    let leaders =
+        leaders.map(|&(lane, node, from, to)| bar(first_lane + lane, from, to, COLOURS[node]));
+    let suspicions = study.shown.timeline.happenings.iter().filter_map(|&(at, what)| match what {
+        Happening::Suspected { node, .. } => Some(bar(rows.len() - 1, at, at, COLOURS[node])),
+        _ => None,
+    });
+    svg(70 + 24 * rows.len() as u32, |area| {
+        let mut chart = frame(area).build_cartesian_2d(0.0..end.as_secs_f64(), -0.5..top + 0.5)?;
+        let label = |y: &f64| {
+            rows.get((top - y).round() as usize)
+                .filter(|_| y.fract() == 0.0)
+                .cloned()
+                .unwrap_or_default()
+        };
+        let mut mesh = chart.configure_mesh();
+        mesh.disable_y_mesh()
+            .max_light_lines(0)
+            .bold_line_style(GRID)
+            .label_style(FONT)
+            .x_desc("seconds");
+        mesh.y_labels(rows.len() + 1).y_label_formatter(&label).x_label_formatter(&plain).draw()?;
+        chart.draw_series(faults.chain(leaders).chain(suspicions))?;
+        Ok(())
+    })
+}
+
+fn frame<'a, 'b>(area: &'a Area<'b>) -> ChartBuilder<'a, 'a, SVGBackend<'b>> {
+    let mut builder = ChartBuilder::on(area);
+    builder.margin(10).margin_right(30).x_label_area_size(45).y_label_area_size(LABEL_WIDTH);
+    builder
+}
+
+pub fn rate(study: &Study) -> String {
+    let (end, run) = (end_of(study), &study.shown);
+    let per_second = |times: &mut dyn Iterator<Item = Duration>| {
+        let counts = buckets(end, times.map(|at| (at, at)));
+        counts.map(|(x, all)| (x, all.len() as f64 * BUCKETS as f64 / end.as_secs_f64())).collect()
+    };
+    let published = per_second(&mut run.history.published.iter().map(|sample| sample.at));
+    let delivered = per_second(&mut latencies(run).map(|(at, _)| at));
+    let series = [("delivered", delivered), ("published", published)];
+    svg(260, |area| lines(area, &series, Axis::Seconds(end), "samples a second", false))
+}
+
+pub fn latency(study: &Study) -> String {
+    let end = end_of(study);
+    let figures = buckets(end, latencies(&study.shown))
+        .filter_map(|(x, all)| Some((x, Percentiles::of(all)?)));
+    let (median, worst) = figures.map(|(x, ms)| ((x, ms.p50), (x, ms.max))).unzip();
+    svg(260, |area| {
+        lines(
+            area,
+            &[("worst", worst), ("median", median)],
+            Axis::Seconds(end),
+            "latency, ms",
+            true,
+        )
+    })
+}
+
+/// Sorts values by their times into equal spans, each with its middle in seconds.
+fn buckets(
+    end: Duration,
+    values: impl Iterator<Item = (Duration, Duration)>,
+) -> impl Iterator<Item = (f64, Vec<Duration>)> {
+    let (mut buckets, width) = (vec![Vec::new(); BUCKETS], end.as_secs_f64() / BUCKETS as f64);
+    values.for_each(|(at, value)| {
+        buckets[((at.as_secs_f64() / width) as usize).min(BUCKETS - 1)].push(value)
+    });
+    buckets.into_iter().enumerate().map(move |(n, bucket)| ((n as f64 + 0.5) * width, bucket))
+}
+
+/// Failover against each variant, and the heartbeat load too if that varies.
+pub fn sweep_plot(studies: &[Study]) -> String {
+    let labels: Vec<String> =
+        studies.iter().map(|study| study.summary.variant.clone().unwrap_or_default()).collect();
+    let points = |figure: fn(&Summary) -> Option<f64>| -> Vec<(f64, f64)> {
+        studies
+            .iter()
+            .enumerate()
+            .filter_map(|(n, study)| Some((n as f64, figure(&study.summary)?)))
+            .collect()
+    };
+    let times = [
+        ("failover, p99", points(|summary| Some(summary.failover_ms?.p99))),
+        ("failover, median", points(|summary| Some(summary.failover_ms?.p50))),
+        ("reconnection, median", points(|summary| Some(summary.reconnect_ms?.p50))),
+    ];
+    let load = points(|summary| summary.heartbeats_per_node_per_second);
+    let load_varies = load.iter().any(|(_, rate)| (rate / load[0].1 - 1.0).abs() > 0.25);
+    svg(if load_varies { 560 } else { 320 }, |area| {
+        let (upper, lower) = area.split_vertically(320);
+        lines(&upper, &times, Axis::Variants(&labels), "ms", true)?;
+        if load_varies {
+            lines(
+                &lower,
+                &[("heartbeats", load)],
+                Axis::Variants(&labels),
+                "a second, from each node",
+                true,
+            )?;
+        }
+        Ok(())
+    })
+}
+
+#[derive(Clone, Copy)]
+enum Axis<'a> {
+    Seconds(Duration),
+    Variants(&'a [String]),
+}
+
+fn lines(area: &Area<'_>, series: &[Series], axis: Axis<'_>, unit: &str, is_log: bool) -> Drawn {
+    let scale = |y: f64| if is_log { y.max(0.01).log10() } else { y };
+    let all = || series.iter().flat_map(|(_, points)| points).map(|&(_, y)| scale(y));
+    let (low, high) =
+        (all().reduce(f64::min).unwrap_or(0.0), all().reduce(f64::max).unwrap_or(0.0));
+    let heights = if is_log { low.floor()..high.floor() + 1.0 } else { 0.0..1.1 * high.max(1.0) };
+    let y_labels = if is_log { (heights.end - heights.start) as usize + 1 } else { 6 };
+    let (span, x_labels, title) = match axis {
+        Axis::Seconds(end) => (0.0..end.as_secs_f64(), 10, "seconds"),
+        Axis::Variants(labels) => (-0.5..labels.len() as f64 - 0.5, labels.len() + 1, ""),
+    };
+    let x_label = |x: &f64| match axis {
+        Axis::Seconds(_) => plain(x),
+        Axis::Variants(labels) => {
+            labels.get(*x as usize).filter(|_| x.fract() == 0.0).cloned().unwrap_or_default()
+        }
+    };
+    let y_label = |y: &f64| plain(&if is_log { 10f64.powf(*y) } else { *y });
+    let mut chart = frame(area).build_cartesian_2d(span, heights)?;
+    let mut mesh = chart.configure_mesh();
+    mesh.max_light_lines(0).bold_line_style(GRID).label_style(FONT).x_desc(title).y_desc(unit);
+    mesh.x_labels(x_labels)
+        .y_labels(y_labels)
+        .x_label_formatter(&x_label)
+        .y_label_formatter(&y_label)
+        .draw()?;
+    for ((name, points), colour) in series.iter().zip(COLOURS) {
+        let line = LineSeries::new(
+            points.iter().map(|&(x, y)| (x, scale(y))),
+            colour.filled().stroke_width(2),
+        );
+        let key = move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(2));
+        let dot = if matches!(axis, Axis::Variants(_)) { 4 } else { 0 };
+        chart.draw_series(line.point_size(dot))?.label(*name).legend(key);
+    }
+    let mut legend = chart.configure_series_labels();
+    Ok(legend
+        .position(SeriesLabelPosition::UpperLeft)
+        .label_font(FONT)
+        .background_style(WHITE.mix(0.8))
+        .draw()?)
+}

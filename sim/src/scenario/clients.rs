@@ -1,0 +1,243 @@
+//! A scenario's publishers and subscribers.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+use tidings_client::Timing;
+use tidings_protocol::topic::check_topic;
+use tidings_protocol::wire::parse_interest;
+use tidings_protocol::{Flow, Order, Priority, Reliability};
+
+use super::{Problem, Scenario, Span, require};
+
+/// A run keeps every sample and delivery in memory.
+const MOST_CLIENTS: usize = 20_000;
+const MOST_DELIVERIES: f64 = 20e6;
+const MOST_BYTES: f64 = 1e9;
+
+/// How every client fails over.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct ClientSettings {
+    pub standby: bool,
+    pub keep_alive: Span,
+    pub stall: Span,
+    pub ping_timeout: Span,
+    pub suspect_timeout: Span,
+}
+
+impl Default for ClientSettings {
+    fn default() -> Self {
+        let Timing { keep_alive, stall, ping_timeout, suspect_timeout, .. } = Timing::default();
+        let [keep_alive, stall, ping_timeout, suspect_timeout] =
+            [keep_alive, stall, ping_timeout, suspect_timeout].map(Span);
+        Self { standby: true, keep_alive, stall, ping_timeout, suspect_timeout }
+    }
+}
+
+impl ClientSettings {
+    pub fn timing(&self) -> Timing {
+        let mut timing = Timing::default();
+        (timing.keep_alive, timing.stall) = (self.keep_alive.0, self.stall.0);
+        (timing.ping_timeout, timing.suspect_timeout) =
+            (self.ping_timeout.0, self.suspect_timeout.0);
+        timing
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Publisher {
+    pub count: usize,
+    pub zone: Option<String>,
+    pub broker: Option<String>,
+    /// Samples a second, `burst` at a time.
+    pub rate: f64,
+    pub burst: u32,
+    pub size: ByteSize,
+    /// Each sample draws one topic and one priority.
+    pub topics: Vec<String>,
+    pub priorities: Vec<Priority>,
+    pub reliability: Reliability,
+    pub order: Option<Order>,
+    pub lifespan: Option<Span>,
+    pub timeout: Span,
+}
+
+impl Default for Publisher {
+    fn default() -> Self {
+        Self {
+            count: 1,
+            zone: None,
+            broker: None,
+            rate: 100.0,
+            burst: 1,
+            size: ByteSize(128),
+            topics: vec!["samples".into()],
+            priorities: vec![Priority::NORMAL],
+            reliability: Reliability::default(),
+            order: None,
+            lifespan: None,
+            timeout: Span::millis(30_000),
+        }
+    }
+}
+
+impl Publisher {
+    /// Between bursts.
+    pub fn interval(&self) -> Duration {
+        Duration::from_secs_f64(f64::from(self.burst) / self.rate)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Subscriber {
+    pub count: usize,
+    pub zone: Option<String>,
+    pub broker: Option<String>,
+    pub patterns: Vec<String>,
+    /// A filter that takes this percentage of samples.
+    pub percent: Option<u8>,
+    pub reliability: Reliability,
+    /// When it subscribes.
+    pub at: Span,
+    pub since_start: bool,
+    /// How long each sample takes it.
+    pub work: Span,
+    /// It holds this many samples, and finishes them in a random order.
+    pub workers: usize,
+    pub window: ByteSize,
+}
+
+impl Default for Subscriber {
+    fn default() -> Self {
+        Self {
+            count: 1,
+            zone: None,
+            broker: None,
+            patterns: vec!["#".into()],
+            percent: None,
+            reliability: Reliability::default(),
+            at: Span::default(),
+            since_start: false,
+            work: Span::default(),
+            workers: 1,
+            window: ByteSize::mib(4),
+        }
+    }
+}
+
+impl Subscriber {
+    /// Each payload has a `value` from 0 to 99.
+    pub fn filter(&self) -> Option<String> {
+        self.percent.map(|percent| format!("value < {percent}"))
+    }
+}
+
+/// One table of publishers or subscribers, and where they are.
+pub(super) struct Placement<'a> {
+    key: String,
+    count: usize,
+    pub zone: Option<&'a String>,
+    broker: Option<&'a String>,
+}
+
+impl Scenario {
+    pub(super) fn placements(&self) -> impl Iterator<Item = Placement<'_>> {
+        let publishers = self.publishers.iter().enumerate().map(|(n, of)| {
+            (format!("publisher.{n}"), of.count, of.zone.as_ref(), of.broker.as_ref())
+        });
+        let subscribers = self.subscribers.iter().enumerate().map(|(n, of)| {
+            (format!("subscriber.{n}"), of.count, of.zone.as_ref(), of.broker.as_ref())
+        });
+        publishers.chain(subscribers).map(|(key, count, zone, broker)| Placement {
+            key,
+            count,
+            zone,
+            broker,
+        })
+    }
+
+    /// Every single publisher, named from `p1`.
+    pub fn each_publisher(&self) -> impl Iterator<Item = (String, &Publisher)> {
+        let all = self.publishers.iter().flat_map(|table| std::iter::repeat_n(table, table.count));
+        (1..).map(|number| format!("p{number}")).zip(all)
+    }
+
+    /// Every single subscriber, named from `s1`.
+    pub fn each_subscriber(&self) -> impl Iterator<Item = (String, &Subscriber)> {
+        let all = self.subscribers.iter().flat_map(|table| std::iter::repeat_n(table, table.count));
+        (1..).map(|number| format!("s{number}")).zip(all)
+    }
+}
+
+pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
+    let ClientSettings { keep_alive, stall, ping_timeout, suspect_timeout, .. } = scenario.client;
+    let timings = [keep_alive, stall, ping_timeout, suspect_timeout];
+    let is_sensible = |span: &Span| (Span::millis(1)..=Span::millis(3_600_000)).contains(span);
+    require(timings.iter().all(is_sensible), "client", "each timing must be from 1ms to 1h")?;
+    require(!scenario.publishers.is_empty(), "publisher", "a scenario needs a [[publisher]]")?;
+    let mut clients: usize = 0;
+    for Placement { key, count, broker, .. } in scenario.placements() {
+        clients = clients.saturating_add(count);
+        let reason = format!("must be at least 1, and there may be {MOST_CLIENTS} clients in all");
+        require(count > 0 && clients <= MOST_CLIENTS, format!("{key}.count"), reason)?;
+        let exists = broker.is_none_or(|name| scenario.node_names().any(|node| node == *name));
+        require(
+            exists,
+            format!("{key}.broker"),
+            format!("the nodes are n1 to n{}", scenario.nodes),
+        )?;
+    }
+    let (limits, seconds) = (&scenario.node.limits, scenario.duration.0.as_secs_f64());
+    let (mut samples, mut bytes) = (0.0, 0.0);
+    for (n, publisher) in scenario.publishers.iter().enumerate() {
+        let check =
+            |holds, key: &str, reason: &str| require(holds, format!("publisher.{n}.{key}"), reason);
+        check((0.001..=1e6).contains(&publisher.rate), "rate", "must be from 0.001 to 1,000,000")?;
+        check((1..=10_000).contains(&publisher.burst), "burst", "must be from 1 to 10,000")?;
+        check(!publisher.priorities.is_empty(), "priorities", "needs a priority")?;
+        check(!publisher.topics.is_empty(), "topics", "needs a topic")?;
+        for topic in &publisher.topics {
+            check_topic(topic, limits)
+                .or_else(|error| check(false, "topics", &error.to_string()))?;
+        }
+        let fits = limits.check_payload(publisher.size.0.max(64) as usize);
+        fits.or_else(|error| check(false, "size", &error.to_string()))?;
+        let flow = Flow::new(publisher.reliability, publisher.order, Priority::NORMAL);
+        flow.map(drop).or_else(|error| check(false, "order", &error.to_string()))?;
+        let more = (publisher.rate * seconds + f64::from(publisher.burst)) * publisher.count as f64;
+        (samples, bytes) = (samples + more, bytes + more * publisher.size.0 as f64);
+        let readers = scenario.each_subscriber().count() + scenario.nodes;
+        let is_small = samples * readers as f64 <= MOST_DELIVERIES && bytes <= MOST_BYTES;
+        check(
+            is_small,
+            "rate",
+            "a run may have 20 million deliveries and 1 GB of samples at most",
+        )?;
+    }
+    for (n, subscriber) in scenario.subscribers.iter().enumerate() {
+        let check = |holds, key: &str, reason: &str| {
+            require(holds, format!("subscriber.{n}.{key}"), reason)
+        };
+        let parsed = parse_interest(&subscriber.patterns, subscriber.filter().as_deref(), limits);
+        parsed.map(drop).or_else(|refusal| {
+            check(false, "patterns", &tidings_client::Error::from(refusal).to_string())
+        })?;
+        check(
+            subscriber.percent.is_none_or(|percent| percent <= 100),
+            "percent",
+            "must be from 0 to 100",
+        )?;
+        check(subscriber.at < scenario.duration, "at", "must be before the end")?;
+        check((1..=1000).contains(&subscriber.workers), "workers", "must be from 1 to 1,000")?;
+        check(
+            (1..=256 << 20).contains(&subscriber.window.0),
+            "window",
+            "must be from 1 byte to 256 MiB",
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,40 @@
+//! What happened inside the cluster. Reports use it, and checkers never do.
+
+use std::time::Duration;
+
+/// Nodes and lanes count from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Happening {
+    /// The scenario's fault with this place took effect.
+    Struck { fault: usize },
+    /// `is_false` if the node was running and in reach.
+    Suspected { node: usize, by: usize, is_false: bool },
+    /// The node began or ceased to take itself for the lane's leader.
+    Leads { node: usize, lane: usize, leads: bool },
+}
+
+#[derive(Debug, Default)]
+pub struct Timeline {
+    /// In order. What came before time zero is at zero.
+    pub happenings: Vec<(Duration, Happening)>,
+    /// Sent by all nodes while the publishers published. A live run does not count them.
+    pub heartbeats: Option<u64>,
+}
+
+impl Timeline {
+    /// Each term of leadership as its lane, node, start and end.
+    pub fn reigns(&self, end: Duration) -> Vec<(usize, usize, Duration, Duration)> {
+        let mut reigns = Vec::new();
+        for &(at, happening) in &self.happenings {
+            match happening {
+                Happening::Leads { node, lane, leads: true } => reigns.push((lane, node, at, end)),
+                Happening::Leads { node, lane, leads: false } => {
+                    let last = reigns.iter_mut().rfind(|reign| (reign.0, reign.1) == (lane, node));
+                    last.expect("a reign begins before it ends").3 = at;
+                }
+                _ => {}
+            }
+        }
+        reigns
+    }
+}

@@ -1,0 +1,421 @@
+//! Carries events between the agenda, the network and the hosts.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tidings_client::core::{Config, Core};
+use tidings_protocol::Moment;
+use tidings_protocol::wire::NetEvent;
+
+use super::agenda::{Agenda, Event, HostId};
+use super::host::{Client, Host, Input, Program, Role};
+use super::network::{Network, address_of};
+use super::observer::Observer;
+use super::paths::Paths;
+use super::publisher::Publishing;
+use super::server::Server;
+use super::subscriber::Subscribing;
+use crate::check::{Rule, Violation};
+use crate::history::{History, Purpose};
+use crate::scenario::{Kind, Scenario};
+use crate::timeline::{Happening, Timeline};
+
+/// As in the real drivers.
+const INPUTS_PER_TURN: usize = 32;
+/// No turn takes less, so that time moves whatever the scenario says.
+const SHORTEST_TURN: Duration = Duration::from_micros(1);
+/// During a warm-up, clients start this far apart.
+const CLIENT_SPACING: Duration = Duration::from_millis(2);
+
+pub struct Engine<'a> {
+    scenario: &'a Scenario,
+    agenda: Agenda,
+    /// The agenda's time at the scenario's time zero.
+    zero: Duration,
+    random: Rng,
+    network: Network<'a>,
+    hosts: Vec<Host>,
+    publisher_lives: usize,
+    pub history: History,
+    pub observer: Observer,
+}
+
+impl<'a> Engine<'a> {
+    pub fn new(scenario: &'a Scenario, seed: u64) -> Self {
+        let (mut random, timing) = (Rng::with_seed(seed), scenario.node.failover);
+        let clients =
+            (scenario.each_publisher().count() + scenario.each_subscriber().count()) as u32;
+        let (settled, spacing, connected) = match scenario.warm_up {
+            true => (3 * timing.election_timeout(), CLIENT_SPACING, Duration::from_secs(1)),
+            false => Default::default(),
+        };
+        let mut engine = Self {
+            scenario,
+            agenda: Agenda::default(),
+            zero: settled + spacing * clients + connected,
+            network: Network::new(Paths::new(scenario), scenario.nodes, random.fork()),
+            random,
+            hosts: Vec::new(),
+            publisher_lives: 0,
+            history: History::default(),
+            observer: Observer::new(scenario.nodes),
+        };
+        // So that faults fall anywhere between two heartbeats, and between two keep-alives.
+        let phase = timing.heartbeat.max(scenario.client.keep_alive.0).mul_f64(engine.random.f64());
+        engine.zero += if scenario.warm_up { phase } else { Duration::ZERO };
+        for (node, name) in scenario.node_names().enumerate() {
+            let at = Duration::from_micros(engine.random.u64(..20_000));
+            engine.add(
+                name,
+                scenario.zone_of_node(node).cloned(),
+                Role::Server(Box::new(Server::new(node, scenario))),
+                at,
+            );
+        }
+        let mut starts = (0..).map(|n| settled + spacing * n);
+        for ((name, plan), at) in scenario.each_publisher().zip(&mut starts) {
+            let program = Program::Publisher(Box::new(plan.clone()), None);
+            engine.add_client(name, plan.zone.clone(), plan.broker.clone(), program, at);
+        }
+        for ((name, wants), at) in scenario.each_subscriber().zip(starts) {
+            let reading = engine.history.add_reading(name, wants.clone(), Purpose::Subscriber);
+            engine.add_reader(reading, if scenario.warm_up { at } else { wants.at.0 });
+        }
+        for (n, fault) in scenario.faults.iter().enumerate() {
+            engine.agenda.plan(engine.zero + fault.at.0, Event::Begin(n));
+            engine.agenda.plan(engine.zero + fault.ends(scenario), Event::Finish(n));
+        }
+        engine
+    }
+
+    fn add(&mut self, name: String, zone: Option<String>, role: Role, at: Duration) {
+        self.agenda.plan(at, Event::Boot(self.hosts.len()));
+        self.hosts.push(Host::new(role));
+        self.network.paths.add_host(name, zone);
+        self.network.is_running.push(false);
+    }
+
+    fn add_client(
+        &mut self,
+        name: String,
+        zone: Option<String>,
+        broker: Option<String>,
+        program: Program,
+        at: Duration,
+    ) {
+        let client = Client { zone: zone.clone(), broker, core: None, program };
+        self.add(name, zone, Role::Client(Box::new(client)), at);
+    }
+
+    fn add_reader(&mut self, reading: usize, at: Duration) {
+        let (name, wants) =
+            (self.history.readings[reading].name.clone(), &self.history.readings[reading].wants);
+        let program = Program::Subscriber(Subscribing::new(reading));
+        self.add_client(name, wants.zone.clone(), wants.broker.clone(), program, at);
+    }
+
+    pub fn start_audits(&mut self) -> Range<usize> {
+        let audits = self.history.add_audits(&self.scenario.node_names().collect::<Vec<_>>());
+        audits.clone().for_each(|reading| self.add_reader(reading, self.agenda.now));
+        audits
+    }
+
+    /// The scenario's time, which stands at zero during the warm-up.
+    pub fn now(&self) -> Duration {
+        self.agenda.now.saturating_sub(self.zero)
+    }
+
+    pub fn publishers_have_settled(&self) -> bool {
+        self.hosts.iter().all(Host::has_settled)
+    }
+
+    pub fn nodes_are_in_touch(&self) -> bool {
+        self.hosts[..self.scenario.nodes].iter().all(|host| {
+            matches!(&host.role, Role::Server(server) if server.node.as_ref().is_some_and(|node| node.suspects().count() == 0))
+        })
+    }
+
+    pub fn finish(self) -> (History, Timeline, u64) {
+        let trace_hash = self.observer.trace_hash();
+        (self.history, self.observer.timeline, trace_hash)
+    }
+
+    pub fn run_until(&mut self, time: Duration) -> Result<(), Violation> {
+        while let Some(event) = self.agenda.next_before(self.zero + time) {
+            self.history.ended_at = self.now();
+            self.handle(event)?;
+            let mut events = std::mem::take(&mut self.network.events);
+            events.drain(..).for_each(|(host, event)| self.give(host, Input::Net(event)));
+            self.network.events = events;
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) -> Result<(), Violation> {
+        match event {
+            Event::Turn(host) if self.hosts[host].turn_at == Some(self.agenda.now) => {
+                self.hosts[host].turn_at = None;
+                if self.network.is_running[host] {
+                    self.observer.trace_turn(host, self.agenda.now);
+                    if host < self.scenario.nodes {
+                        self.server_turn(host)?
+                    } else {
+                        self.client_turn(host)
+                    }
+                }
+            }
+            Event::Turn(_) => {}
+            Event::Boot(host) => {
+                self.hosts[host].has_booted = true;
+                self.conform(host)?;
+            }
+            Event::Packet(packet) => self.network.handle(packet, &mut self.agenda),
+            Event::Disk(host, job) => {
+                if let Role::Server(server) = &mut self.hosts[host].role
+                    && let Some((group, done)) = server.finish_disk_job(job, &mut self.random)
+                {
+                    self.give(host, Input::Disk(group, done));
+                }
+            }
+            Event::Begin(fault) => self.change_fault(fault, true)?,
+            Event::Finish(fault) => self.change_fault(fault, false)?,
+        }
+        Ok(())
+    }
+
+    fn give(&mut self, host: HostId, input: Input) {
+        self.observer.trace_input(host, &input, self.agenda.now);
+        self.hosts[host].inputs.push_back(input);
+        self.wake(host, self.agenda.now);
+    }
+
+    fn wake(&mut self, id: HostId, at: Duration) {
+        let host = &mut self.hosts[id];
+        let at = at.max(host.busy_until).max(self.agenda.now);
+        if host.turn_at.is_none_or(|planned| at < planned) {
+            host.turn_at = Some(at);
+            self.agenda.plan(at, Event::Turn(id));
+        }
+    }
+
+    fn change_fault(&mut self, place: usize, begins: bool) -> Result<(), Violation> {
+        let fault = &self.scenario.faults[place];
+        if begins {
+            self.network.paths.faults.insert(place, fault);
+            self.observer
+                .timeline
+                .happenings
+                .push((self.now(), Happening::Struck { fault: place }));
+        } else {
+            self.network.paths.faults.remove(&place);
+        }
+        if begins && fault.kind == Kind::Reset {
+            self.network.reset(fault, &mut self.agenda);
+        }
+        for host in 0..self.hosts.len() {
+            let is_target = self.network.paths.is_among(host, &fault.targets);
+            if is_target && fault.kind.is_outage() {
+                self.hosts[host].troubled_at = Some(self.agenda.now);
+            }
+            if is_target || host < self.scenario.nodes {
+                self.conform(host)?;
+            }
+            if let (true, Role::Server(server)) = (is_target, &mut self.hosts[host].role) {
+                match fault.kind {
+                    Kind::PowerLoss if begins => server.lose_power(&mut self.random),
+                    Kind::FailedWrite => server.is_doomed = begins,
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings a host into the state that the faults in force call for.
+    fn conform(&mut self, id: HostId) -> Result<(), Violation> {
+        let (paths, host) = (&self.network.paths, &mut self.hosts[id]);
+        let suffers = |kind| paths.faults_on(id, kind).next().is_some();
+        let total = |kind| {
+            paths.faults_on(id, kind).filter_map(|fault| Some(fault.by?.0)).sum::<Duration>()
+        };
+        let awaits_repair = !host.is_up() && suffers(Kind::FailedWrite);
+        let should_be_up =
+            host.has_booted && !suffers(Kind::Crash) && !suffers(Kind::PowerLoss) && !awaits_repair;
+        let is_running = should_be_up && !suffers(Kind::Freeze);
+        let has_no_coordinator =
+            paths.faults.values().any(|fault| fault.kind == Kind::CoordinatorLoss);
+        if let Role::Server(server) = &mut host.role {
+            let drift =
+                paths.faults_on(id, Kind::ClockDrift).find_map(|fault| fault.rate).unwrap_or(0.0);
+            server.clocks.set(
+                drift,
+                total(Kind::ClockForward),
+                total(Kind::ClockBack),
+                self.agenda.now,
+            );
+            server.sync_time = self.scenario.machine.sync.0 + total(Kind::SlowDisk);
+        }
+        match (host.is_up(), should_be_up) {
+            (false, true) => self.start(id)?,
+            (true, false) => self.stop(id),
+            _ => {}
+        }
+        if let Role::Server(server) = &mut self.hosts[id].role {
+            server.node.iter_mut().for_each(|node| node.suspend_coordinator(has_no_coordinator));
+        }
+        if !std::mem::replace(&mut self.network.is_running[id], is_running) && is_running {
+            self.network.thaw(id, &mut self.agenda);
+        }
+        self.wake(id, self.agenda.now);
+        Ok(())
+    }
+
+    fn start(&mut self, id: HostId) -> Result<(), Violation> {
+        let (now, scenario) = (self.agenda.now, self.scenario);
+        match &mut self.hosts[id].role {
+            Role::Server(server) => server
+                .start(now, &mut self.random)
+                .map_err(|why| crashed(id, "did not start", why))?,
+            Role::Client(client) => {
+                let config = Config {
+                    addresses: (0..scenario.nodes).map(address_of).collect(),
+                    zone: client.zone.clone(),
+                    broker: client.broker.clone(),
+                    standby: scenario.client.standby,
+                    timing: scenario.client.timing(),
+                    buffer_bytes: 32 << 20,
+                    seed: self.random.u128(..),
+                };
+                client.core = Some(Core::new(config, Moment(0) + now));
+                if let Program::Publisher(plan, publishing) = &mut client.program {
+                    self.publisher_lives += 1;
+                    let first_at =
+                        now.saturating_sub(self.zero) + plan.interval().mul_f64(self.random.f64());
+                    let life = Publishing::new(
+                        *plan.clone(),
+                        self.publisher_lives,
+                        first_at,
+                        scenario.duration.0,
+                    );
+                    *publishing = Some(Box::new(life));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self, id: HostId) {
+        let now = self.now();
+        self.network.is_running[id] = false;
+        self.network.crash(id, &mut self.agenda);
+        self.network.events.retain(|(host, _)| *host != id);
+        self.hosts[id].inputs.clear();
+        self.hosts[id].troubled_at = Some(self.agenda.now);
+        match &mut self.hosts[id].role {
+            Role::Server(server) => {
+                server.stop(&mut self.random);
+                self.observer.watch(id, None, now, |_| false);
+            }
+            Role::Client(client) => {
+                client.core = None;
+                if let Program::Subscriber(subscribing) = &mut client.program {
+                    subscribing.crash(&mut self.history);
+                }
+            }
+        }
+    }
+
+    fn server_turn(&mut self, id: HostId) -> Result<(), Violation> {
+        let (now, time, machine) = (self.agenda.now, self.now(), self.scenario.machine);
+        let patience = 2 * self.scenario.node.failover.longest_patience();
+        let is_well = |other: HostId| {
+            let is_settled =
+                |host: HostId| self.hosts[host].troubled_at.is_none_or(|at| now > at + patience);
+            let is_cut = self.network.paths.between(other, id).is_cut
+                || self.network.paths.between(id, other).is_cut;
+            self.network.is_running[other] && !is_cut && is_settled(other) && is_settled(id)
+        };
+        let well: u64 = (0..self.scenario.nodes)
+            .map(|other| u64::from(other != id && is_well(other)) << other)
+            .sum();
+        let Host { role: Role::Server(server), inputs, busy_until, .. } = &mut self.hosts[id]
+        else {
+            unreachable!("nodes come first");
+        };
+        let (node, mut busy) = (server.node.as_mut().expect("it is running"), SHORTEST_TURN);
+        for input in inputs.drain(..inputs.len().min(INPUTS_PER_TURN)) {
+            busy += if matches!(input, Input::Net(NetEvent::Opened { .. })) {
+                machine.handshake.0
+            } else {
+                machine.message.0
+            };
+            match input {
+                Input::Net(event) => node.handle_net(event),
+                Input::Disk(group, done) => node.handle_disk(group, done),
+            }
+        }
+        if let Err(failure) = node.advance(server.clocks.read(now)) {
+            if !server.has_failed {
+                return Err(crashed(id, "stopped", failure));
+            }
+            self.stop(id);
+            return self.conform(id);
+        }
+        while let Some(action) = node.poll_net() {
+            busy += machine.message.0;
+            self.network
+                .perform(id, action, &mut self.agenda)
+                .into_iter()
+                .for_each(|answer| node.handle_net(answer));
+        }
+        self.observer.watch(id, Some(node), time, |other| well >> other & 1 == 1);
+        let next = if inputs.is_empty() { server.clocks.when(node.deadline(), now) } else { now };
+        server.start_disk_jobs(&mut self.agenda, &mut self.random);
+        *busy_until = now + busy;
+        self.wake(id, next);
+        Ok(())
+    }
+
+    fn client_turn(&mut self, id: HostId) {
+        let (now, time) = (self.agenda.now, self.now());
+        let Host { role: Role::Client(client), inputs, busy_until, .. } = &mut self.hosts[id]
+        else {
+            unreachable!("clients follow the nodes");
+        };
+        let (core, moment) = (client.core.as_mut().expect("it is running"), Moment(0) + now);
+        for input in inputs.drain(..) {
+            let Input::Net(event) = input else { unreachable!("a client has no disk") };
+            core.handle_net(event);
+        }
+        core.advance(moment);
+        while core.poll_woken().is_some() {}
+        let (history, random) = (&mut self.history, &mut self.random);
+        let acts_at = match &mut client.program {
+            _ if core.welcome().is_none() => None,
+            Program::Publisher(..) if now < self.zero => Some(Duration::ZERO),
+            Program::Publisher(_, life) => {
+                life.as_mut().and_then(|life| life.act(core, history, random, time, moment))
+            }
+            Program::Subscriber(subscribing) => {
+                subscribing.act(core, history, random, time, moment)
+            }
+        };
+        if core.is_stirred() {
+            core.advance(moment);
+        }
+        while let Some(action) = core.poll_net() {
+            self.network
+                .perform(id, action, &mut self.agenda)
+                .into_iter()
+                .for_each(|answer| core.handle_net(answer));
+        }
+        *busy_until = now + SHORTEST_TURN;
+        let deadline = core.deadline() - Moment(0);
+        self.wake(id, acts_at.map_or(deadline, |at| deadline.min(self.zero + at)));
+    }
+}
+
+fn crashed(node: HostId, what: &str, why: tidings_node::Failure) -> Violation {
+    Violation { rule: Rule::Crashed, detail: format!("n{} {what}: {why}", node + 1) }
+}

@@ -1,0 +1,90 @@
+//! One simulated run: faults while the publishers publish, then healing, then the audits.
+
+mod agenda;
+mod disk;
+mod engine;
+mod host;
+mod network;
+mod observer;
+mod paths;
+mod publisher;
+mod server;
+mod subscriber;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use self::engine::Engine;
+use crate::check::{Rule, Violation, check, is_incomplete};
+use crate::history::History;
+use crate::scenario::Scenario;
+use crate::timeline::Timeline;
+
+/// How often a run that is waiting looks whether it may go on.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+/// How long a run goes on once nothing is missing, to catch repeats.
+const LINGER: Duration = Duration::from_millis(300);
+
+/// What came of one scenario and one seed.
+#[derive(Debug)]
+pub struct Run {
+    pub seed: u64,
+    pub history: History,
+    pub timeline: Timeline,
+    pub violations: Vec<Violation>,
+    /// Of every event. A live run has none.
+    pub trace_hash: Option<u64>,
+}
+
+pub fn simulate(scenario: &Scenario, seed: u64) -> Run {
+    let mut engine = Engine::new(scenario, seed);
+    let played =
+        catch_unwind(AssertUnwindSafe(|| play(&mut engine, scenario))).unwrap_or_else(|panic| {
+            let text = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
+            Err(Violation {
+                rule: Rule::Crashed,
+                detail: format!("a panic: {}", text.unwrap_or_default()),
+            })
+        });
+    let (history, timeline, trace_hash) = engine.finish();
+    let violations =
+        played.map_or_else(|violation| vec![violation], |()| check(&history, scenario));
+    Run { seed, history, timeline, violations, trace_hash: Some(trace_hash) }
+}
+
+fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
+    engine.run_until(Duration::ZERO)?;
+    let heartbeats = engine.observer.heartbeats;
+    engine.run_until(scenario.duration.0)?;
+    engine.observer.timeline.heartbeats = Some(engine.observer.heartbeats - heartbeats);
+
+    let bound = scenario.recovery_bound();
+    let wait = |engine: &mut Engine<'_>, is_done: &dyn Fn(&Engine<'_>) -> bool| {
+        while !is_done(engine) && engine.now() < scenario.duration.0 + bound {
+            engine.run_until(engine.now() + LOOK_EVERY)?;
+        }
+        Ok(is_done(engine))
+    };
+    let stalled = |what| Violation {
+        rule: Rule::Stalled,
+        detail: format!("{what} {bound:?} after the last fault"),
+    };
+    if !wait(engine, &|engine| engine.publishers_have_settled())? {
+        return Err(stalled("a publisher still lacked an outcome"));
+    }
+    if !wait(engine, &|engine| engine.nodes_are_in_touch())? {
+        return Err(stalled("a node still suspected another"));
+    }
+    let audits = engine.start_audits();
+    if !wait(engine, &|engine| {
+        engine.history.readings[audits.clone()].iter().all(|audit| audit.ended.is_some())
+    })? {
+        return Err(stalled("a replay had not ended"));
+    }
+    // Whatever is missing after this, the checkers name.
+    wait(engine, &|engine| !is_incomplete(&engine.history, scenario))?;
+    engine.run_until(engine.now() + LINGER)
+}

@@ -1,0 +1,157 @@
+//! A node's machine: its clocks, its disks, and the production core when that is running.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tidings_node::{Failure, Group, LogSizes, Node, NodeConfig};
+use tidings_protocol::{ClusterId, Founding, Member, Moment, NodeId, Now, Timestamp};
+use tidings_replication::{Change, DiskDone, DiskJob};
+
+use super::agenda::{Agenda, Event, HostId};
+use super::disk::SimulatedDisk;
+use super::network::address_of;
+use crate::scenario::Scenario;
+
+/// The wall clock when a simulation begins, in 2027.
+const EPOCH: Timestamp = Timestamp(1_800_000_000_000_000_000);
+const SMALL_LOGS: LogSizes = LogSizes {
+    segment_bytes: 16 << 10,
+    block_bytes: 1 << 10,
+    cache_bytes: 2 << 10,
+    checkpoint_bytes: 6 << 10,
+};
+
+/// Both of a machine's clocks run at one rate. Only the wall clock steps.
+#[derive(Debug, Default)]
+pub struct Clocks {
+    /// A true time, and the monotonic clock at that time.
+    anchor: (Duration, Duration),
+    drift: f64,
+    ahead: Duration,
+    behind: Duration,
+}
+
+impl Clocks {
+    fn monotonic(&self, at: Duration) -> Duration {
+        let passed = at - self.anchor.0;
+        self.anchor.1 + if self.drift == 0.0 { passed } else { passed.mul_f64(1.0 + self.drift) }
+    }
+
+    pub fn read(&self, at: Duration) -> Now {
+        let monotonic = self.monotonic(at);
+        Now { moment: Moment(0) + monotonic, wall: EPOCH + monotonic + self.ahead - self.behind }
+    }
+
+    /// The true time, no earlier than `at`, when the monotonic clock will have reached `moment`.
+    pub fn when(&self, moment: Moment, at: Duration) -> Duration {
+        let left = moment - self.read(at).moment;
+        at + if self.drift == 0.0 {
+            left
+        } else {
+            left.div_f64(1.0 + self.drift) + Duration::from_nanos(2)
+        }
+    }
+
+    pub fn set(&mut self, drift: f64, ahead: Duration, behind: Duration, at: Duration) {
+        *self = Self { anchor: (at, self.monotonic(at)), drift, ahead, behind };
+    }
+}
+
+pub struct Server {
+    host: HostId,
+    config: NodeConfig,
+    pub node: Option<Node>,
+    pub clocks: Clocks,
+    pub sync_time: Duration,
+    /// Its next write fails.
+    pub is_doomed: bool,
+    /// A write has failed, so it is right to stop.
+    pub has_failed: bool,
+    disks: Vec<SimulatedDisk>,
+    jobs: BTreeMap<u64, (Group, DiskJob)>,
+    last_job: u64,
+}
+
+impl Server {
+    pub fn new(host: HostId, scenario: &Scenario) -> Self {
+        let member =
+            |(node, name)| Member { id: NodeId(node as u32 + 1), name, address: address_of(node) };
+        let members = scenario.node_names().enumerate().map(member).collect();
+        let config = NodeConfig {
+            founding: Founding { cluster: ClusterId(1), lanes: scenario.node.lanes, members },
+            me: NodeId(host as u32 + 1),
+            zone: scenario.zone_of_node(host).cloned(),
+            limits: scenario.node.limits,
+            timing: scenario.node.failover,
+            sizes: if scenario.small_logs { SMALL_LOGS } else { LogSizes::default() },
+            boot: 0,
+        };
+        Self {
+            host,
+            config,
+            node: None,
+            clocks: Clocks::default(),
+            sync_time: scenario.machine.sync.0,
+            is_doomed: false,
+            has_failed: false,
+            disks: Group::all(scenario.node.lanes).map(|_| SimulatedDisk::default()).collect(),
+            jobs: BTreeMap::new(),
+            last_job: 0,
+        }
+    }
+
+    pub fn start(&mut self, at: Duration, random: &mut Rng) -> Result<(), Failure> {
+        let config = NodeConfig { boot: random.u64(..), ..self.config.clone() };
+        self.node = Some(Node::open(config, &mut self.disks, self.clocks.read(at))?);
+        self.has_failed = false;
+        Ok(())
+    }
+
+    pub fn stop(&mut self, random: &mut Rng) {
+        self.node = None;
+        for (group, job) in std::mem::take(&mut self.jobs).into_values() {
+            if let DiskJob::Write(changes) = job {
+                self.disks[group.index()].apply_part(&changes, random);
+            }
+        }
+    }
+
+    pub fn lose_power(&mut self, random: &mut Rng) {
+        self.disks.iter_mut().for_each(|disk| disk.lose_power(random));
+    }
+
+    pub fn start_disk_jobs(&mut self, agenda: &mut Agenda, random: &mut Rng) {
+        while let Some((group, job)) = self.node.as_mut().and_then(Node::poll_disk) {
+            let is_sync =
+                |change: &&Change| matches!(change, Change::Sync { .. } | Change::SyncDirectory);
+            let usual = match &job {
+                DiskJob::Write(changes) => {
+                    self.sync_time * changes.iter().filter(is_sync).count().max(1) as u32
+                }
+                DiskJob::Read { .. } => self.sync_time / 10,
+            };
+            self.last_job += 1;
+            agenda.plan(
+                agenda.now + usual.mul_f64(0.5 + random.f64()),
+                Event::Disk(self.host, self.last_job),
+            );
+            self.jobs.insert(self.last_job, (group, job));
+        }
+    }
+
+    /// `None` if the job died with its process.
+    pub fn finish_disk_job(&mut self, number: u64, random: &mut Rng) -> Option<(Group, DiskDone)> {
+        let (group, job) = self.jobs.remove(&number)?;
+        let disk = &mut self.disks[group.index()];
+        match job {
+            DiskJob::Write(changes) if self.is_doomed => {
+                (self.is_doomed, self.has_failed) = (false, true);
+                disk.apply_part(&changes, random);
+                Some((group, DiskDone::Written(Err(io::Error::other("an injected fault")))))
+            }
+            job => Some((group, job.run(disk))),
+        }
+    }
+}
