@@ -68,7 +68,7 @@ fn a_bad_line_stops_pub_with_its_number_and_the_count_stored() {
 fn each_kind_of_bad_request_has_its_exit_status_and_names_its_cause() {
     let cluster = Cluster::start(1);
     let long = "t".repeat(5000);
-    let cases: [(&[&str], i32, &str); 12] = [
+    let cases: [(&[&str], i32, &str); 13] = [
         (&["pub", "a/+", "x"], 2, "wildcard"),
         (&["pub", "a", "x", "--priority", "10"], 2, "0 to 9"),
         (&["pub", "a", "x", "--lifespan", "5"], 2, "250ms"),
@@ -80,12 +80,28 @@ fn each_kind_of_bad_request_has_its_exit_status_and_names_its_cause() {
         (&["sub", "a", "--filter", "mag >= AND"], 2, "column 8"),
         (&["sub", "a", "--after", "tcAQ"], 2, "cursor"),
         (&["sub", "a", "--after", "2026-01-01T00:00:00Z@9"], 2, "lanes are 0 to 5"),
+        (&["sub", "a", "--until", "1h"], 2, "before the start"),
         (&["sub", "a", "--timeout", "1s"], 3, ""),
     ];
     for (arguments, status, cause) in cases {
         cluster.run(arguments).failed(status, cause);
     }
     assert_eq!(cluster.replay("#", &[]), "");
+}
+
+#[test]
+fn best_effort_traffic_goes_on_past_a_dead_broker_and_the_subscriber_is_told_of_the_gap() {
+    let mut cluster = Cluster::start(3);
+    let subscriber =
+        cluster.spawn(&["sub", "#", "--broker", "n1", "--count", "600"]).once_it_says("subscribed");
+    let witness = cluster.spawn(&["sub", "#", "--count", "100"]).once_it_says("subscribed");
+    let arguments =
+        ["pub", "t", "--lines", "--rate", "500", "--reliability", "best-effort", "--broker", "n1"];
+    let publisher = cluster.spawn(&arguments).feed("x\n".repeat(2500).as_bytes());
+    witness.end().succeeded();
+    cluster.kill(0);
+    publisher.end().succeeded();
+    subscriber.end().failed(0, "the subscriber was between brokers");
 }
 
 #[test]

@@ -63,6 +63,19 @@ async fn overlapping_patterns_give_one_copy_and_a_bad_filter_fails_alone() {
         panic!()
     };
     assert!(problem.contains("column 6"), "{problem}");
+    let costly = || client.subscribe("big").filter(format!("s LIKE '%{}b%'", "_".repeat(1000)));
+    let live = costly().await.unwrap();
+    client
+        .publish("big")
+        .json(&serde_json::json!({ "s": "a".repeat(1 << 20) }))
+        .unwrap()
+        .await
+        .unwrap();
+    for mut subscription in [live, costly().since(Timestamp::START).await.unwrap()] {
+        assert!(
+            matches!(subscription.next().await, Some(Err(Error::Refused(why))) if why.contains("costly"))
+        );
+    }
     for topic in ["a/b", "$SYS/b", "a/c"] {
         client.publish(topic).await.unwrap();
     }

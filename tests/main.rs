@@ -7,3 +7,4 @@ mod frames;
 mod library;
 mod nodes;
 mod rig;
+mod simulator;

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tidings_protocol::filter::{Filter, Subject};
+use tidings_protocol::filter::{Filter, Subject, TooCostly};
 use tidings_protocol::*;
 
 const PAYLOAD: &str = r#"{"n": 3, "big": 9007199254740993, "word": "it's", "digits": "4.50",
@@ -10,6 +10,10 @@ const PAYLOAD: &str = r#"{"n": 3, "big": 9007199254740993, "word": "it's", "digi
     "yes": true, "rate": "100%"}"#;
 
 fn matches(filter: &str, payload: &str) -> bool {
+    evaluate(filter, payload).unwrap()
+}
+
+fn evaluate(filter: &str, payload: &str) -> Result<bool, TooCostly> {
     let limits = Limits::default();
     let flow = Flow::new(Reliability::ExactlyOnce, None, Priority::NORMAL).unwrap();
     let (publisher, origin, body) = (PublisherId(255), Timestamp::START, Default::default());
@@ -127,6 +131,15 @@ fn naive_like(pattern: &[char], text: &[char]) -> bool {
             text.first().is_some_and(|t| *c == '_' || c == t) && naive_like(rest, &text[1..])
         }
     }
+}
+
+#[test]
+fn a_filter_gives_up_rather_than_read_a_large_sample_over_and_over() {
+    let payload = format!("\u{feff}{{\"s\": \"{}\", \"k\\u0065y\": [[1]]}}", "a".repeat(1 << 20));
+    assert!(matches("s LIKE '%a' AND s NOT LIKE '%b%' AND key[0][0] = 1", &payload));
+    let (wide, many) =
+        (format!("s LIKE '%{}b%'", "_".repeat(1000)), "s LIKE '%b%' OR ".repeat(1000) + "FALSE");
+    assert_eq!([evaluate(&wide, &payload), evaluate(&many, &payload)], [Err(TooCostly); 2]);
 }
 
 proptest! {

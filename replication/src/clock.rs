@@ -82,7 +82,7 @@ mod tests {
     #[test]
     fn one_wrong_clock_does_not_move_cluster_time() {
         for walls in [[9, 5, 5], [5, 9, 5], [1, 5, 5], [5, 1, 5], [5, 5, 1]] {
-let mut clock = clock(walls.map(|seconds| seconds * 1_000_000_000));
+            let mut clock = clock(walls.map(|seconds| seconds * 1_000_000_000));
             assert_eq!(clock.read(Moment(7)), Timestamp(5_000_000_007), "{walls:?}");
         }
     }

@@ -125,6 +125,10 @@ pub fn draw(seed: u64) -> Scenario {
     scenario.faults =
         (0..dice.0.usize(1..=10)).filter_map(|_| draw_fault(dice, &kinds, &scenario)).collect();
     scenario.faults.sort_by_key(|fault| fault.at);
+    // Samples large enough to fill batches, windows and links make a run slow, so few have them.
+    if dice.one_in(40) {
+        (scenario.publishers[0].size, scenario.publishers[0].rate) = (ByteSize::kib(150), 40.0);
+    }
     scenario
 }
 

@@ -1,6 +1,7 @@
 //! What the clients did and saw, which is all that the checkers are given. Simulated and live runs
 //! record it alike. Times count from the start of the run.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -39,12 +40,11 @@ pub struct Published {
 }
 
 impl Published {
+    /// JSON, padded with spaces to its size.
     pub fn payload(&self, id: usize) -> String {
-        format!(
-            "{:width$}",
-            format!(r#"{{"id":{id},"value":{}}}"#, self.value),
-            width = self.size.min(60_000)
-        ) + &" ".repeat(self.size.saturating_sub(60_000))
+        let json = format!(r#"{{"id":{id},"value":{}}}"#, self.value);
+        let padding = " ".repeat(self.size.saturating_sub(json.len()));
+        json + &padding
     }
 }
 
@@ -184,16 +184,11 @@ impl History {
         self.audited_through =
             acknowledged.chain(delivered.filter_map(|delivery| delivery.stamp)).max();
         let first = self.readings.len();
+        let topics = self.published.iter().map(|sample| sample.topic.as_str());
+        let hidden: BTreeSet<&str> = topics.filter(|topic| topic.starts_with('$')).collect();
+        let everything: Vec<String> = hidden.into_iter().chain(["#"]).map(String::from).collect();
         for broker in brokers {
-            let mut patterns = vec!["#".to_owned()];
-            patterns.extend(
-                self.published
-                    .iter()
-                    .map(|s| &s.topic)
-                    .filter(|t| t.starts_with('$'))
-                    .cloned()
-                    .collect::<std::collections::BTreeSet<_>>(),
-            );
+            let patterns = everything.clone();
             let wants = Subscriber {
                 broker: Some(broker.clone()),
                 patterns,

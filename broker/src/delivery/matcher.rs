@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tidings_protocol::filter::{Filter, Subject};
+use tidings_protocol::filter::{Filter, Subject, TooCostly};
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{Refusal, Subscribe};
@@ -29,8 +29,8 @@ impl Interest {
         (self.patterns.clone(), self.filter.as_ref().map(|(text, _)| text.clone()))
     }
 
-    fn passes(&self, subject: &Subject<'_>) -> bool {
-        self.filter.as_ref().is_none_or(|(_, filter)| filter.matches(subject))
+    fn passes(&self, subject: &Subject<'_>) -> Result<bool, TooCostly> {
+        self.filter.as_ref().map_or(Ok(true), |(_, filter)| filter.matches(subject))
     }
 
     /// About how many nanoseconds it takes to test one sample.
@@ -39,7 +39,7 @@ impl Interest {
     }
 
     /// The places of the wanted samples, for a reader of history. It adds to `effort`.
-    pub fn pick(&self, samples: &Samples<'_>, effort: &mut usize) -> Vec<u32> {
+    pub fn pick(&self, samples: &Samples<'_>, effort: &mut usize) -> Result<Vec<u32>, TooCostly> {
         *effort += samples.effort() + samples.records.len() * self.effort();
         let (mut topic, mut topic_matches) = ("", false);
         let mut picked = Vec::new();
@@ -51,11 +51,11 @@ impl Interest {
                     !record.is_withdrawn() && self.patterns.iter().any(|p| p.matches(topic));
             }
             let passes = || self.passes(&Subject::new(samples.batch, record));
-            if topic_matches && (passes() || Bug::UnfilteredReplay.is_planted()) {
+            if topic_matches && (passes()? || Bug::UnfilteredReplay.is_planted()) {
                 picked.push(place);
             }
         }
-        picked
+        Ok(picked)
     }
 }
 
@@ -88,7 +88,7 @@ struct Audience {
     interest: Arc<Interest>,
     members: Vec<Key>,
     /// The places picked from the batch being matched.
-    picked: Vec<u32>,
+    picked: Result<Vec<u32>, TooCostly>,
 }
 
 /// Matches live samples against all subscriptions at once.
@@ -109,7 +109,7 @@ impl Matcher {
                 self.audiences.len() - 1
             });
             interest.patterns.iter().for_each(|pattern| self.trie.insert(pattern, slot));
-            let (interest, members, picked) = (Arc::new(interest), Vec::new(), Vec::new());
+            let (interest, members, picked) = (Arc::new(interest), Vec::new(), Ok(Vec::new()));
             self.audiences[slot] = Some(Audience { interest, members, picked });
             slot
         });
@@ -141,7 +141,11 @@ impl Matcher {
 
     /// Calls `each` for every subscription that wants some of the samples, with their places.
     /// Returns about how many nanoseconds that took.
-    pub fn route(&mut self, samples: &Samples<'_>, mut each: impl FnMut(Key, &[u32])) -> usize {
+    pub fn route(
+        &mut self,
+        samples: &Samples<'_>,
+        mut each: impl FnMut(Key, Result<&[u32], TooCostly>),
+    ) -> usize {
         let (mut topic, mut slots, mut touched) = ("", Vec::new(), Vec::new());
         let mut effort = samples.effort();
         for (&(record, _), place) in samples.records.iter().zip(0..) {
@@ -155,18 +159,24 @@ impl Matcher {
             let subject = Subject::new(samples.batch, record);
             for &slot in &slots {
                 let audience = self.audience(slot);
+                let Ok(picked) = &mut audience.picked else { continue };
                 effort += audience.interest.effort();
-                if audience.interest.passes(&subject) {
-                    touched.extend(audience.picked.is_empty().then_some(slot));
-                    audience.picked.push(place);
+                let passes = audience.interest.passes(&subject);
+                touched.extend((passes != Ok(false) && picked.is_empty()).then_some(slot));
+                match passes {
+                    Ok(passes) => picked.extend(passes.then_some(place)),
+                    Err(error) => audience.picked = Err(error),
                 }
             }
         }
         for slot in touched {
             let audience = self.audience(slot);
-            let picked = std::mem::take(&mut audience.picked);
+            let picked = std::mem::replace(&mut audience.picked, Ok(Vec::new()));
             effort += 1000 * audience.members.len();
-            audience.members.iter().for_each(|&key| each(key, &picked));
+            audience
+                .members
+                .iter()
+                .for_each(|&key| each(key, picked.as_deref().map_err(|&error| error)));
         }
         effort
     }

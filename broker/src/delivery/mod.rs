@@ -15,7 +15,7 @@ use std::ops::RangeInclusive;
 use tidings_protocol::wire::{
     GapReason, LinkId, Notice, Refusal, Stream, Subscribe, ToClient, Until,
 };
-use tidings_protocol::{Batch, LaneId, Limits, Moment, Priority, SubscriptionId, Timestamp};
+use tidings_protocol::{Batch, LaneId, Limits, Moment, Priority, Stamp, SubscriptionId, Timestamp};
 use tidings_replication::{Round, StorageError};
 
 use self::admission::{Admission, Applicant};
@@ -183,28 +183,40 @@ impl Delivery {
         }
         self.progress.lanes_moved = true;
         let Some(Stored { stamp, batch }) = stored else { return };
-        let samples = Samples::of(&batch);
-        self.tail_effort += self.matcher.route(&samples, |key, picked| {
-            let subscription = self.subscriptions.get_mut(&key).expect("it is in the matcher");
-            if subscription.offer_live(&samples, stamp, picked, out) {
-                self.catch_up.enrol(key, batch.flow.priority);
-            }
-            self.progress.moving.insert(key);
-        });
+        self.route(&batch, Some(stamp), out);
     }
 
     pub fn handle_best_effort(&mut self, batch: &Batch, out: &mut dyn Outlet) {
-        if self.matcher.is_empty() {
-            return;
+        if !self.matcher.is_empty() {
+            self.route(batch, None, out);
         }
-        let samples = Samples::of(batch);
-        self.matcher.route(&samples, |key, picked| {
+    }
+
+    fn route(&mut self, batch: &Batch, stamp: Option<Stamp>, out: &mut dyn Outlet) {
+        let (samples, mut failed) = (Samples::of(batch), Vec::new());
+        self.tail_effort += self.matcher.route(&samples, |key, picked| {
             let subscription = self.subscriptions.get_mut(&key).expect("it is in the matcher");
-            subscription.offer_best_effort(&samples, picked, out);
-            if subscription.has_skipped() {
+            match (picked, stamp) {
+                (Ok(picked), Some(stamp)) => {
+                    if subscription.offer_live(&samples, stamp, picked, out) {
+                        self.catch_up.enrol(key, batch.flow.priority);
+                    }
+                }
+                (Ok(picked), None) => subscription.offer_best_effort(&samples, picked, out),
+                (Err(error), _) => failed.push((key, error)),
+            }
+            if stamp.is_some() || subscription.has_skipped() {
                 self.progress.moving.insert(key);
             }
         });
+        for (key, error) in failed {
+            self.end(key, Refusal::Refused(error.to_string()), out);
+        }
+    }
+
+    fn end(&mut self, key: Key, refusal: Refusal, out: &mut dyn Outlet) {
+        key.refuse(refusal, out);
+        self.remove(key);
     }
 
     pub fn handle_best_effort_gap(&mut self, (from, to): Span, out: &mut dyn Outlet) {
@@ -232,8 +244,7 @@ impl Delivery {
             Err(error) => {
                 let problem = format!("the history of lane {lane} cannot be read: {error}");
                 tracing::error!("{problem}");
-                key.refuse(Refusal::Failed(problem), out);
-                self.remove(key);
+                self.end(key, Refusal::Failed(problem), out);
             }
         }
     }
@@ -309,6 +320,10 @@ impl Delivery {
                     self.requests.push_back((lane, LaneRequest::Scan { token, priority, after }));
                 }
                 Step::Stop => break,
+                Step::Failed(error) => {
+                    self.end(key, Refusal::Refused(error.to_string()), out);
+                    return self.run_reader(token, out);
+                }
             }
         }
         if reader.is_scanning() {

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 
+use tidings_protocol::filter::TooCostly;
 use tidings_protocol::{LaneId, Priority, Timestamp};
 
 use super::Key;
@@ -37,6 +38,7 @@ pub enum Step {
     Scan(LaneId, Timestamp),
     /// It waits for a scan, has caught up, or the client can take no more.
     Stop,
+    Failed(TooCostly),
 }
 
 impl Reader {
@@ -96,7 +98,10 @@ impl Reader {
         let (lane, source) = (stamp.lane(), &mut self.lanes[stamp.lane().index()]);
         let stored = source.batches.pop_front().expect("the lane had a batch");
         let samples = Samples::of(&stored.batch);
-        let picked = subscription.interest.pick(&samples, effort);
+        let picked = match subscription.interest.pick(&samples, effort) {
+            Ok(picked) => picked,
+            Err(error) => return Step::Failed(error),
+        };
         subscription.send_stored(&samples, stamp, &picked, out);
         let through = stored.last_time().min(subscription.until(lane));
         subscription.read_through(lane, priority, through, heads[lane.index()]);

@@ -41,10 +41,18 @@ impl Lines {
     }
 
     /// It is safe to cancel.
-    pub async fn next(&mut self) -> Option<Line> {
-        while self.group.len() == 0 {
-            self.group = self.groups.recv().await?.into_iter();
+    pub async fn has_more(&mut self) -> bool {
+        while self.group.len() == 0
+            && let Some(group) = self.groups.recv().await
+        {
+            self.group = group.into_iter();
         }
+        self.group.len() > 0
+    }
+
+    /// It is safe to cancel.
+    pub async fn next(&mut self) -> Option<Line> {
+        self.has_more().await;
         self.group.next()
     }
 }

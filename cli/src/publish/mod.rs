@@ -148,12 +148,14 @@ impl Pub {
         template: &Template,
         input: Input,
     ) -> Outcome<(u64, Option<Stamp>)> {
-        let (mut lines, mut pipeline) =
-            (Lines::read(input, client.payload_limit()), Pipeline::default());
+        let (mut lines, mut pipeline) = (
+            Lines::read(input, client.payload_limit()),
+            Pipeline::new(self.reliability == Reliability::BestEffort),
+        );
         let (mut pace, progress) = (self.rate.map(Pace::new), ProgressBar::new_spinner());
         while !pipeline.has_failed() {
             let next = async {
-                if let Some(pace) = &pace {
+                if let (Some(pace), true) = (&pace, lines.has_more().await) {
                     pace.wait().await;
                 }
                 lines.next().await
@@ -182,6 +184,12 @@ impl Pub {
         }
         let finished = pipeline.finish(self.verb()).await;
         progress.finish_and_clear();
+        if pipeline.unconfirmed > 0 {
+            note(format_args!(
+                "{} best-effort samples may have been lost with a broker",
+                pipeline.unconfirmed
+            ));
+        }
         finished.map(|()| (pipeline.done, pipeline.last_stamp))
     }
 }

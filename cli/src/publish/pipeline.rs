@@ -16,11 +16,18 @@ pub struct Pipeline {
     pub done: u64,
     pub last_stamp: Option<Stamp>,
     unknown: u64,
+    is_best_effort: bool,
+    /// Best-effort samples that were on their way to a broker that was lost.
+    pub unconfirmed: u64,
     /// That of the earliest line.
     failure: Option<(u64, Failure)>,
 }
 
 impl Pipeline {
+    pub fn new(is_best_effort: bool) -> Self {
+        Self { is_best_effort, ..Self::default() }
+    }
+
     pub fn push(&mut self, line: u64, receipt: Outcome<Receipt>) {
         match receipt {
             Ok(receipt) => self.receipts.push_back((line, receipt)),
@@ -57,6 +64,7 @@ impl Pipeline {
             let (line, receipt) = self.receipts.pop_front().expect("it was counted");
             match receipt.give_up() {
                 Ok(stamp) => (self.done, self.last_stamp) = (self.done + 1, stamp),
+                Err(Error::OutcomeUnknown(_)) if self.is_best_effort => self.unconfirmed += 1,
                 Err(error) => {
                     self.unknown += u64::from(matches!(error, Error::OutcomeUnknown(_)));
                     self.fail(line, error.into());

@@ -3,7 +3,7 @@
 mod output;
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tidings_client::{
     After, Client, Error, Event, Reliability, Subscribe, Subscription, Timestamp,
@@ -65,6 +65,13 @@ impl Sub {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         wire::parse_interest(&self.patterns, self.filter.as_deref(), &Limits::CEILING)
             .map_err(Error::from)?;
+        if let (Some(Until::Time(end)), None) = (self.until, &self.after)
+            && end < self.since.unwrap_or(SystemTime::now().into())
+        {
+            return Err(Failure::invalid(
+                "--until is before the start, which is now unless --since is given",
+            ));
+        }
         let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
         let client = self.connection.open(load_context(context)?, self.timeout).await?;
         let mut subscription = self.request(&client).open()?;

@@ -11,7 +11,7 @@ use tidings_protocol::{
 
 use super::ledger::{Handed, Ledger};
 use crate::event::Events;
-use crate::{Error, Event};
+use crate::{Error, Event, Gap, GapReason};
 
 /// Past this many best-effort flows, the record of their order starts afresh.
 const MOST_FLOWS: usize = 65_536;
@@ -99,6 +99,8 @@ pub struct Inbox {
     share: Share,
     /// The number after the last that arrived of each best-effort flow.
     best_effort: BTreeMap<(PublisherId, Flow), u64>,
+    /// When the latest of them was published.
+    last_best_effort: Option<Timestamp>,
     events: Events,
     end: Option<Result<(), Error>>,
 }
@@ -145,6 +147,7 @@ impl Inbox {
             waiting: PrioritySet::default(),
             share: Share::default(),
             best_effort: BTreeMap::new(),
+            last_best_effort: None,
             events: Events::default(),
             end: None,
         })
@@ -187,8 +190,8 @@ impl Inbox {
         }
     }
 
-    /// An error is a message that no broker would send.
-    pub fn handle(&mut self, message: ToClient) -> Result<(), &'static str> {
+    /// `time` is cluster time. An error is a message that no broker would send.
+    pub fn handle(&mut self, message: ToClient, time: Timestamp) -> Result<(), &'static str> {
         match message {
             ToClient::Subscribed { start, until, .. } => {
                 let early = self.session.early.take().filter(|_| start.lanes() == self.lanes);
@@ -196,13 +199,17 @@ impl Inbox {
                 self.ledger
                     .get_or_insert_with(|| Ledger::new(Cursor::new(cluster, start, Vec::new())));
                 self.subscribe.until = until;
+                if let Some(from) = self.last_best_effort.take() {
+                    let reason = GapReason::BestEffortFailover;
+                    self.events.push(Event::Gap(Gap { reason, from, to: time.max(from) }));
+                }
                 if !std::mem::replace(&mut self.is_confirmed, true) {
                     self.events.push(Event::Subscribed);
                 }
                 early
                     .ok_or("it confirmed out of turn")?
                     .into_iter()
-                    .try_for_each(|run| self.handle(run))?;
+                    .try_for_each(|run| self.handle(run, time))?;
             }
             ToClient::Deliver { .. } | ToClient::Skipped { .. } if self.session.early.is_some() => {
                 self.session.early.get_or_insert_default().push(message);
@@ -249,6 +256,7 @@ impl Inbox {
                 return Ok(());
             }
             *next = batch.next_sequence();
+            self.last_best_effort = self.last_best_effort.max(Some(batch.origin));
         }
         self.queues[priority].push_back(Queued { run, nth: 0, offset: 0 });
         self.waiting.set(priority, true);

@@ -287,7 +287,7 @@ impl Core {
             | ToClient::Notice { id, .. }
             | ToClient::Ended { id, .. } => {
                 if let Some(inbox) = self.inboxes.get_mut(&id) {
-                    inbox.handle(message)?;
+                    inbox.handle(message, self.failover.time(now).unwrap_or_default())?;
                     self.talkers.extend(inbox.take_wish_to_talk().then_some(id));
                     self.woken.insert(id);
                 }

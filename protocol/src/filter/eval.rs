@@ -1,23 +1,29 @@
 //! Works out a filter in three-valued logic, where `None` is NULL.
 
 use super::Subject;
+use super::budget::Budget;
 use super::scalar::Scalar;
 use super::syntax::{Comparison, Expr};
 
 const EARTH_RADIUS_KM: f64 = 6371.0;
 
-pub fn truth(expr: &Expr, subject: &Subject<'_>) -> Option<bool> {
-    match value(expr, subject) {
+pub fn truth(expr: &Expr, subject: &Subject<'_>, budget: &Budget) -> Option<bool> {
+    match value(expr, subject, budget) {
         Scalar::Boolean(truth) => Some(truth),
         _ => None,
     }
 }
 
-fn value<'a>(expr: &'a Expr, subject: &'a Subject<'_>) -> Scalar<'a> {
-    let of = |expr: &'a Expr| value(expr, subject);
+fn value<'a>(expr: &'a Expr, subject: &'a Subject<'_>, budget: &Budget) -> Scalar<'a> {
+    let of = |expr: &'a Expr| value(expr, subject, budget);
+    // Text that is compared may be read to its end, many bytes at a step.
+    let charged = |scalar: Scalar<'a>| match scalar {
+        Scalar::Text(text) => budget.spend(text.len() / 16).map_or(Scalar::Null, |()| scalar),
+        _ => scalar,
+    };
     let truth = match expr {
         Expr::Literal(literal) => return literal.as_ref().map_or(Scalar::Null, Scalar::from),
-        Expr::Field(field) => return subject.field(field),
+        Expr::Field(field) => return charged(subject.field(field, budget)),
         Expr::Topic => return Scalar::Text(subject.record.topic),
         Expr::Priority => return Scalar::Integer(subject.batch.flow.priority.level().into()),
         Expr::Publisher => return Scalar::Text(subject.publisher()),
@@ -27,9 +33,11 @@ fn value<'a>(expr: &'a Expr, subject: &'a Subject<'_>) -> Scalar<'a> {
         Expr::DistanceKm(degrees) => {
             return distance_km(degrees.each_ref().map(of)).map_or(Scalar::Null, Scalar::float);
         }
-        Expr::Not(inner) => truth(inner, subject).map(|inner| !inner),
-        Expr::All(parts) => decided_by(false, parts.iter().map(|part| truth(part, subject))),
-        Expr::Any(parts) => decided_by(true, parts.iter().map(|part| truth(part, subject))),
+        Expr::Not(inner) => truth(inner, subject, budget).map(|inner| !inner),
+        Expr::All(parts) => {
+            decided_by(false, parts.iter().map(|part| truth(part, subject, budget)))
+        }
+        Expr::Any(parts) => decided_by(true, parts.iter().map(|part| truth(part, subject, budget))),
         Expr::Compare(left, comparison, right) => of(left).compare(*comparison, of(right)),
         Expr::Between { value, low, high, negated } => {
             let (with_low, with_high) = match negated {
@@ -42,11 +50,14 @@ fn value<'a>(expr: &'a Expr, subject: &'a Subject<'_>) -> Scalar<'a> {
         }
         Expr::In(value, list) => {
             let value = of(value);
-            decided_by(true, list.iter().map(|item| value.compare(Comparison::Equal, of(item))))
+            decided_by(
+                true,
+                list.iter().map(|item| charged(value).compare(Comparison::Equal, of(item))),
+            )
         }
         Expr::Like(value, pattern) => match of(value) {
             Scalar::Null => None,
-            Scalar::Text(text) => Some(pattern.matches(text)),
+            Scalar::Text(text) => Some(pattern.matches(text, budget)),
             _ => Some(false),
         },
         Expr::IsNull(value) => Some(of(value) == Scalar::Null),

@@ -1,5 +1,7 @@
 //! `LIKE` patterns. Each stretch between two `%` takes its leftmost match, so nothing backtracks.
 
+use super::budget::Budget;
+
 /// The stretches between the `%` signs.
 #[derive(Clone, Debug)]
 pub struct Like(Vec<Stretch>);
@@ -29,12 +31,15 @@ impl Like {
         Ok(Self(stretches))
     }
 
-    pub fn matches(&self, text: &str) -> bool {
+    /// The answer means nothing if the budget runs out.
+    pub fn matches(&self, text: &str, budget: &Budget) -> bool {
         let rest = self.0[0].strip_from_start(text);
         let [_, middle @ .., last] = &self.0[..] else { return rest == Some("") };
         let rest = rest.and_then(|rest| last.strip_from_end(rest));
-        rest.and_then(|rest| middle.iter().try_fold(rest, |rest, next| next.skip_past(rest)))
-            .is_some()
+        rest.and_then(|rest| {
+            middle.iter().try_fold(rest, |rest, next| next.skip_past(rest, budget))
+        })
+        .is_some()
     }
 }
 
@@ -52,9 +57,12 @@ impl Stretch {
     }
 
     /// What follows the leftmost match.
-    fn skip_past<'a>(&self, mut text: &'a str) -> Option<&'a str> {
+    fn skip_past<'a>(&self, mut text: &'a str, budget: &Budget) -> Option<&'a str> {
+        let length: usize = self.0.iter().map(|piece| 1 + piece.len()).sum();
         loop {
-            text = &text[text.find(&self.0[0])?..];
+            let found = text.find(&self.0[0]);
+            budget.spend(found.unwrap_or(text.len()) / 2 + length.min(text.len()))?;
+            text = &text[found?..];
             if let Some(rest) = self.strip_from_start(text) {
                 return Some(rest);
             }

@@ -1,6 +1,8 @@
 //! The filter language: the JMS selector subset of SQL-92, with the additions in `docs/filters.md`.
 
+mod budget;
 mod eval;
+mod json;
 mod lexer;
 mod like;
 mod parser;
@@ -28,6 +30,13 @@ impl FilterError {
     }
 }
 
+/// A filter gave up on a sample, so whether it matches is not known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "the filter is too costly: on one sample it would read more than 1 MiB and eight times the payload"
+)]
+pub struct TooCostly;
+
 /// A parsed filter.
 #[derive(Clone, Debug)]
 pub struct Filter(syntax::Expr);
@@ -39,7 +48,9 @@ impl Filter {
     }
 
     /// Whether the filter is TRUE of the sample, rather than FALSE or NULL.
-    pub fn matches(&self, subject: &Subject<'_>) -> bool {
-        eval::truth(&self.0, subject) == Some(true)
+    pub fn matches(&self, subject: &Subject<'_>) -> Result<bool, TooCostly> {
+        let budget = budget::Budget::for_payload(subject.record.payload.len());
+        let truth = eval::truth(&self.0, subject, &budget);
+        if budget.has_run_out() { Err(TooCostly) } else { Ok(truth == Some(true)) }
     }
 }

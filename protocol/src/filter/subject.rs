@@ -2,8 +2,10 @@
 
 use std::cell::OnceCell;
 
+use super::budget::Budget;
+use super::json::Content;
 use super::scalar::Scalar;
-use super::syntax::{Field, Step};
+use super::syntax::Field;
 use crate::{Attributes, Batch, Record};
 
 /// One sample under any number of filters. Its attributes and its JSON are parsed at most once,
@@ -13,7 +15,7 @@ pub struct Subject<'a> {
     pub(super) batch: &'a Batch,
     pub(super) record: Record<'a>,
     attributes: OnceCell<Attributes>,
-    json: OnceCell<serde_json::Value>,
+    json: OnceCell<Content<'a>>,
     publisher: OnceCell<String>,
 }
 
@@ -27,18 +29,12 @@ impl<'a> Subject<'a> {
         self.publisher.get_or_init(|| self.batch.publisher.to_string())
     }
 
-    pub(super) fn field(&self, field: &Field) -> Scalar<'_> {
+    pub(super) fn field(&self, field: &Field, budget: &Budget) -> Scalar<'_> {
         let decode = || Attributes::decode(self.record.attributes).unwrap_or_default();
         if let Some(value) = self.attributes.get_or_init(decode).get(&field.attribute) {
             return value.into();
         }
-        // A payload that is not JSON, or nests 128 deep, has no fields.
-        let parse = || serde_json::from_slice(self.record.payload).unwrap_or_default();
-        let found =
-            field.path.iter().try_fold(self.json.get_or_init(parse), |json, step| match step {
-                Step::Key(key) => json.get(key),
-                Step::Index(index) => json.get(index),
-            });
-        found.map_or(Scalar::Null, Scalar::from)
+        let json = self.json.get_or_init(|| Content::parse(self.record.payload));
+        json.find(&field.path, budget).unwrap_or(Scalar::Null)
     }
 }

@@ -290,11 +290,16 @@ impl fmt::Display for SkipReason {
 pub enum GapReason {
     /// A link between brokers was down or full. Only best-effort samples are affected.
     BestEffortLink,
+    /// The subscriber was between brokers. Only best-effort samples are affected.
+    BestEffortFailover,
 }
 
 impl fmt::Display for GapReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            Self::BestEffortFailover => {
+                "the subscriber was between brokers, which affects only best-effort samples"
+            }
             Self::BestEffortLink => {
                 "a link between brokers was down or full, which affects only best-effort samples"
             }

@@ -175,6 +175,10 @@ impl Log {
         if !newest || later_headers.any(|later| later.synced_through >= broken) {
             return Err(StorageError::file(&file, format!("entry {broken} is damaged")));
         }
+        tracing::warn!(
+            "cutting {} bytes off {file} from entry {broken}, as a write that was torn",
+            rest.len()
+        );
         Ok(Some(Change::Truncate { file, length: offset }))
     }
 }

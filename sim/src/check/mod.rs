@@ -90,8 +90,8 @@ impl<'a> Evidence<'a> {
             .max();
         let slowing =
             scenario.faults.iter().filter(|fault| matches!(fault.kind, Kind::Delay | Kind::Jitter));
-        let one_way =
-            slowest.unwrap_or_default() + slowing.filter_map(|fault| Some(fault.by?.0)).sum::<Duration>();
+        let one_way = slowest.unwrap_or_default()
+            + slowing.filter_map(|fault| Some(fault.by?.0)).sum::<Duration>();
         Self { history, stamps, clock_error: Duration::from_millis(100) + 4 * one_way }
     }
 

@@ -16,6 +16,11 @@ const MOST_CLIENTS: usize = 20_000;
 const MOST_DELIVERIES: f64 = 20e6;
 const MOST_BYTES: f64 = 1e9;
 
+/// A size would otherwise be written rounded.
+fn exactly<S: serde::Serializer>(size: &ByteSize, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u64(size.0)
+}
+
 /// How every client fails over.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -55,6 +60,7 @@ pub struct Publisher {
     /// Samples a second, `burst` at a time.
     pub rate: f64,
     pub burst: u32,
+    #[serde(serialize_with = "exactly")]
     pub size: ByteSize,
     /// Each sample draws one topic and one priority.
     pub topics: Vec<String>,
@@ -108,6 +114,7 @@ pub struct Subscriber {
     pub work: Span,
     /// It holds this many samples, and finishes them in a random order.
     pub workers: usize,
+    #[serde(serialize_with = "exactly")]
     pub window: ByteSize,
 }
 

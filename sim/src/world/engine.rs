@@ -254,7 +254,10 @@ impl<'a> Engine<'a> {
                 total(Kind::ClockBack),
                 self.agenda.now,
             );
-            server.sync_time = self.scenario.machine.sync.0 + total(Kind::SlowDisk);
+            server.set_sync_time(
+                self.scenario.machine.sync.0 + total(Kind::SlowDisk),
+                &mut self.agenda,
+            );
         }
         match (host.is_up(), should_be_up) {
             (false, true) => self.start(id)?,

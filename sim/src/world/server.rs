@@ -64,7 +64,7 @@ pub struct Server {
     config: NodeConfig,
     pub node: Option<Node>,
     pub clocks: Clocks,
-    pub sync_time: Duration,
+    sync_time: Duration,
     /// Its next write fails.
     pub is_doomed: bool,
     /// A write has failed, so it is right to stop.
@@ -120,6 +120,15 @@ impl Server {
 
     pub fn lose_power(&mut self, random: &mut Rng) {
         self.disks.iter_mut().for_each(|disk| disk.lose_power(random));
+    }
+
+    /// When a disk recovers, so do the jobs that it is working on.
+    pub fn set_sync_time(&mut self, sync_time: Duration, agenda: &mut Agenda) {
+        if sync_time < std::mem::replace(&mut self.sync_time, sync_time) {
+            self.jobs
+                .keys()
+                .for_each(|&job| agenda.plan(agenda.now + sync_time, Event::Disk(self.host, job)));
+        }
     }
 
     pub fn start_disk_jobs(&mut self, agenda: &mut Agenda, random: &mut Rng) {

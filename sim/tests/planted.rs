@@ -1,0 +1,46 @@
+//! Each planted bug is caught within 200 seeds, by the checker that should catch it.
+#![cfg(debug_assertions)]
+
+use tidings_protocol::planted::Bug;
+use tidings_sim::check::Rule;
+use tidings_sim::explore::{Failure, draw, try_seed};
+use tidings_sim::simulate;
+
+fn catch(bug: Bug, rule: Rule) -> Failure {
+    bug.plant();
+    let breaks_rule = |failure: &Failure| failure.violations.iter().any(|found| found.rule == rule);
+    let failure = (1..=200).filter_map(|seed| try_seed(seed).err()).find(breaks_rule);
+    failure
+        .inspect(|failure| println!("{bug:?}: seed {}", failure.seed))
+        .expect("the bug got through")
+}
+
+macro_rules! caught {
+    ($($test:ident: $bug:ident breaks $rule:ident,)+) => {
+        $(#[test]
+        fn $test() {
+            catch(Bug::$bug, Rule::$rule);
+        })+
+    };
+}
+
+caught! {
+    acknowledging_before_the_sync_loses_samples: AcknowledgeBeforeSync breaks Lost,
+    no_duplicate_check_repeats_samples: NoDuplicateCheck breaks Repeated,
+    no_gap_check_stalls_a_publisher: NoGapCheck breaks Stalled,
+    resuming_one_sample_late_breaks_cursors: ResumeLate breaks Cursor,
+    an_unfenced_replica_delivers_from_before_the_request: NoReadFencing breaks Unwanted,
+    believing_progress_early_breaks_cursors: EarlyProgress breaks Cursor,
+    a_cursor_that_runs_ahead_breaks_execution_timestamps: CursorAhead breaks ExecutionTimestamp,
+    withdrawing_a_sent_sample_delivers_what_was_not_stored: WithdrawSent breaks Unwanted,
+    ignoring_lifespans_delivers_expired_samples: NoExpiry breaks Expired,
+    an_unfiltered_replay_delivers_what_was_not_asked_for: UnfilteredReplay breaks Unwanted,
+}
+
+#[test]
+fn a_failure_shrinks_to_fewer_faults_that_still_fail() {
+    let failure = catch(Bug::NoExpiry, Rule::Expired);
+    let shrunken = failure.shrink();
+    assert!(shrunken.faults.len() < draw(failure.seed).faults.len());
+    assert!(!simulate(&shrunken, failure.seed).violations.is_empty());
+}

@@ -1,0 +1,136 @@
+//! The cores keep their promises under faults, and the checkers notice when they do not.
+
+use tidings_sim::explore::{draw, try_seed};
+use tidings_sim::history::Fate;
+use tidings_sim::report::{Study, Tally, page};
+use tidings_sim::scenario::{BUILT_IN, Scenario, Variant};
+use tidings_sim::simulate;
+use tidings_sim::timeline::Happening;
+
+fn built_in(name: &str) -> Scenario {
+    Scenario::parse(BUILT_IN.iter().find(|(known, _)| *known == name).unwrap().1).unwrap()
+}
+
+fn study(scenario: Scenario, runs: u64) -> Study {
+    let mut tally = Tally::default();
+    (1..=runs).for_each(|seed| tally.add(simulate(&scenario, seed), &scenario));
+    tally.finish(scenario, None)
+}
+
+/// Every sample is acknowledged, and reaches every subscriber once.
+fn loses_nothing(name: &str, runs: u64) -> Study {
+    let study = study(built_in(name), runs);
+    let (summary, subscribers) = (&study.summary, study.scenario.each_subscriber().count() as u64);
+    assert!(summary.passed && summary.published > 0, "{summary:?}");
+    assert_eq!(
+        (summary.acknowledged, summary.delivered),
+        (summary.published, subscribers * summary.published)
+    );
+    study
+}
+
+fn explore(seeds: impl IntoIterator<Item = u64>) {
+    let failures: Vec<_> = seeds.into_iter().filter_map(|seed| try_seed(seed).err()).collect();
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn random_scenarios_keep_every_guarantee() {
+    explore(1..=150);
+}
+
+#[test]
+fn more_random_scenarios_keep_every_guarantee() {
+    explore(151..=300);
+}
+
+#[test]
+fn power_loss_on_all_nodes_loses_nothing_that_was_acknowledged() {
+    loses_nothing("power-loss", 10);
+}
+
+#[test]
+fn a_sample_whose_append_failed_is_stored_once_when_it_is_resent() {
+    let slowest = loses_nothing("failed-write", 10).summary.latency_ms.unwrap().max;
+    assert!(slowest > 400.0, "the node never stopped: {slowest}");
+}
+
+#[test]
+fn restarting_each_node_in_turn_leaves_no_gap_and_no_repeat() {
+    loses_nothing("rolling-restart", 2);
+}
+
+#[test]
+fn a_stepped_clock_causes_no_failover_and_no_expiry() {
+    let run = loses_nothing("clock-step", 2).shown;
+    let is_upheaval = |(at, what): &(std::time::Duration, Happening)| {
+        !at.is_zero() && !matches!(what, Happening::Struck { .. })
+    };
+    assert!(!run.timeline.happenings.iter().any(is_upheaval));
+    let stamp = |sample: &tidings_sim::history::Published| match sample.fate {
+        Fate::Stored(stamp) => stamp.time(),
+        other => panic!("{other:?}"),
+    };
+    let span = stamp(run.history.published.last().unwrap()) - stamp(&run.history.published[0]);
+    assert_eq!(span.as_secs_f64().round(), 6.0);
+}
+
+#[test]
+fn the_parts_of_a_failover_add_up_and_follow_the_settings() {
+    for name in ["broker-crash", "broker-freeze", "zone-partition"] {
+        let summary = loses_nothing(name, 1).summary;
+        let parts = [summary.detection_ms, summary.election_ms, summary.resume_ms]
+            .map(|ms| ms.unwrap().max);
+        assert!(
+            (parts.iter().sum::<f64>() - summary.failover_ms.unwrap().max).abs() < 0.1,
+            "{summary:?}"
+        );
+        assert!((110.0..160.0).contains(&parts[0]), "{name}: {parts:?}");
+    }
+    let slow = built_in("broker-crash")
+        .with(&Variant::sweep("node.failover.suspect-after=800ms").unwrap()[0]);
+    let summary = study(slow.unwrap(), 1).summary;
+    assert!(summary.violations[0].detail.contains("median failover"), "{summary:?}");
+}
+
+#[test]
+fn a_bad_scenario_gets_its_line_and_the_reason() {
+    let cases = [
+        ("nodes = 3\nnode = 4", "line 2: invalid type"),
+        ("[[publisher]]\nrates = 1", "line 2: unknown field `rates`"),
+        (
+            "[[publisher]]\n\n[[publisher]]\nbroker = 'n4'",
+            "line 4: publisher.1.broker: the nodes are n1 to n3",
+        ),
+        (
+            "[[publisher]]\n[[fault]]\nat = '1s'\nkind = 'delay'\ntargets = ['n1']",
+            "line 2: fault.0.by: delay needs `by`",
+        ),
+        (
+            "[[publisher]]\n[[variant]]\nlabel = 'x'\nset.nodes = 0",
+            "line 4: variant.0.set: x: nodes: must be",
+        ),
+    ];
+    for (text, expected) in cases {
+        let problem = Scenario::parse(text).unwrap_err();
+        assert!(problem.starts_with(expected), "{problem}");
+    }
+}
+
+#[test]
+fn a_drawn_scenario_is_valid_and_reads_back_from_its_text() {
+    for scenario in (1..100).map(draw) {
+        assert_eq!(Scenario::parse(&scenario.to_toml()), Ok(scenario));
+    }
+}
+
+#[test]
+fn a_report_keeps_the_users_text_as_text() {
+    let mut scenario = built_in("failed-write");
+    (scenario.description, scenario.zones) = ("<script>".into(), vec!["<script>".into()]);
+    scenario.faults[0].targets = scenario.zones.clone();
+    let mut study = study(scenario, 1);
+    study.summary.variant = Some("<script>".into());
+    let html = page("<script>", &[study]);
+    assert!(html.contains("&lt;script&gt;") && !html.contains("<script"));
+}
