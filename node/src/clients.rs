@@ -70,7 +70,9 @@ impl Clients {
         self.leaderless_until = (!lanes_have_leaders).then_some(until);
         let serving =
             peers.has_majority() && knows_time && !stalled && (lanes_have_leaders || now < until);
-        let standing = Standing { serving, knows_time, suspects: peers.suspects().collect() };
+        self.standing.crowd = self.by_link.len() as u32;
+        let standing =
+            Standing { serving, knows_time, suspects: peers.suspects().collect(), ..self.standing };
         if standing != self.standing {
             for (&link, _) in self.by_link.iter().filter(|(_, client)| client.greeted) {
                 out.send_client(link, Stream::Control, ToClient::Standing(standing.clone()));

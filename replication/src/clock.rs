@@ -6,6 +6,10 @@ use tidings_protocol::{Moment, NodeId, Now, Timestamp};
 
 /// Clocks this close together agree.
 const AGREEMENT: Duration = Duration::from_millis(100);
+/// No heartbeat is this late, so a clock that seems to have lost more has stepped.
+const LONGEST_DELAY: Duration = Duration::from_secs(30);
+/// Otherwise a vote falls by at most a tenth of the time since the last, and by this at once.
+const LONGEST_FALL: Duration = Duration::from_millis(10);
 /// While a bare majority disagrees, the other members are awaited this long.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -13,9 +17,9 @@ const PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug)]
 pub struct ClusterClock {
     me: NodeId,
-    /// For each member heard from, its wall clock minus our monotonic one, in nanoseconds. A member
-    /// that falls silent keeps its last vote.
-    offsets: Vec<(i128, NodeId)>,
+    /// For each member heard from, its wall clock minus our monotonic one, in nanoseconds, and when
+    /// it was heard. A member that falls silent keeps its last vote.
+    offsets: Vec<(i128, NodeId, Moment)>,
     members: usize,
     known_from: Moment,
     floor: Timestamp,
@@ -31,8 +35,16 @@ impl ClusterClock {
 
     /// Notes that `member`'s wall clock read `wall` at our `moment`.
     pub fn observe(&mut self, member: NodeId, wall: Timestamp, moment: Moment) {
-        self.offsets.retain(|&(_, known)| known != member);
-        self.offsets.push((i128::from(wall.0) - i128::from(moment.0), member));
+        let mut offset = i128::from(wall.0) - i128::from(moment.0);
+        if let Some(place) = self.offsets.iter().position(|&(_, known, _)| known == member) {
+            let (last, _, heard) = self.offsets.remove(place);
+            // A heartbeat that was held up makes its clock look behind by as much.
+            if last - offset < LONGEST_DELAY.as_nanos() as i128 {
+                let fall = ((moment - heard) / 10).min(LONGEST_FALL);
+                offset = offset.max(last - fall.as_nanos() as i128);
+            }
+        }
+        self.offsets.push((offset, member, moment));
         self.offsets.sort_unstable();
         for majority in self.offsets.windows(self.members / 2 + 1) {
             let spread = majority[majority.len() - 1].0 - majority[0].0;
@@ -55,7 +67,7 @@ impl ClusterClock {
 
     pub fn read(&mut self, moment: Moment) -> Timestamp {
         // Of two middle clocks the earlier counts: time that runs late expires nothing early.
-        let (offset, _) = self.offsets[(self.offsets.len() - 1) / 2];
+        let (offset, ..) = self.offsets[(self.offsets.len() - 1) / 2];
         let median = Timestamp((i128::from(moment.0) + offset).try_into().unwrap_or(0));
         if !self.is_known(moment) {
             return median;
@@ -69,31 +81,49 @@ impl ClusterClock {
 mod tests {
     use super::*;
 
+    fn seconds(count: u64) -> Duration {
+        Duration::from_secs(count)
+    }
+
     fn clock(walls: [u64; 3]) -> ClusterClock {
-        let own = Now { moment: Moment(0), wall: Timestamp(walls[0]) };
-        let mut clock = ClusterClock::new(NodeId(1), 3, own);
+        let walls = walls.map(|wall| Timestamp::START + seconds(wall));
+        let mut clock = ClusterClock::new(NodeId(1), 3, Now { moment: Moment(0), wall: walls[0] });
         for (id, wall) in [(2, walls[1]), (3, walls[2])] {
             clock.read(Moment(0));
-            clock.observe(NodeId(id), Timestamp(wall), Moment(0));
+            clock.observe(NodeId(id), wall, Moment(0));
         }
         clock
     }
 
+    /// Both peers are heard to read `wall` at `moment`.
+    fn hear(clock: &mut ClusterClock, wall: u64, moment: u64) {
+        let (wall, moment) = (Timestamp::START + seconds(wall), Moment(0) + seconds(moment));
+        [2, 3].into_iter().for_each(|id| clock.observe(NodeId(id), wall, moment));
+    }
+
+    fn read(clock: &mut ClusterClock, moment: u64) -> Duration {
+        clock.read(Moment(0) + seconds(moment)) - Timestamp::START
+    }
+
     #[test]
     fn one_wrong_clock_does_not_move_cluster_time() {
-        for walls in [[9, 5, 5], [5, 9, 5], [1, 5, 5], [5, 1, 5], [5, 5, 1]] {
-            let mut clock = clock(walls.map(|seconds| seconds * 1_000_000_000));
-            assert_eq!(clock.read(Moment(7)), Timestamp(5_000_000_007), "{walls:?}");
+        for walls in [[900, 500, 500], [500, 900, 500], [1, 500, 500], [500, 1, 500], [500, 500, 1]]
+        {
+            assert_eq!(read(&mut clock(walls), 7), seconds(507), "{walls:?}");
         }
     }
 
     #[test]
     fn it_stands_still_rather_than_run_back() {
         let mut clock = clock([500; 3]);
-        [2, 3].into_iter().for_each(|id| clock.observe(NodeId(id), Timestamp(100), Moment(0)));
-        assert_eq!(
-            (clock.read(Moment(7)), clock.read(Moment(450))),
-            (Timestamp(500), Timestamp(550))
-        );
+        hear(&mut clock, 100, 0);
+        assert_eq!([read(&mut clock, 7), read(&mut clock, 450)], [seconds(500), seconds(550)]);
+    }
+
+    #[test]
+    fn heartbeats_that_were_held_up_do_not_hold_it_back() {
+        let mut clock = clock([500; 3]);
+        hear(&mut clock, 501, 5);
+        assert_eq!(read(&mut clock, 6), seconds(506) - LONGEST_FALL);
     }
 }

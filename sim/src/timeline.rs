@@ -17,8 +17,8 @@ pub enum Happening {
 pub struct Timeline {
     /// In order. What came before time zero is at zero.
     pub happenings: Vec<(Duration, Happening)>,
-    /// Sent by all nodes while the publishers published. A live run does not count them.
-    pub heartbeats: Option<u64>,
+    /// From each node, each second. A live run does not count them.
+    pub heartbeat_rate: Option<f64>,
 }
 
 impl Timeline {

@@ -45,6 +45,18 @@ fn more_random_scenarios_keep_every_guarantee() {
 }
 
 #[test]
+fn seeds_that_once_failed_pass() {
+    let slow_disk_outlasting_its_fault = 919;
+    let stale_heartbeats_holding_back_the_clock = 6525;
+    let expiry_during_a_subscribers_crash = 7070;
+    explore([
+        slow_disk_outlasting_its_fault,
+        stale_heartbeats_holding_back_the_clock,
+        expiry_during_a_subscribers_crash,
+    ]);
+}
+
+#[test]
 fn power_loss_on_all_nodes_loses_nothing_that_was_acknowledged() {
     loses_nothing("power-loss", 10);
 }
@@ -91,6 +103,14 @@ fn the_parts_of_a_failover_add_up_and_follow_the_settings() {
         .with(&Variant::sweep("node.failover.suspect-after=800ms").unwrap()[0]);
     let summary = study(slow.unwrap(), 1).summary;
     assert!(summary.violations[0].detail.contains("median failover"), "{summary:?}");
+}
+
+#[test]
+fn a_crowd_that_fails_over_does_not_make_the_survivors_suspect_each_other() {
+    let crowd =
+        built_in("client-count").with(&Variant::sweep("subscriber.0.count=1000").unwrap()[0]);
+    let summary = study(crowd.unwrap(), 1).summary;
+    assert!(summary.passed && summary.false_suspicions == Some(0), "{summary:?}");
 }
 
 #[test]

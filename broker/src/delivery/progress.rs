@@ -10,6 +10,8 @@ use super::Key;
 
 /// For subscriptions that are being sent samples.
 const REPORT_EVERY: Duration = Duration::from_millis(100);
+/// Or this long for each of them, so that reports stay a small part of a crowded broker's work.
+const PAUSE_PER_REPORT: Duration = Duration::from_micros(100);
 /// For the rest, if any lane has moved.
 const REPORT_ALL_EVERY: Duration = Duration::from_secs(5);
 const MARK_EVERY: Duration = Duration::from_secs(1);
@@ -37,11 +39,11 @@ impl Progress {
 
     /// Starts a round of reports, and returns who is in it.
     pub fn begin_round(&mut self, now: Moment, all: impl Iterator<Item = Key>) -> BTreeSet<Key> {
-        self.report_at = now + REPORT_EVERY;
         if self.lanes_moved && now >= self.report_all_at {
             (self.lanes_moved, self.report_all_at) = (false, now + REPORT_ALL_EVERY);
             self.moving.extend(all);
         }
+        self.report_at = now + REPORT_EVERY.max(PAUSE_PER_REPORT * self.moving.len() as u32);
         self.moving.clone()
     }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use indicatif::ProgressBar;
 use serde_json::json;
-use tidings_sim::report::{Percentiles, Study, Summary, Tally, page};
+use tidings_sim::report::{Percentiles, Study, Summary, Tally, page, sweep_plot};
 use tidings_sim::scenario::{BUILT_IN, NodeSettings, Scenario, Variant};
 use tidings_sim::simulate;
 
@@ -57,7 +57,7 @@ pub struct Play {
     /// Run once for each value of a key, in place of the scenario's own variants
     #[arg(long, value_name = "KEY=A,B,…")]
     sweep: Option<String>,
-    /// Write a page with a timeline and plots
+    /// Write a page with a timeline and plots or, to FILE.svg, only the plot of a sweep
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
     /// Print one JSON object
@@ -164,7 +164,9 @@ impl Play {
         progress.finish_and_clear();
         self.show(&studies)?;
         if let Some(path) = &self.report {
-            std::fs::write(path, page(&self.scenario, &studies))
+            let is_plot = path.extension().is_some_and(|extension| extension == "svg");
+            let text = if is_plot { sweep_plot(&studies) } else { page(&self.scenario, &studies) };
+            std::fs::write(path, text)
                 .map_err(|error| Failure::failed(error).at(path.display()))?;
         }
         match studies.iter().all(|study| study.summary.passed) {

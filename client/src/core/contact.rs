@@ -105,6 +105,11 @@ impl Contact {
         self.welcome.as_ref().is_some_and(|welcome| welcome.standing.serving)
     }
 
+    /// How many clients its broker has.
+    pub fn crowd_if_serving(&self) -> Option<u32> {
+        self.welcome.as_ref().filter(|_| self.is_serving()).map(|welcome| welcome.standing.crowd)
+    }
+
     pub fn knows_time(&self) -> bool {
         self.welcome.as_ref().is_some_and(|welcome| welcome.standing.knows_time)
     }

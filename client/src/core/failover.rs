@@ -16,6 +16,9 @@ const ASSIGNED_PATIENCE: Duration = Duration::from_millis(500);
 /// An address that fails is left alone for a jittered time, which doubles between these.
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
+/// A client that has lost its standby waits up to this long, for each client of its broker, before
+/// it dials another. A crowd's handshakes would otherwise hold up the brokers that are left.
+const PATIENCE_PER_CLIENT: Duration = Duration::from_millis(4);
 /// Being called this much later than asked means that the client itself was stalled.
 const LATE: Duration = Duration::from_millis(20);
 
@@ -47,6 +50,8 @@ pub struct Failover {
     /// The broker that the coordinator or the user chose, and when to stop waiting for it.
     assigned: Option<(SocketAddr, Moment)>,
     dial_at: Moment,
+    had_standby: bool,
+    standby_at: Moment,
     /// A cluster time, and our own clock at that time.
     clock: Option<(Timestamp, Moment)>,
     last_change: Change,
@@ -64,6 +69,8 @@ impl Failover {
             welcome: None,
             assigned: None,
             dial_at: now,
+            had_standby: false,
+            standby_at: now,
             clock: None,
             last_change: Change::default(),
             changed: false,
@@ -290,6 +297,15 @@ impl Failover {
 
     /// Dials if that is needed and due, and returns when it next will be.
     fn dial(&mut self, now: Moment, links: &mut Links) -> Moment {
+        let crowd = self.contact(self.primary).and_then(Contact::crowd_if_serving);
+        let has_standby = self.has_standby();
+        if std::mem::replace(&mut self.had_standby, has_standby) && !has_standby {
+            self.standby_at =
+                now + (PATIENCE_PER_CLIENT * crowd.unwrap_or(0)).mul_f64(self.random.f64());
+        }
+        if crowd.is_some() && now < self.standby_at {
+            return self.standby_at;
+        }
         while self.needs_contact() {
             let is_free =
                 |known: &&Address| self.contacts.iter().all(|c| c.address != known.address);

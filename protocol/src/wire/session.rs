@@ -216,6 +216,8 @@ pub struct Standing {
     /// False until it has heard enough clocks to know the cluster's time.
     pub knows_time: bool,
     pub suspects: Vec<NodeId>,
+    /// How many clients are connected. A change in this alone is not announced.
+    pub crowd: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -52,7 +52,9 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
             continue;
         }
         let may_skip = origin.wants.reliability == Reliability::BestEffort;
-        if may_skip || evidence.may_have_expired(sample, *passed_at) {
+        // One that was in hand when its subscriber crashed is owed again, and may expire meanwhile.
+        let owed_until = if arrivals[id].is_some() { ended_at } else { *passed_at };
+        if may_skip || evidence.may_have_expired(sample, owed_until) {
             excused += 1;
             continue;
         }

@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use self::failover::Spans;
 pub use self::page::page;
+pub use self::plots::sweep_plot;
 use crate::Run;
 use crate::check::{Rule, Violation};
 use crate::history::{Fate, Purpose};
@@ -45,7 +46,7 @@ pub struct Tally {
     summary: Summary,
     spans: Spans,
     latencies: Vec<Duration>,
-    heartbeats: Option<u64>,
+    heartbeat_rates: Option<f64>,
     trace: Option<DefaultHasher>,
     /// The first that broke a rule, or else the first.
     shown: Option<Run>,
@@ -103,7 +104,9 @@ impl Tally {
             *summary.false_suspicions.get_or_insert(0) +=
                 run.timeline.happenings.iter().filter(is_false).count() as u64;
         }
-        run.timeline.heartbeats.inspect(|count| *self.heartbeats.get_or_insert(0) += count);
+        run.timeline
+            .heartbeat_rate
+            .inspect(|rate| *self.heartbeat_rates.get_or_insert(0.0) += rate);
         let is_first_failure = summary.violations.is_empty() && !run.violations.is_empty();
         let seeded = |v: &Violation| Violation {
             rule: v.rule,
@@ -118,8 +121,7 @@ impl Tally {
     /// There must have been a run.
     pub fn finish(self, scenario: Scenario, variant: Option<String>) -> Study {
         let Spans { failover, detection, election, resume, reconnect } = self.spans;
-        let node_seconds =
-            scenario.duration.0.as_secs_f64() * scenario.nodes as f64 * self.summary.runs as f64;
+        let runs = self.summary.runs as f64;
         let mut summary = Summary {
             variant,
             latency_ms: Percentiles::of(self.latencies),
@@ -129,8 +131,8 @@ impl Tally {
             resume_ms: Percentiles::of(resume),
             reconnect_ms: Percentiles::of(reconnect),
             heartbeats_per_node_per_second: self
-                .heartbeats
-                .map(|count| (100.0 * count as f64 / node_seconds).round() / 100.0),
+                .heartbeat_rates
+                .map(|sum| (10.0 * sum / runs).round() / 10.0),
             trace_hash: self.trace.map(|trace| format!("{:016x}", trace.finish())),
             ..self.summary
         };
@@ -217,7 +219,7 @@ impl Summary {
     /// Its row in the table of a sweep.
     pub fn sweep_row(&self) -> [String; 7] {
         let (failover, reconnect) = (self.failover_ms, self.reconnect_ms);
-        let show = |figure: Option<f64>| figure.map_or("-".into(), |figure| figure.to_string());
+        let show = |figure: Option<f64>| figure.map_or("-".into(), |figure| format!("{figure:.1}"));
         [
             self.variant.clone().unwrap_or_default(),
             show(failover.map(|ms| ms.p50)),
@@ -225,7 +227,7 @@ impl Summary {
             show(reconnect.map(|ms| ms.p50)),
             show(reconnect.map(|ms| ms.p99)),
             show(self.heartbeats_per_node_per_second),
-            show(self.false_suspicions.map(|count| count as f64)),
+            self.false_suspicions.map_or("-".into(), |count| count.to_string()),
         ]
     }
 }

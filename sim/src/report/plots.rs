@@ -175,7 +175,7 @@ pub fn sweep_plot(studies: &[Study]) -> String {
                 &lower,
                 &[("heartbeats", load)],
                 Axis::Variants(&labels),
-                "a second, from each node",
+                "heartbeats/s from a node",
                 true,
             )?;
         }
@@ -223,6 +223,9 @@ fn lines(area: &Area<'_>, series: &[Series], axis: Axis<'_>, unit: &str, is_log:
         let key = move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(2));
         let dot = if matches!(axis, Axis::Variants(_)) { 4 } else { 0 };
         chart.draw_series(line.point_size(dot))?.label(*name).legend(key);
+    }
+    if series.len() == 1 {
+        return Ok(());
     }
     let mut legend = chart.configure_series_labels();
     Ok(legend

@@ -38,7 +38,7 @@ pub struct Engine<'a> {
     hosts: Vec<Host>,
     publisher_lives: usize,
     pub history: History,
-    pub observer: Observer,
+    observer: Observer,
 }
 
 impl<'a> Engine<'a> {
@@ -124,6 +124,12 @@ impl<'a> Engine<'a> {
     /// The scenario's time, which stands at zero during the warm-up.
     pub fn now(&self) -> Duration {
         self.agenda.now.saturating_sub(self.zero)
+    }
+
+    pub fn note_heartbeat_rate(&mut self) {
+        let node_seconds = self.agenda.now.as_secs_f64() * self.scenario.nodes as f64;
+        self.observer.timeline.heartbeat_rate =
+            Some(self.observer.heartbeats as f64 / node_seconds);
     }
 
     pub fn publishers_have_settled(&self) -> bool {

@@ -56,10 +56,10 @@ pub fn simulate(scenario: &Scenario, seed: u64) -> Run {
 }
 
 fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
-    engine.run_until(Duration::ZERO)?;
-    let heartbeats = engine.observer.heartbeats;
+    // A node that is down sends no heartbeats, so they are counted before any fault if possible.
+    engine.run_until(if scenario.warm_up { Duration::ZERO } else { scenario.duration.0 })?;
+    engine.note_heartbeat_rate();
     engine.run_until(scenario.duration.0)?;
-    engine.observer.timeline.heartbeats = Some(engine.observer.heartbeats - heartbeats);
 
     let bound = scenario.recovery_bound();
     let wait = |engine: &mut Engine<'_>, is_done: &dyn Fn(&Engine<'_>) -> bool| {
