@@ -45,7 +45,9 @@ pub enum Relayed {
 
 impl Relay {
     pub fn new(peers: impl Iterator<Item = NodeId>) -> Self {
-        Self { peers: peers.map(|id| (id, Peer::default())).collect(), wanted: false, version: 1 }
+        // A peer that has not yet been heard may have subscribers.
+        let peers = peers.map(|id| (id, Peer { wants: true, ..Peer::default() })).collect();
+        Self { peers, wanted: false, version: 1 }
     }
 
     /// Says whether this broker has subscribers.

@@ -124,6 +124,7 @@ pub fn draw(seed: u64) -> Scenario {
             .concat();
     scenario.faults =
         (0..dice.0.usize(1..=10)).filter_map(|_| draw_fault(dice, &kinds, &scenario)).collect();
+    scenario.faults.retain(|fault| !fault.is_on_no_path());
     scenario.faults.sort_by_key(|fault| fault.at);
     // Samples large enough to fill batches, windows and links make a run slow, so few have them.
     if dice.one_in(40) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tidings_client::{After, Cursor, Error, Event, Order, Priority, Reliability, Stamp};
 
-use crate::scenario::{Publisher, Subscriber};
+use crate::scenario::{Publisher, Scenario, Subscriber};
 
 /// How many of one subscriber's cursors are resumed from at the end, and of how many subscribers.
 const CURSORS_KEPT: usize = 2;
@@ -81,6 +81,7 @@ pub struct Reading {
     /// Ids, in the order in which they were acknowledged.
     pub executed: Vec<usize>,
     pub skipped: u64,
+    pub gaps: u64,
     /// When it moved to another broker.
     pub moves: Vec<Duration>,
     pub life: u32,
@@ -131,6 +132,22 @@ impl History {
         };
     }
 
+    /// Whether every subscriber that starts at time zero has been confirmed.
+    pub fn is_ready(&self) -> bool {
+        self.readings
+            .iter()
+            .all(|reading| reading.confirmed_at.is_some() || !reading.wants.at.0.is_zero())
+    }
+
+    /// How long a run waits after the publishing for everything to arrive. Slow subscribers get
+    /// the time that their own work takes.
+    pub fn patience(&self, scenario: &Scenario) -> Duration {
+        let slowest =
+            scenario.subscribers.iter().map(|wants| wants.work.0).max().unwrap_or_default();
+        scenario.recovery_bound().max(Duration::from_secs(30))
+            + slowest * self.published.len() as u32
+    }
+
     /// Returns the reading's place.
     pub fn add_reading(&mut self, name: String, wants: Subscriber, purpose: Purpose) -> usize {
         let (deliveries, executed, moves, cursors) = Default::default();
@@ -143,6 +160,7 @@ impl History {
             deliveries,
             executed,
             skipped: 0,
+            gaps: 0,
             moves,
             life: 0,
             ended: None,
@@ -219,6 +237,7 @@ impl Reading {
         match event {
             Event::Subscribed => _ = self.confirmed_at.get_or_insert(at),
             Event::Skipped { count, .. } => self.skipped += count,
+            Event::Gap(_) => self.gaps += 1,
             Event::Failover { .. } => self.moves.push(at),
             _ => {}
         }

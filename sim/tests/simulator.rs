@@ -113,6 +113,36 @@ fn a_crowd_that_fails_over_does_not_make_the_survivors_suspect_each_other() {
     assert!(summary.passed && summary.false_suspicions == Some(0), "{summary:?}");
 }
 
+fn scenario(text: &str) -> Scenario {
+    Scenario::parse(&format!("duration = '3s'\n{text}")).unwrap()
+}
+
+#[test]
+fn time_zero_waits_for_distant_clients_and_the_end_for_slow_ones() {
+    let summary = study(
+        scenario("network.delay = '300ms'\n[[publisher]]\n[[subscriber]]\nwork = '200ms'"),
+        2,
+    )
+    .summary;
+    assert!(summary.passed && summary.delivered == 600, "{summary:?}");
+}
+
+#[test]
+fn recovery_counts_from_the_end_of_the_last_fault() {
+    let text = "fault = [{ at = '100ms', kind = 'power-loss', targets = ['n1', 'n2', 'n3'], for = '1s' }]\n[[publisher]]\n[[subscriber]]";
+    let summary =
+        |bound| study(scenario(&format!("expect.recovery = '{bound}'\n{text}")), 1).summary;
+    assert!(summary("10ms").violations[0].detail.contains("no fault in force"));
+    assert!(summary("3s").passed && summary("3s").detection_ms.is_none());
+}
+
+#[test]
+fn a_clients_own_fault_is_not_taken_for_a_failover() {
+    let text = "fault = [{ at = '1s', kind = 'crash', targets = ['n1'] }, { at = '500ms', kind = 'freeze', targets = ['s1'], for = '2s' }]\n[[publisher]]\n[[subscriber]]";
+    let summary = study(scenario(text), 1).summary;
+    assert_eq!((summary.failover_ms, summary.failovers_not_measured), (None, 1));
+}
+
 #[test]
 fn a_bad_scenario_gets_its_line_and_the_reason() {
     let cases = [

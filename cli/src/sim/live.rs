@@ -83,11 +83,20 @@ pub async fn run(scenario: &Scenario, seed: u64) -> Outcome<Run> {
             plan.clone(),
         ));
     }
+    let ready = async {
+        while !stage.history().is_ready() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::time::timeout(scenario.recovery_bound().max(Duration::from_secs(30)), ready)
+        .await
+        .map_err(|_| Failure::failed("the subscribers were not confirmed"))?;
     sleep(LINGER).await;
     let zero = stage.begin();
     let timeline = inject(&mut cluster, scenario, &stage).await?;
 
-    let deadline = zero + scenario.duration.0 + scenario.recovery_bound();
+    sleep_until(zero + scenario.duration.0).await;
+    let deadline = tokio::time::Instant::now() + stage.history().patience(scenario);
     let audited = async {
         publishers.join_all().await;
         cluster.wait_until(|_| true).await?;
@@ -106,10 +115,9 @@ pub async fn run(scenario: &Scenario, seed: u64) -> Outcome<Run> {
     sleep(LINGER).await;
     readers.shutdown().await;
     let history = std::mem::take(&mut *stage.history());
-    let stalled = || {
-        vec![Violation { rule: Rule::Stalled, detail: "publishing or a replay did not end".into() }]
-    };
-    let violations = audited.map_or_else(stalled, |()| check(&history, scenario));
+    let stalled =
+        Violation { rule: Rule::Stalled, detail: "publishing or a replay did not end".into() };
+    let violations = check(&history, scenario, audited.is_none().then_some(stalled));
     Ok(Run { seed, history, timeline, violations, trace_hash: None })
 }
 

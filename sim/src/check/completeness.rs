@@ -39,6 +39,11 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
     }
     let ended_at = reading.ended.clone().and_then(Result::ok).unwrap_or(history.ended_at);
 
+    let hears_best_effort = evidence.is_calm
+        && matches!(reading.purpose, Purpose::Subscriber)
+        && reading.moves.is_empty()
+        && reading.gaps == 0;
+
     // Backwards, so that each missing sample knows when the subscriber had passed it.
     let (mut passed_at, mut excused) = (BTreeMap::new(), 0);
     for (id, sample) in history.published.iter().enumerate().rev() {
@@ -48,10 +53,17 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
             evidence.stamps[id].is_some() && evidence.stamps[id] <= history.audited_through;
         let is_in_span =
             origin.wants.since_start || origin.confirmed_at.is_some_and(|at| sample.at > at);
-        if has[id] || !is_audited || !is_in_span || !is_wanted(&reading.wants, sample) {
+        let is_relayed = sample.fate == Fate::Relayed
+            && hears_best_effort
+            && reading.confirmed_at < Some(sample.at);
+        if has[id]
+            || !(is_audited || is_relayed)
+            || !is_in_span
+            || !is_wanted(&reading.wants, sample)
+        {
             continue;
         }
-        let may_skip = origin.wants.reliability == Reliability::BestEffort;
+        let may_skip = is_relayed || origin.wants.reliability == Reliability::BestEffort;
         // One that was in hand when its subscriber crashed is owed again, and may expire meanwhile.
         let owed_until = if arrivals[id].is_some() { ended_at } else { *passed_at };
         if may_skip || evidence.may_have_expired(sample, owed_until) {

@@ -2,6 +2,7 @@
 //! broker's logic, not even its pattern matching.
 
 mod completeness;
+mod progress;
 mod soundness;
 
 use std::collections::BTreeMap;
@@ -68,6 +69,8 @@ struct Evidence<'a> {
     stamps: Vec<Option<Stamp>>,
     /// How far a client's idea of cluster time may be off.
     clock_error: Duration,
+    /// With no fault, even best-effort samples are delivered or accounted for.
+    is_calm: bool,
 }
 
 impl<'a> Evidence<'a> {
@@ -92,7 +95,12 @@ impl<'a> Evidence<'a> {
             scenario.faults.iter().filter(|fault| matches!(fault.kind, Kind::Delay | Kind::Jitter));
         let one_way = slowest.unwrap_or_default()
             + slowing.filter_map(|fault| Some(fault.by?.0)).sum::<Duration>();
-        Self { history, stamps, clock_error: Duration::from_millis(100) + 4 * one_way }
+        Self {
+            history,
+            stamps,
+            is_calm: scenario.faults.is_empty(),
+            clock_error: Duration::from_millis(100) + 4 * one_way,
+        }
     }
 
     /// Whether the sample could have expired by then.
@@ -101,11 +109,20 @@ impl<'a> Evidence<'a> {
     }
 }
 
-/// Judges a finished run.
-pub fn check(history: &History, scenario: &Scenario) -> Vec<Violation> {
+/// Judges a run. If `cut_short` says why it did not finish, only what was delivered is judged.
+pub fn check(
+    history: &History,
+    scenario: &Scenario,
+    cut_short: Option<Violation>,
+) -> Vec<Violation> {
     let (evidence, mut findings) = (Evidence::new(history, scenario), Findings::default());
     soundness::check(&evidence, &mut findings);
-    completeness::check(&evidence, &mut findings);
+    if let Some(Violation { rule, detail }) = cut_short {
+        findings.0.insert(rule, detail);
+    } else {
+        completeness::check(&evidence, &mut findings);
+        progress::check(history, scenario, &mut findings);
+    }
     findings.0.into_iter().map(|(rule, detail)| Violation { rule, detail }).collect()
 }
 

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use crate::Run;
 use crate::history::{History, Purpose, Reading};
-use crate::scenario::Scenario;
+use crate::scenario::{Fault, Kind, Scenario};
 use crate::timeline::Happening;
 
-/// One entry for each outage and subscriber. The three parts add up to the failover.
+/// One entry for each outage and subscriber. The three parts add up to the failover, and are
+/// known only where a survivor suspected the node before delivery resumed.
 #[derive(Debug, Default)]
 pub struct Spans {
     pub failover: Vec<Duration>,
@@ -17,6 +18,8 @@ pub struct Spans {
     pub resume: Vec<Duration>,
     /// Only for the subscribers that moved.
     pub reconnect: Vec<Duration>,
+    /// Where delivery never resumed, or a client's own fault would be taken for the failover.
+    pub unmeasured: u64,
 }
 
 impl Spans {
@@ -24,13 +27,17 @@ impl Spans {
         let outage = |&(at, what): &(Duration, Happening)| {
             let Happening::Struck { fault } = what else { return None };
             let fault = &scenario.faults[fault];
-            Some((at, scenario.nodes_named(&fault.targets)))
-                .filter(|(_, nodes)| fault.kind.is_outage() && !nodes.is_empty())
+            Some((at, fault.ends(scenario), scenario.nodes_named(&fault.targets)))
+                .filter(|(.., nodes)| fault.kind.is_outage() && !nodes.is_empty())
         };
         let outages: Vec<_> = run.timeline.happenings.iter().filter_map(outage).collect();
-        for (struck, victims) in &outages {
+        let stops_clients = |fault: &&Fault| {
+            let is_node = |name: &String| scenario.node_names().any(|node| node == *name);
+            matches!(fault.kind, Kind::Crash | Kind::Freeze) && !fault.targets.iter().all(is_node)
+        };
+        for (struck, healed, victims) in &outages {
             let next =
-                outages.iter().map(|&(at, _)| at).find(|at| at > struck).unwrap_or(Duration::MAX);
+                outages.iter().map(|&(at, ..)| at).find(|at| at > struck).unwrap_or(Duration::MAX);
             let milestones = run.trace_hash.map(|_| milestones(run, *struck, victims));
             let is_listening = |reading: &&Reading| {
                 matches!(reading.purpose, Purpose::Subscriber)
@@ -39,10 +46,19 @@ impl Spans {
             for reading in run.history.readings.iter().filter(is_listening) {
                 let moved = reading.moves.iter().find(|&at| (*struck..next).contains(at));
                 self.reconnect.extend(moved.map(|&at| at - *struck));
-                let Some(resumed) = resumed_at(&run.history, reading, *struck) else { continue };
+                let is_clean = |resumed: &Duration| {
+                    let overlaps = |fault: &Fault| {
+                        fault.at.0 <= *resumed.max(healed) && fault.ends(scenario) >= *struck
+                    };
+                    !scenario.faults.iter().filter(stops_clients).any(overlaps)
+                };
+                let Some(resumed) = resumed_at(&run.history, reading, *struck).filter(is_clean)
+                else {
+                    self.unmeasured += 1;
+                    continue;
+                };
                 self.failover.push(resumed - *struck);
-                if let Some((detected, elected)) = milestones {
-                    let detected = detected.min(resumed);
+                if let Some((detected, elected)) = milestones.filter(|&(at, _)| at <= resumed) {
                     let elected = elected.clamp(detected, resumed);
                     self.detection.push(detected - *struck);
                     self.election.push(elected - detected);

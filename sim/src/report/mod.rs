@@ -62,9 +62,12 @@ pub struct Summary {
     pub runs: u64,
     pub published: u64,
     pub acknowledged: u64,
+    pub not_stored: u64,
+    pub unknown: u64,
     pub delivered: u64,
     pub latency_ms: Option<Percentiles>,
     pub failover_ms: Option<Percentiles>,
+    pub failovers_not_measured: u64,
     pub detection_ms: Option<Percentiles>,
     pub election_ms: Option<Percentiles>,
     pub resume_ms: Option<Percentiles>,
@@ -92,6 +95,9 @@ impl Tally {
         summary.published += history.published.len() as u64;
         summary.acknowledged +=
             history.published.iter().filter(|s| matches!(s.fate, Fate::Stored(_))).count() as u64;
+        let count = |fate| history.published.iter().filter(|s| s.fate == fate).count() as u64;
+        summary.not_stored += count(Fate::NotStored);
+        summary.unknown += count(Fate::Unknown) + count(Fate::Pending);
         let before = self.latencies.len();
         self.latencies.extend(latencies(&run).map(|(_, latency)| latency));
         summary.delivered += (self.latencies.len() - before) as u64;
@@ -120,12 +126,13 @@ impl Tally {
 
     /// There must have been a run.
     pub fn finish(self, scenario: Scenario, variant: Option<String>) -> Study {
-        let Spans { failover, detection, election, resume, reconnect } = self.spans;
+        let Spans { failover, detection, election, resume, reconnect, unmeasured } = self.spans;
         let runs = self.summary.runs as f64;
         let mut summary = Summary {
             variant,
             latency_ms: Percentiles::of(self.latencies),
             failover_ms: Percentiles::of(failover),
+            failovers_not_measured: unmeasured,
             detection_ms: Percentiles::of(detection),
             election_ms: Percentiles::of(election),
             resume_ms: Percentiles::of(resume),
@@ -197,6 +204,14 @@ impl Summary {
         let mut text = format!(
             "Runs: {runs}, from seed {seed}. Published {published}, acknowledged {acknowledged}, delivered {delivered}."
         );
+        if self.not_stored + self.unknown > 0 {
+            text +=
+                &format!(" Not stored: {}. Outcome unknown: {}.", self.not_stored, self.unknown);
+        }
+        if self.failovers_not_measured > 0 {
+            text +=
+                &format!(" Failovers that could not be measured: {}.", self.failovers_not_measured);
+        }
         if let (Some(wrong), Some(rate)) =
             (self.false_suspicions, self.heartbeats_per_node_per_second)
         {

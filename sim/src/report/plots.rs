@@ -72,10 +72,8 @@ pub fn timeline(study: &Study) -> String {
             colour.filled(),
         )
     };
-    let faults = scenario.faults.iter().enumerate().map(|(row, fault)| {
-        let is_instant = fault.kind == crate::scenario::Kind::Reset;
-        bar(row, fault.at.0, if is_instant { fault.at.0 } else { fault.ends(scenario) }, FAULT)
-    });
+    let faults = scenario.faults.iter().enumerate();
+    let faults = faults.map(|(row, fault)| bar(row, fault.at.0, fault.ends(scenario), FAULT));
     let leaders = reigns.iter().filter(|(.., to)| !to.is_zero());
     let leaders =
         leaders.map(|&(lane, node, from, to)| bar(first_lane + lane, from, to, COLOURS[node]));

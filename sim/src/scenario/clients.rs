@@ -187,7 +187,14 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
     require(timings.iter().all(is_sensible), "client", "each timing must be from 1ms to 1h")?;
     require(!scenario.publishers.is_empty(), "publisher", "a scenario needs a [[publisher]]")?;
     let mut clients: usize = 0;
-    for Placement { key, count, broker, .. } in scenario.placements() {
+    for Placement { key, count, broker, zone } in scenario.placements() {
+        let mut known =
+            scenario.zones.iter().chain(scenario.links.iter().flat_map(|link| &link.between));
+        require(
+            zone.is_none_or(|zone| known.any(|known| known == zone)),
+            format!("{key}.zone"),
+            "must be in `zones` or in a [[link]]",
+        )?;
         clients = clients.saturating_add(count);
         let reason = format!("must be at least 1, and there may be {MOST_CLIENTS} clients in all");
         require(count > 0 && clients <= MOST_CLIENTS, format!("{key}.count"), reason)?;

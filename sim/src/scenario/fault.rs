@@ -92,8 +92,17 @@ pub struct Fault {
 }
 
 impl Fault {
+    /// Whether it is between one host and itself.
+    pub fn is_on_no_path(&self) -> bool {
+        !self.others.is_empty()
+            && self.targets.iter().chain(&self.others).all(|name| *name == self.others[0])
+    }
+
     /// No fault outlasts the publishing.
     pub fn ends(&self, scenario: &Scenario) -> Duration {
+        if self.kind == Kind::Reset {
+            return self.at.0;
+        }
         self.lasts.map_or(scenario.duration.0, |span| scenario.duration.0.min(self.at.0 + span.0))
     }
 }
@@ -123,6 +132,8 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
         keyed("targets", !fault.targets.is_empty(), kind != Kind::CoordinatorLoss)?;
         keyed("others", !fault.others.is_empty() && !kind.is_on_paths(), false)?;
         keyed("for", fault.lasts.is_some() && kind == Kind::Reset, false)?;
+        check(fault.lasts != Some(Span::default()), "for", "must be above zero".into())?;
+        check(!fault.is_on_no_path(), "others", "must name something besides the target".into())?;
         keyed("by", fault.by.is_some(), kind.takes_by())?;
         keyed("rate", fault.rate.is_some(), kind.takes_rate())?;
         let rates = if kind == Kind::Loss { 0.0..=0.9 } else { -0.5..=0.5 };
@@ -134,8 +145,10 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
         for (key, names) in [("targets", &fault.targets), ("others", &fault.others)] {
             for name in names {
                 let is_node = !scenario.nodes_named(std::slice::from_ref(name)).is_empty();
-                let exists = is_node || clients.contains(name) || scenario.has_zone(name);
-                check(exists, key, format!("there is no node, client or zone {name:?}"))?;
+                let exists = is_node
+                    || clients.contains(name)
+                    || scenario.placements().any(|placed| placed.zone == Some(name));
+                check(exists, key, format!("no node or client has the name or zone {name:?}"))?;
                 check(
                     is_node || kind.suits_clients(),
                     key,

@@ -220,6 +220,10 @@ impl Scenario {
         let located = |Problem { key, reason }| {
             format!("line {}: {key}: {reason}", line(offset_of(text, &key)))
         };
+        let has_table = text.parse().is_ok_and(|table: toml::Table| table.contains_key("node"));
+        let is_alone = scenario.node_config.is_none() || !has_table;
+        require(is_alone, "node-config", "cannot be combined with a [node] table")
+            .map_err(located)?;
         scenario.validate().map_err(located)?;
         for (n, variant) in scenario.variants.iter().enumerate() {
             let problem = |reason| located(Problem { key: format!("variant.{n}.set"), reason });
@@ -262,8 +266,14 @@ impl Scenario {
         require((1..=64).contains(&self.node.lanes), "node.lanes", "must be from 1 to 64")?;
         self.node.limits.validate().or_else(|reason| require(false, "node.limits", reason))?;
         self.node.failover.validate().or_else(|reason| require(false, "node.failover", reason))?;
-        let is_alone = self.node_config.is_none() || self.node == NodeSettings::default();
-        require(is_alone, "node-config", "cannot be combined with a [node] table")?;
+        let is_plain = |zone: &String| {
+            !zone.strip_prefix(['n', 'p', 's']).is_some_and(|rest| rest.parse::<u32>().is_ok())
+        };
+        require(
+            self.zones.iter().all(is_plain),
+            "zones",
+            "cannot be named like a node or a client",
+        )?;
         let is_chance = |loss: f64| (0.0..=0.9).contains(&loss);
         require(is_chance(self.network.loss), "network.loss", "must be from 0 to 0.9")?;
         for (n, link) in self.links.iter().enumerate() {

@@ -27,6 +27,9 @@ const INPUTS_PER_TURN: usize = 32;
 const SHORTEST_TURN: Duration = Duration::from_micros(1);
 /// During a warm-up, clients start this far apart.
 const CLIENT_SPACING: Duration = Duration::from_millis(2);
+const WARM_UP_PATIENCE: Duration = Duration::from_secs(60);
+/// Where time zero stands until the warm-up has ended.
+const NOT_YET: Duration = Duration::from_secs(1 << 30);
 
 pub struct Engine<'a> {
     scenario: &'a Scenario,
@@ -44,16 +47,14 @@ pub struct Engine<'a> {
 impl<'a> Engine<'a> {
     pub fn new(scenario: &'a Scenario, seed: u64) -> Self {
         let (mut random, timing) = (Rng::with_seed(seed), scenario.node.failover);
-        let clients =
-            (scenario.each_publisher().count() + scenario.each_subscriber().count()) as u32;
-        let (settled, spacing, connected) = match scenario.warm_up {
-            true => (3 * timing.election_timeout(), CLIENT_SPACING, Duration::from_secs(1)),
+        let (settled, spacing) = match scenario.warm_up {
+            true => (3 * timing.election_timeout(), CLIENT_SPACING),
             false => Default::default(),
         };
         let mut engine = Self {
             scenario,
             agenda: Agenda::default(),
-            zero: settled + spacing * clients + connected,
+            zero: if scenario.warm_up { NOT_YET } else { Duration::ZERO },
             network: Network::new(Paths::new(scenario), scenario.nodes, random.fork()),
             random,
             hosts: Vec::new(),
@@ -61,9 +62,6 @@ impl<'a> Engine<'a> {
             history: History::default(),
             observer: Observer::new(scenario.nodes),
         };
-        // So that faults fall anywhere between two heartbeats, and between two keep-alives.
-        let phase = timing.heartbeat.max(scenario.client.keep_alive.0).mul_f64(engine.random.f64());
-        engine.zero += if scenario.warm_up { phase } else { Duration::ZERO };
         for (node, name) in scenario.node_names().enumerate() {
             let at = Duration::from_micros(engine.random.u64(..20_000));
             engine.add(
@@ -82,11 +80,39 @@ impl<'a> Engine<'a> {
             let reading = engine.history.add_reading(name, wants.clone(), Purpose::Subscriber);
             engine.add_reader(reading, if scenario.warm_up { at } else { wants.at.0 });
         }
-        for (n, fault) in scenario.faults.iter().enumerate() {
-            engine.agenda.plan(engine.zero + fault.at.0, Event::Begin(n));
-            engine.agenda.plan(engine.zero + fault.ends(scenario), Event::Finish(n));
-        }
         engine
+    }
+
+    /// Fixes time zero, if the scenario has a warm-up once every client is ready, and plans the faults.
+    pub fn warm_up(&mut self) -> Result<(), Violation> {
+        let (scenario, timing) = (self.scenario, self.scenario.node.failover);
+        let wants_standby = scenario.client.standby && scenario.nodes > 1;
+        let limit = 3 * timing.election_timeout()
+            + CLIENT_SPACING * self.hosts.len() as u32
+            + WARM_UP_PATIENCE;
+        while scenario.warm_up
+            && !(self.history.is_ready()
+                && self.hosts.iter().all(|host| host.is_connected(wants_standby)))
+        {
+            if self.agenda.now > limit {
+                let detail =
+                    "the clients could not all connect and subscribe before any fault".into();
+                return Err(Violation { rule: Rule::Stalled, detail });
+            }
+            self.run_agenda_until(self.agenda.now + Duration::from_millis(500))?;
+        }
+        if scenario.warm_up {
+            // So that faults fall anywhere between two heartbeats, and between two keep-alives.
+            let phase =
+                timing.heartbeat.max(scenario.client.keep_alive.0).mul_f64(self.random.f64());
+            self.zero = self.agenda.now + phase;
+            (0..self.hosts.len()).for_each(|host| self.wake(host, self.agenda.now));
+        }
+        for (n, fault) in scenario.faults.iter().enumerate() {
+            self.agenda.plan(self.zero + fault.at.0, Event::Begin(n));
+            self.agenda.plan(self.zero + fault.ends(scenario), Event::Finish(n));
+        }
+        Ok(())
     }
 
     fn add(&mut self, name: String, zone: Option<String>, role: Role, at: Duration) {
@@ -148,7 +174,11 @@ impl<'a> Engine<'a> {
     }
 
     pub fn run_until(&mut self, time: Duration) -> Result<(), Violation> {
-        while let Some(event) = self.agenda.next_before(self.zero + time) {
+        self.run_agenda_until(self.zero + time)
+    }
+
+    fn run_agenda_until(&mut self, limit: Duration) -> Result<(), Violation> {
+        while let Some(event) = self.agenda.next_before(limit) {
             self.history.ended_at = self.now();
             self.handle(event)?;
             let mut events = std::mem::take(&mut self.network.events);

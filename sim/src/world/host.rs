@@ -61,6 +61,14 @@ impl Host {
         }
     }
 
+    pub fn is_connected(&self, with_standby: bool) -> bool {
+        let Role::Client(client) = &self.role else { return true };
+        client
+            .core
+            .as_ref()
+            .is_some_and(|core| core.broker().is_some() && (core.has_standby() || !with_standby))
+    }
+
     /// Whether it has nothing left to publish or to hear the outcome of.
     pub fn has_settled(&self) -> bool {
         let Role::Client(client) = &self.role else { return true };

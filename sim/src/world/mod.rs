@@ -50,18 +50,18 @@ pub fn simulate(scenario: &Scenario, seed: u64) -> Run {
             })
         });
     let (history, timeline, trace_hash) = engine.finish();
-    let violations =
-        played.map_or_else(|violation| vec![violation], |()| check(&history, scenario));
+    let violations = check(&history, scenario, played.err());
     Run { seed, history, timeline, violations, trace_hash: Some(trace_hash) }
 }
 
 fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
+    engine.warm_up()?;
     // A node that is down sends no heartbeats, so they are counted before any fault if possible.
     engine.run_until(if scenario.warm_up { Duration::ZERO } else { scenario.duration.0 })?;
     engine.note_heartbeat_rate();
     engine.run_until(scenario.duration.0)?;
 
-    let bound = scenario.recovery_bound();
+    let bound = engine.history.patience(scenario);
     let wait = |engine: &mut Engine<'_>, is_done: &dyn Fn(&Engine<'_>) -> bool| {
         while !is_done(engine) && engine.now() < scenario.duration.0 + bound {
             engine.run_until(engine.now() + LOOK_EVERY)?;
@@ -70,7 +70,7 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     };
     let stalled = |what| Violation {
         rule: Rule::Stalled,
-        detail: format!("{what} {bound:?} after the last fault"),
+        detail: format!("{what} {bound:?} after the publishing ended"),
     };
     if !wait(engine, &|engine| engine.publishers_have_settled())? {
         return Err(stalled("a publisher still lacked an outcome"));
