@@ -5,7 +5,7 @@ use tidings_protocol::wire::{
     LinkEvent, LinkId, Links, NetAction, Refusal, Start, Stream, Subscribe, ToBroker, ToClient,
     Until, decode,
 };
-use tidings_protocol::{Limits, Priority, Reliability, SubscriptionId};
+use tidings_protocol::{Limits, Priority, SubscriptionId};
 use tidings_transport::Network;
 
 use crate::rig::{Cluster, PATIENCE, next_sample};
@@ -76,7 +76,7 @@ async fn the_broker_itself_refuses_a_bad_filter_and_keeps_the_connection() {
             id: SubscriptionId(1),
             patterns: vec!["#".into()],
             filter: Some(filter.into()),
-            reliability: Reliability::ExactlyOnce,
+            qos: Default::default(),
             start: Start::Now,
             until: Until::Forever,
             window_bytes: 1024,

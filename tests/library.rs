@@ -70,6 +70,25 @@ async fn an_urgent_sample_overtakes_a_backlog_and_the_slow_subscriber_misses_not
 }
 
 #[tokio::test]
+async fn low_priority_keeps_one_turn_in_eight_behind_an_urgent_backlog() {
+    let cluster = Cluster::start(1);
+    let client = cluster.client().await;
+    let mut slow = client.subscribe("n").await.unwrap();
+    // It shares the link, so what it has received the other has too.
+    let mut witness = client.subscribe("#").await.unwrap();
+    store(&client, 0..1000, Priority::LOWEST, 0).await;
+    store(&client, 0..1000, Priority::HIGHEST, 0).await;
+    for _ in 0..2000 {
+        next_sample(&mut witness).await;
+    }
+    let mut low = 0;
+    for _ in 0..800 {
+        low += u32::from(next_sample(&mut slow).await.priority() == Priority::LOWEST);
+    }
+    assert_eq!(low, 100);
+}
+
+#[tokio::test]
 async fn history_joins_live_delivery_without_a_seam() {
     let cluster = Cluster::start(3);
     let (publisher, subscriber) = (cluster.client().await, cluster.client().await);

@@ -62,4 +62,5 @@ fn live_runs_the_same_checkers_on_real_processes_and_refuses_what_it_cannot_inje
     let summary = json(&home, &["live", "live.toml"]);
     assert!(summary["passed"] == true && summary["acknowledged"].as_u64() > Some(0), "{summary}");
     assert_eq!(summary["acknowledged"], summary["published"]);
+    assert_eq!(json(&home, &["live", "total-order", "--runs", "1"])["passed"], true);
 }

@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use tidings_protocol::wire::{LinkId, Outcome, Publish, Stream, Subscribe, ToClient};
+use tidings_protocol::wire::{
+    LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, Stream, Subscribe, ToClient,
+};
 use tidings_protocol::{LaneId, Limits, Moment, NodeId, Priority, SubscriptionId};
 use tidings_replication::{Disk, Replica, ReplicaConfig, Round, StorageError};
 
+use crate::agreement::{Agreements, Inquiry};
 use crate::delivery::{Delivery, LaneRequest};
-use crate::lane::{Lane, LaneOutput, Request, Route, outcome_of};
+use crate::lane::{Claim, Lane, LaneOutput, Request, Route, outcome_of};
+use crate::past::{Doubts, Finding};
 use crate::relay::{Relay, Relayed};
 use crate::{BrokerMessage, Outlet};
 
@@ -31,6 +35,8 @@ pub struct Broker {
     publishers: BTreeMap<LinkId, LaneId>,
     delivery: Delivery,
     relay: Relay,
+    agreements: Agreements,
+    doubts: Doubts,
     /// Rotates new publishers over the lanes.
     suggested: usize,
     /// Rotates the lane that is served first, which matters when a turn's work runs out.
@@ -40,14 +46,15 @@ pub struct Broker {
 impl Broker {
     /// Takes the disk and configuration of each lane, in order.
     pub fn open<'a>(
-        lanes: impl Iterator<Item = (&'a mut dyn Disk, ReplicaConfig)>,
+        lanes: impl ExactSizeIterator<Item = (&'a mut dyn Disk, ReplicaConfig)>,
         me: NodeId,
         members: &[NodeId],
         limits: Limits,
         now: Moment,
     ) -> Result<Self, LaneFailure> {
+        let count = lanes.len() as u8;
         let open = |((disk, config), lane): ((&mut dyn Disk, ReplicaConfig), LaneId)| {
-            Lane::open(lane, disk, &config, now).map_err(|error| LaneFailure { lane, error })
+            Lane::open(lane, count, disk, &config, now).map_err(|error| LaneFailure { lane, error })
         };
         let lanes: Vec<_> = lanes.zip(LaneId::all(u8::MAX)).map(open).collect::<Result<_, _>>()?;
         Ok(Self {
@@ -56,6 +63,8 @@ impl Broker {
             publishers: BTreeMap::new(),
             delivery: Delivery::new(lanes.iter().map(Lane::head).collect(), limits),
             relay: Relay::new(members.iter().copied().filter(|&id| id != me)),
+            agreements: Agreements::new(me, members),
+            doubts: Doubts::default(),
             suggested: 0,
             first_lane: 0,
             lanes,
@@ -95,7 +104,8 @@ impl Broker {
         publish: Publish,
         out: &mut dyn Outlet,
     ) -> Result<(), &'static str> {
-        let (batch, refusal) = (&publish.batch, publish.batch.check(&self.limits)?.err());
+        let (batch, mut refusal) = (&publish.batch, publish.batch.check(&self.limits)?.err());
+        self.agreements.note_publisher(link, batch.publisher);
         if !batch.flow.is_stored() {
             if refusal.is_none() {
                 self.relay.spread(batch, out);
@@ -106,6 +116,30 @@ impl Broker {
             return Ok(());
         }
         let stream = Stream::Samples(batch.flow.priority);
+        if let Some(past) = publish.past {
+            match self.doubts.examine(
+                link,
+                past,
+                &mut self.lanes,
+                self.delivery.reached(),
+                out.time(),
+            ) {
+                Finding::Credible => {}
+                Finding::Awaited => {
+                    out.send_client(
+                        link,
+                        Stream::Control,
+                        ToClient::Resend { attempt: Some(publish.attempt) },
+                    );
+                    return Ok(());
+                }
+                Finding::NeverIssued => {
+                    refusal = Some(format!(
+                        "the client claims to have received {past}, which was never issued"
+                    ))
+                }
+            }
+        }
         let lane = self.lanes.get_mut(publish.lane.index()).ok_or("there is no such lane")?;
         self.publishers.insert(link, publish.lane);
         let request = Request { route: Route { broker: self.me, link }, publish, refusal };
@@ -119,6 +153,39 @@ impl Broker {
             Some((_, None)) | None => {}
         }
         Ok(())
+    }
+
+    /// The client asks again if no leader answers.
+    pub fn handle_claim(
+        &mut self,
+        (link, id): (LinkId, QuestionId),
+        name: NameClaim,
+        out: &mut dyn Outlet,
+    ) -> Result<(), Refusal> {
+        let home = self
+            .lanes
+            .get_mut(name.lane.index())
+            .ok_or_else(|| Refusal::Invalid("there is no such lane".into()))?;
+        let claim = Claim { route: Route { broker: self.me, link }, id, name };
+        self.publishers.insert(link, name.lane);
+        match home.led_by().filter(|&leader| leader != self.me) {
+            Some(leader) => out.send_peer(leader, Stream::Control, BrokerMessage::Claim(claim)),
+            None => home.handle_claim(claim),
+        }
+        Ok(())
+    }
+
+    pub fn handle_inquiry(
+        &mut self,
+        origin: (LinkId, QuestionId),
+        inquiry: Inquiry,
+        out: &mut dyn Outlet,
+    ) -> Result<(), Refusal> {
+        self.agreements.inquire(origin, inquiry, &self.limits, &mut self.delivery, out)
+    }
+
+    pub fn handle_retract(&mut self, link: LinkId, id: QuestionId, out: &mut dyn Outlet) {
+        self.agreements.retract((link, id), out);
     }
 
     pub fn handle_subscribe(&mut self, link: LinkId, request: Subscribe, out: &mut dyn Outlet) {
@@ -137,8 +204,10 @@ impl Broker {
         self.delivery.handle_room(link);
     }
 
-    pub fn handle_lost_client(&mut self, link: LinkId) {
+    pub fn handle_lost_client(&mut self, link: LinkId, out: &mut dyn Outlet) {
         self.publishers.remove(&link);
+        self.doubts.forget(link);
+        self.agreements.handle_lost_client(link, out);
         self.delivery.handle_lost_client(link);
     }
 
@@ -165,6 +234,13 @@ impl Broker {
                 let Some(lane) = self.lanes.get_mut(lane.index()) else { return false };
                 lane.handle_mark_request(time);
             }
+            BrokerMessage::Claim(claim) => {
+                let Some(lane) = self.lanes.get_mut(claim.name.lane.index()) else { return false };
+                lane.handle_claim(claim);
+            }
+            BrokerMessage::Agreement(message) => {
+                self.agreements.handle_message(from, message, &mut self.delivery, out)
+            }
             BrokerMessage::Reply { link, message } => self.answer(link, *message, out),
             BrokerMessage::Relay(message) => match self.relay.handle_message(from, message, out) {
                 Relayed::Samples(batch) => self.delivery.handle_best_effort(&batch, out),
@@ -185,15 +261,18 @@ impl Broker {
     pub fn handle_suspicion(&mut self, peer: NodeId, suspected: bool, now: Moment) {
         self.replicas().for_each(|replica| replica.handle_suspicion(peer, suspected, now));
         self.relay.handle_suspicion(peer, suspected);
+        self.agreements.handle_suspicion(peer, suspected);
     }
 
     pub fn handle_new_peer_link(&mut self, peer: NodeId, out: &mut dyn Outlet) {
         self.replicas().for_each(|replica| replica.handle_new_link(peer));
         self.relay.handle_new_link(peer, out);
+        self.agreements.handle_new_link(peer, out);
         self.ask_to_resend(|lane| self.lanes[lane.index()].led_by() == Some(peer), out);
     }
 
     pub fn handle_lost_peer_link(&mut self, peer: NodeId, out: &mut dyn Outlet) {
+        self.agreements.handle_lost_link(peer);
         if let Some(span) = self.relay.handle_lost_link(peer, out.time()) {
             self.delivery.handle_best_effort_gap(span, out);
         }
@@ -215,6 +294,7 @@ impl Broker {
     pub fn advance(&mut self, out: &mut dyn Outlet) -> Result<(), LaneFailure> {
         self.relay.set_wanted(self.delivery.subscriptions() > 0, out);
         self.relay.report_missed(out);
+        self.agreements.advance(out);
         self.delivery.begin_turn();
         loop {
             for step in 0..self.lanes.len() {
@@ -226,7 +306,12 @@ impl Broker {
                 }
             }
             // A subscription needs best-effort samples to come here, and a time to judge expiry by.
-            self.delivery.advance(self.relay.is_announced() && out.knows_time(), out);
+            self.delivery.advance(
+                self.relay.is_announced() && out.knows_time(),
+                &self.agreements,
+                out,
+            );
+            self.agreements.spread(std::mem::take(&mut self.delivery.mismatches), out);
             let mut asked = false;
             while let Some((lane, request)) = self.delivery.poll_request() {
                 self.ask_lane(lane, request, out);
@@ -241,8 +326,8 @@ impl Broker {
     fn ask_lane(&mut self, id: LaneId, request: LaneRequest, out: &mut dyn Outlet) {
         let lane = &mut self.lanes[id.index()];
         match (request, lane.led_by()) {
-            (LaneRequest::Scan { token, priority, after }, _) => {
-                lane.replica.scan(token, priority, after);
+            (LaneRequest::Scan { token, track, after }, _) => {
+                lane.replica.scan(token, track, after);
             }
             (LaneRequest::Mark(time), Some(leader)) if leader != self.me => {
                 out.send_peer(leader, Stream::Control, BrokerMessage::Mark { lane: id, time });

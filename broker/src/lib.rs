@@ -3,13 +3,16 @@
 //!
 //! It does no I/O, and reaches clients, peers and disks only through an [`Outlet`].
 
+mod agreement;
 mod broker;
 mod delivery;
 mod lane;
 mod message;
 mod outlet;
+mod past;
 mod relay;
 
+pub use agreement::Inquiry;
 pub use broker::{Broker, LaneFailure};
 pub use lane::summarize;
 pub use message::BrokerMessage;

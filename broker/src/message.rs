@@ -6,7 +6,8 @@ use tidings_protocol::wire::{LinkId, ToClient};
 use tidings_protocol::{Batch, LaneId, Timestamp};
 use tidings_replication::RaftMessage;
 
-use crate::lane::Request;
+use crate::agreement::AgreementMessage;
+use crate::lane::{Claim, Request};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum BrokerMessage {
@@ -26,6 +27,8 @@ pub enum BrokerMessage {
         lane: LaneId,
         time: Timestamp,
     },
+    Claim(Claim),
+    Agreement(AgreementMessage),
     Relay(RelayMessage),
 }
 
@@ -55,7 +58,7 @@ impl BrokerMessage {
             Self::Raft { message, .. } => message.bodies(visit),
             Self::Forward(request) => visit(&mut request.publish.batch.body),
             Self::Relay(RelayMessage::Samples(batch)) => visit(&mut batch.body),
-            Self::Reply { .. } | Self::Mark { .. } | Self::Relay(_) => {}
+            _ => {}
         }
     }
 }

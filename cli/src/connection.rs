@@ -15,6 +15,8 @@ pub struct Connection {
     /// The broker to use first; failover still applies
     #[arg(long, value_name = "NAME", display_order = 901)]
     pub broker: Option<String>,
+    #[arg(skip)]
+    pub publisher: Option<String>,
 }
 
 pub fn load_context(file: Option<PathBuf>) -> Outcome<Context> {
@@ -26,6 +28,9 @@ impl Connection {
         let mut connect = Client::connect(context);
         if let Some(name) = &self.broker {
             connect = connect.broker(name);
+        }
+        if let Some(name) = &self.publisher {
+            connect = connect.publisher(name);
         }
         if let Some(timeout) = timeout {
             connect = connect.timeout(timeout);

@@ -12,6 +12,8 @@ mod local_cluster;
 mod node_config;
 mod pace;
 mod publish;
+mod qos;
+mod request;
 mod serve;
 mod sim;
 mod subscribe;
@@ -47,6 +49,10 @@ enum Command {
     Serve(serve::Serve),
     Pub(publish::Pub),
     Sub(subscribe::Sub),
+    Request(request::Request),
+    Reply(request::Reply),
+    #[command(subcommand)]
+    Qos(qos::Qos),
     #[command(subcommand)]
     Cluster(cluster::Cluster),
     #[command(subcommand)]
@@ -79,6 +85,9 @@ async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
         Command::Serve(serve) => serve.run().await,
         Command::Pub(publish) => publish.run(context).await,
         Command::Sub(subscribe) => subscribe.run(context).await,
+        Command::Request(request) => request.run(context).await,
+        Command::Reply(reply) => reply.run(context).await,
+        Command::Qos(qos) => qos.run(context).await,
         Command::Cluster(cluster) => cluster.run(context).await,
         Command::Sim(sim) => sim.run().await,
         Command::Bench(bench) => interrupt::unless_interrupted(bench.run(context)).await,

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidings_protocol::status::ClusterStatus;
+use tidings_protocol::wire::{Answer, Question};
 use tidings_transport::Network;
 
 use crate::core::{Config, Timing};
-use crate::driver::{Handle, State};
-use crate::{Context, Error, Publish, Subscribe};
+use crate::driver::{Asked, Handle, State};
+use crate::{Advertise, Context, Error, Event, Publish, QosRule, Subscribe};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
@@ -30,6 +31,7 @@ impl Client {
             addresses: context.addresses.clone(),
             zone: context.zone.clone(),
             broker: None,
+            name: None,
             standby: true,
             timing: Timing::default(),
             buffer_bytes: 32 << 20,
@@ -84,9 +86,34 @@ impl Client {
     /// Asks every node how it stands. Only an administrator may. It waits while no broker can be
     /// reached, and is safe to cancel.
     pub async fn status(&self) -> Result<ClusterStatus, Error> {
-        let ticket = self.handle.with(|state| state.core.survey());
-        let closed = |state: &mut State| state.is_closed.then(|| Err(Error::closed()));
-        self.handle.until(|state| ticket.get().cloned().or_else(|| closed(state))).await
+        match Asked::new(&self.handle, Question::Survey).answer().await? {
+            Answer::Status(status) => Ok(status),
+            _ => Err(Error::Failed("the broker answered another question".into())),
+        }
+    }
+
+    /// Says what this client will publish on the topics of `pattern`. Set options, then `.await`.
+    pub fn advertise(&self, pattern: impl Into<String>) -> Advertise<'_> {
+        Advertise::new(self, pattern.into())
+    }
+
+    /// Waits for news for the publisher, such as [`Event::Mismatch`]. It is safe to cancel.
+    pub async fn next_event(&self) -> Option<Event> {
+        let next = |state: &mut State| {
+            state.core.poll_event().map(Some).or(state.is_closed.then_some(None))
+        };
+        self.handle.until(next).await
+    }
+
+    /// The operator's QoS rules, oldest first.
+    pub fn qos_rules(&self) -> Vec<QosRule> {
+        self.handle.with(|state| state.core.rules())
+    }
+
+    /// Replaces the rule for its pattern, or removes it if the new one sets nothing. Only an
+    /// administrator may. It waits while the coordinator has no leader.
+    pub async fn set_qos_rule(&self, rule: QosRule) -> Result<(), Error> {
+        Asked::new(&self.handle, Question::SetRule(rule)).answer().await.map(drop)
     }
 }
 
@@ -103,6 +130,13 @@ impl Connect {
     /// Uses this broker first, if it is up. Failover still applies.
     pub fn broker(mut self, name: impl Into<String>) -> Self {
         self.config.broker = Some(name.into());
+        self
+    }
+
+    /// Names the publisher, so that it keeps its id and its sequence numbers across restarts.
+    /// Connecting takes the name from whoever held it, whose publishes are then refused.
+    pub fn publisher(mut self, name: impl Into<String>) -> Self {
+        self.config.name = Some(name.into());
         self
     }
 
@@ -139,6 +173,9 @@ impl Connect {
         {
             return Err(Error::Invalid("each timing must be from 1ms to 1h".into()));
         }
+        if config.name.as_deref() == Some("") {
+            return Err(Error::Invalid("a publisher's name cannot be empty".into()));
+        }
         if config.buffer_bytes == 0 {
             return Err(Error::Invalid("the buffer must hold at least one byte".into()));
         }
@@ -146,8 +183,15 @@ impl Connect {
         let network = network.map_err(|error| Error::Invalid(format!("bad context: {error}")))?;
         let wanted = config.broker.clone();
         let handle = Handle::start(config, network);
-        let members = handle.until(|state| state.core.welcome().map(|w| w.members.clone()));
+        let members = handle.until(|state| {
+            state.core.welcome().filter(|_| state.core.is_ready()).map(|w| w.members.clone())
+        });
         let Ok(members) = tokio::time::timeout(timeout, members).await else {
+            if handle.with(|state| state.core.broker().is_some()) {
+                return Err(Error::Unreachable(
+                    "the lane of the publisher's name has no leader".into(),
+                ));
+            }
             let trouble = handle.with(|state| state.core.trouble());
             return Err(Error::Unreachable(format!("cannot reach a broker ({trouble})")));
         };

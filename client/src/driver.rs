@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
+use tidings_protocol::wire::{Answer, Question, QuestionId};
 use tidings_protocol::{Moment, SubscriptionId};
 use tidings_transport::{Clock, Network};
 use tokio::sync::{Notify, SetOnce};
 
-use crate::core::{Config, Core};
+use crate::Error;
+use crate::core::{Config, Core, Reply};
 
 /// The most events that the core is handed in one turn.
 const EVENTS_PER_TURN: usize = 32;
@@ -98,6 +100,35 @@ impl Drop for Handle {
 impl std::fmt::Debug for Handle {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Handle").finish_non_exhaustive()
+    }
+}
+
+/// A question to the broker. Dropping it gives the question up.
+#[derive(Debug)]
+pub struct Asked {
+    handle: Arc<Handle>,
+    id: QuestionId,
+    reply: Reply,
+}
+
+impl Asked {
+    pub fn new(handle: &Arc<Handle>, question: Question) -> Self {
+        let (id, reply) = handle.with(|state| state.core.ask(question));
+        Self { handle: handle.clone(), id, reply }
+    }
+
+    pub async fn answer(&self) -> Result<Answer, Error> {
+        tokio::select! {
+            biased;
+            answer = self.reply.wait() => answer.clone(),
+            _ = self.handle.stopped.wait() => Err(Error::closed()),
+        }
+    }
+}
+
+impl Drop for Asked {
+    fn drop(&mut self) {
+        self.handle.with(|state| state.core.forget(self.id));
     }
 }
 

@@ -1,11 +1,12 @@
 //! What a subscription yields.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::mem::discriminant;
+use std::time::Duration;
 
 use tidings_protocol::wire::{GapReason, Notice, SkipReason};
-use tidings_protocol::{LaneId, Timestamp};
+use tidings_protocol::{LaneId, Mismatch, Timestamp};
 
 use crate::Sample;
 
@@ -17,7 +18,29 @@ pub enum Event {
     Sample(Sample),
     /// The broker has confirmed the subscription. Only [`open`](crate::Subscribe::open) shows this.
     Subscribed,
-    /// The subscription cannot be confirmed until this lane has a leader.
+    /// A subscription requests more than a publisher offers. Both get this.
+    Mismatch(Mismatch),
+    /// A topic that the subscription has seen has been silent for its deadline.
+    #[non_exhaustive]
+    DeadlineMissed {
+        /// The topic.
+        topic: String,
+    },
+    /// A topic that missed its deadline has had a sample again.
+    #[non_exhaustive]
+    Resumed {
+        /// The topic.
+        topic: String,
+    },
+    /// More of the recent samples were late than the latency budget allows.
+    #[non_exhaustive]
+    BudgetBroken {
+        /// That of the last sample.
+        latency: Duration,
+    },
+    /// The latency budget holds again.
+    BudgetRestored,
+    /// The confirmation, or samples in causal or total order, wait until this lane has a leader.
     #[non_exhaustive]
     Waiting {
         /// The lane.
@@ -77,6 +100,13 @@ impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Sample(sample) => write!(f, "a sample on {:?}", sample.topic()),
+            Self::Mismatch(mismatch) => write!(f, "mismatch: {mismatch}"),
+            Self::DeadlineMissed { topic } => write!(f, "deadline missed on {topic:?}"),
+            Self::Resumed { topic } => write!(f, "resumed on {topic:?}"),
+            Self::BudgetBroken { latency } => {
+                write!(f, "latency budget broken: the last sample took {latency:?}")
+            }
+            Self::BudgetRestored => f.write_str("latency budget restored"),
             Self::Subscribed => f.write_str("subscribed"),
             Self::Waiting { lane } => write!(f, "waiting for lane {lane}, which has no leader"),
             Self::Skipped { reason, count } => write!(f, "skipped {count}: {reason}"),
@@ -94,6 +124,7 @@ impl From<Notice> for Event {
     fn from(notice: Notice) -> Self {
         match notice {
             Notice::Gap { reason, from, to } => Self::Gap(Gap { reason, from, to }),
+            Notice::Mismatch(mismatch) => Self::Mismatch(mismatch),
             Notice::Waiting { lane } => Self::Waiting { lane },
         }
     }
@@ -102,13 +133,20 @@ impl From<Notice> for Event {
 /// News that waits for the application. Counts add up and gaps widen, so no loss goes untold. Of
 /// other kinds, the oldest gives way when the queue is full.
 #[derive(Debug, Default)]
-pub(crate) struct Events(VecDeque<Event>);
+pub(crate) struct Events {
+    queue: VecDeque<Event>,
+    /// All the counts that were ever pushed.
+    pub skipped: BTreeMap<SkipReason, u64>,
+}
 
 impl Events {
     const MOST: usize = 256;
 
     pub fn push(&mut self, event: Event) {
-        for waiting in &mut self.0 {
+        if let Event::Skipped { reason, count } = event {
+            *self.skipped.entry(reason).or_default() += count;
+        }
+        for waiting in &mut self.queue {
             match (waiting, &event) {
                 (
                     Event::Skipped { reason, count },
@@ -119,25 +157,31 @@ impl Events {
                 (Event::Gap(gap), Event::Gap(other)) if gap.reason == other.reason => {
                     return (gap.from, gap.to) = (gap.from.min(other.from), gap.to.max(other.to));
                 }
+                (Event::Mismatch(told), Event::Mismatch(same)) if told == same => return,
                 _ => {}
             }
         }
         let is_alike = |waiting: &Event| discriminant(waiting) == discriminant(&event);
         let is_loss = matches!(event, Event::Skipped { .. } | Event::Gap(_));
-        if self.0.len() >= Self::MOST
+        if self.queue.len() >= Self::MOST
             && !is_loss
-            && let Some(oldest) = self.0.iter().position(is_alike)
+            && let Some(oldest) = self.queue.iter().position(is_alike)
         {
-            self.0.remove(oldest);
+            self.queue.remove(oldest);
         }
-        self.0.push_back(event);
+        self.queue.push_back(event);
+    }
+
+    /// Whether whoever can wait should push no more.
+    pub fn is_crowded(&self) -> bool {
+        self.queue.len() >= Self::MOST / 2
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.queue.is_empty()
     }
 
     pub fn pop(&mut self) -> Option<Event> {
-        self.0.pop_front()
+        self.queue.pop_front()
     }
 }

@@ -22,6 +22,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod advertise;
 mod client;
 mod context;
 #[doc(hidden)]
@@ -30,9 +31,11 @@ mod driver;
 mod error;
 mod event;
 mod publish;
+mod request;
 mod sample;
 mod subscribe;
 
+pub use advertise::{Advertise, Advertisement};
 pub use client::{Client, Connect};
 pub use context::Context;
 pub use error::Error;
@@ -42,8 +45,8 @@ pub use sample::Sample;
 pub use subscribe::{After, Subscribe, Subscription};
 pub use tidings_protocol::wire::{GapReason, SkipReason};
 pub use tidings_protocol::{
-    Attributes, Cursor, CursorError, LaneId, Order, Priority, PublisherId, QosError, Reliability,
-    Stamp, StampError, Timestamp, Value, status,
+    Attributes, Cursor, CursorError, LaneId, Mismatch, Order, Priority, PublisherId, QosError,
+    QosRule, Reliability, Shortfall, Stamp, StampError, Timestamp, Value, status,
 };
 
 pub use self::core::Timing;

@@ -20,22 +20,34 @@ use crate::{Client, Error};
 #[derive(Debug)]
 #[must_use = "nothing is published until it is awaited or sent"]
 pub struct Publish<'a> {
-    client: &'a Client,
-    topic: Cow<'a, str>,
+    pub(crate) client: &'a Client,
+    pub(crate) topic: Cow<'a, str>,
     payload: Cow<'a, [u8]>,
     attributes: Attributes,
     reliability: Reliability,
     order: Option<Order>,
     priority: Priority,
-    lifespan: Option<Duration>,
-    timeout: Duration,
+    sequence: Option<u64>,
+    pub(crate) lifespan: Option<Duration>,
+    pub(crate) timeout: Duration,
 }
 
 impl<'a> Publish<'a> {
     pub(crate) fn new(client: &'a Client, topic: Cow<'a, str>) -> Self {
         let (payload, attributes, reliability, order, priority, lifespan) = Default::default();
         let timeout = Duration::from_secs(30);
-        Self { client, topic, payload, attributes, reliability, order, priority, lifespan, timeout }
+        Self {
+            client,
+            topic,
+            payload,
+            attributes,
+            reliability,
+            order,
+            priority,
+            sequence: None,
+            lifespan,
+            timeout,
+        }
     }
 
     /// Any bytes. The default is none.
@@ -82,6 +94,14 @@ impl<'a> Publish<'a> {
         self
     }
 
+    /// The number that the sample is meant to have in its flow, from 1, for a
+    /// [named publisher](crate::Connect::publisher) that retries. If an earlier holder of the name
+    /// stored that number, nothing is published and the outcome is `None`.
+    pub fn sequence(mut self, sequence: u64) -> Self {
+        self.sequence = Some(sequence);
+        self
+    }
+
     /// How long to wait for room in the buffer and for the outcome, together. The default is 30 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
@@ -100,12 +120,11 @@ impl<'a> Publish<'a> {
         let called = handle.clock.moment();
         let push = |state: &mut State, now: Moment| {
             let lifespan = self.lifespan.map(|lifespan| lifespan.saturating_sub(now - called));
-            let draft = Draft { topic, attributes, payload, flow, lifespan };
+            let draft =
+                Draft { topic, attributes, payload, flow, lifespan, sequence: self.sequence };
             match state.is_closed {
                 true => Some(Err(Error::closed())),
-                false => {
-                    state.core.has_room(flow.priority).then(|| state.core.publish(&draft, now))
-                }
+                false => state.core.publish(draft, now),
             }
         };
         let ticket = match handle.with(|state| push(state, called)) {

@@ -61,14 +61,14 @@ impl Sample {
         self.handed.reliability
     }
 
-    /// The weaker of what it offered and publisher order, which is what subscriptions request.
+    /// The weaker of the order that it offered and the order that the subscription requested.
     pub fn order(&self) -> Order {
-        self.handed.flow.order.min(Order::Publisher)
+        self.handed.order
     }
 
     /// The priority that it was published with.
     pub fn priority(&self) -> Priority {
-        self.handed.flow.priority
+        self.handed.priority
     }
 
     /// The cursor as it will be once this sample is done: what was acknowledged when it was handed
@@ -87,7 +87,7 @@ impl Sample {
             return Err(Error::Invalid(problem.into()));
         };
         if let Some(stamp) = self.stamp() {
-            handle.with(|state| state.core.acknowledge(*id, stamp, self.priority()));
+            handle.with(|state| state.core.acknowledge(*id, stamp, self.handed.track));
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Subscribing.
 
+use std::collections::BTreeMap;
 use std::future::{IntoFuture, poll_fn};
 use std::pin::Pin;
 use std::str::FromStr;
@@ -8,8 +9,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_core::Stream;
-use tidings_protocol::wire::{Start, Until};
-use tidings_protocol::{Cursor, Priority, Reliability, Stamp, SubscriptionId, Timestamp};
+use tidings_protocol::wire::{SkipReason, Start, Until};
+use tidings_protocol::{
+    Cursor, Order, Reliability, Requested, Stamp, SubscriptionId, Timestamp, Track,
+};
 
 use crate::client::BoxFuture;
 use crate::core::{Item, Request};
@@ -84,7 +87,50 @@ impl<'a> Subscribe<'a> {
     /// The most reliability that is wanted. Under best-effort, a subscriber that cannot keep up
     /// skips samples, with a count, where it would otherwise read them from history.
     pub fn reliability(mut self, reliability: Reliability) -> Self {
-        self.request.reliability = reliability;
+        self.request.qos.reliability = Some(reliability);
+        self
+    }
+
+    /// The most order that is wanted. The default is publisher order.
+    pub fn order(mut self, order: Order) -> Self {
+        self.request.qos.order = Some(order);
+        self
+    }
+
+    /// Withholds, with a count, samples that offer less reliability or order than was set here.
+    pub fn strict(mut self) -> Self {
+        self.request.qos.strict = true;
+        self
+    }
+
+    /// Skips, with a count, samples that were published longer ago than this.
+    pub fn freshness(mut self, freshness: Duration) -> Self {
+        self.request.qos.freshness = Some(freshness);
+        self
+    }
+
+    /// Yields [`Event::DeadlineMissed`] when a topic that was seen stays silent this long.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.request.qos.deadline = Some(deadline);
+        self
+    }
+
+    /// At most one sample for each topic in this time. The newest wins, and the last is never lost.
+    pub fn min_interval(mut self, interval: Duration) -> Self {
+        self.request.qos.min_interval = Some(interval);
+        self
+    }
+
+    /// When behind, skips to the newest sample of each topic that has been received.
+    pub fn latest_only(mut self) -> Self {
+        self.request.qos.latest_only = true;
+        self
+    }
+
+    /// Asks that this share of samples, such as 0.99, arrive within `bound` of their publish call.
+    /// It is refused if measured delays are longer, and yields [`Event::BudgetBroken`] if they become so.
+    pub fn latency_budget(mut self, bound: Duration, probability: f64) -> Self {
+        self.request.qos.latency_budget = Some((bound, probability));
         self
     }
 
@@ -124,9 +170,9 @@ impl<'a> Subscribe<'a> {
     }
 
     /// Delivery pauses while this many samples are unacknowledged, or were acknowledged before an
-    /// earlier one. The default is 4,096.
+    /// earlier one. The default is 4,096, or 65,536 under conflation.
     pub fn max_unacked(mut self, count: usize) -> Self {
-        self.request.most_open = count;
+        self.request.most_open = Some(count);
         self
     }
 
@@ -149,8 +195,9 @@ impl<'a> Subscribe<'a> {
             return Err(Error::Invalid("a subscription takes one since() or after()".into()));
         }
         let (handle, explicit_ack) = (self.client.handle.clone(), self.explicit_ack);
+        let qos = self.request.qos;
         let id = handle.with(|state| state.core.subscribe(self.request))?;
-        Ok(Subscription { handle, id, explicit_ack, in_hand: None, has_ended: false })
+        Ok(Subscription { handle, id, qos, explicit_ack, in_hand: None, has_ended: false })
     }
 
     async fn confirm(self) -> Result<Subscription, Error> {
@@ -185,9 +232,10 @@ impl<'a> IntoFuture for Subscribe<'a> {
 pub struct Subscription {
     handle: Arc<Handle>,
     id: SubscriptionId,
+    qos: Requested,
     explicit_ack: bool,
     /// The sample that asking for the next one acknowledges.
-    in_hand: Option<(Stamp, Priority)>,
+    in_hand: Option<(Stamp, Track)>,
     has_ended: bool,
 }
 
@@ -195,6 +243,21 @@ impl Subscription {
     /// Waits for the next event. It is safe to cancel.
     pub async fn next(&mut self) -> Option<Result<Event, Error>> {
         poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
+    }
+
+    /// The reliability that was granted. A sample that offers less is delivered with less.
+    pub fn reliability(&self) -> Reliability {
+        self.qos.reliability()
+    }
+
+    /// The order that was granted. A sample that offers less is delivered with less.
+    pub fn order(&self) -> Order {
+        self.qos.order()
+    }
+
+    /// How many matching samples have been skipped so far, by reason.
+    pub fn skipped(&self) -> BTreeMap<SkipReason, u64> {
+        self.handle.with(|state| state.core.skipped(self.id))
     }
 
     /// What has been executed so far. `None` until the subscription is confirmed.
@@ -207,15 +270,15 @@ impl Stream for Subscription {
     type Item = Result<Event, Error>;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { handle, id, explicit_ack, in_hand, has_ended } = self.get_mut();
+        let Self { handle, id, explicit_ack, in_hand, has_ended, .. } = self.get_mut();
         if *has_ended {
             return Poll::Ready(None);
         }
         // A long backlog must not keep the connection's own task from running.
         let budget = std::task::ready!(tokio::task::coop::poll_proceed(context));
         let item = handle.with(|state| {
-            if let Some((stamp, priority)) = in_hand.take() {
-                state.core.acknowledge(*id, stamp, priority);
+            if let Some((stamp, track)) = in_hand.take() {
+                state.core.acknowledge(*id, stamp, track);
             }
             let closed = state.is_closed.then(|| Item::End(Err(Error::closed())));
             let item = closed.or_else(|| state.core.next(*id, || handle.clock.moment()));
@@ -228,7 +291,7 @@ impl Stream for Subscription {
         budget.made_progress();
         Poll::Ready(match item {
             Item::Sample(handed) => {
-                *in_hand = handed.stamp.filter(|_| !*explicit_ack).zip(Some(handed.flow.priority));
+                *in_hand = handed.stamp.filter(|_| !*explicit_ack).zip(Some(handed.track));
                 let subscription = explicit_ack.then(|| (handle.clone(), *id));
                 Some(Ok(Event::Sample(Sample { handed, subscription })))
             }

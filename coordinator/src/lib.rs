@@ -2,6 +2,7 @@
 //! to them. No sample passes through it.
 
 mod assignment;
+mod rules;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,21 +10,23 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
-use tidings_protocol::{BrokerInfo, Moment, NodeId};
+use tidings_protocol::wire::{LinkId, QuestionId};
+use tidings_protocol::{BrokerInfo, Moment, NodeId, QosRule, Rules};
 use tidings_replication::{
     Disk, DiskJob, Output, RaftMessage, Replica, ReplicaConfig, Round, StorageError,
 };
 
 use crate::assignment::Assignment;
+use crate::rules::{Change, Requests, Rulebook};
 
-const REGISTER_AGAIN: Duration = Duration::from_millis(100);
+const ASK_AGAIN: Duration = Duration::from_millis(100);
 
 /// What coordinator replicas say to each other.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CoordinatorMessage {
     Raft(RaftMessage),
     /// To the leader, until the sender sees it in its own replica.
-    Register(BrokerInfo),
+    Propose(Entry),
 }
 
 impl CoordinatorMessage {
@@ -36,15 +39,32 @@ impl CoordinatorMessage {
 }
 
 /// An entry of the coordinator's log.
-#[derive(Debug, Serialize, Deserialize)]
-enum Entry {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Entry {
     Register(BrokerInfo),
+    SetRule(Change),
+}
+
+/// What a checkpoint holds.
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct State {
+    brokers: BTreeMap<NodeId, BrokerInfo>,
+    rulebook: Rulebook,
 }
 
 #[derive(Debug)]
 pub enum CoordinatorOutput {
-    Send { to: NodeId, message: CoordinatorMessage },
+    Send {
+        to: NodeId,
+        message: CoordinatorMessage,
+    },
     Disk(DiskJob),
+    /// The answer to [`Coordinator::set_rule`].
+    RuleSet {
+        link: LinkId,
+        id: QuestionId,
+        result: Result<(), String>,
+    },
     Failed(StorageError),
 }
 
@@ -52,10 +72,11 @@ pub enum CoordinatorOutput {
 pub struct Coordinator {
     replica: Replica,
     own_broker: BrokerInfo,
-    register_at: Moment,
-    brokers: BTreeMap<NodeId, BrokerInfo>,
-    /// Registrations to propose: the newest from each node.
-    requested: BTreeMap<NodeId, BrokerInfo>,
+    ask_at: Moment,
+    state: State,
+    requests: Requests,
+    /// Entries to propose: the newest from each node.
+    requested: BTreeMap<NodeId, Entry>,
     assignment: Assignment,
     reached: Round,
 }
@@ -68,13 +89,14 @@ impl Coordinator {
         now: Moment,
     ) -> Result<Self, StorageError> {
         let (replica, state) = Replica::open(disk, config, now)?;
-        let brokers = state.map(|state| postcard::from_bytes(&state)).transpose();
-        let brokers = brokers.map_err(|_| StorageError::damaged("the checkpoint"))?;
+        let state = state.map(|state| postcard::from_bytes(&state)).transpose();
+        let state = state.map_err(|_| StorageError::damaged("the checkpoint"))?;
         Ok(Self {
             replica,
             own_broker,
-            register_at: now,
-            brokers: brokers.unwrap_or_default(),
+            ask_at: now,
+            state: state.unwrap_or_default(),
+            requests: Requests::new(config.me, config.boot),
             requested: BTreeMap::new(),
             assignment: Assignment::default(),
             reached: Round::default(),
@@ -91,7 +113,17 @@ impl Coordinator {
     }
 
     pub fn broker(&self, id: NodeId) -> Option<&BrokerInfo> {
-        self.brokers.get(&id)
+        self.state.brokers.get(&id)
+    }
+
+    pub fn rules(&self) -> &Rules {
+        self.state.rulebook.rules()
+    }
+
+    /// Answered by [`CoordinatorOutput::RuleSet`], unless it is refused at once.
+    pub fn set_rule(&mut self, link: LinkId, id: QuestionId, rule: QosRule) -> Result<(), String> {
+        self.ask_at = Moment(0);
+        self.requests.push(link, id, rule)
     }
 
     /// The brokers that a client in `zone` should try, best first. `clients` gives the load of a
@@ -101,7 +133,8 @@ impl Coordinator {
         zone: Option<&str>,
         clients: impl Fn(NodeId) -> Option<u32>,
     ) -> Vec<BrokerInfo> {
-        let live = self.brokers.values().filter_map(|broker| Some((broker, clients(broker.id)?)));
+        let live =
+            self.state.brokers.values().filter_map(|broker| Some((broker, clients(broker.id)?)));
         self.assignment.rank(zone, live.collect())
     }
 
@@ -110,16 +143,15 @@ impl Coordinator {
     pub fn handle_message(&mut self, from: NodeId, message: CoordinatorMessage) -> bool {
         match message {
             CoordinatorMessage::Raft(message) => self.replica.handle_message(from, message),
-            CoordinatorMessage::Register(broker) if broker.id == from => {
-                self.requested.insert(from, broker);
+            CoordinatorMessage::Propose(entry) => {
+                self.requested.insert(from, entry);
                 true
             }
-            CoordinatorMessage::Register(_) => false,
         }
     }
 
     pub fn deadline(&self) -> Moment {
-        self.replica.deadline().min(self.register_at)
+        self.replica.deadline().min(self.ask_at)
     }
 
     pub fn poll(&mut self, now: Moment) -> Option<CoordinatorOutput> {
@@ -132,40 +164,55 @@ impl Coordinator {
                 Some(Output::Disk(job)) => return Some(CoordinatorOutput::Disk(job)),
                 Some(Output::Failed(error)) => return Some(CoordinatorOutput::Failed(error)),
                 Some(Output::Committed(entry)) => {
-                    let Ok(Entry::Register(broker)) = postcard::from_bytes(&entry) else {
-                        return Some(CoordinatorOutput::Failed(StorageError::damaged("an entry")));
-                    };
-                    self.brokers.insert(broker.id, broker);
-                    self.register_at = now;
+                    self.ask_at = now;
+                    if let Some(output) = self.apply(&entry) {
+                        return Some(output);
+                    }
                 }
-                Some(Output::Leader(_)) => self.register_at = now,
+                Some(Output::Leader(_)) => self.ask_at = now,
                 Some(Output::Reached(round)) => self.reached = round,
                 Some(Output::Scanned { .. }) => unreachable!("the coordinator never scans"),
-                None if now >= self.register_at => {
-                    if let Some(output) = self.register(now) {
+                None if now >= self.ask_at => {
+                    if let Some(output) = self.ask_leader(now) {
                         return Some(output);
                     }
                 }
                 None if self.propose() => {}
-                None if self.replica.checkpoint_if_due(|| encode(&self.brokers)) => {}
+                None if self.replica.checkpoint_if_due(|| encode(&self.state)) => {}
                 None => return None,
             }
         }
     }
 
-    fn register(&mut self, now: Moment) -> Option<CoordinatorOutput> {
+    fn apply(&mut self, entry: &[u8]) -> Option<CoordinatorOutput> {
+        match postcard::from_bytes(entry) {
+            Ok(Entry::Register(broker)) => self.state.brokers.insert(broker.id, broker).and(None),
+            Ok(Entry::SetRule(change)) => {
+                let result = self.state.rulebook.apply(&change)?;
+                self.requests.settle(&change).map(|(link, id)| CoordinatorOutput::RuleSet {
+                    link,
+                    id,
+                    result,
+                })
+            }
+            Err(_) => Some(CoordinatorOutput::Failed(StorageError::damaged("an entry"))),
+        }
+    }
+
+    /// Asks for this node's registration, and then for its oldest change of rules.
+    fn ask_leader(&mut self, now: Moment) -> Option<CoordinatorOutput> {
         let me = self.own_broker.id;
-        if self.brokers.get(&me) == Some(&self.own_broker) {
-            self.register_at = Moment::NEVER;
-            return None;
-        }
-        self.register_at = now + REGISTER_AGAIN;
-        let (to, broker) = (self.replica.leader()?, self.own_broker.clone());
+        let entry = match self.state.brokers.get(&me) == Some(&self.own_broker) {
+            true => self.requests.oldest().map(Entry::SetRule),
+            false => Some(Entry::Register(self.own_broker.clone())),
+        };
+        self.ask_at = if entry.is_some() { now + ASK_AGAIN } else { Moment::NEVER };
+        let (entry, to) = (entry?, self.replica.leader()?);
         if to == me {
-            self.requested.insert(me, broker);
+            self.requested.insert(me, entry);
             return None;
         }
-        Some(CoordinatorOutput::Send { to, message: CoordinatorMessage::Register(broker) })
+        Some(CoordinatorOutput::Send { to, message: CoordinatorMessage::Propose(entry) })
     }
 
     fn propose(&mut self) -> bool {
@@ -173,7 +220,7 @@ impl Coordinator {
             return false;
         }
         let requested = std::mem::take(&mut self.requested).into_values();
-        self.replica.propose(requested.map(|info| encode(&Entry::Register(info)).into()).collect());
+        self.replica.propose(requested.map(|entry| encode(&entry).into()).collect());
         true
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidings_broker::Outlet;
-use tidings_protocol::Moment;
 use tidings_protocol::wire::{Identity, LinkId, Standing, Stream, ToClient};
+use tidings_protocol::{Moment, Rules};
 
 use crate::outside::Outside;
 
@@ -21,6 +21,7 @@ pub struct Client {
 pub struct Clients {
     by_link: BTreeMap<LinkId, Client>,
     attached: u32,
+    rules_version: u64,
     standing: Standing,
     /// How long a lane may lack a leader before clients would do better elsewhere.
     patience: Duration,
@@ -31,7 +32,14 @@ pub struct Clients {
 impl Clients {
     pub fn new(patience: Duration, now: Moment) -> Self {
         let (by_link, standing) = Default::default();
-        Self { by_link, attached: 0, standing, patience, leaderless_until: Some(now + patience) }
+        Self {
+            by_link,
+            attached: 0,
+            rules_version: 0,
+            standing,
+            patience,
+            leaderless_until: Some(now + patience),
+        }
     }
 
     pub fn insert(&mut self, link: LinkId, identity: Identity) {
@@ -63,6 +71,19 @@ impl Clients {
         &self.standing
     }
 
+    fn broadcast(&self, message: ToClient, out: &mut Outside) {
+        for (&link, _) in self.by_link.iter().filter(|(_, client)| client.greeted) {
+            out.send_client(link, Stream::Control, message.clone());
+        }
+    }
+
+    /// Tells every client if the rules have changed.
+    pub fn review_rules(&mut self, rules: &Rules, out: &mut Outside) {
+        if std::mem::replace(&mut self.rules_version, rules.version) != rules.version {
+            self.broadcast(ToClient::Rules(rules.clone()), out);
+        }
+    }
+
     /// Tells every client if the standing has changed. Heartbeats see to it that this is called.
     pub fn review_standing(&mut self, stalled: bool, lanes_have_leaders: bool, out: &mut Outside) {
         let (now, knows_time, peers) = (out.now(), out.knows_time(), &out.peers);
@@ -74,9 +95,7 @@ impl Clients {
         let standing =
             Standing { serving, knows_time, suspects: peers.suspects().collect(), ..self.standing };
         if standing != self.standing {
-            for (&link, _) in self.by_link.iter().filter(|(_, client)| client.greeted) {
-                out.send_client(link, Stream::Control, ToClient::Standing(standing.clone()));
-            }
+            self.broadcast(ToClient::Standing(standing.clone()), out);
             self.standing = standing;
         }
     }

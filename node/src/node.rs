@@ -1,11 +1,11 @@
 //! A node's core. It hands each frame to the part that it is for.
 
 use bytes::Bytes;
-use tidings_broker::{Broker, LaneFailure, Outlet};
+use tidings_broker::{Broker, Inquiry, LaneFailure, Outlet};
 use tidings_coordinator::{Coordinator, CoordinatorOutput};
 use tidings_protocol::wire::{
-    Identity, LinkEvent, LinkId, NetAction, NetEvent, Refusal, Stream, ToBroker, ToClient, Welcome,
-    decode,
+    Answer, Identity, LinkEvent, LinkId, NetAction, NetEvent, Question, QuestionId, Refusal,
+    Stream, ToBroker, ToClient, Welcome, decode, parse_interest,
 };
 use tidings_protocol::{BrokerInfo, LaneId, Moment, NodeId, Now};
 use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
@@ -135,6 +135,7 @@ impl Node {
             self.broker.handle_suspicion(peer, suspected, now.moment);
         }
         self.advance_coordinator()?;
+        self.clients.review_rules(self.coordinator.rules(), &mut self.out);
         self.broker.advance(&mut self.out)?;
         let (surveys, examined, out) = self.for_survey();
         surveys.advance(examined, out);
@@ -158,6 +159,13 @@ impl Node {
                     self.out.send(to, Stream::Replication, PeerMessage::Coordinator(message));
                 }
                 CoordinatorOutput::Disk(job) => self.out.start_job(group, job),
+                CoordinatorOutput::RuleSet { link, id, result } => {
+                    self.clients.review_rules(self.coordinator.rules(), &mut self.out);
+                    self.out.answer(
+                        (link, id),
+                        result.map(|()| Answer::Done).map_err(Refusal::Refused),
+                    );
+                }
                 CoordinatorOutput::Failed(error) => return Err(Failure { group, error }),
             }
         }
@@ -192,7 +200,7 @@ impl Node {
             LinkEvent::Room { link } => self.broker.handle_room(link),
             LinkEvent::Closed { link, reason } => {
                 if self.clients.remove(link) {
-                    self.broker.handle_lost_client(link);
+                    self.broker.handle_lost_client(link, out);
                 } else if let Some(peer) = out.peers.handle_closed(link, &reason, now) {
                     self.broker.handle_lost_peer_link(peer, out);
                 }
@@ -246,17 +254,43 @@ impl Node {
                 self.broker.handle_credit(link, id, priority, bytes);
             }
             ToBroker::Unsubscribe { id } => self.broker.handle_unsubscribe(link, id),
-            ToBroker::Survey if client.identity == Identity::Administrator => {
-                let (surveys, examined, out) = self.for_survey();
-                surveys.begin(link, examined, out);
+            ToBroker::Ask { id, question } => {
+                let is_administrator = client.identity == Identity::Administrator;
+                if let Err(refusal) = self.handle_question((link, id), question, is_administrator) {
+                    self.out.answer((link, id), Err(refusal));
+                }
             }
-            ToBroker::Survey => {
-                let refusal = Refusal::Refused("only an administrator may see the status".into());
-                answer = Some(ToClient::Status(Err(refusal)));
-            }
+            ToBroker::Retract { id } => self.broker.handle_retract(link, id, &mut self.out),
         }
         answer.into_iter().for_each(|answer| self.out.send_client(link, Stream::Control, answer));
         Ok(())
+    }
+
+    fn handle_question(
+        &mut self,
+        asker: (LinkId, QuestionId),
+        question: Question,
+        is_administrator: bool,
+    ) -> Result<(), Refusal> {
+        let (broker, out) = (&mut self.broker, &mut self.out);
+        match question {
+            Question::Survey | Question::SetRule(_) if !is_administrator => {
+                Err(Refusal::Refused("only an administrator may do that".into()))
+            }
+            Question::Survey => {
+                let (surveys, examined, out) = self.for_survey();
+                surveys.begin(asker, examined, out)
+            }
+            Question::SetRule(rule) => {
+                parse_interest(std::slice::from_ref(&rule.pattern), None, &self.config.limits)?;
+                self.coordinator.set_rule(asker.0, asker.1, rule).map_err(Refusal::Refused)
+            }
+            Question::Advertise(advert) => {
+                broker.handle_inquiry(asker, Inquiry::Advert(advert), out)
+            }
+            Question::Probe { topic } => broker.handle_inquiry(asker, Inquiry::Probe(topic), out),
+            Question::Claim(name) => broker.handle_claim(asker, name, out),
+        }
     }
 
     fn locate(&mut self, link: LinkId) -> Vec<BrokerInfo> {
@@ -282,6 +316,7 @@ impl Node {
             limits: self.config.limits,
             time: self.out.time(),
             standing: self.clients.standing().clone(),
+            rules: self.coordinator.rules().clone(),
             brokers,
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use tidings_broker::{BrokerMessage, Outlet};
-use tidings_protocol::wire::{LinkId, Links, Stream, ToClient};
+use tidings_protocol::wire::{Answer, LinkId, Links, QuestionId, Refusal, Stream, ToClient};
 use tidings_protocol::{LaneId, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{ClusterClock, DiskJob};
 
@@ -52,6 +52,10 @@ impl Outside {
         if let Some(link) = self.peers.link(peer) {
             self.links.send(link, stream, message);
         }
+    }
+
+    pub fn answer(&mut self, (link, id): (LinkId, QuestionId), answer: Result<Answer, Refusal>) {
+        self.links.send(link, Stream::Control, ToClient::Answer { id, answer });
     }
 
     pub fn start_job(&mut self, group: Group, job: DiskJob) {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tidings_broker::{Broker, Outlet};
 use tidings_coordinator::Coordinator;
 use tidings_protocol::status::{ClusterStatus, GroupStatus, NodeStatus};
-use tidings_protocol::wire::{LinkId, Refusal, Stream, ToClient};
+use tidings_protocol::wire::{Answer, LinkId, QuestionId, Refusal, Stream};
 use tidings_protocol::{Founding, Moment, NodeId};
 use tidings_replication::Round;
 
@@ -42,7 +42,7 @@ struct Examination {
 /// A client's question that waits for reports.
 #[derive(Debug)]
 struct Survey {
-    link: LinkId,
+    asker: (LinkId, QuestionId),
     awaited: BTreeSet<NodeId>,
     reports: BTreeMap<NodeId, Report>,
     until: Moment,
@@ -78,10 +78,14 @@ impl Surveys {
         }
     }
 
-    pub fn begin(&mut self, link: LinkId, node: Examined<'_>, out: &mut Outside) {
+    pub fn begin(
+        &mut self,
+        asker: (LinkId, QuestionId),
+        node: Examined<'_>,
+        out: &mut Outside,
+    ) -> Result<(), Refusal> {
         if self.surveys.len() >= MOST_SURVEYS {
-            let refusal = Refusal::Refused(format!("{MOST_SURVEYS} surveys are in progress"));
-            return out.send_client(link, Stream::Control, ToClient::Status(Err(refusal)));
+            return Err(Refusal::Refused(format!("{MOST_SURVEYS} surveys are in progress")));
         }
         self.last_id += 1;
         let mut awaited: BTreeSet<_> = out.peers.trusted().collect();
@@ -90,8 +94,9 @@ impl Surveys {
         }
         awaited.insert(self.me);
         let (reports, until) = (BTreeMap::new(), out.now() + 2 * self.patience);
-        self.surveys.insert(self.last_id, Survey { link, awaited, reports, until });
+        self.surveys.insert(self.last_id, Survey { asker, awaited, reports, until });
         self.examine(self.me, self.last_id, node, out.now());
+        Ok(())
     }
 
     pub fn examine(&mut self, asker: NodeId, id: u64, node: Examined<'_>, now: Moment) {
@@ -127,7 +132,7 @@ impl Surveys {
         for (id, survey) in std::mem::take(&mut self.surveys) {
             if survey.awaited.is_empty() || out.now() >= survey.until {
                 let status = self.summarize(&survey.reports, node.coordinator);
-                out.send_client(survey.link, Stream::Control, ToClient::Status(Ok(status)));
+                out.answer(survey.asker, Ok(Answer::Status(status)));
             } else {
                 self.surveys.insert(id, survey);
             }

@@ -92,6 +92,12 @@ impl Batch {
     /// How long a lane remembers the batches of a publisher that sends no more.
     pub const REMEMBERED: Duration = Duration::from_secs(24 * 3600);
 
+    /// A batch takes no further sample once it is this old, so its origin is near each one's.
+    pub const LONGEST_GATHERING: Duration = Duration::from_millis(5);
+
+    /// The most samples that a batch may hold.
+    pub const MOST_SAMPLES: u32 = 1 << 14;
+
     pub fn records(&self) -> Records<'_> {
         Records(&self.body)
     }
@@ -104,7 +110,8 @@ impl Batch {
     /// Checks what a client sent. The outer error is a malformed batch, which no library sends.
     /// The inner one is a sample that this broker refuses.
     pub fn check(&self, limits: &Limits) -> Result<Result<(), String>, &'static str> {
-        if self.count == 0 || !(1..1 << 62).contains(&self.sequence) {
+        if !(1..=Self::MOST_SAMPLES).contains(&self.count) || !(1..1 << 62).contains(&self.sequence)
+        {
             return Err("a batch is misnumbered");
         }
         let Flow { reliability, order, priority } = self.flow;

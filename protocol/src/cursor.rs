@@ -9,25 +9,25 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{Format, FormatError};
-use crate::{ClusterId, LaneId, PerPriority, Priority, PrioritySet, Stamp, Timestamp};
+use crate::{ClusterId, LaneId, Order, PerTrack, Stamp, Timestamp, Track, TrackSet};
 
 const CURSOR: Format = Format { magic: b"", version: 1 };
 /// Keeps a cursor from starting with `-`, and tells it from a stamp.
 const PREFIX: &str = "tc";
 
-/// For each track, which is one priority of one lane, the time through which it is finished.
+/// For each track of each lane, the time through which it is finished.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "Vec<Steps>", try_from = "Vec<Steps>")]
-pub struct Position(Vec<PerPriority<Timestamp>>);
+pub struct Position(Vec<PerTrack<Timestamp>>);
 
 /// One lane of a [`Position`] in short: from the floor upwards, how many nanoseconds higher the
 /// next tracks stand.
-type Steps = Vec<(u64, PrioritySet)>;
+type Steps = Vec<(u64, TrackSet)>;
 
 impl Position {
     /// Every track of each lane stands at that lane's floor.
     pub fn from_floors(floors: impl IntoIterator<Item = Timestamp>) -> Self {
-        Self(floors.into_iter().map(|floor| PerPriority([floor; 10])).collect())
+        Self(floors.into_iter().map(|floor| PerTrack([floor; 11])).collect())
     }
 
     /// Just after `stamp` in the order of all stamps.
@@ -44,7 +44,7 @@ impl Position {
 
     /// The time through which every track of `lane` is finished.
     pub fn floor(&self, lane: LaneId) -> Timestamp {
-        self[lane].0.into_iter().min().expect("a lane has ten tracks")
+        self[lane].0.into_iter().min().expect("a lane has tracks")
     }
 
     /// The stamp through which every track is finished.
@@ -54,19 +54,18 @@ impl Position {
     }
 
     /// Moves one track forward to `time`, unless it is past it.
-    pub fn raise(&mut self, lane: LaneId, priority: Priority, time: Timestamp) {
-        let track = &mut self[lane][priority];
-        *track = time.max(*track);
+    pub fn raise(&mut self, lane: LaneId, track: Track, time: Timestamp) {
+        self[lane][track] = time.max(self[lane][track]);
     }
 
-    /// Every track, as its lane and priority.
-    pub fn tracks(&self) -> impl Iterator<Item = (LaneId, Priority)> + use<> {
-        LaneId::all(self.lanes()).flat_map(|lane| Priority::all().map(move |level| (lane, level)))
+    /// Every track, with its lane.
+    pub fn tracks(&self) -> impl Iterator<Item = (LaneId, Track)> + use<> {
+        LaneId::all(self.lanes()).flat_map(|lane| Track::all().map(move |track| (lane, track)))
     }
 }
 
 impl Index<LaneId> for Position {
-    type Output = PerPriority<Timestamp>;
+    type Output = PerTrack<Timestamp>;
 
     fn index(&self, lane: LaneId) -> &Self::Output {
         &self.0[lane.index()]
@@ -81,7 +80,7 @@ impl IndexMut<LaneId> for Position {
 
 impl From<Position> for Vec<Steps> {
     fn from(position: Position) -> Self {
-        let steps = |tracks: PerPriority<Timestamp>| {
+        let steps = |tracks: PerTrack<Timestamp>| {
             let mut times = tracks.0.to_vec();
             times.sort_unstable();
             times.dedup();
@@ -103,10 +102,10 @@ impl TryFrom<Vec<Steps>> for Position {
             return Err("a position has from 1 to 255 lanes");
         }
         let tracks = |steps: Steps| {
-            let (mut tracks, mut time) = (PerPriority::default(), 0u64);
-            for (rise, priorities) in steps {
+            let (mut tracks, mut time) = (PerTrack::default(), 0u64);
+            for (rise, risen) in steps {
                 time = time.saturating_add(rise);
-                priorities.iter().for_each(|priority| tracks[priority] = Timestamp(time));
+                risen.iter().for_each(|track| tracks[track] = Timestamp(time));
             }
             tracks
         };
@@ -128,12 +127,18 @@ pub struct Cursor {
     /// Samples beyond `position` that were acknowledged out of order.
     #[doc(hidden)]
     pub done_early: Vec<Stamp>,
+    /// The order that was requested, which decides what the tracks hold.
+    #[doc(hidden)]
+    pub order: Order,
+    /// The highest stamp executed, which is in the causal past of whoever resumes from here.
+    #[doc(hidden)]
+    pub past: Option<Stamp>,
 }
 
 impl Cursor {
     #[doc(hidden)]
-    pub fn new(cluster: ClusterId, position: Position, done_early: Vec<Stamp>) -> Self {
-        Self { cluster, position, done_early }
+    pub fn new(cluster: ClusterId, position: Position, order: Order) -> Self {
+        Self { cluster, position, done_early: Vec::new(), order, past: None }
     }
 
     /// The last execution timestamp: the stamp through which everything is done. Replay after it
@@ -172,8 +177,9 @@ mod tests {
 
     fn cursor() -> Cursor {
         let mut position = Position::from_floors([Timestamp(70), Timestamp(50), Timestamp(50)]);
-        position.raise(LaneId(1), Priority::HIGHEST, Timestamp(90));
-        Cursor::new(ClusterId(7), position, vec![Stamp::new(Timestamp(80), LaneId(0))])
+        position.raise(LaneId(1), Track::ORDERED, Timestamp(90));
+        let done_early = vec![Stamp::new(Timestamp(80), LaneId(0))];
+        Cursor { done_early, ..Cursor::new(ClusterId(7), position, Order::Total) }
     }
 
     #[test]

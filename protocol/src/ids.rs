@@ -39,9 +39,18 @@ id!(
     SubscriptionId(u64), "{}"
 );
 
+impl PublisherId {
+    /// The id of a named publisher: the name's 128-bit FNV-1a hash.
+    #[doc(hidden)]
+    pub fn named(name: &str) -> Self {
+        let step = |hash: u128, byte: u8| (hash ^ u128::from(byte)).wrapping_mul((1 << 88) + 0x13b);
+        Self(name.bytes().fold(0x6c62272e_07bb0142_62b82175_6295c58d, step))
+    }
+}
+
 impl LaneId {
     /// The lanes of a cluster that has `count` of them.
-    pub fn all(count: u8) -> impl Iterator<Item = Self> {
+    pub fn all(count: u8) -> impl ExactSizeIterator<Item = Self> {
         (0..count).map(Self)
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O. Applications use `tidings-client`, which re-exports what they need.
 
+mod agreement;
 mod attributes;
 mod batch;
 mod cursor;
@@ -12,20 +13,27 @@ mod limits;
 mod map;
 pub mod planted;
 mod qos;
+mod rule;
+mod sets;
 mod share;
 mod stamp;
 pub mod status;
 mod time;
 pub mod topic;
+mod track;
 pub mod wire;
 
+pub use agreement::{Advert, Mismatch, Requested, Shortfall};
 pub use attributes::{Attributes, Value};
 pub use batch::{Batch, Record, Records, Run};
 pub use cursor::{Cursor, CursorError, Position};
 pub use ids::{ClusterId, LaneId, NodeId, PublisherId, SubscriptionId};
 pub use limits::{LimitError, Limits};
 pub use map::{BrokerInfo, Founding, Member};
-pub use qos::{Flow, Order, PerPriority, Priority, PrioritySet, QosError, Reliability};
+pub use qos::{Flow, Order, Priority, QosError, Reliability};
+pub use rule::{QosRule, Rules};
+pub use sets::{PerPriority, PerTrack, PrioritySet, TrackSet};
 pub use share::Share;
 pub use stamp::{Stamp, StampError};
 pub use time::{Moment, Now, Timestamp};
+pub use track::Track;

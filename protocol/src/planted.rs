@@ -24,6 +24,14 @@ pub enum Bug {
     NoExpiry,
     /// Replay ignores the filter.
     UnfilteredReplay,
+    /// Idle lanes are never marked for a reader that waits on them.
+    NoMarks,
+    /// A lane stamps a sample without regard to what its publisher had received.
+    NoCausalWait,
+    /// Ordered samples leave without waiting for the other lanes.
+    NoWatermark,
+    /// A publisher that has lost its name goes on storing.
+    NoNameFencing,
 }
 
 #[cfg(debug_assertions)]

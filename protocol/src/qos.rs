@@ -1,7 +1,6 @@
 //! What a sample offers and a subscription requests.
 
 use std::fmt;
-use std::ops::{Index, IndexMut};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// A QoS value that does not exist, or a combination that cannot be honoured.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct QosError(String);
+pub struct QosError(pub(crate) String);
 
 macro_rules! named_values {
     ($type:ident: $($value:ident = $name:literal),+) => {
@@ -78,7 +77,7 @@ named_values!(Order: None = "none", Publisher = "publisher", Causal = "causal", 
 /// From 0 to 9. A higher priority overtakes a lower one wherever samples queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "u8")]
-pub struct Priority(u8);
+pub struct Priority(pub(crate) u8);
 
 impl Priority {
     /// Priority 0.
@@ -127,63 +126,6 @@ impl FromStr for Priority {
 impl fmt::Display for Priority {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
-    }
-}
-
-/// One value for each priority.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PerPriority<T>(pub [T; 10]);
-
-impl<T> PerPriority<T> {
-    /// The priorities whose value passes `test`.
-    pub fn those(&self, test: impl Fn(&T) -> bool) -> PrioritySet {
-        Priority::all().filter(|&priority| test(&self[priority])).collect()
-    }
-}
-
-impl<T> Index<Priority> for PerPriority<T> {
-    type Output = T;
-
-    fn index(&self, priority: Priority) -> &T {
-        &self.0[usize::from(priority.0)]
-    }
-}
-
-impl<T> IndexMut<Priority> for PerPriority<T> {
-    fn index_mut(&mut self, priority: Priority) -> &mut T {
-        &mut self.0[usize::from(priority.0)]
-    }
-}
-
-/// Some of the ten priorities.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PrioritySet(u16);
-
-impl PrioritySet {
-    /// Whether `priority` is in the set.
-    pub fn contains(self, priority: Priority) -> bool {
-        self.0 & (1 << priority.0) != 0
-    }
-
-    /// Whether no priority is in the set.
-    pub fn is_empty(self) -> bool {
-        self.0 == 0
-    }
-
-    /// Puts `priority` in the set or takes it out.
-    pub fn set(&mut self, priority: Priority, present: bool) {
-        self.0 = self.0 & !(1 << priority.0) | u16::from(present) << priority.0;
-    }
-
-    /// The members, lowest first.
-    pub fn iter(self) -> impl DoubleEndedIterator<Item = Priority> {
-        Priority::all().filter(move |&priority| self.contains(priority))
-    }
-}
-
-impl FromIterator<Priority> for PrioritySet {
-    fn from_iter<I: IntoIterator<Item = Priority>>(priorities: I) -> Self {
-        Self(priorities.into_iter().fold(0, |bits, priority| bits | 1 << priority.0))
     }
 }
 

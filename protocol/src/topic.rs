@@ -61,8 +61,27 @@ impl Pattern {
         Ok(Self(text.to_owned()))
     }
 
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
     pub fn levels(&self) -> impl DoubleEndedIterator<Item = &str> {
         self.0.split('/')
+    }
+
+    /// Whether some topic matches both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let hides = |a: &Self, b: &Self| a.0.starts_with(['+', '#']) && b.0.starts_with('$');
+        let (mut ours, mut theirs) = (self.levels(), other.levels());
+        !hides(self, other)
+            && !hides(other, self)
+            && loop {
+                match (ours.next(), theirs.next()) {
+                    (Some("#"), _) | (_, Some("#")) | (None, None) => break true,
+                    (Some(a), Some(b)) if a == b || a == "+" || b == "+" => {}
+                    _ => break false,
+                }
+            }
     }
 
     /// Matches one topic, level by level. A leading wildcard skips topics that start with `$`.
@@ -86,6 +105,19 @@ impl Pattern {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn patterns_overlap_if_a_topic_matches_both() {
+        let overlap = |[a, b]: [&str; 2]| {
+            let [a, b] = [a, b].map(|text| Pattern::parse(text, &Limits::default()).unwrap());
+            (a.overlaps(&b), b.overlaps(&a))
+        };
+        assert_eq!(
+            [["a/#", "a"], ["+/b", "a/+"], ["$s/#", "$s/+"]].map(overlap),
+            [(true, true); 3]
+        );
+        assert_eq!([["a/+", "a"], ["a/b", "+/c"], ["#", "$s/+"]].map(overlap), [(false, false); 3]);
+    }
 
     #[test]
     fn patterns_match_as_in_mqtt() {

@@ -13,7 +13,15 @@ fn publish(payload: &[u8]) -> ToBroker {
     let flow = Flow::new(Reliability::ExactlyOnce, None, Priority::NORMAL).unwrap();
     let (publisher, origin, body) = (PublisherId(1), Timestamp(9), body.into());
     let batch = Batch { publisher, flow, sequence: 1, count: 1, origin, body };
-    ToBroker::Publish(Publish { lane: LaneId(0), session: 1, attempt: 1, settled_below: 1, batch })
+    ToBroker::Publish(Publish {
+        lane: LaneId(0),
+        session: 1,
+        holder: 0,
+        past: None,
+        attempt: 1,
+        settled_below: 1,
+        batch,
+    })
 }
 
 fn encode(message: impl Message) -> Bytes {

@@ -1,6 +1,7 @@
 //! The cores keep their promises under faults, and the checkers notice when they do not.
 
-use tidings_sim::explore::{draw, try_seed};
+use tidings_client::Order;
+use tidings_sim::explore::{draw, draw_plain, try_seed};
 use tidings_sim::history::Fate;
 use tidings_sim::report::{Study, Tally, page};
 use tidings_sim::scenario::{BUILT_IN, Scenario, Variant};
@@ -49,11 +50,13 @@ fn seeds_that_once_failed_pass() {
     let slow_disk_outlasting_its_fault = 919;
     let stale_heartbeats_holding_back_the_clock = 6525;
     let expiry_during_a_subscribers_crash = 7070;
-    explore([
+    for seed in [
         slow_disk_outlasting_its_fault,
         stale_heartbeats_holding_back_the_clock,
         expiry_during_a_subscribers_crash,
-    ]);
+    ] {
+        assert_eq!(simulate(&draw_plain(seed), seed).violations, []);
+    }
 }
 
 #[test]
@@ -70,6 +73,16 @@ fn a_sample_whose_append_failed_is_stored_once_when_it_is_resent() {
 #[test]
 fn restarting_each_node_in_turn_leaves_no_gap_and_no_repeat() {
     loses_nothing("rolling-restart", 2);
+}
+
+#[test]
+fn publishers_that_answer_each_other_through_a_crash_give_one_sequence() {
+    let run = study(built_in("total-order"), 2).shown;
+    assert_eq!(run.violations, []);
+    let totals = run.history.readings.iter().filter(|r| r.wants.order == Some(Order::Total));
+    let sequences = Vec::from_iter(totals.take(6).map(|reading| &reading.executed));
+    assert_eq!(sequences[0].len(), run.history.published.len());
+    assert!(sequences == [sequences[0]; 6]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Notice, Refusal, Start, Subscribe, Until};
-use tidings_protocol::{LaneId, Moment, Position, Timestamp};
+use tidings_protocol::{LaneId, Moment, Order, Position, Timestamp};
 use tidings_replication::Round;
 
 use super::Key;
@@ -65,6 +65,10 @@ impl Applicant {
         };
         let until = match &self.request.until {
             Until::Forever => None,
+            // One sequence must end at one stamp, or a lane could later add to its middle.
+            Until::Now if self.request.qos.order() >= Order::Causal => {
+                heads.iter().max().map(|&last| vec![last; heads.len()])
+            }
             Until::Now => Some(heads.to_vec()),
             Until::Time(time) => Some(vec![*time; heads.len()]),
             Until::Lanes(times) => Some(times.clone()),

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use tidings_protocol::{PerPriority, Priority, Share};
+use tidings_protocol::{PerPriority, Share, Track};
 
 use super::Key;
 use super::reader::Reader;
@@ -17,17 +17,17 @@ pub struct CatchUp {
     /// By the token of their scans.
     pub readers: BTreeMap<u64, Reader>,
     last_token: u64,
-    waiting: PerPriority<VecDeque<Key>>,
+    waiting: PerPriority<VecDeque<(Key, Track)>>,
     /// Everything that waits or reads, so each appears once.
-    enrolled: BTreeSet<(Key, Priority)>,
+    enrolled: BTreeSet<(Key, Track)>,
     share: Share,
 }
 
 impl CatchUp {
-    /// Notes that a subscription is behind at this priority, and may be able to take more.
-    pub fn enrol(&mut self, key: Key, priority: Priority) {
-        if self.enrolled.insert((key, priority)) {
-            self.waiting[priority].push_back(key);
+    /// Notes that a subscription is behind on this track, and may be able to take more.
+    pub fn enrol(&mut self, key: Key, track: Track) {
+        if self.enrolled.insert((key, track)) {
+            self.waiting[track.priority()].push_back((key, track));
         }
     }
 
@@ -41,15 +41,15 @@ impl CatchUp {
             return None;
         }
         let priority = self.share.pick(self.waiting.those(|queue| !queue.is_empty()))?;
-        let key = self.waiting[priority].pop_front()?;
+        let (key, track) = self.waiting[priority].pop_front()?;
         self.last_token += 1;
-        self.readers.insert(self.last_token, Reader::new(key, priority, lanes));
+        self.readers.insert(self.last_token, Reader::new(key, track, lanes));
         Some(self.last_token)
     }
 
     pub fn end_reader(&mut self, token: u64) {
         if let Some(reader) = self.readers.remove(&token) {
-            self.enrolled.remove(&(reader.key, reader.priority));
+            self.enrolled.remove(&(reader.key, reader.track));
         }
     }
 

@@ -29,6 +29,11 @@ impl Interest {
         (self.patterns.clone(), self.filter.as_ref().map(|(text, _)| text.clone()))
     }
 
+    /// The first of these patterns that shares a topic with one of its own.
+    pub fn first_overlap(&self, others: &[Pattern]) -> Option<usize> {
+        others.iter().position(|other| self.patterns.iter().any(|own| own.overlaps(other)))
+    }
+
     fn passes(&self, subject: &Subject<'_>) -> Result<bool, TooCostly> {
         self.filter.as_ref().map_or(Ok(true), |(_, filter)| filter.matches(subject))
     }

@@ -3,7 +3,10 @@
 
 mod admission;
 mod catch_up;
+mod delays;
+mod marks;
 mod matcher;
+mod outflow;
 mod progress;
 mod reader;
 mod subscription;
@@ -12,19 +15,26 @@ mod trie;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 
+use tidings_protocol::planted::Bug;
+use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
     GapReason, LinkId, Notice, Refusal, Stream, Subscribe, ToClient, Until,
 };
-use tidings_protocol::{Batch, LaneId, Limits, Moment, Priority, Stamp, SubscriptionId, Timestamp};
+use tidings_protocol::{
+    Batch, LaneId, Limits, Mismatch, Moment, Priority, Stamp, SubscriptionId, Timestamp, Track,
+};
 use tidings_replication::{Round, StorageError};
 
 use self::admission::{Admission, Applicant};
 use self::catch_up::CatchUp;
+use self::delays::Delays;
+use self::marks::Marks;
 use self::matcher::{Interest, Matcher, Samples};
 use self::progress::Progress;
 use self::reader::Step;
 use self::subscription::{Report, Subscription};
 use crate::Outlet;
+use crate::agreement::{Agreements, Standing};
 use crate::lane::{Lane, Page, Stored};
 use crate::relay::Span;
 
@@ -55,7 +65,7 @@ impl Key {
 /// What delivery needs of a lane.
 #[derive(Debug)]
 pub enum LaneRequest {
-    Scan { token: u64, priority: Priority, after: Timestamp },
+    Scan { token: u64, track: Track, after: Timestamp },
     Mark(Timestamp),
 }
 
@@ -70,6 +80,16 @@ pub struct Delivery {
     matcher: Matcher,
     catch_up: CatchUp,
     progress: Progress,
+    /// Subscriptions whose ordered samples wait, each with whether it has been told for which lanes.
+    ordering: BTreeMap<Key, bool>,
+    /// Whether any of them may be able to go on.
+    ordering_is_stirred: bool,
+    marks: Marks,
+    /// How far subscriptions' ends and last execution timestamps need every lane to come.
+    wanted_for_progress: Timestamp,
+    delays: Delays,
+    /// For their publishers. The broker takes them after each turn.
+    pub mismatches: Vec<Mismatch>,
     /// A scan for each lane of each reader at most, and a mark for each lane.
     requests: VecDeque<(LaneId, LaneRequest)>,
     tail_effort: usize,
@@ -81,7 +101,13 @@ impl Delivery {
         Self {
             limits,
             admission: Admission::new(heads.len()),
+            marks: Marks::new(heads.len()),
             heads,
+            ordering: BTreeMap::new(),
+            ordering_is_stirred: false,
+            wanted_for_progress: Timestamp::START,
+            delays: Delays::default(),
+            mismatches: Vec::new(),
             subscriptions: BTreeMap::new(),
             counts: BTreeMap::new(),
             matcher: Matcher::default(),
@@ -137,6 +163,8 @@ impl Delivery {
 
     fn remove(&mut self, key: Key) {
         if let Some(subscription) = self.subscriptions.remove(&key) {
+            self.mismatches.extend(subscription.outflow.mismatches);
+            self.ordering.remove(&key);
             self.matcher.remove(key, &subscription.interest);
             self.progress.moving.remove(&key);
             self.catch_up.abandon(key);
@@ -149,10 +177,10 @@ impl Delivery {
     pub fn handle_credit(&mut self, link: LinkId, id: SubscriptionId, of: Priority, bytes: u32) {
         let key = Key { link, id };
         if let Some(subscription) = self.subscriptions.get_mut(&key) {
-            subscription.credit(of, bytes);
-            if subscription.priorities_behind().contains(of) {
-                self.catch_up.enrol(key, of);
-            }
+            subscription.outflow.credit(of, bytes);
+            self.ordering_is_stirred = true;
+            let eased = subscription.tracks_behind().iter().filter(|track| track.priority() == of);
+            eased.for_each(|track| self.catch_up.enrol(key, track));
         } else if let Some(applicant) = self.admission.applicants.get_mut(&key) {
             let held = &mut applicant.request.held_bytes[of];
             *held = held.saturating_sub(bytes);
@@ -160,8 +188,9 @@ impl Delivery {
     }
 
     pub fn handle_room(&mut self, link: LinkId) {
+        self.ordering_is_stirred = true;
         for (&key, subscription) in self.subscriptions.range(Key::all_of(link)) {
-            subscription.priorities_behind().iter().for_each(|of| self.catch_up.enrol(key, of));
+            subscription.tracks_behind().iter().for_each(|of| self.catch_up.enrol(key, of));
         }
     }
 
@@ -178,6 +207,8 @@ impl Delivery {
     ) {
         self.heads[lane.index()] = head;
         self.tail_effort += 1000;
+        self.ordering_is_stirred = true;
+        stored.iter().for_each(|stored| self.delays.record(stored.batch.origin, out.time()));
         if self.matcher.is_empty() {
             return;
         }
@@ -187,6 +218,7 @@ impl Delivery {
     }
 
     pub fn handle_best_effort(&mut self, batch: &Batch, out: &mut dyn Outlet) {
+        self.delays.record(batch.origin, out.time());
         if !self.matcher.is_empty() {
             self.route(batch, None, out);
         }
@@ -199,13 +231,16 @@ impl Delivery {
             match (picked, stamp) {
                 (Ok(picked), Some(stamp)) => {
                     if subscription.offer_live(&samples, stamp, picked, out) {
-                        self.catch_up.enrol(key, batch.flow.priority);
+                        self.catch_up.enrol(key, subscription.track_of(batch));
+                    }
+                    if subscription.time_awaited().is_some() {
+                        self.ordering.entry(key).or_default();
                     }
                 }
                 (Ok(picked), None) => subscription.offer_best_effort(&samples, picked, out),
                 (Err(error), _) => failed.push((key, error)),
             }
-            if stamp.is_some() || subscription.has_skipped() {
+            if stamp.is_some() || subscription.outflow.has_news() {
                 self.progress.moving.insert(key);
             }
         });
@@ -262,18 +297,33 @@ impl Delivery {
         if self.is_spent() || self.history_effort >= EFFORT_PER_TURN {
             return Moment(0);
         }
-        self.progress.deadline(!self.admission.applicants.is_empty())
+        self.progress.deadline(!self.admission.applicants.is_empty()).min(self.marks.deadline())
+    }
+
+    /// Whether any subscription's patterns overlap these.
+    pub fn has_listener(&self, patterns: &[Pattern]) -> bool {
+        self.subscriptions.values().any(|one| one.interest.first_overlap(patterns).is_some())
+    }
+
+    /// Checks every subscription against a new advertisement.
+    pub fn handle_advert(&mut self, advert: &Standing, out: &mut dyn Outlet) {
+        for subscription in self.subscriptions.values_mut() {
+            self.mismatches.extend(subscription.check_against(advert, out));
+        }
     }
 
     pub fn poll_request(&mut self) -> Option<(LaneId, LaneRequest)> {
         self.requests.pop_front()
     }
 
-    pub fn advance(&mut self, may_confirm: bool, out: &mut dyn Outlet) {
+    pub fn advance(&mut self, may_confirm: bool, adverts: &Agreements, out: &mut dyn Outlet) {
         if may_confirm {
             for (key, applicant) in self.admission.take_ready() {
-                self.confirm(key, applicant, out);
+                self.confirm(key, applicant, adverts, out);
             }
+        }
+        if std::mem::take(&mut self.ordering_is_stirred) {
+            self.release_ordered(out);
         }
         let tokens: Vec<u64> = self.catch_up.readers.keys().copied().collect();
         tokens.into_iter().for_each(|token| self.run_reader(token, out));
@@ -284,17 +334,67 @@ impl Delivery {
             self.admission.tell_who_waits(out);
             self.report_round(out);
         }
+        self.ask_for_marks(out);
     }
 
-    fn confirm(&mut self, key: Key, applicant: Applicant, out: &mut dyn Outlet) {
+    fn release_ordered(&mut self, out: &mut dyn Outlet) {
+        for key in self.ordering.keys().copied().collect::<Vec<_>>() {
+            let subscription = self.subscriptions.get_mut(&key).expect("it is confirmed");
+            subscription.release(&self.heads, out);
+            if subscription.tracks_behind().contains(Track::ORDERED)
+                && subscription.can_read(Track::ORDERED, &self.heads, out)
+            {
+                self.catch_up.enrol(key, Track::ORDERED);
+            }
+            if subscription.time_awaited().is_none() {
+                self.ordering.remove(&key);
+                self.report_if_at_end(key, out);
+            }
+        }
+    }
+
+    fn ask_for_marks(&mut self, out: &mut dyn Outlet) {
+        let (now, lanes) = (out.now(), || LaneId::all(self.heads.len() as u8));
+        let awaited = self.ordering.keys().filter_map(|key| self.subscriptions[key].time_awaited());
+        let wanted = awaited.fold(self.wanted_for_progress, Timestamp::max);
+        for lane in lanes().filter(|_| !Bug::NoMarks.is_planted()) {
+            let is_due = self.marks.should_ask(lane, self.heads[lane.index()], wanted, now);
+            self.requests.extend(is_due.then_some((lane, LaneRequest::Mark(wanted))));
+        }
+        if lanes().any(|lane| self.marks.is_overdue(lane, now)) {
+            for (key, was_told) in self.ordering.iter_mut().filter(|(_, was_told)| !**was_told) {
+                for lane in self.subscriptions[key]
+                    .lanes_awaited(&self.heads)
+                    .filter(|&lane| self.marks.is_overdue(lane, now))
+                {
+                    key.notify(Notice::Waiting { lane }, out);
+                    *was_told = true;
+                }
+            }
+        }
+    }
+
+    fn confirm(
+        &mut self,
+        key: Key,
+        applicant: Applicant,
+        adverts: &Agreements,
+        out: &mut dyn Outlet,
+    ) {
         let (start, ends) = applicant.span(&self.heads);
         let until = ends.clone().map_or(Until::Forever, Until::Lanes);
-        let confirmation = ToClient::Subscribed { id: key.id, start: start.clone(), until };
+        let budget = applicant.request.qos.latency_budget;
+        let delay = budget.and_then(|(_, chance)| self.delays.quantile(chance, out.time()));
+        let confirmation = ToClient::Subscribed { id: key.id, start: start.clone(), until, delay };
         out.send_client(key.link, Stream::Control, confirmation);
         let interest = self.matcher.insert(key, applicant.interest);
-        let new = Subscription::new(key, interest, &applicant.request, start, ends, &self.heads);
-        let behind = new.priorities_behind();
-        behind.iter().for_each(|priority| self.catch_up.enrol(key, priority));
+        let mut new =
+            Subscription::new(key, interest, &applicant.request, start, ends, &self.heads);
+        adverts
+            .standing()
+            .for_each(|advert| self.mismatches.extend(new.check_against(advert, out)));
+        let behind = new.tracks_behind();
+        behind.iter().for_each(|track| self.catch_up.enrol(key, track));
         if new.has_end() || !behind.is_empty() {
             self.progress.moving.insert(key);
         }
@@ -305,19 +405,22 @@ impl Delivery {
     fn run_reader(&mut self, token: u64, out: &mut dyn Outlet) {
         let gives_way = self.catch_up.should_give_way(token, self.heads.len());
         let reader = self.catch_up.readers.get_mut(&token).expect("the reader is running");
-        let (key, priority) = (reader.key, reader.priority);
+        let (key, track) = (reader.key, reader.track);
         let mut subscription = self.subscriptions.get_mut(&key);
         while !reader.is_abandoned
             && !gives_way
             && let Some(subscription) = &mut subscription
         {
+            if subscription.time_awaited().is_some() {
+                self.ordering.entry(key).or_default();
+            }
             if self.history_effort >= EFFORT_PER_TURN {
                 return;
             }
             match reader.step(subscription, &self.heads, &mut self.history_effort, out) {
                 Step::Moved => {}
                 Step::Scan(lane, after) => {
-                    self.requests.push_back((lane, LaneRequest::Scan { token, priority, after }));
+                    self.requests.push_back((lane, LaneRequest::Scan { token, track, after }));
                 }
                 Step::Stop => break,
                 Step::Failed(error) => {
@@ -331,10 +434,10 @@ impl Delivery {
         }
         self.catch_up.end_reader(token);
         let Some(subscription) = subscription else { return };
-        if subscription.priorities_behind().contains(priority)
-            && subscription.can_take(priority, out)
+        if subscription.tracks_behind().contains(track)
+            && subscription.can_read(track, &self.heads, out)
         {
-            self.catch_up.enrol(key, priority);
+            self.catch_up.enrol(key, track);
         }
         self.report_if_at_end(key, out);
     }
@@ -342,13 +445,16 @@ impl Delivery {
     /// A subscription that ends need not wait for the next round of reports to hear so.
     fn report_if_at_end(&mut self, key: Key, out: &mut dyn Outlet) {
         let subscription = &self.subscriptions[&key];
-        if subscription.has_end() && subscription.priorities_behind().is_empty() {
+        if subscription.has_end() && subscription.tracks_behind().is_empty() {
+            // An end that is not yet met in every lane needs marks, which the next round asks for.
+            self.progress.hurry();
             self.report(key, out);
         }
     }
 
     fn report(&mut self, key: Key, out: &mut dyn Outlet) {
         let subscription = self.subscriptions.get_mut(&key).expect("it is confirmed");
+        self.mismatches.append(&mut subscription.outflow.mismatches);
         match subscription.report(&self.heads, out) {
             Report::Complete => self.remove(key),
             Report::Settled => drop(self.progress.moving.remove(&key)),
@@ -360,7 +466,7 @@ impl Delivery {
         let (mut last_delivery, mut last_end) = (Timestamp::START, Timestamp::START);
         for key in self.progress.begin_round(out.now(), self.subscriptions.keys().copied()) {
             let subscription = &self.subscriptions[&key];
-            last_delivery = last_delivery.max(subscription.last_delivery);
+            last_delivery = last_delivery.max(subscription.outflow.last_delivery);
             // An end that came from the heads needs no mark. One that is a time is so in each lane.
             let lanes = LaneId::all(self.heads.len() as u8);
             let unmet = lanes.filter(|&lane| subscription.until(lane) > self.heads[lane.index()]);
@@ -372,8 +478,6 @@ impl Delivery {
         }
         let should_mark = self.progress.should_mark(out.now(), last_delivery, &self.heads);
         let time = if should_mark { last_end.max(last_delivery) } else { last_end };
-        for (&head, lane) in self.heads.iter().zip(LaneId::all(u8::MAX)) {
-            self.requests.extend((head < time).then_some((lane, LaneRequest::Mark(time))));
-        }
+        self.wanted_for_progress = self.wanted_for_progress.max(time);
     }
 }

@@ -37,6 +37,10 @@ impl Progress {
         }
     }
 
+    pub fn hurry(&mut self) {
+        self.report_at = Moment(0);
+    }
+
     /// Starts a round of reports, and returns who is in it.
     pub fn begin_round(&mut self, now: Moment, all: impl Iterator<Item = Key>) -> BTreeSet<Key> {
         if self.lanes_moved && now >= self.report_all_at {

@@ -1,10 +1,10 @@
-//! Reads history for the tracks of one subscription and priority that are behind, merging lanes
+//! Reads history for one track of a subscription, in each lane where it is behind, merging lanes
 //! by stamp.
 
 use std::collections::VecDeque;
 
 use tidings_protocol::filter::TooCostly;
-use tidings_protocol::{LaneId, Priority, Timestamp};
+use tidings_protocol::{LaneId, Timestamp, Track};
 
 use super::Key;
 use super::matcher::Samples;
@@ -16,7 +16,7 @@ use crate::lane::{Page, Stored};
 #[derive(Debug)]
 pub struct Reader {
     pub key: Key,
-    pub priority: Priority,
+    pub track: Track,
     lanes: Vec<Source>,
     pub pages_read: usize,
     /// Its subscription has ended. It stays until its scans do, so that they too are bounded.
@@ -42,9 +42,9 @@ pub enum Step {
 }
 
 impl Reader {
-    pub fn new(key: Key, priority: Priority, lanes: usize) -> Self {
+    pub fn new(key: Key, track: Track, lanes: usize) -> Self {
         let lanes = (0..lanes).map(|_| Source::default()).collect();
-        Self { key, priority, lanes, pages_read: 0, is_abandoned: false }
+        Self { key, track, lanes, pages_read: 0, is_abandoned: false }
     }
 
     pub fn is_scanning(&self) -> bool {
@@ -56,9 +56,9 @@ impl Reader {
     }
 
     pub fn handle_page(&mut self, lane: LaneId, page: Page, subscription: &Subscription) {
-        let sent = subscription.sent_through(lane, self.priority);
+        let sent = subscription.sent_through(lane, self.track);
         let is_next = |stored: &Stored| {
-            stored.batch.flow.priority == self.priority
+            subscription.track_of(&stored.batch) == self.track
                 && stored.last_time() > sent
                 && stored.stamp.time() <= subscription.until(lane)
         };
@@ -75,23 +75,32 @@ impl Reader {
         effort: &mut usize,
         out: &mut dyn Outlet,
     ) -> Step {
-        let priority = self.priority;
-        let can_take = subscription.can_take(priority, out);
+        let track = self.track;
+        for (source, lane) in self.lanes.iter().zip(LaneId::all(u8::MAX)) {
+            if subscription.is_behind(lane, track) {
+                let before_next = source.batches.front().map(|next| next.stamp.time().previous());
+                subscription.read_through(
+                    lane,
+                    track,
+                    before_next.unwrap_or(source.through),
+                    heads[lane.index()],
+                );
+            }
+        }
+        subscription.release(heads, out);
+        let can_read = subscription.can_read(track, heads, out);
         for (source, lane) in self.lanes.iter_mut().zip(LaneId::all(u8::MAX)) {
             let is_dry = source.batches.is_empty() && !source.is_scanning;
-            if is_dry && subscription.is_behind(lane, priority) {
-                subscription.read_through(lane, priority, source.through, heads[lane.index()]);
-                if can_take && subscription.is_behind(lane, priority) {
-                    source.is_scanning = true;
-                    return Step::Scan(lane, subscription.sent_through(lane, priority));
-                }
+            if is_dry && can_read && subscription.is_behind(lane, track) {
+                source.is_scanning = true;
+                return Step::Scan(lane, subscription.sent_through(lane, track));
             }
         }
         if self.is_scanning() {
             return Step::Stop;
         }
         let first_stamp = |source: &Source| source.batches.front().map(|stored| stored.stamp);
-        let Some(stamp) = self.lanes.iter().filter_map(first_stamp).min().filter(|_| can_take)
+        let Some(stamp) = self.lanes.iter().filter_map(first_stamp).min().filter(|_| can_read)
         else {
             return Step::Stop;
         };
@@ -102,9 +111,9 @@ impl Reader {
             Ok(picked) => picked,
             Err(error) => return Step::Failed(error),
         };
-        subscription.send_stored(&samples, stamp, &picked, out);
+        subscription.take_stored(&samples, stamp, &picked, out);
         let through = stored.last_time().min(subscription.until(lane));
-        subscription.read_through(lane, priority, through, heads[lane.index()]);
+        subscription.read_through(lane, track, through, heads[lane.index()]);
         Step::Moved
     }
 }

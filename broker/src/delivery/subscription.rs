@@ -1,40 +1,40 @@
-//! One confirmed subscription: where each of its tracks stands, and what its client can take.
+//! One confirmed subscription: where each of its tracks stands.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{SkipReason, Stream, Subscribe, ToClient};
 use tidings_protocol::{
-    Batch, LaneId, PerPriority, Position, Priority, PrioritySet, Reliability, Run, Stamp, Timestamp,
+    Batch, LaneId, Mismatch, Order, Position, Reliability, Stamp, Timestamp, Track, TrackSet,
 };
 
 use super::Key;
 use super::matcher::{Interest, Samples};
+use super::outflow::Outflow;
 use crate::Outlet;
+use crate::agreement::Standing;
+
+/// With this much waiting for other lanes, the ordered track falls behind and holds no more.
+const WAITING_BYTES: usize = 1 << 20;
 
 /// A track is *live* while the shared tail of its lane serves it, and *behind* while it must read
 /// history. A track that is behind holds nothing in memory.
+///
+/// Ordered samples first wait until every lane has been scanned through their stamp.
 #[derive(Debug)]
 pub struct Subscription {
-    key: Key,
     pub interest: Arc<Interest>,
-    reliability: Reliability,
-    /// Nothing at or before this is to be sent. A live track is also past its lane's head.
+    pub outflow: Outflow,
+    /// Nothing at or before this is to be taken. A live track is also past its lane's head.
     sent: Position,
-    /// For each lane, the priorities that are behind.
-    behind: Vec<PrioritySet>,
+    /// For each lane, the tracks that are behind.
+    behind: Vec<TrackSet>,
     /// For each lane, the last time wanted.
     until: Option<Vec<Timestamp>>,
-    window_bytes: u64,
-    /// What the client holds, or is about to.
-    held_bytes: PerPriority<u64>,
-    runs: PerPriority<u64>,
-    /// Not yet reported.
-    skipped: BTreeMap<(Priority, SkipReason), u64>,
-    /// The latest stored sample that was sent.
-    pub last_delivery: Timestamp,
+    /// Ordered batches, with the places picked from each.
+    waiting: BTreeMap<Stamp, (Batch, Vec<u32>)>,
+    waiting_bytes: usize,
 }
 
 impl Subscription {
@@ -46,42 +46,49 @@ impl Subscription {
         until: Option<Vec<Timestamp>>,
         heads: &[Timestamp],
     ) -> Self {
-        let behind = |(lane, &head): (LaneId, &Timestamp)| start[lane].those(|&time| time < head);
+        let is_used =
+            |track: &Track| *track != Track::ORDERED || request.qos.order() >= Order::Causal;
+        let behind = |(lane, &head): (LaneId, &Timestamp)| {
+            start[lane].those(|&time| time < head).iter().filter(is_used).collect()
+        };
         Self {
-            key,
             interest,
-            reliability: request.reliability,
+            outflow: Outflow::new(key, request),
             behind: LaneId::all(start.lanes()).zip(heads).map(behind).collect(),
             sent: start,
             until,
-            window_bytes: request.window_bytes.into(),
-            held_bytes: PerPriority(request.held_bytes.0.map(u64::from)),
-            runs: PerPriority::default(),
-            skipped: BTreeMap::new(),
-            last_delivery: Timestamp::START,
+            waiting: BTreeMap::new(),
+            waiting_bytes: 0,
         }
     }
 
-    pub fn credit(&mut self, priority: Priority, bytes: u32) {
-        self.held_bytes[priority] = self.held_bytes[priority].saturating_sub(bytes.into());
+    pub fn track_of(&self, batch: &Batch) -> Track {
+        Track::of(batch.flow, self.outflow.qos.order())
     }
 
-    pub fn can_take(&self, priority: Priority, out: &dyn Outlet) -> bool {
-        self.held_bytes[priority] < self.window_bytes
-            && out.client_has_room(self.key.link, Stream::Samples(priority))
+    /// Tells the subscriber where the advertisement falls short, and returns that for the publisher.
+    pub fn check_against(&mut self, standing: &Standing, out: &mut dyn Outlet) -> Vec<Mismatch> {
+        let Some(place) = self.interest.first_overlap(&standing.patterns) else {
+            return Vec::new();
+        };
+        let (advert, pattern) = (&standing.advert, standing.patterns[place].as_str());
+        let shortfalls = self.outflow.qos.shortfalls_of(advert);
+        shortfalls
+            .map(|shortfall| self.outflow.tell(advert.publisher, pattern, shortfall, out))
+            .collect()
     }
 
-    pub fn is_behind(&self, lane: LaneId, priority: Priority) -> bool {
-        self.behind[lane.index()].contains(priority)
+    pub fn is_behind(&self, lane: LaneId, track: Track) -> bool {
+        self.behind[lane.index()].contains(track)
     }
 
-    /// The priorities that are behind in any lane.
-    pub fn priorities_behind(&self) -> PrioritySet {
-        self.behind.iter().flat_map(|priorities| priorities.iter()).collect()
+    /// The tracks that are behind in any lane.
+    pub fn tracks_behind(&self) -> TrackSet {
+        self.behind.iter().flat_map(|tracks| tracks.iter()).collect()
     }
 
-    pub fn sent_through(&self, lane: LaneId, priority: Priority) -> Timestamp {
-        self.sent[lane][priority]
+    pub fn sent_through(&self, lane: LaneId, track: Track) -> Timestamp {
+        self.sent[lane][track]
     }
 
     /// The last time wanted from the lane.
@@ -93,17 +100,43 @@ impl Subscription {
         self.until.is_some()
     }
 
+    /// The time through which a track has been scanned, which is its watermark.
+    fn scanned(&self, lane: LaneId, track: Track, heads: &[Timestamp]) -> Timestamp {
+        match self.is_behind(lane, track) {
+            true => self.sent[lane][track],
+            false => self.sent[lane][track].max(heads[lane.index()].min(self.until(lane))),
+        }
+    }
+
+    /// The lanes that the first ordered batch waits for.
+    pub fn lanes_awaited(&self, heads: &[Timestamp]) -> impl Iterator<Item = LaneId> {
+        let first =
+            self.waiting.keys().next().map(|stamp| stamp.time().min(self.until(stamp.lane())));
+        LaneId::all(self.sent.lanes())
+            .filter(move |&lane| Some(self.scanned(lane, Track::ORDERED, heads)) < first)
+    }
+
+    /// The time that every lane must reach before all the ordered batches can leave.
+    pub fn time_awaited(&self) -> Option<Timestamp> {
+        self.waiting.keys().next_back().map(|stamp| stamp.time())
+    }
+
+    /// Whether a reader of that track should go on.
+    pub fn can_read(&self, track: Track, heads: &[Timestamp], out: &dyn Outlet) -> bool {
+        // What waits may wait for the reader itself, and then each batch that it adds lets one go.
+        let awaits_only_reader =
+            || self.lanes_awaited(heads).all(|lane| self.is_behind(lane, track));
+        self.outflow.has_room(track.priority(), 1, out)
+            && (track != Track::ORDERED
+                || self.waiting_bytes < WAITING_BYTES
+                || awaits_only_reader())
+    }
+
     /// Notes how far a reader has come. The track rejoins the tail if nothing lies between.
-    pub fn read_through(
-        &mut self,
-        lane: LaneId,
-        priority: Priority,
-        time: Timestamp,
-        head: Timestamp,
-    ) {
-        self.sent.raise(lane, priority, time);
-        let is_behind = self.sent[lane][priority] < head.min(self.until(lane));
-        self.behind[lane.index()].set(priority, is_behind);
+    pub fn read_through(&mut self, lane: LaneId, track: Track, time: Timestamp, head: Timestamp) {
+        self.sent.raise(lane, track, time);
+        let is_behind = self.sent[lane][track] < head.min(self.until(lane));
+        self.behind[lane.index()].set(track, is_behind);
     }
 
     /// Offers samples from a lane's tail. Returns true if the track falls behind instead.
@@ -114,33 +147,55 @@ impl Subscription {
         picked: &[u32],
         out: &mut dyn Outlet,
     ) -> bool {
-        let (lane, priority) = (stamp.lane(), samples.batch.flow.priority);
-        if self.is_behind(lane, priority) {
+        let (lane, track) = (stamp.lane(), self.track_of(samples.batch));
+        let picked = self.within_span(stamp, track, picked);
+        if self.is_behind(lane, track) || picked.is_empty() {
             return false;
         }
-        let picked = self.within_span(stamp, priority, picked);
-        if self.can_take(priority, out) {
-            self.send(samples, Some(stamp), picked, out);
-        } else if self.reliability == Reliability::BestEffort {
-            self.skip(priority, SkipReason::QueueFull, picked.len());
-        } else if !picked.is_empty() {
-            self.sent.raise(lane, priority, stamp.time().previous());
-            self.behind[lane.index()].set(priority, true);
+        let has_room = match track {
+            Track::ORDERED => self.waiting_bytes < WAITING_BYTES,
+            _ => self.outflow.has_room(track.priority(), 1, out),
+        };
+        if has_room {
+            self.take_stored(samples, stamp, picked, out);
+        } else if self.outflow.qos.reliability() == Reliability::BestEffort {
+            self.outflow.skip(track.priority(), SkipReason::QueueFull, picked.len());
+        } else {
+            self.sent.raise(lane, track, stamp.time().previous());
+            self.behind[lane.index()].set(track, true);
             return true;
         }
         false
     }
 
-    /// Sends samples that a reader found.
-    pub fn send_stored(
+    /// Sends stored samples, or keeps them until their turn if they are ordered.
+    pub fn take_stored(
         &mut self,
         samples: &Samples<'_>,
         stamp: Stamp,
         picked: &[u32],
         out: &mut dyn Outlet,
     ) {
-        let picked = self.within_span(stamp, samples.batch.flow.priority, picked);
-        self.send(samples, Some(stamp), picked, out);
+        let (batch, track) = (samples.batch, self.track_of(samples.batch));
+        let picked = self.within_span(stamp, track, picked);
+        if track != Track::ORDERED || Bug::NoWatermark.is_planted() {
+            self.outflow.send(samples, Some(stamp), picked, out);
+        } else if !picked.is_empty() {
+            self.waiting_bytes += cost(batch);
+            self.waiting.insert(stamp, (batch.clone(), picked.to_vec()));
+        }
+    }
+
+    /// Sends the ordered batches whose turn has come.
+    pub fn release(&mut self, heads: &[Timestamp], out: &mut dyn Outlet) {
+        while !self.waiting.is_empty()
+            && self.lanes_awaited(heads).next().is_none()
+            && self.outflow.has_room(Track::ORDERED.priority(), 1, out)
+            && let Some((stamp, (batch, picked))) = self.waiting.pop_first()
+        {
+            self.waiting_bytes -= cost(&batch);
+            self.outflow.send(&Samples::of(&batch), Some(stamp), &picked, out);
+        }
     }
 
     /// They cannot wait on disk, so they get as much room again as the window.
@@ -154,91 +209,39 @@ impl Subscription {
         if out.time() > self.until(LaneId(0)) {
             return;
         }
-        if self.held_bytes[priority] < 2 * self.window_bytes
-            && out.client_has_room(self.key.link, Stream::Samples(priority))
-        {
-            self.send(samples, None, picked, out);
+        if self.outflow.has_room(priority, 2, out) {
+            self.outflow.send(samples, None, picked, out);
         } else {
-            self.skip(priority, SkipReason::QueueFull, picked.len());
+            self.outflow.skip(priority, SkipReason::QueueFull, picked.len());
         }
     }
 
     /// A subscription may begin or end within a batch.
-    fn within_span<'a>(&self, first: Stamp, priority: Priority, picked: &'a [u32]) -> &'a [u32] {
+    fn within_span<'a>(&self, first: Stamp, track: Track, picked: &'a [u32]) -> &'a [u32] {
         let through = |time| picked.partition_point(|&place| first.time().plus(place) <= time);
         let end = through(self.until(first.lane()));
-        let sent = self.sent[first.lane()][priority].plus(Bug::ResumeLate.is_planted().into());
+        let sent = self.sent[first.lane()][track].plus(Bug::ResumeLate.is_planted().into());
         &picked[through(sent).min(end)..end]
-    }
-
-    fn send(
-        &mut self,
-        samples: &Samples<'_>,
-        stamp: Option<Stamp>,
-        picked: &[u32],
-        out: &mut dyn Outlet,
-    ) {
-        let (batch, mut living) = (samples.batch, Cow::Borrowed(picked));
-        let record = |place: u32| samples.records[place as usize];
-        if samples.can_expire {
-            living.to_mut().retain(|&place| !record(place).0.has_expired(batch.origin, out.time()));
-            self.skip(batch.flow.priority, SkipReason::Expired, picked.len() - living.len());
-        }
-        let Some(&last) = living.last() else { return };
-        let run = if living.len() == batch.count as usize {
-            Run { batch: batch.clone(), stamp, picked: None }
-        } else {
-            let body = living.iter().map(|&place| record(place).1).collect::<Vec<_>>().concat();
-            let batch = Batch { body: body.into(), ..*batch };
-            Run { batch, stamp, picked: Some(living.into_owned()) }
-        };
-        if let Some(stamp) = stamp {
-            self.last_delivery = self.last_delivery.max(stamp.time().plus(last));
-        }
-        self.report_skipped(out);
-        let (priority, Key { link, id }) = (batch.flow.priority, self.key);
-        self.held_bytes[priority] += u64::from(run.cost());
-        self.runs[priority] += 1;
-        out.send_client(link, Stream::Samples(priority), ToClient::Deliver { id, run });
-    }
-
-    fn skip(&mut self, priority: Priority, reason: SkipReason, count: usize) {
-        if count > 0 {
-            *self.skipped.entry((priority, reason)).or_default() += count as u64;
-        }
-    }
-
-    /// A count goes ahead of anything that moves the client past those samples, so that no
-    /// failover can lose it.
-    fn report_skipped(&mut self, out: &mut dyn Outlet) {
-        let Key { link, id } = self.key;
-        while let Some(((priority, reason), count)) = self.skipped.pop_first() {
-            self.runs[priority] += 1;
-            let skipped = ToClient::Skipped { id, priority, reason, count };
-            out.send_client(link, Stream::Samples(priority), skipped);
-        }
-    }
-
-    pub fn has_skipped(&self) -> bool {
-        !self.skipped.is_empty()
     }
 
     /// Tells the client what was skipped and how far every track has come, and returns that.
     pub fn report(&mut self, heads: &[Timestamp], out: &mut dyn Outlet) -> Report {
-        self.report_skipped(out);
+        self.outflow.report_skipped(out);
+        let unsent =
+            self.waiting.keys().next().map_or(Timestamp::END, |first| first.time().previous());
         let (mut position, mut complete) = (self.sent.clone(), true);
-        for (lane, priority) in position.tracks() {
-            let until = self.until(lane);
-            if !self.is_behind(lane, priority) {
-                position.raise(lane, priority, heads[lane.index()].min(until));
-            }
-            complete &= position[lane][priority] >= until;
+        for (lane, track) in position.tracks() {
+            let scanned = self.scanned(lane, track, heads);
+            position[lane][track] =
+                if track == Track::ORDERED { scanned.min(unsent) } else { scanned };
+            complete &= position[lane][track] >= self.until(lane);
         }
-        let settled = position.through().time() >= self.last_delivery
-            && self.priorities_behind().is_empty()
+        let settled = position.through().time() >= self.outflow.last_delivery
+            && self.tracks_behind().is_empty()
+            && self.waiting.is_empty()
             && !self.has_end();
-        let Key { link, id } = self.key;
-        let progress = ToClient::Progress { id, position, runs: self.runs, complete };
+        let Key { link, id } = self.outflow.key;
+        let progress = ToClient::Progress { id, position, runs: self.outflow.runs, complete };
         out.send_client(link, Stream::Control, progress);
         match (complete, settled) {
             (true, _) => Report::Complete,
@@ -246,6 +249,11 @@ impl Subscription {
             (false, false) => Report::Moving,
         }
     }
+}
+
+/// About the memory that a waiting batch occupies.
+fn cost(batch: &Batch) -> usize {
+    256 + batch.body.len() + 4 * batch.count as usize
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

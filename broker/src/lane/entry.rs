@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
 use tidings_protocol::wire::Outcome;
-use tidings_protocol::{Batch, LaneId, Stamp, Timestamp};
+use tidings_protocol::{Batch, LaneId, Order, PublisherId, Stamp, Timestamp, Track};
 use tidings_replication::{StorageError, Summary};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +18,11 @@ pub struct Entry {
 pub enum Content {
     /// Shows readers that nothing earlier is still to come.
     Mark,
+    /// A publisher's name passes to a holder.
+    Claim {
+        publisher: PublisherId,
+        holder: u64,
+    },
     Publish {
         session: u32,
         settled_below: u64,
@@ -33,14 +38,22 @@ pub enum Verdict {
     Refused(String),
     /// It goes through the log because a deposed leader, too, may not know the publisher.
     SessionExpired,
+    /// So does this, for the same reason.
+    Superseded,
 }
 
 impl Verdict {
+    /// Whether the batch uses up its numbers.
+    pub fn counts(&self) -> bool {
+        matches!(self, Self::Stored | Self::Refused(_))
+    }
+
     pub fn outcome(&self, time: Timestamp) -> Outcome {
         match self {
             Self::Stored => Outcome::Stored(time),
             Self::Refused(reason) => Outcome::Refused(reason.clone()),
             Self::SessionExpired => Outcome::SessionExpired,
+            Self::Superseded => Outcome::Superseded,
         }
     }
 }
@@ -73,7 +86,7 @@ impl Entry {
         Ok(entry)
     }
 
-    fn stored_batch(&self) -> Option<&Batch> {
+    pub fn stored_batch(&self) -> Option<&Batch> {
         match &self.content {
             Content::Publish { batch, verdict: Verdict::Stored, .. } => Some(batch),
             _ => None,
@@ -98,6 +111,10 @@ impl Entry {
 /// Tells a lane's log how to index an entry.
 pub fn summarize(bytes: &[u8]) -> Option<Summary> {
     let (entry, _): (Entry, _) = postcard::take_from_bytes(bytes).ok()?;
-    let priority = entry.stored_batch().map(|batch| batch.flow.priority);
-    Some(Summary { last_time: entry.last_time(), priority })
+    let tracks_of =
+        |batch: &Batch| [Order::Publisher, Order::Total].map(|order| Track::of(batch.flow, order));
+    Some(Summary {
+        last_time: entry.last_time(),
+        tracks: entry.stored_batch().into_iter().flat_map(tracks_of).collect(),
+    })
 }

@@ -7,12 +7,13 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use tidings_protocol::planted::Bug;
-use tidings_protocol::wire::{Outcome, ToClient};
+use tidings_protocol::wire::{Answer, NameClaim, Outcome, ToClient};
 use tidings_protocol::{Batch, Flow, PerPriority, PublisherId, Share, Timestamp};
 
 use super::entry::{Content, Entry, Verdict};
 use super::publishers::Publishers;
-use super::{Request, Route};
+use super::slots::Slots;
+use super::{Claim, Request, Route};
 
 /// When this much of one priority waits to be proposed, further batches are turned away, and their
 /// publishers send them again.
@@ -20,34 +21,63 @@ const WAITING_BYTES: usize = 8 << 20;
 /// The most that is proposed at once.
 const PROPOSAL_BYTES: usize = 256 << 10;
 
-#[derive(Debug, Default)]
+/// Further claims are dropped while this many wait, and their clients ask again.
+const MOST_CLAIMS: usize = 1024;
+
+#[derive(Debug)]
 pub struct Leader {
     waiting: PerPriority<VecDeque<Request>>,
     waiting_bytes: PerPriority<usize>,
     share: Share,
     /// Publishers with entries that are proposed and not yet applied.
     proposed: BTreeMap<PublisherId, Proposed>,
+    /// Those that are proposed, then those that wait to be.
+    claims: VecDeque<Claim>,
+    claims_proposed: usize,
+    slots: Slots,
     last_time: Timestamp,
     mark_wanted: Option<Timestamp>,
 }
 
 #[derive(Debug)]
 struct Proposed {
+    holder: u64,
     session: u32,
-    route: Route,
-    entries: usize,
+    /// For each entry, its holder and where that holder now is.
+    routes: VecDeque<(u64, Route)>,
     next_sequences: BTreeMap<Flow, u64>,
 }
 
 /// What to do with a request.
 enum Decision {
     Propose(Verdict),
-    Answer(ToClient),
+    Answer(Outcome),
+    /// An earlier batch of its flow is missing.
+    TurnAway,
     /// Its outcome will be sent when its first copy is applied, or the publisher has it already.
     Nothing,
 }
 
 impl Leader {
+    pub fn new(slots: Slots) -> Self {
+        let (waiting, waiting_bytes, share, proposed, claims, last_time) = Default::default();
+        Self {
+            waiting,
+            waiting_bytes,
+            share,
+            proposed,
+            claims,
+            claims_proposed: 0,
+            slots,
+            last_time,
+            mark_wanted: None,
+        }
+    }
+
+    pub fn admit_claim(&mut self, claim: Claim) {
+        self.claims.extend((self.claims.len() < MOST_CLAIMS).then_some(claim));
+    }
+
     /// Gives the request back if there is no room for it.
     pub fn admit(&mut self, request: Request) -> Option<Request> {
         let priority = request.publish.batch.flow.priority;
@@ -64,7 +94,9 @@ impl Leader {
     }
 
     pub fn has_work(&self) -> bool {
-        self.mark_wanted.is_some() || self.waiting_bytes.0.iter().any(|&bytes| bytes > 0)
+        self.mark_wanted.is_some()
+            || self.claims_proposed < self.claims.len()
+            || self.waiting_bytes.0.iter().any(|&bytes| bytes > 0)
     }
 
     /// The next entries to propose. `head` is the last applied time, and `now` cluster time.
@@ -77,6 +109,21 @@ impl Leader {
     ) -> Vec<Bytes> {
         self.last_time = self.last_time.max(head);
         let (mut entries, mut bytes) = (Vec::new(), 0);
+        while let Some(&Claim { route, id, name }) = self.claims.get(self.claims_proposed) {
+            let NameClaim { publisher, holder, replaces, .. } = name;
+            let (current, _) = self.tenure(publisher, publishers);
+            if current != replaces && current != holder {
+                self.claims.remove(self.claims_proposed);
+                answer(route, ToClient::Answer { id, answer: Ok(Answer::HeldBy(current)) });
+                continue;
+            }
+            self.claims_proposed += 1;
+            let proposed = self.add_proposed(publisher, (holder, route), publishers);
+            if std::mem::replace(&mut proposed.holder, holder) != holder {
+                proposed.session = 0;
+            }
+            entries.push(self.stamp(Content::Claim { publisher, holder }, now));
+        }
         while bytes < PROPOSAL_BYTES
             && let Some(priority) = self.share.pick(self.waiting.those(|queue| !queue.is_empty()))
         {
@@ -85,10 +132,18 @@ impl Leader {
             bytes += request.cost();
             match self.decide(&request, publishers, now) {
                 Decision::Propose(verdict) => {
-                    let content = self.note_proposed(request, verdict);
-                    entries.push(self.stamp(content, now));
+                    let past = request
+                        .publish
+                        .past
+                        .filter(|_| verdict == Verdict::Stored && !Bug::NoCausalWait.is_planted());
+                    let earliest = past.map_or(now, |past| now.max(past.time().plus(1)));
+                    let content = self.note_proposed(request, verdict, publishers);
+                    entries.push(self.stamp(content, earliest));
                 }
-                Decision::Answer(message) => answer(request.route, message),
+                Decision::Answer(outcome) => {
+                    answer(request.route, outcome_of(&request.publish.batch, outcome));
+                }
+                Decision::TurnAway => answer(request.route, request.turn_away()),
                 Decision::Nothing => {}
             }
         }
@@ -98,19 +153,32 @@ impl Leader {
         entries
     }
 
+    /// The publisher's holder and session, once all that is proposed has been applied.
+    fn tenure(&self, publisher: PublisherId, publishers: &Publishers) -> (u64, u32) {
+        let proposed = self.proposed.get(&publisher);
+        proposed
+            .map_or(publishers.tenure(publisher), |proposed| (proposed.holder, proposed.session))
+    }
+
     fn decide(&mut self, request: &Request, publishers: &Publishers, now: Timestamp) -> Decision {
         let (publish, batch) = (&request.publish, &request.publish.batch);
+        let (holder, session) = self.tenure(batch.publisher, publishers);
+        let mut proposed = self.proposed.get_mut(&batch.publisher);
+        // First of all, because its numbers may by now be those of another holder's samples.
+        if publish.holder != holder && !Bug::NoNameFencing.is_planted() {
+            return Decision::Propose(Verdict::Superseded);
+        }
         let is_unchecked = Bug::NoDuplicateCheck.is_planted();
         if let Some(outcome) = publishers.outcome(batch).filter(|_| !is_unchecked) {
-            return Decision::Answer(outcome_of(batch, outcome.clone()));
+            return Decision::Answer(outcome.clone());
         }
-        let mut proposed = self.proposed.get_mut(&batch.publisher);
-        let session = proposed.as_ref().map_or(publishers.session(batch.publisher), |p| p.session);
         if publish.session < session {
-            return Decision::Answer(outcome_of(batch, Outcome::Fenced));
+            return Decision::Answer(Outcome::Fenced);
         }
         if let Some(proposed) = &mut proposed {
-            (proposed.session, proposed.route) = (publish.session, request.route);
+            proposed.session = publish.session;
+            let own = proposed.routes.iter_mut().filter(|(of, _)| *of == publish.holder);
+            own.for_each(|(_, route)| *route = request.route);
         }
         let next = proposed.and_then(|proposed| proposed.next_sequences.get(&batch.flow).copied());
         let next = match next.or_else(|| publishers.next_sequence(batch)) {
@@ -123,40 +191,74 @@ impl Leader {
         if batch.sequence < next && !is_unchecked {
             Decision::Nothing
         } else if batch.sequence > next && !Bug::NoGapCheck.is_planted() {
-            Decision::Answer(request.turn_away())
+            Decision::TurnAway
         } else {
             Decision::Propose(request.refusal.clone().map_or(Verdict::Stored, Verdict::Refused))
         }
     }
 
-    fn note_proposed(&mut self, request: Request, verdict: Verdict) -> Content {
+    fn add_proposed(
+        &mut self,
+        publisher: PublisherId,
+        from: (u64, Route),
+        publishers: &Publishers,
+    ) -> &mut Proposed {
+        let (holder, session) = publishers.tenure(publisher);
+        let first = || Proposed {
+            holder,
+            session,
+            routes: VecDeque::new(),
+            next_sequences: BTreeMap::new(),
+        };
+        let proposed = self.proposed.entry(publisher).or_insert_with(first);
+        proposed.routes.push_back(from);
+        proposed
+    }
+
+    fn note_proposed(
+        &mut self,
+        request: Request,
+        verdict: Verdict,
+        publishers: &Publishers,
+    ) -> Content {
         let Request { publish, route, .. } = request;
         let (session, batch) = (publish.session, publish.batch);
-        let first = || Proposed { session, route, entries: 0, next_sequences: BTreeMap::new() };
-        let proposed = self.proposed.entry(batch.publisher).or_insert_with(first);
-        proposed.entries += 1;
-        if verdict != Verdict::SessionExpired {
+        let proposed = self.add_proposed(batch.publisher, (publish.holder, route), publishers);
+        if verdict.counts() {
+            proposed.session = session;
             proposed.next_sequences.insert(batch.flow, batch.next_sequence());
         }
         Content::Publish { session, settled_below: publish.settled_below, batch, verdict }
     }
 
-    fn stamp(&mut self, content: Content, now: Timestamp) -> Bytes {
-        let entry = Entry { time: now.max(self.last_time.plus(1)), content };
+    fn stamp(&mut self, content: Content, earliest: Timestamp) -> Bytes {
+        let mut entry = Entry { time: earliest.max(self.last_time.plus(1)), content };
+        if let Some(batch) = entry.stored_batch() {
+            entry.time = self.slots.place(entry.time, batch.count);
+        }
         self.last_time = entry.last_time();
         entry.encode()
     }
 
-    /// The answer to send, if the applied entry is one of this leader's batches.
-    pub fn settle(&mut self, entry: &Entry) -> Option<(Route, ToClient)> {
-        let Content::Publish { batch, verdict, .. } = &entry.content else { return None };
-        let proposed = self.proposed.get_mut(&batch.publisher)?;
-        let route = proposed.route;
-        proposed.entries -= 1;
-        if proposed.entries == 0 {
-            self.proposed.remove(&batch.publisher);
+    /// The answer to send, if the applied entry is one of this leader's.
+    pub fn settle(&mut self, entry: &Entry, publishers: &Publishers) -> Option<(Route, ToClient)> {
+        let publisher = match &entry.content {
+            Content::Publish { batch, .. } => batch.publisher,
+            Content::Claim { publisher, .. } => *publisher,
+            Content::Mark => return None,
+        };
+        let proposed = self.proposed.get_mut(&publisher)?;
+        let (_, route) = proposed.routes.pop_front()?;
+        if proposed.routes.is_empty() {
+            self.proposed.remove(&publisher);
         }
-        Some((route, outcome_of(batch, verdict.outcome(entry.time))))
+        if let Content::Publish { batch, verdict, .. } = &entry.content {
+            return Some((route, outcome_of(batch, verdict.outcome(entry.time))));
+        }
+        self.claims_proposed -= 1;
+        let (id, answer) =
+            (self.claims.pop_front()?.id, Ok(Answer::Claimed(publishers.numbered(publisher))));
+        Some((route, ToClient::Answer { id, answer }))
     }
 }
 

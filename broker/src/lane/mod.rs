@@ -3,13 +3,14 @@
 mod entry;
 mod leader;
 mod publishers;
+mod slots;
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
-use tidings_protocol::wire::{LinkId, Publish, ToClient};
+use tidings_protocol::wire::{LinkId, NameClaim, Publish, QuestionId, ToClient};
 use tidings_protocol::{LaneId, Moment, NodeId, Timestamp};
 use tidings_replication::{
     Disk, DiskJob, Output, RaftMessage, Replica, ReplicaConfig, Round, StorageError,
@@ -20,6 +21,7 @@ pub use self::entry::{Stored, summarize};
 use self::leader::Leader;
 pub use self::leader::outcome_of;
 use self::publishers::Publishers;
+use self::slots::Slots;
 
 /// The way back to a publisher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +48,14 @@ impl Request {
     pub fn turn_away(&self) -> ToClient {
         ToClient::Resend { attempt: Some(self.publish.attempt) }
     }
+}
+
+/// A request for a publisher's name, on its way to the leader.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    pub route: Route,
+    pub id: QuestionId,
+    pub name: NameClaim,
 }
 
 /// Part of a lane's history: all that a scan asked for, through the given time.
@@ -90,7 +100,7 @@ struct State {
 
 /// This node's replica of one lane.
 pub struct Lane {
-    id: LaneId,
+    slots: Slots,
     me: NodeId,
     pub replica: Replica,
     state: State,
@@ -103,7 +113,8 @@ pub struct Lane {
 
 impl Lane {
     pub fn open(
-        id: LaneId,
+        lane: LaneId,
+        lanes: u8,
         disk: &mut dyn Disk,
         config: &ReplicaConfig,
         now: Moment,
@@ -111,8 +122,9 @@ impl Lane {
         let (replica, state) = Replica::open(disk, config, now)?;
         let state = state.map(|state| postcard::from_bytes(&state)).transpose();
         let state = state.map_err(|_| StorageError::damaged("the checkpoint"))?.unwrap_or_default();
-        let (led_by, leader, answers) = Default::default();
-        Ok(Self { id, me: config.me, replica, state, led_by, leader, answers })
+        let slots = Slots { lane, lanes };
+        let (led_by, leader, answers) = (None, Leader::new(slots), VecDeque::new());
+        Ok(Self { slots, me: config.me, replica, state, led_by, leader, answers })
     }
 
     /// The time through which history is committed and applied here.
@@ -128,6 +140,13 @@ impl Lane {
         let leads = self.led_by == Some(self.me);
         if let Some(request) = if leads { self.leader.admit(request) } else { Some(request) } {
             self.answers.push_back((request.route, request.turn_away()));
+        }
+    }
+
+    /// The client asks again until it is answered, so a follower has nothing to do.
+    pub fn handle_claim(&mut self, claim: Claim) {
+        if self.led_by == Some(self.me) {
+            self.leader.admit_claim(claim);
         }
     }
 
@@ -168,7 +187,7 @@ impl Lane {
                 Entry::decode(&bytes).map_or_else(LaneOutput::Failed, |entry| self.apply(entry))
             }
             Output::Leader(leader) => {
-                (self.led_by, self.leader) = (leader, Leader::default());
+                (self.led_by, self.leader) = (leader, Leader::new(self.slots));
                 LaneOutput::LeaderChanged(leader)
             }
             Output::Reached(round) => LaneOutput::Reached(round),
@@ -184,15 +203,15 @@ impl Lane {
         assert!(entry.time > self.state.head, "stamps rise along a lane");
         self.state.head = entry.last_time();
         self.state.publishers.apply(&entry);
-        self.answers.extend(self.leader.settle(&entry));
-        LaneOutput::Committed { head: self.state.head, stored: entry.into_stored(self.id) }
+        self.answers.extend(self.leader.settle(&entry, &self.state.publishers));
+        LaneOutput::Committed { head: self.state.head, stored: entry.into_stored(self.slots.lane) }
     }
 
     fn page(&self, entries: &[Bytes], through: Timestamp) -> Result<Page, StorageError> {
         let mut batches = Vec::new();
         // Raft's own entries are empty.
         for bytes in entries.iter().filter(|bytes| !bytes.is_empty()) {
-            batches.extend(Entry::decode(bytes)?.into_stored(self.id));
+            batches.extend(Entry::decode(bytes)?.into_stored(self.slots.lane));
         }
         Ok(Page { batches, through })
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tidings_protocol::wire::Outcome;
 use tidings_protocol::{Batch, Flow, PublisherId, Timestamp};
 
-use super::entry::{Content, Entry, Verdict};
+use super::entry::{Content, Entry};
 
 /// How often, by the log's own time, idle publishers are looked for.
 const SWEEP_EVERY: Duration = Duration::from_secs(600);
@@ -23,6 +23,7 @@ pub struct Publishers {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Publisher {
+    holder: u64,
     session: u32,
     last_active: Timestamp,
     flows: BTreeMap<Flow, FlowRecord>,
@@ -36,8 +37,15 @@ struct FlowRecord {
 }
 
 impl Publishers {
-    pub fn session(&self, publisher: PublisherId) -> u32 {
-        self.records.get(&publisher).map_or(0, |record| record.session)
+    /// Its holder, and that holder's latest session.
+    pub fn tenure(&self, publisher: PublisherId) -> (u64, u32) {
+        self.records.get(&publisher).map_or((0, 0), |record| (record.holder, record.session))
+    }
+
+    /// How many numbers each of its flows has used.
+    pub fn numbered(&self, publisher: PublisherId) -> Vec<(Flow, u64)> {
+        let flows = self.records.get(&publisher).into_iter().flat_map(|record| &record.flows);
+        flows.map(|(&flow, record)| (flow, record.next_sequence - 1)).collect()
     }
 
     fn flow(&self, batch: &Batch) -> Option<&FlowRecord> {
@@ -58,7 +66,7 @@ impl Publishers {
 
     pub fn apply(&mut self, entry: &Entry) {
         if let Content::Publish { session, settled_below, batch, verdict } = &entry.content
-            && *verdict != Verdict::SessionExpired
+            && verdict.counts()
         {
             let record = self.records.entry(batch.publisher).or_default();
             (record.session, record.last_active) = (*session, entry.time);
@@ -68,6 +76,13 @@ impl Publishers {
             let settled = outcomes.partition_point(|(sequence, _)| sequence < settled_below);
             outcomes.drain(..settled.max(outcomes.len().saturating_sub(MOST_OUTCOMES)));
             outcomes.push_back((batch.sequence, verdict.outcome(entry.time)));
+        }
+        if let Content::Claim { publisher, holder } = entry.content {
+            let record = self.records.entry(publisher).or_default();
+            if std::mem::replace(&mut record.holder, holder) != holder {
+                record.session = 0;
+            }
+            record.last_active = entry.time;
         }
         // After the entry, so that its own publisher keeps all its flows, as the leader assumed.
         if entry.time - self.swept >= SWEEP_EVERY {

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod failover;
+mod latency;
 mod load;
 mod throughput;
 
@@ -10,10 +11,11 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::value_parser;
 use serde_json::json;
-use tidings_client::{Context, Reliability};
+use tidings_client::{Context, Order, Reliability};
 
 use self::backlog::Backlog;
 use self::failover::{Blow, Gaps, Trial};
+use self::latency::Latency;
 use self::load::Load;
 use self::throughput::Throughput;
 use crate::failure::{Failure, Outcome};
@@ -24,7 +26,7 @@ use crate::terminal::{note, print, print_json, print_table};
 const RUN_BYTES: u64 = 512 << 20;
 const RUN_SAMPLES: u64 = 3_000_000;
 
-/// Measure throughput, failover or memory on a temporary three-node cluster, and audit every sample
+/// Measure speed, failover or memory on a temporary three-node cluster, and audit every sample
 #[derive(clap::Args)]
 #[command(
     after_help = "With no subcommand it measures throughput. With --context it does so on that \
@@ -61,6 +63,8 @@ enum Workload {
         #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
         rounds: u32,
     },
+    /// Publisher against total order at 1,000 samples a second, and priority 9 behind a backlog
+    Latency,
     /// The brokers' memory with a subscriber far behind
     Backlog {
         /// How far behind; each node stores this much
@@ -89,6 +93,7 @@ impl Bench {
                 self.throughput(&self.cluster().await?.context, samples, reliability).await
             }
             (Workload::Failover { rounds }, None) => self.failover(rounds).await,
+            (Workload::Latency, None) => self.latency().await,
             (Workload::Backlog { behind }, None) => self.backlog(behind).await,
         }
     }
@@ -162,6 +167,25 @@ impl Bench {
             }
         }
         trials.iter().try_for_each(|trial| trial.findings.check())
+    }
+
+    async fn latency(&self) -> Outcome {
+        let (mut cluster, size, mut cases) =
+            (self.cluster().await?, self.size.0 as usize, Vec::new());
+        note("measuring four cases, of about five seconds each");
+        for order in [Order::Publisher, Order::Total] {
+            cases.push(Latency::under_order(&mut cluster, order, size).await?);
+        }
+        for floods in [false, true] {
+            cases.push(Latency::of_alarms(&mut cluster, floods, size).await?);
+        }
+        let row = |of: &Latency| {
+            [of.case.to_owned(), format!("{} ms", of.median_ms), format!("{} ms", of.p99_ms)]
+        };
+        Ok(match self.json {
+            true => print_json(&json!({ "cases": cases })),
+            false => print_table(["CASE", "MEDIAN", "P99"], cases.iter().map(row)),
+        }?)
     }
 
     async fn backlog(&self, behind: ByteSize) -> Outcome {

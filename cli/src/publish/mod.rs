@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use indicatif::ProgressBar;
 use serde_json::json;
-use tidings_client::{Client, Error, Order, Priority, Publish, Reliability, Stamp, Value};
+use tidings_client::{
+    Advertise, Advertisement, Client, Error, Order, Priority, Publish, Reliability, Stamp, Value,
+};
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::{Flow, Limits};
 
@@ -25,6 +27,8 @@ use crate::failure::{Failure, Outcome};
 use crate::pace::Pace;
 use crate::terminal::{note, print_json};
 use crate::values;
+
+const ADVERT_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Input = Box<dyn Read + Send>;
 
@@ -61,6 +65,15 @@ pub struct Pub {
     /// Deliver nothing once it is this old
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     lifespan: Option<Duration>,
+    /// Promise subscribers a sample on each topic this often
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    period: Option<Duration>,
+    /// Keep one identity across runs; an older run with the name is refused from then on
+    #[arg(long, value_name = "NAME")]
+    publisher: Option<String>,
+    /// The number of the first sample, from 1. Those that an earlier run stored are not stored again
+    #[arg(long, value_name = "N", requires = "publisher", value_parser = clap::value_parser!(u64).range(1..1 << 60))]
+    sequence: Option<u64>,
     /// Space the samples evenly
     #[arg(long, value_name = "PER_SECOND", value_parser = values::rate, allow_negative_numbers = true)]
     rate: Option<Duration>,
@@ -75,23 +88,52 @@ pub struct Pub {
 }
 
 impl Pub {
-    pub async fn run(self, context: Option<PathBuf>) -> Outcome {
+    pub async fn run(mut self, context: Option<PathBuf>) -> Outcome {
         let template = self.check()?;
         let input = self.open_input()?;
+        self.connection.publisher = self.publisher.clone();
         let client = self.connection.open(load_context(context)?, self.timeout).await?;
+        let _advertisement = self.advertise(&client, template.as_ref()).await?;
+        let listener = client.clone();
+        let news = tokio::spawn(async move {
+            while let Some(event) = listener.next_event().await {
+                note(event);
+            }
+        });
         let published = match template {
             Some(template) => self.publish_lines(&client, &template, input).await,
             None => self.publish_whole(&client, input).await.map(|stamp| (1, stamp)),
         };
         client.close().await;
+        news.await.map_err(Failure::failed)?;
         match published? {
             (count, stamp) if self.json => {
                 print_json(&json!({ "published": count, "stamp": stamp.map(|s| s.to_string()) }))?;
             }
             (_, Some(stamp)) if !self.lines => note(format_args!("stored as {stamp}")),
+            (_, None) if !self.lines && self.sequence.is_some() => note("an earlier run stored it"),
             (count, _) => note(format_args!("{count} {}", self.verb())),
         }
         Ok(())
+    }
+
+    /// An offer that may fall short is advertised, so that a mismatch is known before the command ends.
+    async fn advertise(
+        &self,
+        client: &Client,
+        template: Option<&Template>,
+    ) -> Outcome<Option<Advertisement>> {
+        let is_full = self.reliability == Reliability::ExactlyOnce
+            && self.order.is_none_or(|order| order == Order::Total);
+        if is_full && self.period.is_none() {
+            return Ok(None);
+        }
+        let pattern = template.map_or(self.topic.clone(), Template::pattern);
+        let mut advert = client.advertise(pattern).reliability(self.reliability);
+        advert = self.order.into_iter().fold(advert, Advertise::order);
+        advert = self.period.into_iter().fold(advert, Advertise::period);
+        let checked = tokio::time::timeout(self.timeout.unwrap_or(ADVERT_TIMEOUT), advert).await;
+        Ok(Some(checked.map_err(|_| Error::Unreachable("not stored: no broker answered".into()))??))
     }
 
     fn verb(&self) -> &'static str {
@@ -120,10 +162,17 @@ impl Pub {
         })
     }
 
-    fn sample<'a>(&self, client: &'a Client, topic: &'a str, payload: &'a [u8]) -> Publish<'a> {
+    fn sample<'a>(
+        &self,
+        client: &'a Client,
+        topic: &'a str,
+        payload: &'a [u8],
+        nth: u64,
+    ) -> Publish<'a> {
         let mut sample = client.publish(topic).payload(payload);
         sample = sample.reliability(self.reliability).priority(self.priority);
         sample = self.order.into_iter().fold(sample, Publish::order);
+        sample = self.sequence.map(|first| first + nth).into_iter().fold(sample, Publish::sequence);
         sample = self.lifespan.into_iter().fold(sample, Publish::lifespan);
         sample = self.timeout.into_iter().fold(sample, Publish::timeout);
         self.attributes
@@ -139,7 +188,7 @@ impl Pub {
         if payload.len() > limit {
             return Err(lines::too_large(limit));
         }
-        Ok(self.sample(client, &self.topic, &payload).await?)
+        Ok(self.sample(client, &self.topic, &payload, 0).await?)
     }
 
     async fn publish_lines(
@@ -153,6 +202,7 @@ impl Pub {
             Pipeline::new(self.reliability == Reliability::BestEffort),
         );
         let (mut pace, progress) = (self.rate.map(Pace::new), ProgressBar::new_spinner());
+        let mut nth = 0;
         while !pipeline.has_failed() {
             let next = async {
                 if let (Some(pace), true) = (&pace, lines.has_more().await) {
@@ -178,9 +228,10 @@ impl Pub {
             let send = async {
                 let line = line?;
                 let topic = template.fill(&line).map_err(Failure::invalid)?;
-                Ok(self.sample(client, &topic, &line).send().await?)
+                Ok(self.sample(client, &topic, &line, nth).send().await?)
             };
             pipeline.push(number, send.await);
+            nth += 1;
         }
         let finished = pipeline.finish(self.verb()).await;
         progress.finish_and_clear();

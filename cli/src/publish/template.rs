@@ -25,6 +25,13 @@ impl Template {
         Ok(Self { head: head.to_owned(), holes: parts.map(hole).collect::<Result<_, _>>()? })
     }
 
+    /// The pattern with `+` for each level that has a field.
+    pub fn pattern(&self) -> String {
+        let marked = self.holes.iter().fold(self.head.clone(), |text, (_, rest)| text + "+" + rest);
+        Vec::from_iter(marked.split('/').map(|level| if level.contains('+') { "+" } else { level }))
+            .join("/")
+    }
+
     /// A field is a key of the line's object or, failing that, a path such as `geo.zone`.
     pub fn fill(&self, line: &[u8]) -> Result<Cow<'_, str>, String> {
         if self.holes.is_empty() {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::Signal;
+use tidings_client::{Client, Connect};
 use tidings_sim::Run;
 use tidings_sim::check::{Rule, Violation, check, is_incomplete};
 use tidings_sim::history::Purpose;
@@ -76,15 +77,27 @@ pub async fn run(scenario: &Scenario, seed: u64) -> Outcome<Run> {
         readers
             .spawn(stage.clone().read(stage.connect(&wants.zone, &wants.broker).await?, reading));
     }
-    for (identity, (_, plan)) in scenario.each_publisher().enumerate() {
-        publishers.spawn(stage.clone().publish(
-            stage.connect(&plan.zone, &plan.broker).await?,
-            identity,
-            plan.clone(),
-        ));
+    if let Some(rule) = &scenario.qos_rule {
+        stage.connect(&None, &None).await?.set_qos_rule(rule.into()).await?;
     }
+    let mut clients = Vec::new();
+    for (name, plan) in scenario.each_publisher() {
+        let connect = stage.connect(&plan.zone, &plan.broker);
+        let client = plan.name.iter().fold(connect, Connect::publisher).await?;
+        let mut history = stage.history();
+        let reading = plan
+            .subscription
+            .clone()
+            .map(|wants| history.add_reading(name.clone(), wants, Purpose::Subscriber));
+        let identity = history.add_speaker(name, plan, reading, scenario);
+        reading.inspect(|&reading| _ = readers.spawn(stage.clone().read(client.clone(), reading)));
+        readers.spawn(stage.clone().attend(client.clone(), identity));
+        publishers.spawn(stage.clone().publish(client.clone(), identity, plan.clone()));
+        clients.push(client);
+    }
+    let lacks_rule = |client: &Client| scenario.qos_rule.is_some() && client.qos_rules().is_empty();
     let ready = async {
-        while !stage.history().is_ready() {
+        while !stage.history().is_ready() || clients.iter().any(lacks_rule) {
             sleep(Duration::from_millis(10)).await;
         }
     };

@@ -6,15 +6,19 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tidings_client::{
-    Client, Context, Error, Event, Publish, Receipt, Subscribe, Subscription, Timestamp,
+    Advertise, Client, Connect, Context, Error, Event, Publish, Receipt, Sample, Subscribe,
+    Subscription, Timestamp,
 };
-use tidings_sim::history::{History, Purpose};
+use tidings_sim::history::{Granted, History, Purpose};
 use tidings_sim::scenario::{ClientSettings, Publisher, Scenario};
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::failure::Outcome;
 use crate::pace::Pace;
+use crate::subscribe::request_qos;
+
+/// A client may wait this long for its turn on a processor.
+const IMPRECISION: Duration = Duration::from_millis(50);
 
 /// What the clients of one live run share.
 pub struct Stage {
@@ -28,7 +32,9 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(context: Context, scenario: &Scenario, seed: u64) -> Self {
-        let (zero, history) = Default::default();
+        let mut history = History::new(scenario);
+        history.imprecision = IMPRECISION;
+        let (zero, history) = (SetOnce::new(), Mutex::new(history));
         Self {
             context,
             settings: scenario.client,
@@ -60,11 +66,26 @@ impl Stage {
         history
     }
 
-    pub async fn connect(&self, zone: &Option<String>, broker: &Option<String>) -> Outcome<Client> {
+    pub fn connect(&self, zone: &Option<String>, broker: &Option<String>) -> Connect {
         let context = zone.iter().fold(self.context.clone(), Context::zone);
         let connect =
             Client::connect(context).standby(self.settings.standby).timing(self.settings.timing());
-        Ok(broker.iter().fold(connect, |connect, name| connect.broker(name)).await?)
+        broker.iter().fold(connect, Connect::broker)
+    }
+
+    /// Advertises if the publisher has a period, and notes its events for the rest of the run.
+    pub async fn attend(self: Arc<Self>, client: Client, identity: usize) {
+        let plan = self.history().speakers[identity].plan.clone();
+        let mut advertise = client.advertise(&plan.topics[0]).reliability(plan.reliability);
+        advertise = plan.topics[1..].iter().fold(advertise, Advertise::pattern);
+        advertise = plan.order.into_iter().fold(advertise, Advertise::order);
+        let _advertisement = match plan.period {
+            Some(period) => Some(advertise.period(period.0).await.expect("it was validated")),
+            None => None,
+        };
+        while let Some(event) = client.next_event().await {
+            self.history().speakers[identity].note(&event);
+        }
     }
 
     /// Ends when the library has the outcome of every sample.
@@ -83,8 +104,8 @@ impl Stage {
                 () = pace.wait(), if self.now() < self.duration => {
                     pace.step();
                     for _ in 0..plan.burst {
-                        let id = self.history().publish(identity, &plan, &mut random, self.now());
-                        match self.send(&client, id, plan.timeout.0).await {
+                        let id = self.history().publish(identity, &mut random, self.now());
+                        match self.send(&client, id, &plan).await {
                             Ok(receipt) => awaited.push_back((id, receipt)),
                             Err(error) => self.history().settle(id, Err(error), self.now()),
                         }
@@ -96,13 +117,13 @@ impl Stage {
         client.flush().await.expect("the client is open");
     }
 
-    async fn send(&self, client: &Client, id: usize, timeout: Duration) -> Result<Receipt, Error> {
+    async fn send(&self, client: &Client, id: usize, plan: &Publisher) -> Result<Receipt, Error> {
         let sample = self.history().published[id].clone();
         let payload = sample.payload(id);
-        let mut publish = client.publish(&sample.topic).payload(&payload).timeout(timeout);
-        publish = publish.reliability(sample.reliability).priority(sample.priority);
-        publish = sample.order.into_iter().fold(publish, Publish::order);
-        sample.lifespan.into_iter().fold(publish, Publish::lifespan).send().await
+        let mut publish = client.publish(&sample.topic).payload(&payload).timeout(plan.timeout.0);
+        publish = publish.reliability(plan.reliability).priority(sample.called_with);
+        publish = plan.order.into_iter().fold(publish, Publish::order);
+        plan.lifespan.iter().fold(publish, |publish, span| publish.lifespan(span.0)).send().await
     }
 
     /// Ends with its subscription, which for one of the scenario's subscribers is never.
@@ -125,7 +146,7 @@ impl Stage {
         let mut request = client.subscribe(&wants.patterns[0]).explicit_ack();
         request = wants.patterns[1..].iter().fold(request, Subscribe::pattern);
         request = wants.filter().into_iter().fold(request, Subscribe::filter);
-        request = request.reliability(wants.reliability).window_bytes(wants.window.0 as u32);
+        request = request_qos(request, wants.qos()).window_bytes(wants.window.0 as u32);
         if wants.since_start {
             request = request.since(Timestamp::START);
         }
@@ -136,6 +157,21 @@ impl Stage {
         }
     }
 
+    fn deliver(&self, reading: usize, sample: &Sample) -> Option<usize> {
+        let granted = Granted {
+            reliability: sample.reliability(),
+            order: sample.order(),
+            priority: sample.priority(),
+        };
+        self.history().deliver(
+            reading,
+            (sample.topic(), sample.payload()),
+            sample.stamp(),
+            granted,
+            self.now(),
+        )
+    }
+
     async fn consume(&self, mut subscription: Subscription, reading: usize) -> Result<(), Error> {
         let wants = self.history().readings[reading].wants.clone();
         let (mut in_hand, mut random) = (Vec::new(), Rng::with_seed(self.seed ^ reading as u64));
@@ -144,7 +180,7 @@ impl Stage {
                 biased;
                 event = subscription.next(), if in_hand.len() < wants.workers => match event.transpose()? {
                     Some(Event::Sample(sample)) => {
-                        let id = self.history().deliver(reading, sample.topic(), sample.payload(), sample.stamp(), self.now());
+                        let id = self.deliver(reading, &sample);
                         in_hand.push((id, sample));
                     }
                     Some(event) => self.history().readings[reading].note(&event, self.now()),

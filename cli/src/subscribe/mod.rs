@@ -1,17 +1,18 @@
 //! `tidings sub`
 
 mod output;
+mod qos;
 
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use tidings_client::{
-    After, Client, Error, Event, Reliability, Subscribe, Subscription, Timestamp,
-};
+use tidings_client::{After, Client, Error, Event, Subscribe, Subscription, Timestamp};
 use tidings_protocol::{Limits, wire};
 use tokio::time::Instant;
 
 use self::output::{Format, Output};
+use self::qos::QosFlags;
+pub use self::qos::request_qos;
 use crate::connection::{Connection, load_context};
 use crate::failure::{Failure, Outcome, Status};
 use crate::terminal::note;
@@ -42,9 +43,6 @@ pub struct Sub {
     /// Exit after what was acknowledged before now, or by that time
     #[arg(long, value_name = "now|TIME", value_parser = values::until)]
     until: Option<Until>,
-    /// The most that is wanted. Under best-effort, what a slow reader cannot take is skipped
-    #[arg(long, default_value_t)]
-    reliability: Reliability,
     /// Exit after this many samples
     #[arg(long, value_name = "N")]
     count: Option<u64>,
@@ -59,6 +57,8 @@ pub struct Sub {
     json: bool,
     #[command(flatten)]
     connection: Connection,
+    #[command(flatten)]
+    qos: QosFlags,
 }
 
 impl Sub {
@@ -105,7 +105,7 @@ impl Sub {
     }
 
     fn request<'a>(&self, client: &'a Client) -> Subscribe<'a> {
-        let first = client.subscribe(&self.patterns[0]).reliability(self.reliability);
+        let first = self.qos.apply(client.subscribe(&self.patterns[0]));
         let mut request = self.patterns[1..].iter().fold(first, Subscribe::pattern);
         request = self.filter.iter().fold(request, Subscribe::filter);
         request = self.since.into_iter().fold(request, Subscribe::since);
@@ -141,8 +141,10 @@ impl Sub {
                 Some(Event::Subscribed) => {
                     let (patterns, broker) = (self.patterns.join(" "), client.broker());
                     note(format_args!(
-                        "subscribed to {patterns} on {}",
-                        broker.as_deref().unwrap_or("a broker")
+                        "subscribed to {patterns} on {} (reliability {}, order {})",
+                        broker.as_deref().unwrap_or("a broker"),
+                        from.reliability(),
+                        from.order()
                     ));
                 }
                 Some(event) => {

@@ -83,6 +83,15 @@ impl Output {
                 let (from, to) = (gap.from.to_string(), gap.to.to_string());
                 json!({ "event": "gap", "reason": gap.reason, "from": from, "to": to })
             }
+            Event::Mismatch(mismatch) => {
+                let (property, publisher) =
+                    (mismatch.shortfall.property(), mismatch.publisher.to_string());
+                json!({ "event": "mismatch", "property": property, "topic": mismatch.topic, "publisher": publisher, "withheld": mismatch.withheld })
+            }
+            Event::DeadlineMissed { topic, .. } => json!({ "event": "deadline", "topic": topic }),
+            Event::Resumed { topic, .. } => json!({ "event": "resumed", "topic": topic }),
+            Event::BudgetBroken { .. } => json!({ "event": "budget-broken" }),
+            Event::BudgetRestored => json!({ "event": "budget-restored" }),
             _ => json!({ "event": "other" }),
         };
         object["message"] = event.to_string().into();

@@ -57,7 +57,7 @@ pub struct Contact {
     answered: Moment,
     /// The last frame of any kind, since a pong may queue behind a great deal else.
     heard: Moment,
-    round_trip: Option<Duration>,
+    pub round_trip: Option<Duration>,
 }
 
 impl Contact {

@@ -98,6 +98,10 @@ impl Failover {
         self.clock.map(|(time, then)| time + (now - then))
     }
 
+    pub fn round_trip(&self) -> Duration {
+        self.contact(self.primary).and_then(|contact| contact.round_trip).unwrap_or_default()
+    }
+
     pub fn trouble(&self) -> String {
         let describe = |known: &Address| {
             format!("{}: {}", known.address, known.failure.as_deref().unwrap_or("no answer"))
@@ -185,6 +189,9 @@ impl Failover {
             }
             ToClient::Pong { time } => set_clock(contact, time),
             ToClient::Standing(standing) => contact.welcome.as_mut()?.standing = standing,
+            ToClient::Rules(rules) if self.primary != Some(link) => {
+                contact.welcome.as_mut()?.rules = rules
+            }
             ToClient::Brokers(brokers) => self.prefer(brokers.iter().map(|b| b.address).collect()),
             other => return (self.primary == Some(link)).then_some(other),
         }

@@ -1,18 +1,24 @@
 //! One subscription: what its broker has sent and the application has not yet taken.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
-use tidings_protocol::wire::{SkipReason, Start, Subscribe, ToBroker, ToClient, Until, Welcome};
+use tidings_protocol::wire::{
+    Notice, SkipReason, Start, Subscribe, ToBroker, ToClient, Until, Welcome,
+};
 use tidings_protocol::{
-    ClusterId, Cursor, Flow, PerPriority, Position, Priority, PrioritySet, PublisherId, Records,
-    Reliability, Run, Share, Stamp, SubscriptionId, Timestamp,
+    ClusterId, Cursor, Flow, Moment, PerPriority, Position, Priority, PublisherId, Requested, Run,
+    Stamp, SubscriptionId, Timestamp, Track,
 };
 
+use super::handover::{Clocks, Handover};
 use super::ledger::{Handed, Ledger};
-use crate::event::Events;
 use crate::{Error, Event, Gap, GapReason};
 
+/// Under conflation, many samples are passed over while an earlier one waits.
+const USUALLY_OPEN: usize = 4096;
+const USUALLY_OPEN_IF_CONFLATED: usize = 65_536;
 /// Past this many best-effort flows, the record of their order starts afresh.
 const MOST_FLOWS: usize = 65_536;
 
@@ -21,7 +27,7 @@ const MOST_FLOWS: usize = 65_536;
 pub struct Request {
     pub patterns: Vec<String>,
     pub filter: Option<String>,
-    pub reliability: Reliability,
+    pub qos: Requested,
     /// Unless there is a `cursor`.
     pub start: Start,
     pub cursor: Option<Cursor>,
@@ -29,7 +35,7 @@ pub struct Request {
     /// The broker sends no more of a priority while this much of it waits here.
     pub window_bytes: u32,
     /// Delivery pauses while this many samples are unacknowledged, or wait for an earlier one.
-    pub most_open: usize,
+    pub most_open: Option<usize>,
 }
 
 impl Request {
@@ -37,12 +43,12 @@ impl Request {
         Self {
             patterns,
             filter: None,
-            reliability: Reliability::default(),
+            qos: Requested::default(),
             start: Start::Now,
             cursor: None,
             until: Until::Forever,
             window_bytes: 4 << 20,
-            most_open: 4096,
+            most_open: None,
         }
     }
 }
@@ -53,14 +59,6 @@ pub enum Item {
     Event(Event),
     /// It is given again on every later call.
     End(Result<(), Error>),
-}
-
-#[derive(Debug)]
-struct Queued {
-    run: Run,
-    /// The next sample, and where it starts in the body.
-    nth: u32,
-    offset: usize,
 }
 
 #[derive(Debug)]
@@ -79,7 +77,13 @@ struct Session {
     runs: PerPriority<u64>,
     /// Reports that overtook some of the runs that they count: the oldest and the newest.
     progress: VecDeque<Progress>,
-    uncredited: PerPriority<u32>,
+}
+
+/// What the connection knows when a message arrives.
+#[derive(Clone, Copy, Debug)]
+pub struct Readings {
+    pub time: Timestamp,
+    pub round_trip: Duration,
 }
 
 #[derive(Debug)]
@@ -87,85 +91,64 @@ pub struct Inbox {
     subscribe: Subscribe,
     cluster: ClusterId,
     lanes: u8,
-    most_open: usize,
     session: Session,
-    wishes_to_talk: bool,
     is_confirmed: bool,
     /// `None` until the starting position is known.
     ledger: Option<Ledger>,
-    /// Each is bounded by the window, and by as much again of best-effort samples.
-    queues: PerPriority<VecDeque<Queued>>,
-    waiting: PrioritySet,
-    share: Share,
+    handover: Handover,
     /// The number after the last that arrived of each best-effort flow.
     best_effort: BTreeMap<(PublisherId, Flow), u64>,
     /// When the latest of them was published.
     last_best_effort: Option<Timestamp>,
-    events: Events,
     end: Option<Result<(), Error>>,
 }
 
 impl Inbox {
     pub fn new(id: SubscriptionId, request: Request, welcome: &Welcome) -> Result<Self, Error> {
-        let Request {
-            patterns,
-            filter,
-            reliability,
-            start,
-            cursor,
-            until,
-            window_bytes,
-            most_open,
-        } = request;
+        let Request { patterns, filter, qos, start, cursor, until, window_bytes, most_open } =
+            request;
         let held_bytes = PerPriority::default();
         let subscribe =
-            Subscribe { id, patterns, filter, reliability, start, until, window_bytes, held_bytes };
+            Subscribe { id, patterns, filter, qos, start, until, window_bytes, held_bytes };
         subscribe.parse(&welcome.limits)?;
-        let is_foreign = |cursor: &Cursor| {
-            (cursor.cluster, cursor.position.lanes()) != (welcome.cluster, welcome.lanes)
-                || cursor.done_early.iter().any(|stamp| stamp.lane().0 >= welcome.lanes)
-        };
-        if let Some(Cursor { cluster, .. }) = cursor.as_ref().filter(|cursor| is_foreign(cursor)) {
-            let ours = welcome.cluster;
-            return Err(Error::Invalid(format!("the cursor is of cluster {cluster}, not {ours}")));
-        }
-        if most_open == 0 {
+        cursor.iter().try_for_each(|cursor| check_cursor(cursor, &qos, welcome))?;
+        if most_open == Some(0) {
             return Err(Error::Invalid(
                 "at least one sample must be allowed unacknowledged".into(),
             ));
         }
+        let usually_open = if qos.conflates() { USUALLY_OPEN_IF_CONFLATED } else { USUALLY_OPEN };
         Ok(Self {
             subscribe,
             cluster: welcome.cluster,
             lanes: welcome.lanes,
-            most_open,
             session: Session::default(),
-            wishes_to_talk: false,
             is_confirmed: false,
             ledger: cursor.map(Ledger::new),
-            queues: PerPriority::default(),
-            waiting: PrioritySet::default(),
-            share: Share::default(),
+            handover: Handover::new(qos, most_open.unwrap_or(usually_open)),
             best_effort: BTreeMap::new(),
             last_best_effort: None,
-            events: Events::default(),
             end: None,
         })
     }
 
     pub fn cursor(&self) -> Option<Cursor> {
-        self.ledger.as_ref().map(|ledger| Cursor::clone(ledger.executed()))
+        self.ledger.as_ref().map(|ledger| ledger.executed().clone())
+    }
+
+    pub fn skipped(&self) -> BTreeMap<SkipReason, u64> {
+        self.handover.events.skipped.clone()
     }
 
     pub fn leave_broker(&mut self, event: Event) {
         self.session = Session::default();
         if self.end.is_none() {
-            self.events.push(event);
+            self.handover.events.push(event);
         }
     }
 
-    pub fn take_wish_to_talk(&mut self) -> bool {
-        std::mem::take(&mut self.wishes_to_talk)
+    pub fn owes_credit(&self) -> bool {
+        self.end.is_none() && self.handover.most_freed_bytes > self.subscribe.window_bytes / 4
     }
 
     /// Sends the request, if this broker has not had it, or else any credit that is due.
@@ -173,51 +156,46 @@ impl Inbox {
         if self.end.is_some() {
             return;
         }
+        let freed = std::mem::take(&mut self.handover.freed_bytes);
+        self.handover.most_freed_bytes = 0;
         if !self.session.requested {
             self.session =
                 Session { requested: true, early: Some(Vec::new()), ..Session::default() };
-            let held =
-                |queue: &VecDeque<Queued>| queue.iter().map(|queued| queued.run.cost()).sum();
-            self.subscribe.held_bytes = PerPriority(self.queues.0.each_ref().map(held));
+            self.subscribe.held_bytes = self.handover.held_bytes();
             if let Some(ledger) = &self.ledger {
                 self.subscribe.start = Start::After(ledger.received().clone());
             }
             return send(ToBroker::Subscribe(self.subscribe.clone()));
         }
-        for priority in self.session.uncredited.those(|&bytes| bytes > 0).iter() {
-            let bytes = std::mem::take(&mut self.session.uncredited[priority]);
-            send(ToBroker::Credit { id: self.subscribe.id, priority, bytes });
+        for priority in freed.those(|&bytes| bytes > 0).iter() {
+            send(ToBroker::Credit { id: self.subscribe.id, priority, bytes: freed[priority] });
         }
     }
 
-    /// `time` is cluster time. An error is a message that no broker would send.
-    pub fn handle(&mut self, message: ToClient, time: Timestamp) -> Result<(), &'static str> {
+    /// An error is a message that no broker would send.
+    pub fn handle(&mut self, message: ToClient, readings: Readings) -> Result<(), &'static str> {
         match message {
-            ToClient::Subscribed { start, until, .. } => {
+            _ if matches!(self.end, Some(Err(_))) => {}
+            ToClient::Subscribed { start, until, delay, .. } => {
                 let early = self.session.early.take().filter(|_| start.lanes() == self.lanes);
-                let cluster = self.cluster;
-                self.ledger
-                    .get_or_insert_with(|| Ledger::new(Cursor::new(cluster, start, Vec::new())));
                 self.subscribe.until = until;
-                if let Some(from) = self.last_best_effort.take() {
-                    let reason = GapReason::BestEffortFailover;
-                    self.events.push(Event::Gap(Gap { reason, from, to: time.max(from) }));
-                }
-                if !std::mem::replace(&mut self.is_confirmed, true) {
-                    self.events.push(Event::Subscribed);
-                }
+                self.confirm(start, delay, readings);
                 early
                     .ok_or("it confirmed out of turn")?
                     .into_iter()
-                    .try_for_each(|run| self.handle(run, time))?;
+                    .try_for_each(|run| self.handle(run, readings))?;
             }
-            ToClient::Deliver { .. } | ToClient::Skipped { .. } if self.session.early.is_some() => {
+            ToClient::Deliver { .. }
+            | ToClient::Skipped { .. }
+            | ToClient::Notice { notice: Notice::Mismatch(_), .. }
+                if self.session.early.is_some() =>
+            {
                 self.session.early.get_or_insert_default().push(message);
             }
             ToClient::Deliver { run, .. } => self.receive(run)?,
             ToClient::Skipped { priority, reason, count, .. } => {
                 self.session.runs[priority] += 1;
-                self.events.push(Event::Skipped { reason, count });
+                self.handover.events.push(Event::Skipped { reason, count });
             }
             ToClient::Progress { position, .. } if position.lanes() != self.lanes => {
                 return Err("it reported progress in lanes that do not exist");
@@ -226,12 +204,43 @@ impl Inbox {
                 self.session.progress.truncate(1);
                 self.session.progress.push_back(Progress { position, runs, complete });
             }
-            ToClient::Notice { notice, .. } => self.events.push(notice.into()),
+            ToClient::Notice { notice, .. } => self.handover.events.push(notice.into()),
             ToClient::Ended { refusal, .. } => self.end = Some(Err(refusal.into())),
             _ => unreachable!("the message is about a subscription"),
         }
         self.apply_progress();
         Ok(())
+    }
+
+    fn confirm(
+        &mut self,
+        start: Position,
+        delay: Option<Duration>,
+        Readings { time, round_trip }: Readings,
+    ) {
+        let (qos, events) = (self.subscribe.qos, &mut self.handover.events);
+        if let Some(from) = self.last_best_effort.take() {
+            events.push(Event::Gap(Gap {
+                reason: GapReason::BestEffortFailover,
+                from,
+                to: time.max(from),
+            }));
+        }
+        if std::mem::replace(&mut self.is_confirmed, true) {
+            return;
+        }
+        // With no recent samples to go by, a publisher is taken to be as far away as we are.
+        let expected = delay.unwrap_or(round_trip / 2) + round_trip / 2;
+        if let Some((bound, _)) = qos.latency_budget.filter(|&(bound, _)| expected > bound) {
+            let problem = format!(
+                "a latency budget of {bound:?} cannot be kept: the measured delay is {expected:?}"
+            );
+            return self.end = Some(Err(Error::Refused(problem)));
+        }
+        events.push(Event::Subscribed);
+        self.handover.live_from = time;
+        self.ledger
+            .get_or_insert_with(|| Ledger::new(Cursor::new(self.cluster, start, qos.order())));
     }
 
     fn receive(&mut self, run: Run) -> Result<(), &'static str> {
@@ -240,26 +249,26 @@ impl Inbox {
         if run.is_empty() || run.stamp.is_some_and(|stamp| stamp.lane().0 >= self.lanes) {
             return Err("it sent a malformed delivery");
         }
-        let priority = batch.flow.priority;
-        self.session.runs[priority] += 1;
+        let track = Track::of(batch.flow, self.subscribe.qos.order());
+        self.session.runs[track.priority()] += 1;
         if let Some(last) = run.stamp_of(count - 1) {
-            ledger.receive(last, priority, count);
+            ledger.receive(last, track, count);
         } else {
             if self.best_effort.len() >= MOST_FLOWS {
                 self.best_effort.clear();
             }
             let next = self.best_effort.entry((batch.publisher, batch.flow)).or_default();
             if batch.sequence < *next {
-                self.events
+                self.handover
+                    .events
                     .push(Event::Skipped { reason: SkipReason::Overtaken, count: count.into() });
-                self.credit(priority, run.cost());
+                self.handover.free(track.priority(), run.cost());
                 return Ok(());
             }
             *next = batch.next_sequence();
             self.last_best_effort = self.last_best_effort.max(Some(batch.origin));
         }
-        self.queues[priority].push_back(Queued { run, nth: 0, offset: 0 });
-        self.waiting.set(priority, true);
+        self.handover.push(track.priority(), run);
         Ok(())
     }
 
@@ -278,76 +287,50 @@ impl Inbox {
         }
     }
 
-    fn credit(&mut self, priority: Priority, bytes: u32) {
-        let uncredited = &mut self.session.uncredited[priority];
-        *uncredited = uncredited.saturating_add(bytes);
-        self.wishes_to_talk |= *uncredited >= self.subscribe.window_bytes / 4;
-    }
-
     /// Returns whether that ended a pause in delivery.
-    pub fn acknowledge(&mut self, stamp: Stamp, priority: Priority) -> bool {
+    pub fn acknowledge(&mut self, stamp: Stamp, track: Track) -> bool {
         let Some(ledger) = &mut self.ledger else { return false };
-        let was_paused = ledger.open() >= self.most_open;
-        ledger.acknowledge(stamp, priority);
-        was_paused && ledger.open() < self.most_open
+        let was_paused = self.handover.is_paused(ledger);
+        ledger.acknowledge(stamp, track);
+        was_paused && !self.handover.is_paused(ledger)
     }
 
-    /// `time` gives cluster time.
-    pub fn next(&mut self, time: impl Fn() -> Timestamp) -> Option<Item> {
-        while self.events.is_empty()
-            && self.ledger.as_ref().is_some_and(|ledger| ledger.open() < self.most_open)
-            && let Some(priority) = self.share.pick(self.waiting)
+    /// When `next` is worth calling though nothing arrives.
+    pub fn deadline(&self) -> Moment {
+        self.handover.deadline()
+    }
+
+    pub fn next(&mut self, clocks: Clocks<'_>) -> Option<Item> {
+        if self.handover.events.is_empty()
+            && let Some(ledger) = &mut self.ledger
         {
-            if let Some(sample) = self.take_sample(priority, &time) {
-                return Some(Item::Sample(sample));
-            }
-        }
-        let end = || self.end.clone().filter(|_| self.waiting.is_empty()).map(Item::End);
-        self.events.pop().map(Item::Event).or_else(end)
-    }
-
-    /// Takes samples from the first run until one is to be handed over or the run is used up.
-    fn take_sample(&mut self, priority: Priority, time: impl Fn() -> Timestamp) -> Option<Handed> {
-        let ledger = self.ledger.as_mut().expect("samples have been received");
-        let Queued { run, nth, offset } = self.queues[priority].front_mut().expect("it waits");
-        let (batch, mut handed) = (&run.batch, None);
-        while handed.is_none() && *nth < run.len() {
-            let Some((record, encoded)) = Records(&batch.body[*offset..]).next() else {
-                let problem = "the broker sent a malformed sample".to_owned();
-                (self.end, self.waiting) =
-                    (Some(Err(Error::Failed(problem))), PrioritySet::default());
-                return None;
-            };
-            let stamp = run.stamp_of(*nth);
-            let was_done = stamp.is_some_and(|stamp| ledger.was_done(stamp));
-            let is_next = stamp.is_some_and(|stamp| ledger.hand_over(stamp, priority));
-            let has_expired =
-                record.expires_after_us.is_some() && record.has_expired(batch.origin, time());
-            if was_done || has_expired {
-                stamp.inspect(|&stamp| ledger.acknowledge(stamp, priority));
-                if !was_done {
-                    self.events.push(Event::Skipped { reason: SkipReason::Expired, count: 1 });
+            match self.handover.next(ledger, clocks) {
+                Ok(Some(sample)) => return Some(Item::Sample(sample)),
+                Ok(None) => {}
+                Err(error) => {
+                    (self.end, self.handover) =
+                        (Some(Err(error)), Handover::new(Requested::default(), 1))
                 }
-            } else {
-                handed = Some(Handed {
-                    encoded: batch.body.slice(*offset..*offset + encoded.len()),
-                    publisher: batch.publisher,
-                    sequence: batch.sequence.saturating_add(run.offset(*nth).into()),
-                    flow: batch.flow,
-                    reliability: batch.flow.reliability.min(self.subscribe.reliability),
-                    stamp,
-                    before: ledger.executed().clone(),
-                    is_next,
-                });
             }
-            (*nth, *offset) = (*nth + 1, *offset + encoded.len());
         }
-        if *nth == run.len() {
-            let cost = run.cost();
-            self.queues[priority].pop_front();
-            self.waiting.set(priority, !self.queues[priority].is_empty());
-            self.credit(priority, cost);
-        }
-        handed
+        let end = self.end.clone().filter(|_| self.handover.finish());
+        self.handover.events.pop().map(Item::Event).or(end.map(Item::End))
     }
+}
+
+fn check_cursor(cursor: &Cursor, qos: &Requested, welcome: &Welcome) -> Result<(), Error> {
+    let (theirs, ours) = (cursor.cluster, welcome.cluster);
+    let mut stamps = cursor.done_early.iter().chain(&cursor.past);
+    if (theirs, cursor.position.lanes()) != (ours, welcome.lanes)
+        || stamps.any(|stamp| stamp.lane().0 >= welcome.lanes)
+    {
+        return Err(Error::Invalid(format!("the cursor is of cluster {theirs}, not {ours}")));
+    }
+    if cursor.order != qos.order() {
+        let (made, asked) = (cursor.order, qos.order());
+        return Err(Error::Refused(format!(
+            "the cursor was made under order {made}, and cannot resume under {asked}"
+        )));
+    }
+    Ok(())
 }

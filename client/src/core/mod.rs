@@ -1,29 +1,39 @@
 //! Internal to Tidings: the library's logic, without I/O, so that the simulator can run it.
 
+mod conflation;
 mod contact;
 mod failover;
+mod handover;
 mod inbox;
 mod ledger;
 mod outbox;
+mod questions;
+mod rulebook;
+mod watch;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
-use std::sync::Arc;
 
-use tidings_protocol::status::ClusterStatus;
+use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{
-    LinkEvent, LinkId, Links, NetAction, NetEvent, Stream, ToBroker, ToClient, Welcome, decode,
+    Answer, LinkEvent, LinkId, Links, NetAction, NetEvent, Question, QuestionId, SkipReason,
+    Stream, ToBroker, ToClient, Welcome, decode,
 };
-use tidings_protocol::{Cursor, Limits, Moment, Priority, Stamp, SubscriptionId};
-use tokio::sync::SetOnce;
+use tidings_protocol::{
+    Cursor, Flow, Limits, Moment, PublisherId, QosRule, Stamp, SubscriptionId, Track,
+};
 
 pub use self::contact::Timing;
 use self::failover::{Change, Failover};
-use self::inbox::Inbox;
+use self::inbox::{Inbox, Readings};
 pub use self::inbox::{Item, Request};
 pub use self::ledger::Handed;
 use self::outbox::Outbox;
 pub use self::outbox::{Draft, Ticket};
+use self::questions::Questions;
+pub use self::questions::Reply;
+use self::rulebook::Rulebook;
+use crate::event::Events;
 use crate::{Error, Event};
 
 #[derive(Clone, Debug)]
@@ -32,6 +42,8 @@ pub struct Config {
     pub zone: Option<String>,
     /// The name of the broker to use first.
     pub broker: Option<String>,
+    /// The publisher's name.
+    pub name: Option<String>,
     pub standby: bool,
     pub timing: Timing,
     /// How many unacknowledged bytes a publisher may hold at each priority.
@@ -40,7 +52,13 @@ pub struct Config {
     pub seed: u128,
 }
 
-pub type StatusTicket = Arc<SetOnce<Result<ClusterStatus, Error>>>;
+/// How far a publisher has come with its name.
+enum Naming {
+    Unclaimed,
+    Claiming(Reply),
+    /// It has its name, or needs none.
+    Done,
+}
 
 /// Make requests and call [`handle_net`](Self::handle_net) in any order, then
 /// [`advance`](Self::advance), then drain [`poll_net`](Self::poll_net). Do so again by the
@@ -55,9 +73,13 @@ pub struct Core {
     talkers: BTreeSet<SubscriptionId>,
     /// Subscriptions that may have something new for the application.
     woken: BTreeSet<SubscriptionId>,
-    /// Callers that ask while a survey is in progress share the next one.
-    surveys: VecDeque<StatusTicket>,
-    survey_sent: bool,
+    /// When those that have a timer will.
+    timers: BTreeMap<SubscriptionId, Moment>,
+    questions: Questions,
+    naming: Naming,
+    rulebook: Rulebook,
+    /// News for the publisher.
+    events: Events,
     /// Whether a request has left work for `advance`.
     stirred: bool,
 }
@@ -67,13 +89,16 @@ impl Core {
         Self {
             links: Links::new(&Limits::default()),
             outbox: Outbox::new(&config, now),
+            naming: if config.name.is_some() { Naming::Unclaimed } else { Naming::Done },
             failover: Failover::new(config, now),
             inboxes: BTreeMap::new(),
             last_id: SubscriptionId(0),
             talkers: BTreeSet::new(),
             woken: BTreeSet::new(),
-            surveys: VecDeque::new(),
-            survey_sent: false,
+            timers: BTreeMap::new(),
+            questions: Questions::new(),
+            rulebook: Rulebook::default(),
+            events: Events::default(),
             stirred: true,
         }
     }
@@ -101,15 +126,45 @@ impl Core {
         self.failover.trouble()
     }
 
-    pub fn has_room(&self, priority: Priority) -> bool {
-        self.outbox.has_room(priority)
+    /// Whether it has had a broker, and has its name if it wants one.
+    pub fn is_ready(&self) -> bool {
+        self.welcome().is_some() && matches!(self.naming, Naming::Done)
     }
 
-    /// The caller first waits until there is room.
-    pub fn publish(&mut self, draft: &Draft<'_>, now: Moment) -> Result<Ticket, Error> {
+    pub fn publisher(&self) -> PublisherId {
+        self.outbox.publisher
+    }
+
+    pub fn check_topic(&self, topic: &str) -> Result<(), Error> {
+        check_topic(topic, self.limits()).map_err(|error| Error::bad_topic(topic, error))
+    }
+
+    pub fn rules(&self) -> Vec<QosRule> {
+        self.rulebook.list()
+    }
+
+    /// The weakest that the rules make of a flow on these patterns, each taken as a topic.
+    pub fn flow_on(&self, patterns: &[String], flow: Flow) -> Flow {
+        let ruled = |pattern: &String| {
+            let mut flow = flow;
+            self.rulebook.apply(pattern, &mut flow, &mut None);
+            flow
+        };
+        patterns.iter().map(ruled).min_by_key(|flow| flow.reliability).unwrap_or(flow)
+    }
+
+    /// `None` if the buffer of the sample's priority is full.
+    pub fn publish(&mut self, mut draft: Draft<'_>, now: Moment) -> Option<Result<Ticket, Error>> {
         let limits = &self.failover.welcome().expect("the client has been connected").limits;
-        self.stirred = true;
-        self.outbox.push(draft, limits, now)
+        self.rulebook.apply(draft.topic, &mut draft.flow, &mut draft.lifespan);
+        self.outbox.has_room(draft.flow.priority).then(|| {
+            self.stirred = true;
+            self.outbox.push(&draft, limits, now)
+        })
+    }
+
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop()
     }
 
     /// Stops waiting for a sample. If it has not been sent, it never will be.
@@ -135,7 +190,9 @@ impl Core {
     pub fn subscribe(&mut self, request: Request) -> Result<SubscriptionId, Error> {
         self.limits().check_subscriptions(self.inboxes.len() + 1)?;
         self.last_id.0 += 1;
+        let past = request.cursor.as_ref().and_then(|cursor| cursor.past);
         let inbox = Inbox::new(self.last_id, request, self.welcome().expect("it has limits"))?;
+        self.outbox.past = self.outbox.past.max(past);
         self.inboxes.insert(self.last_id, inbox);
         self.stir(self.last_id);
         Ok(self.last_id)
@@ -143,7 +200,12 @@ impl Core {
 
     pub fn unsubscribe(&mut self, id: SubscriptionId) {
         self.inboxes.remove(&id);
-        self.stir(id);
+        self.timers.remove(&id);
+        // With no broker there is nobody to tell, and the list of those to tell must not grow.
+        match self.failover.primary() {
+            Some(_) => self.stir(id),
+            None => _ = self.talkers.remove(&id),
+        }
     }
 
     fn stir(&mut self, id: SubscriptionId) {
@@ -151,20 +213,34 @@ impl Core {
         self.stirred = true;
     }
 
-    /// The next thing for the application. `now` is asked only if a sample may have expired.
+    /// The next thing for the application. `now` is asked only if the time matters.
     pub fn next(&mut self, id: SubscriptionId, now: impl Fn() -> Moment) -> Option<Item> {
         let inbox = self.inboxes.get_mut(&id)?;
-        let item = inbox.next(|| self.failover.time(now()).unwrap_or_default());
-        if inbox.take_wish_to_talk() {
+        let item = inbox.next(&|| {
+            let now = now();
+            (now, self.failover.time(now).unwrap_or_default())
+        });
+        match &item {
+            Some(Item::Sample(sample)) => self.outbox.past = self.outbox.past.max(sample.stamp),
+            None if inbox.deadline() < Moment::NEVER => {
+                self.stirred |= self.timers.insert(id, inbox.deadline()) != Some(inbox.deadline());
+            }
+            _ => {}
+        }
+        if inbox.owes_credit() && !self.talkers.contains(&id) {
             self.stir(id);
         }
         item
     }
 
-    pub fn acknowledge(&mut self, id: SubscriptionId, stamp: Stamp, priority: Priority) {
-        if self.inboxes.get_mut(&id).is_some_and(|inbox| inbox.acknowledge(stamp, priority)) {
+    pub fn acknowledge(&mut self, id: SubscriptionId, stamp: Stamp, track: Track) {
+        if self.inboxes.get_mut(&id).is_some_and(|inbox| inbox.acknowledge(stamp, track)) {
             self.woken.insert(id);
         }
+    }
+
+    pub fn skipped(&self, id: SubscriptionId) -> BTreeMap<SkipReason, u64> {
+        self.inboxes.get(&id).map(Inbox::skipped).unwrap_or_default()
     }
 
     /// `None` until the subscription is confirmed.
@@ -172,12 +248,15 @@ impl Core {
         self.inboxes.get(&id)?.cursor()
     }
 
-    pub fn survey(&mut self) -> StatusTicket {
-        if self.surveys.len() <= usize::from(self.survey_sent) {
-            self.surveys.push_back(StatusTicket::default());
-        }
+    /// The caller forgets the question when it no longer waits, or to end an advertisement.
+    pub fn ask(&mut self, question: Question) -> (QuestionId, Reply) {
         self.stirred = true;
-        self.surveys.back().expect("there is one").clone()
+        self.questions.ask(question)
+    }
+
+    pub fn forget(&mut self, id: QuestionId) {
+        self.stirred = true;
+        self.questions.forget(id);
     }
 
     pub fn handle_net(&mut self, event: NetEvent) {
@@ -198,10 +277,11 @@ impl Core {
     }
 
     pub fn deadline(&self) -> Moment {
+        let own = self.timers.values().copied().fold(self.failover.deadline(), Moment::min);
         match (self.is_stirred(), self.failover.primary()) {
             (true, _) => Moment(0),
-            (false, Some(_)) => self.failover.deadline().min(self.outbox.deadline()),
-            (false, None) => self.failover.deadline(),
+            (false, Some(_)) => own.min(self.outbox.deadline()).min(self.questions.deadline()),
+            (false, None) => own,
         }
     }
 
@@ -214,7 +294,13 @@ impl Core {
         if let Some(change) = self.failover.take_change() {
             self.handle_change(change, now);
         }
-        let Some(link) = self.failover.primary() else { return self.talkers.clear() };
+        self.timers.retain(|&id, &mut at| {
+            self.woken.extend((now >= at).then_some(id));
+            now < at
+        });
+        let Some(link) = self.failover.primary() else { return };
+        self.pursue_name();
+        self.questions.advance(now, |message| self.links.send(link, Stream::Control, message));
         // Without the cluster's time a lifespan cannot be told, and no majority is up to store it.
         if let Some(time) = self.failover.time(now) {
             self.outbox.advance(link, time, now, &mut self.links);
@@ -229,16 +315,31 @@ impl Core {
                 None => send(ToBroker::Unsubscribe { id }),
             }
         }
-        if !self.surveys.is_empty() && !std::mem::replace(&mut self.survey_sent, true) {
-            self.links.send(link, Stream::Control, ToBroker::Survey);
-        }
+    }
+
+    fn pursue_name(&mut self) {
+        let replaces = match &self.naming {
+            Naming::Unclaimed => 0,
+            Naming::Claiming(reply) => match reply.get() {
+                Some(Ok(Answer::HeldBy(holder))) => *holder,
+                Some(Ok(Answer::Claimed(numbered))) => {
+                    self.outbox.inherit(numbered);
+                    return self.naming = Naming::Done;
+                }
+                _ => return,
+            },
+            Naming::Done => return,
+        };
+        let claim = self.outbox.claim(self.welcome().expect("it has a broker").lanes, replaces);
+        self.naming = Naming::Claiming(self.questions.ask(claim).1);
     }
 
     fn handle_change(&mut self, Change { from, reason }: Change, now: Moment) {
         let to = self.broker().map(str::to_owned);
-        self.survey_sent = false;
+        self.questions.leave_broker();
         self.outbox.leave_broker();
         if let Some(welcome) = self.failover.primary().and(self.failover.welcome()) {
+            self.rulebook.update(&welcome.rules);
             self.outbox.join_broker(welcome.lane, now);
         }
         for (&id, inbox) in &mut self.inboxes {
@@ -275,11 +376,11 @@ impl Core {
                 self.outbox.handle_outcome(publisher, flow, sequence, outcome, now);
             }
             ToClient::Resend { attempt } => self.outbox.handle_resend(attempt, now),
-            ToClient::Status(result) => {
-                self.survey_sent = false;
-                let ticket = self.surveys.pop_front().ok_or("it sent a status unasked")?;
-                ticket.set(result.map_err(Error::from)).ok();
+            ToClient::Answer { id, answer } => {
+                self.questions.handle_answer(id, answer.map_err(Error::from))
             }
+            ToClient::Mismatch(mismatch) => self.events.push(Event::Mismatch(mismatch)),
+            ToClient::Rules(rules) => self.rulebook.update(&rules),
             ToClient::Subscribed { id, .. }
             | ToClient::Deliver { id, .. }
             | ToClient::Skipped { id, .. }
@@ -287,8 +388,12 @@ impl Core {
             | ToClient::Notice { id, .. }
             | ToClient::Ended { id, .. } => {
                 if let Some(inbox) = self.inboxes.get_mut(&id) {
-                    inbox.handle(message, self.failover.time(now).unwrap_or_default())?;
-                    self.talkers.extend(inbox.take_wish_to_talk().then_some(id));
+                    let time = self.failover.time(now).unwrap_or_default();
+                    inbox.handle(
+                        message,
+                        Readings { time, round_trip: self.failover.round_trip() },
+                    )?;
+                    self.talkers.extend(inbox.owes_credit().then_some(id));
                     self.woken.insert(id);
                 }
             }

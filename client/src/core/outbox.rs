@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::check_topic;
-use tidings_protocol::wire::{LinkId, Links, Outcome, Publish, Stream, ToBroker};
+use tidings_protocol::wire::{
+    LinkId, Links, NameClaim, Outcome, Publish, Question, Stream, ToBroker,
+};
 use tidings_protocol::{
-    Attributes, Batch, Flow, LaneId, Limits, Moment, PerPriority, Priority, PublisherId, Record,
-    Records, Stamp, Timestamp,
+    Attributes, Batch, Flow, LaneId, Limits, Moment, Order, PerPriority, Priority, PublisherId,
+    Record, Records, Stamp, Timestamp,
 };
 use tokio::sync::SetOnce;
 
@@ -31,6 +33,12 @@ const RESEND_AFTER: Duration = Duration::from_secs(1);
 /// An idle publisher takes a new id this long before its lane would forget the old one.
 const RENEW_EARLY: Duration = Duration::from_secs(3600);
 
+/// No lane counts best-effort samples, so a name's holder numbers them on from the time, which puts
+/// them above those of earlier holders.
+const NANOSECONDS_PER_NUMBER: u64 = 256;
+
+const SUPERSEDED: &str = "the publisher's name has a newer holder, or was idle for a day";
+
 /// A sample as the application gave it.
 #[derive(Clone, Copy, Debug)]
 pub struct Draft<'a> {
@@ -39,6 +47,8 @@ pub struct Draft<'a> {
     pub payload: &'a [u8],
     pub flow: Flow,
     pub lifespan: Option<Duration>,
+    /// The number that a named publisher means it to have.
+    pub sequence: Option<u64>,
 }
 
 /// For a stored batch, the stamp of its first sample.
@@ -73,6 +83,9 @@ struct Pending {
     begun: Moment,
     unsent_body: Option<Vec<u8>>,
     cost: usize,
+    /// It takes no further sample.
+    is_closed: bool,
+    times_sent: u32,
     settlement: Settlement,
 }
 
@@ -80,6 +93,9 @@ struct Pending {
 struct FlowQueue {
     /// How many samples have been given numbers.
     numbered: u64,
+    /// How many of those by earlier holders of the name, and how many more wait for one.
+    inherited: u64,
+    unnumbered: u64,
     batches: VecDeque<Pending>,
     /// How many of them, and how many bytes, have been sent in this attempt.
     sent: usize,
@@ -88,7 +104,12 @@ struct FlowQueue {
 
 #[derive(Debug)]
 pub struct Outbox {
-    publisher: PublisherId,
+    pub publisher: PublisherId,
+    /// Not 0 if the publisher has a name.
+    holder: u64,
+    is_superseded: bool,
+    /// The highest stamp that the client has been handed.
+    pub past: Option<Stamp>,
     lane: Option<LaneId>,
     session: u32,
     attempt: u32,
@@ -108,7 +129,10 @@ pub struct Outbox {
 impl Outbox {
     pub fn new(config: &Config, now: Moment) -> Self {
         Self {
-            publisher: PublisherId(config.seed),
+            publisher: config.name.as_deref().map_or(PublisherId(config.seed), PublisherId::named),
+            holder: if config.name.is_some() { config.seed as u64 | 1 } else { 0 },
+            is_superseded: false,
+            past: None,
             lane: None,
             session: 0,
             attempt: 0,
@@ -121,6 +145,42 @@ impl Outbox {
             last_resend: now,
             pause: Duration::ZERO,
         }
+    }
+
+    /// What a named publisher must ask before it publishes. It fixes the home lane.
+    pub fn claim(&mut self, lanes: u8, replaces: u64) -> Question {
+        let lane = *self.lane.insert(LaneId((self.publisher.0 % u128::from(lanes)) as u8));
+        Question::Claim(NameClaim {
+            lane,
+            publisher: self.publisher,
+            holder: self.holder,
+            replaces,
+        })
+    }
+
+    pub fn inherit(&mut self, numbered: &[(Flow, u64)]) {
+        let queue = |&(flow, count): &(Flow, u64)| {
+            (flow, FlowQueue { numbered: count, inherited: count, ..FlowQueue::default() })
+        };
+        self.flows = numbered.iter().map(queue).collect();
+    }
+
+    /// Returns whether an earlier holder of the name has already published that number.
+    fn check_sequence(&mut self, flow: Flow, sequence: u64) -> Result<bool, Error> {
+        if self.holder == 0 || !flow.is_stored() {
+            return Err(Error::Refused(
+                "a sequence number needs a named publisher and a stored sample".into(),
+            ));
+        }
+        let FlowQueue { numbered, inherited, unnumbered, .. } =
+            *self.flows.entry(flow).or_default();
+        let (next, is_old) = (numbered + unnumbered + 1, (1..=inherited).contains(&sequence));
+        if !is_old && sequence != next {
+            return Err(Error::Refused(format!(
+                "the publisher's next sequence number is {next}, not {sequence}"
+            )));
+        }
+        Ok(is_old)
     }
 
     pub fn has_room(&self, priority: Priority) -> bool {
@@ -137,17 +197,32 @@ impl Outbox {
         check_topic(topic, limits).map_err(|error| Error::bad_topic(topic, error))?;
         limits.check_payload(payload.len())?;
         let attributes = &draft.attributes.encode(limits)?;
-        let is_idle = || self.flows.values().all(|queue| queue.batches.is_empty());
+        if self.is_superseded {
+            return Err(Error::Refused(SUPERSEDED.into()));
+        }
+        if draft.sequence.map_or(Ok(false), |sequence| self.check_sequence(flow, sequence))? {
+            return Ok(Ticket {
+                settlement: Arc::new(SetOnce::new_with(Some(Ok(None)))),
+                flow,
+                place: 0,
+            });
+        }
+        let is_idle =
+            || self.holder == 0 && self.flows.values().all(|queue| queue.batches.is_empty());
         if now - self.last_stored > Batch::REMEMBERED - RENEW_EARLY && is_idle() {
             self.renew(now);
         }
 
-        let batches = &mut self.flows.entry(flow).or_default().batches;
+        let FlowQueue { batches, unnumbered, .. } = self.flows.entry(flow).or_default();
+        *unnumbered += 1;
+        if let Some(last) = batches.back_mut() {
+            last.is_closed |= now - last.begun >= Batch::LONGEST_GATHERING;
+        }
         if batches.back().is_none_or(Pending::is_full) {
             batches.push_back(Pending::new(self.publisher, flow, now));
             self.buffered[flow.priority] += BATCH_OVERHEAD_BYTES;
         }
-        let Pending { batch, begun, unsent_body, cost, settlement } =
+        let Pending { batch, begun, unsent_body, cost, settlement, .. } =
             batches.back_mut().expect("it has room");
         let body = unsent_body.as_mut().expect("a batch with room is unsent");
         let after = |lifespan: Duration| (now - *begun).saturating_add(lifespan).as_micros();
@@ -168,7 +243,11 @@ impl Outbox {
         self.last_stored = now;
     }
 
+    /// A named publisher withdraws nothing: a later holder would take the number for stored.
     pub fn withdraw(&mut self, ticket: &Ticket) -> bool {
+        if self.holder != 0 {
+            return false;
+        }
         let batches = self.flows.get_mut(&ticket.flow).into_iter().flat_map(|q| &mut q.batches);
         let mut own =
             batches.filter(|pending| Arc::ptr_eq(&pending.settlement, &ticket.settlement));
@@ -219,7 +298,14 @@ impl Outbox {
             Outcome::Refused(reason) => Err(Error::Refused(reason)),
             // It answers a copy that was sent through an earlier broker.
             Outcome::Fenced => return,
-            Outcome::SessionExpired => {
+            Outcome::Superseded | Outcome::SessionExpired if self.holder != 0 => {
+                self.is_superseded = true;
+                // An earlier copy may have been stored before the name was lost.
+                let error =
+                    if pending.times_sent == 1 { Error::Refused } else { Error::OutcomeUnknown };
+                Err(error(SUPERSEDED.into()))
+            }
+            Outcome::Superseded | Outcome::SessionExpired => {
                 self.give_up_sent(|_| true, "the publisher's session expired in its lane");
                 return self.renew(now);
             }
@@ -297,16 +383,21 @@ impl Outbox {
         if now >= self.deadline() {
             self.begin_attempt(now);
         }
-        let Self { publisher, session, attempt, .. } = *self;
+        let Self { publisher, holder, session, attempt, .. } = *self;
         let lane = self.lane.expect("a broker has been joined");
         for (flow, queue) in &mut self.flows {
             let stream = Stream::Samples(flow.priority);
+            if holder != 0 && !flow.is_stored() && queue.numbered == 0 {
+                queue.numbered = time.0 / NANOSECONDS_PER_NUMBER;
+            }
+            let past = self.past.filter(|_| flow.order >= Order::Causal);
             while (self.resend_at.is_none() || !flow.is_stored())
                 && links.has_room(link, stream)
                 && let Some(batch) = queue.take_next(publisher, time, now)
             {
                 let settled_below = queue.batches[0].batch.sequence;
-                let publish = Publish { lane, session, attempt, settled_below, batch };
+                let publish =
+                    Publish { lane, session, holder, past, attempt, settled_below, batch };
                 links.send(link, stream, ToBroker::Publish(publish));
             }
         }
@@ -326,7 +417,9 @@ impl FlowQueue {
             let origin = time - (now - pending.begun);
             pending.batch = Batch { publisher, sequence, origin, body, ..pending.batch };
             self.numbered += u64::from(pending.batch.count);
+            self.unnumbered -= u64::from(pending.batch.count);
         }
+        pending.times_sent += 1;
         self.sent += 1;
         self.sent_bytes += pending.cost;
         Some(pending.batch.clone())
@@ -343,10 +436,18 @@ impl Pending {
         let batch =
             Batch { publisher, flow, sequence: 0, count: 0, origin, body: Default::default() };
         let settlement = Settlement::default();
-        Self { batch, begun, unsent_body: Some(Vec::new()), cost: BATCH_OVERHEAD_BYTES, settlement }
+        Self {
+            batch,
+            begun,
+            unsent_body: Some(Vec::new()),
+            cost: BATCH_OVERHEAD_BYTES,
+            is_closed: false,
+            times_sent: 0,
+            settlement,
+        }
     }
 
     fn is_full(&self) -> bool {
-        self.unsent_body.is_none() || self.cost >= Batch::FULL_BYTES
+        self.is_closed || self.unsent_body.is_none() || self.cost >= Batch::FULL_BYTES
     }
 }

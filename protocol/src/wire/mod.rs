@@ -3,11 +3,13 @@
 mod frame;
 mod links;
 mod net;
+mod question;
 mod session;
 
 pub use frame::{Deframer, FrameError, Message, Outgoing, decode};
 pub use links::{LinkEvent, Links};
 pub use net::{Identity, LinkId, NetAction, NetEvent, Stream};
+pub use question::{Answer, NameClaim, Question, QuestionId};
 pub use session::{
     GapReason, Notice, Outcome, Publish, Refusal, SkipReason, Standing, Start, Subscribe, ToBroker,
     ToClient, Until, Welcome, parse_interest,

@@ -4,17 +4,17 @@
 //! control stream.
 
 use std::fmt;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Message;
+use super::{Answer, Message, Question, QuestionId};
 use crate::filter::{Filter, FilterError};
-use crate::status::ClusterStatus;
 use crate::topic::{Pattern, TopicError};
 use crate::{
-    Batch, BrokerInfo, ClusterId, Flow, LaneId, LimitError, Limits, NodeId, PerPriority, Position,
-    Priority, PublisherId, Reliability, Run, Stamp, SubscriptionId, Timestamp,
+    Batch, BrokerInfo, ClusterId, Flow, LaneId, LimitError, Limits, Mismatch, NodeId, PerPriority,
+    Position, Priority, PublisherId, Requested, Rules, Run, Stamp, SubscriptionId, Timestamp,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,8 +41,15 @@ pub enum ToBroker {
     Unsubscribe {
         id: SubscriptionId,
     },
-    /// Answered by `Status`.
-    Survey,
+    /// Answered by `Answer`.
+    Ask {
+        id: QuestionId,
+        question: Question,
+    },
+    /// Ends an advertisement.
+    Retract {
+        id: QuestionId,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,6 +57,10 @@ pub struct Publish {
     pub lane: LaneId,
     /// Rises with each broker that the publisher moves to, and fences the earlier ones.
     pub session: u32,
+    /// Tells the holders of a publisher's name apart. It is 0 without a name.
+    pub holder: u64,
+    /// The highest stamp that the client has been handed, if the flow offers causal order.
+    pub past: Option<Stamp>,
     /// Rises each time that the publisher starts to resend.
     pub attempt: u32,
     /// The publisher has the outcome of every sample of this flow that is numbered below this.
@@ -62,7 +73,7 @@ pub struct Subscribe {
     pub id: SubscriptionId,
     pub patterns: Vec<String>,
     pub filter: Option<String>,
-    pub reliability: Reliability,
+    pub qos: Requested,
     pub start: Start,
     pub until: Until,
     /// How many bytes of each priority the client will hold.
@@ -80,6 +91,7 @@ impl Subscribe {
         if !(1..=Self::MOST_WINDOW_BYTES).contains(&self.window_bytes) {
             return Err(Refusal::Invalid("a window is from 1 byte to 256 MiB".into()));
         }
+        self.qos.validate().map_err(|error| Refusal::Refused(error.to_string()))?;
         parse_interest(&self.patterns, self.filter.as_deref(), limits)
     }
 }
@@ -160,6 +172,8 @@ pub enum ToClient {
         id: SubscriptionId,
         start: Position,
         until: Until,
+        /// Under a latency budget, how long samples have lately taken to reach this broker.
+        delay: Option<Duration>,
     },
     Deliver {
         id: SubscriptionId,
@@ -188,7 +202,14 @@ pub enum ToClient {
         id: SubscriptionId,
         refusal: Refusal,
     },
-    Status(Result<ClusterStatus, Refusal>),
+    Answer {
+        id: QuestionId,
+        answer: Result<Answer, Refusal>,
+    },
+    /// To the publisher.
+    Mismatch(Mismatch),
+    /// Sent whenever they change.
+    Rules(Rules),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -204,6 +225,7 @@ pub struct Welcome {
     pub limits: Limits,
     pub time: Timestamp,
     pub standing: Standing,
+    pub rules: Rules,
     /// The answer to `Locate`, given unasked.
     pub brokers: Vec<BrokerInfo>,
 }
@@ -231,6 +253,8 @@ pub enum Outcome {
     Fenced,
     /// The lane has forgotten the publisher, and cannot tell a resend from a new batch.
     SessionExpired,
+    /// Another holder has claimed the publisher's name.
+    Superseded,
 }
 
 /// Why a request was not carried out.
@@ -256,7 +280,8 @@ pub enum Notice {
         from: Timestamp,
         to: Timestamp,
     },
-    /// The subscription cannot be confirmed while this lane has no leader.
+    Mismatch(Mismatch),
+    /// The subscription's confirmation, or its ordered samples, wait while this lane has no leader.
     Waiting {
         lane: LaneId,
     },
@@ -273,6 +298,12 @@ pub enum SkipReason {
     QueueFull,
     /// They were best-effort, and later samples of their flow had arrived by another broker.
     Overtaken,
+    /// They were older than the subscription's freshness.
+    Stale,
+    /// A newer sample of their topic took their place, under min-interval or latest-only.
+    Conflated,
+    /// They offered less than a strict subscription requested.
+    Withheld,
 }
 
 impl fmt::Display for SkipReason {
@@ -280,6 +311,9 @@ impl fmt::Display for SkipReason {
         f.write_str(match self {
             Self::Expired => "their lifespan had ended",
             Self::QueueFull => "they were best-effort and the subscriber's queue was full",
+            Self::Stale => "they were no longer fresh",
+            Self::Conflated => "newer samples of their topics took their place",
+            Self::Withheld => "they offered less than the strict subscription requested",
             Self::Overtaken => "they were best-effort and later ones had arrived first",
         })
     }

@@ -1,7 +1,7 @@
 //! Where committed entries are: one small summary for each block of a segment.
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::{Priority, PrioritySet, Timestamp};
+use tidings_protocol::{Timestamp, Track, TrackSet};
 
 use super::files::record_bytes;
 use super::{Placed, Summary};
@@ -17,7 +17,7 @@ pub struct Block {
     pub entries: u32,
     /// The highest stamp in the log through this block.
     pub last_time: Timestamp,
-    pub priorities: PrioritySet,
+    pub tracks: TrackSet,
 }
 
 impl Block {
@@ -47,15 +47,15 @@ impl Index {
                 first_index: placed.entry.index,
                 entries: 0,
                 last_time,
-                priorities: PrioritySet::default(),
+                tracks: TrackSet::default(),
             });
         }
         let block = self.blocks.last_mut().expect("there is a block with room");
         block.length += record_bytes(&placed.entry) as u32;
         block.entries += 1;
         block.last_time = last_time;
-        if let Some(priority) = summary.and_then(|summary| summary.priority) {
-            block.priorities.set(priority, true);
+        for track in summary.into_iter().flat_map(|summary| summary.tracks.iter()) {
+            block.tracks.set(track, true);
         }
     }
 
@@ -67,10 +67,10 @@ impl Index {
         self.blocks.get(self.blocks.partition_point(|block| block.indexes().end <= index)).copied()
     }
 
-    /// The first block that may hold a sample of `priority` which is stamped later than `after`.
-    pub fn next_with(&self, priority: Priority, after: Timestamp) -> Option<Block> {
+    /// The first block that may hold a sample of `track` which is stamped later than `after`.
+    pub fn next_with(&self, track: Track, after: Timestamp) -> Option<Block> {
         let later = &self.blocks[self.blocks.partition_point(|block| block.last_time <= after)..];
-        later.iter().find(|block| block.priorities.contains(priority)).copied()
+        later.iter().find(|block| block.tracks.contains(track)).copied()
     }
 
     pub fn of_segment(&self, segment: u64) -> &[Block] {

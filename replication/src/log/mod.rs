@@ -14,7 +14,7 @@ use std::collections::{BTreeSet, VecDeque};
 use bytes::Bytes;
 use raft::eraftpb::Entry;
 use tidings_protocol::planted::Bug;
-use tidings_protocol::{Priority, Timestamp};
+use tidings_protocol::{Timestamp, Track, TrackSet};
 
 pub(crate) use self::files::Vote;
 use self::files::{Checkpoint, RecordFormat, SegmentIndex, record_bytes, segment_file};
@@ -27,8 +27,8 @@ use crate::{Change, DiskJob, StorageError};
 pub struct Summary {
     /// The highest stamp in the entry. It rises along the log.
     pub last_time: Timestamp,
-    /// The priority of its samples, if it has any.
-    pub priority: Option<Priority>,
+    /// The tracks in which a subscription may find its samples.
+    pub tracks: TrackSet,
 }
 
 /// Tests shrink these, to reach with a few samples what takes gigabytes in production.
@@ -269,8 +269,8 @@ impl Log {
         self.last_index + 1 - self.tail.len() as u64
     }
 
-    pub fn next_block_with(&self, priority: Priority, after: Timestamp) -> Option<Block> {
-        self.index.next_with(priority, after)
+    pub fn next_block_with(&self, track: Track, after: Timestamp) -> Option<Block> {
+        self.index.next_with(track, after)
     }
 
     /// The block's entries, if they are all in memory.

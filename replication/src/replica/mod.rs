@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use raft::eraftpb::{Entry, Message, MessageType};
 use raft::{INVALID_ID, ProgressState, RawNode, StateRole};
-use tidings_protocol::{Moment, NodeId, Priority, Timestamp};
+use tidings_protocol::{Moment, NodeId, Timestamp, Track};
 
 use self::barrier::Barrier;
 pub use self::barrier::Round;
@@ -170,11 +170,11 @@ impl Replica {
         self.barrier.request()
     }
 
-    /// Asks for the next committed samples of `priority` that are stamped later than `after`.
+    /// Asks for the next committed samples of `track` that are stamped later than `after`.
     /// Other entries may come with them.
-    pub fn scan(&mut self, token: u64, priority: Priority, after: Timestamp) {
+    pub fn scan(&mut self, token: u64, track: Track, after: Timestamp) {
         let log = self.raw.store();
-        let found = match log.next_block_with(priority, after) {
+        let found = match log.next_block_with(track, after) {
             None => (Vec::new(), log.last_time()),
             Some(block) => match log.cached(&block) {
                 Some(entries) => (entries, block.last_time),

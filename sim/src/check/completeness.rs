@@ -2,22 +2,28 @@
 
 use std::collections::BTreeMap;
 
-use tidings_client::{After, Reliability};
+use tidings_client::After;
 
-use super::{Evidence, Findings, Rule, flow_of, is_wanted};
+use super::skips::Excuses;
+use super::timeliness::is_refused_its_budget;
+use super::{Evidence, Findings, Rule, agreement, flow_of};
 use crate::history::{Fate, Purpose, Reading};
 
 pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
     for reading in &evidence.history.readings {
         let name = &reading.name;
         match &reading.ended {
+            _ if is_refused_its_budget(reading) => {}
             Some(Err(error)) => {
                 findings.require(false, Rule::Stalled, || format!("{name} failed: {error}"))
             }
             _ if reading.confirmed_at.is_none() => {
                 findings.require(false, Rule::Stalled, || format!("{name} was never confirmed"));
             }
-            _ => check_reading(evidence, reading, findings),
+            _ => {
+                check_reading(evidence, reading, findings);
+                agreement::check_both_are_told(evidence, reading, findings);
+            }
         }
     }
 }
@@ -46,11 +52,13 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
 
     // Backwards, so that each missing sample knows when the subscriber had passed it.
     let (mut passed_at, mut excused) = (BTreeMap::new(), 0);
+    let excuses = Excuses::new(evidence, origin);
     for (id, sample) in history.published.iter().enumerate().rev() {
         let passed_at = passed_at.entry(flow_of(sample)).or_insert(ended_at);
         *passed_at = arrivals[id].unwrap_or(*passed_at);
-        let is_audited =
-            evidence.stamps[id].is_some() && evidence.stamps[id] <= history.audited_through;
+        let is_audited = evidence.stamps[id].map_or(sample.fate == Fate::StoredBefore, |stamp| {
+            Some(stamp) <= history.audited_through
+        });
         let is_in_span =
             origin.wants.since_start || origin.confirmed_at.is_some_and(|at| sample.at > at);
         let is_relayed = sample.fate == Fate::Relayed
@@ -59,14 +67,13 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
         if has[id]
             || !(is_audited || is_relayed)
             || !is_in_span
-            || !is_wanted(&reading.wants, sample)
+            || !evidence.is_matched(reading, id)
         {
             continue;
         }
-        let may_skip = is_relayed || origin.wants.reliability == Reliability::BestEffort;
         // One that was in hand when its subscriber crashed is owed again, and may expire meanwhile.
-        let owed_until = if arrivals[id].is_some() { ended_at } else { *passed_at };
-        if may_skip || evidence.may_have_expired(sample, owed_until) {
+        let is_passed = arrivals[id].is_none() && origin.wants.min_interval.is_none();
+        if excuses.any_holds(id, if is_passed { *passed_at } else { ended_at }) {
             excused += 1;
             continue;
         }
@@ -76,14 +83,15 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
             (Purpose::Replay, Fate::Pending | Fate::Unknown) => Rule::ReplicasDiffer,
             _ => Rule::Lost,
         };
-        let stamp = evidence.stamps[id].expect("it is audited");
+        let stamp = evidence.stamps[id].map_or("unseen".into(), |stamp| stamp.to_string());
         findings.require(false, rule, || {
             format!("{name} lacks sample {id}, published at {:?} and stamped {stamp}", sample.at)
         });
     }
     // A count that a subscriber had not yet read dies with it.
     let has_every_count = reading.life == 0 && !matches!(reading.purpose, Purpose::Resume { .. });
-    findings.require(!has_every_count || reading.skipped >= excused, Rule::SilentSkip, || {
-        format!("{name} lacks {excused} samples, and was told of {}", reading.skipped)
+    let counted: u64 = reading.skipped.values().sum();
+    findings.require(!has_every_count || counted >= excused, Rule::SilentSkip, || {
+        format!("{name} lacks {excused} samples, and was told of {counted}")
     });
 }

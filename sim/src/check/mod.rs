@@ -1,18 +1,25 @@
 //! The guarantees, as tests on a [`History`]. They see only what clients saw, and use none of the
 //! broker's logic, not even its pattern matching.
 
+mod agreement;
 mod completeness;
+mod conflation;
+mod names;
+mod order;
+mod priority;
 mod progress;
+mod skips;
 mod soundness;
+mod timeliness;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use serde::Serialize;
-use tidings_client::{Reliability, Stamp};
+use tidings_client::{Order, Reliability, Stamp};
 
-use crate::history::{Fate, History, Published};
+use crate::history::{Fate, History, Published, Reading};
 use crate::scenario::{Kind, Scenario, Subscriber};
 
 /// The promise that was broken.
@@ -23,12 +30,28 @@ pub enum Rule {
     /// Delivered though unpublished, unmatched, reported as not stored, or from before the request.
     Unwanted,
     Expired,
+    /// Delivered though older than the subscription's freshness.
+    Stale,
     Repeated,
     OutOfOrder,
+    Causal,
+    Total,
+    /// A delivery does not state the weaker of offer and request.
+    Granted,
+    Mismatch,
+    Priority,
+    Starved,
+    Conflation,
+    Deadline,
+    Budget,
+    Fencing,
+    Refused,
     /// A sample has two stamps, or a stamp two samples.
     Stamp,
     /// A sample was passed over without a count.
     SilentSkip,
+    /// More samples were counted than their reason fits.
+    WrongCount,
     Cursor,
     ExecutionTimestamp,
     ReplicasDiffer,
@@ -71,6 +94,14 @@ struct Evidence<'a> {
     clock_error: Duration,
     /// With no fault, even best-effort samples are delivered or accounted for.
     is_calm: bool,
+    /// Nor is anything lost or elected, so a sample is at its subscribers within `spreading_time`
+    /// of its acknowledgement.
+    is_smooth: bool,
+    spreading_time: Duration,
+    /// No message takes less.
+    fastest_path: Duration,
+    /// Of all samples.
+    bytes: u64,
 }
 
 impl<'a> Evidence<'a> {
@@ -95,11 +126,56 @@ impl<'a> Evidence<'a> {
             scenario.faults.iter().filter(|fault| matches!(fault.kind, Kind::Delay | Kind::Jitter));
         let one_way = slowest.unwrap_or_default()
             + slowing.filter_map(|fault| Some(fault.by?.0)).sum::<Duration>();
+        let delays = scenario.links.iter().filter_map(|link| link.delay).chain([network.delay]);
+        let losses = scenario.links.iter().filter_map(|link| link.loss).chain([network.loss]);
+        let clock_error = Duration::from_millis(100) + 4 * one_way + scenario.machine.clock_skew.0;
+        let bytes = history.published.iter().map(|sample| 256 + sample.size as u64).sum();
+        let is_light = bytes as f64 / scenario.duration.0.as_secs_f64() < 2e6;
+        let is_calm = scenario.faults.is_empty();
         Self {
             history,
             stamps,
-            is_calm: scenario.faults.is_empty(),
-            clock_error: Duration::from_millis(100) + 4 * one_way,
+            clock_error,
+            is_calm,
+            is_smooth: is_calm && is_light && scenario.warm_up && losses.sum::<f64>() == 0.0,
+            spreading_time: clock_error
+                + 4 * one_way
+                + 10 * scenario.machine.sync.0
+                + 4 * history.imprecision,
+            fastest_path: if history.imprecision.is_zero() {
+                delays.min().unwrap_or_default().0
+            } else {
+                Duration::ZERO
+            },
+            bytes,
+        }
+    }
+
+    /// Whether the sample passes the subscription's patterns and filter.
+    fn is_matched(&self, reading: &Reading, id: usize) -> bool {
+        let (wants, sample) = (&reading.wants, &self.history.published[id]);
+        wants.percent.is_none_or(|percent| sample.value < percent)
+            && wants.patterns.iter().any(|pattern| matches(pattern, &sample.topic))
+    }
+
+    /// Whether it also offers enough, if the subscription is strict.
+    fn is_wanted(&self, reading: &Reading, id: usize) -> bool {
+        let (wants, sample) = (&reading.wants, &self.history.published[id]);
+        let is_short =
+            || agreement::shortfalls(wants, sample.reliability, sample.order).next().is_some();
+        self.is_matched(reading, id) && !(wants.strict && is_short())
+    }
+
+    /// When the sample must have been in the subscriber's buffer. `MAX` if that cannot be told.
+    fn surely_received(&self, reading: &Reading, id: usize) -> Duration {
+        let sample = &self.history.published[id];
+        let is_live = reading.confirmed_at.is_some_and(|at| at < sample.at);
+        let has_room = reading.wants.window.0 > self.bytes;
+        match sample.fate {
+            Fate::Stored(_) | Fate::Relayed if self.is_smooth && is_live && has_room => {
+                sample.settled_at + self.spreading_time
+            }
+            _ => Duration::MAX,
         }
     }
 
@@ -117,6 +193,16 @@ pub fn check(
 ) -> Vec<Violation> {
     let (evidence, mut findings) = (Evidence::new(history, scenario), Findings::default());
     soundness::check(&evidence, &mut findings);
+    names::check(&evidence, &mut findings);
+    for reading in &history.readings {
+        order::check(&evidence, reading, &mut findings);
+        priority::check(&evidence, reading, &mut findings);
+        conflation::check(&evidence, reading, &mut findings);
+        timeliness::check_deadline(&evidence, reading, &mut findings);
+        timeliness::check_budget(&evidence, reading, &mut findings);
+        agreement::check_events_are_true(&evidence, reading, &mut findings);
+        skips::check(&evidence, reading, &mut findings);
+    }
     if let Some(Violation { rule, detail }) = cut_short {
         findings.0.insert(rule, detail);
     } else {
@@ -126,36 +212,39 @@ pub fn check(
     findings.0.into_iter().map(|(rule, detail)| Violation { rule, detail }).collect()
 }
 
-/// Whether a run still has something to wait for: a subscriber that lacks a sample or a count.
+/// Whether a run still has something to wait for: a subscriber that lacks a sample or an event.
 pub fn is_incomplete(history: &History, scenario: &Scenario) -> bool {
     let mut findings = Findings::default();
     completeness::check(&Evidence::new(history, scenario), &mut findings);
     !findings.0.is_empty()
 }
 
+type FlowKey = (usize, Reliability, Order, u8);
+
 /// Samples with the same key must arrive in the order published.
-fn flow_of(sample: &Published) -> (usize, Reliability, u8) {
-    (sample.publisher, sample.reliability, sample.priority.level())
+fn flow_of(sample: &Published) -> FlowKey {
+    (sample.publisher, sample.reliability, sample.order, sample.priority.level())
 }
 
-fn is_wanted(wants: &Subscriber, sample: &Published) -> bool {
-    let hides = |pattern: &str| sample.topic.starts_with('$') && pattern.starts_with(['+', '#']);
-    wants.percent.is_none_or(|percent| sample.value < percent)
-        && wants
-            .patterns
-            .iter()
-            .any(|pattern| !hides(pattern) && matches(pattern, Some(&sample.topic)))
+/// The order that a subscription is granted.
+fn order_of(wants: &Subscriber) -> Order {
+    wants.order.unwrap_or(if wants.min_interval.is_some() { Order::None } else { Order::Publisher })
+}
+
+pub(crate) fn matches(pattern: &str, topic: &str) -> bool {
+    let is_hidden = topic.starts_with('$') && pattern.starts_with(['+', '#']);
+    !is_hidden && levels_match(pattern, Some(topic))
 }
 
 /// `topic` is `None` once it has no levels left.
-fn matches(pattern: &str, topic: Option<&str>) -> bool {
+fn levels_match(pattern: &str, topic: Option<&str>) -> bool {
     fn split(text: &str) -> (&str, Option<&str>) {
         text.split_once('/').map_or((text, None), |(first, rest)| (first, Some(rest)))
     }
     match (split(pattern), topic.map(split)) {
         (("#", _), _) => true,
         ((wanted, more), Some((level, rest))) if wanted == "+" || wanted == level => {
-            more.map_or(rest.is_none(), |more| matches(more, rest))
+            more.map_or(rest.is_none(), |more| levels_match(more, rest))
         }
         _ => false,
     }

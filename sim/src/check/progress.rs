@@ -17,12 +17,13 @@ pub(super) fn check(history: &History, scenario: &Scenario, findings: &mut Findi
         });
     }
     for reading in history.readings.iter().filter(|r| matches!(r.purpose, Purpose::Subscriber)) {
-        let mut free_from = Duration::ZERO;
-        for (delivery, id) in reading.deliveries.iter().filter_map(|d| Some((d, d.id?))) {
+        let (mut free_from, rest) =
+            (Duration::ZERO, reading.wants.min_interval.unwrap_or_default().0);
+        for (delivery, id) in reading.samples() {
             // The time that the subscriber's own work takes is not held against the network.
             let owed_from = history.published[id].at.max(calm_from).max(reading.requested_at);
             let taken = delivery.at.saturating_sub(owed_from.max(free_from));
-            findings.require(taken <= bound, Rule::Stalled, || {
+            findings.require(taken <= bound + rest, Rule::Stalled, || {
                 format!("{} waited {taken:?} for sample {id} with no fault in force", reading.name)
             });
             if !reading.wants.work.0.is_zero() {

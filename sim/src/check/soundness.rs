@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use tidings_client::{After, Order, Reliability};
+use tidings_client::{After, Order};
 
-use super::{Evidence, Findings, Rule, flow_of, is_wanted};
-use crate::history::{Fate, Purpose, Reading};
+use super::{Evidence, Findings, Rule, flow_of, order_of};
+use crate::history::{Fate, Granted, Purpose, Reading};
 
 pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
     let mut owners = BTreeMap::new();
@@ -43,7 +43,7 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
                 format!("at {:?} {name} got sample {id}, {fault}", delivery.at)
             });
         };
-        require(is_wanted(&reading.wants, sample), Rule::Unwanted, "which it did not ask for");
+        require(evidence.is_wanted(reading, id), Rule::Unwanted, "which it did not ask for");
         require(sample.fate != Fate::NotStored, Rule::Unwanted, "which was reported as not stored");
         let is_old =
             matches!(sample.fate, Fate::Stored(_)) && sample.settled_at < origin.requested_at;
@@ -52,12 +52,18 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
             Rule::Unwanted,
             "which was acknowledged before it subscribed",
         );
-        let is_late = sample
-            .lifespan
-            .is_some_and(|span| delivery.at > sample.at + span + evidence.clock_error);
-        require(!is_late, Rule::Expired, "whose lifespan had ended");
+        let is_older = |span| delivery.at > sample.last_at + span + evidence.clock_error;
+        require(!sample.lifespan.is_some_and(is_older), Rule::Expired, "whose lifespan had ended");
+        let is_stale = reading.wants.freshness.is_some_and(|span| is_older(span.0));
+        require(!is_stale, Rule::Stale, "which was no longer fresh");
+        let granted = Granted {
+            reliability: sample.reliability.min(reading.wants.reliability.unwrap_or_default()),
+            order: sample.order.min(order_of(&reading.wants)),
+            priority: sample.priority,
+        };
+        require(delivery.granted == granted, Rule::Granted, "with other QoS than was agreed");
         let is_stamped_right = delivery.stamp == evidence.stamps[id]
-            && delivery.stamp.is_some() == (sample.reliability != Reliability::BestEffort);
+            && delivery.stamp.is_none() == sample.is_best_effort();
         require(is_stamped_right, Rule::Stamp, "with another stamp than others saw");
     }
 }
@@ -74,9 +80,7 @@ fn check_sequence(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Fin
         history.readings[of].executed[..executed].iter().for_each(|&id| was_done[id] = true);
     }
     let (mut handed_in_life, mut latest) = (vec![None; history.published.len()], BTreeMap::new());
-    for (delivery, id) in
-        reading.deliveries.iter().filter_map(|delivery| Some((delivery, delivery.id?)))
-    {
+    for (delivery, id) in reading.samples() {
         let sample = &history.published[id];
         let detail = |fault: &str| format!("at {:?} {name} got sample {id} {fault}", delivery.at);
         let is_new = handed_in_life[id].replace(delivery.life) != Some(delivery.life);
@@ -86,7 +90,9 @@ fn check_sequence(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Fin
         let is_redone = is_new && is_executed && delivery.stamp.is_some();
         findings.require(!is_redone, Rule::Cursor, || detail("though its cursor had it as done"));
         let previous = latest.insert((delivery.life, flow_of(sample)), id);
-        let is_in_order = !is_new || previous < Some(id) || sample.order == Some(Order::None);
+        let is_in_order = !is_new
+            || previous < Some(id)
+            || sample.order.min(order_of(&reading.wants)) == Order::None;
         findings.require(is_in_order, Rule::OutOfOrder, || detail(&format!("after {previous:?}")));
     }
 }

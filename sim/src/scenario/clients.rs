@@ -5,9 +5,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use tidings_client::Timing;
-use tidings_protocol::topic::check_topic;
+use tidings_protocol::topic::{Pattern, check_topic};
 use tidings_protocol::wire::parse_interest;
-use tidings_protocol::{Flow, Order, Priority, Reliability};
+use tidings_protocol::{Flow, Order, Priority, Reliability, Requested};
 
 use super::{Problem, Scenario, Span, require};
 
@@ -69,6 +69,12 @@ pub struct Publisher {
     pub order: Option<Order>,
     pub lifespan: Option<Span>,
     pub timeout: Span,
+    /// It advertises its topics with this period.
+    pub period: Option<Span>,
+    /// A name's only publisher numbers its samples, and after a crash retries those in doubt.
+    pub name: Option<String>,
+    /// It also subscribes, so its samples have a causal past.
+    pub subscription: Option<Subscriber>,
 }
 
 impl Default for Publisher {
@@ -86,6 +92,9 @@ impl Default for Publisher {
             order: None,
             lifespan: None,
             timeout: Span::millis(30_000),
+            period: None,
+            name: None,
+            subscription: None,
         }
     }
 }
@@ -106,7 +115,15 @@ pub struct Subscriber {
     pub patterns: Vec<String>,
     /// A filter that takes this percentage of samples.
     pub percent: Option<u8>,
-    pub reliability: Reliability,
+    pub reliability: Option<Reliability>,
+    pub order: Option<Order>,
+    pub strict: bool,
+    pub freshness: Option<Span>,
+    pub deadline: Option<Span>,
+    pub min_interval: Option<Span>,
+    pub latest_only: bool,
+    pub latency_budget: Option<Span>,
+    pub latency_probability: f64,
     /// When it subscribes.
     pub at: Span,
     pub since_start: bool,
@@ -126,7 +143,15 @@ impl Default for Subscriber {
             broker: None,
             patterns: vec!["#".into()],
             percent: None,
-            reliability: Reliability::default(),
+            reliability: None,
+            order: None,
+            strict: false,
+            freshness: None,
+            deadline: None,
+            min_interval: None,
+            latest_only: false,
+            latency_budget: None,
+            latency_probability: 0.99,
             at: Span::default(),
             since_start: false,
             work: Span::default(),
@@ -137,9 +162,45 @@ impl Default for Subscriber {
 }
 
 impl Subscriber {
+    pub fn qos(&self) -> Requested {
+        let Self { reliability, order, strict, latest_only, .. } = *self;
+        let [freshness, deadline, min_interval] =
+            [self.freshness, self.deadline, self.min_interval].map(|span| span.map(|span| span.0));
+        let latency_budget = self.latency_budget.map(|bound| (bound.0, self.latency_probability));
+        Requested {
+            reliability,
+            order,
+            strict,
+            freshness,
+            deadline,
+            min_interval,
+            latest_only,
+            latency_budget,
+        }
+    }
+
     /// Each payload has a `value` from 0 to 99.
     pub fn filter(&self) -> Option<String> {
         self.percent.map(|percent| format!("value < {percent}"))
+    }
+}
+
+/// An operator's rule. Publishers start once it has reached them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct QosRule {
+    pub pattern: String,
+    pub reliability: Option<Reliability>,
+    pub priority: Option<Priority>,
+    pub lifespan: Option<Span>,
+}
+
+impl From<&QosRule> for tidings_client::QosRule {
+    fn from(written: &QosRule) -> Self {
+        let mut rule = Self::new(&written.pattern);
+        (rule.reliability, rule.priority) = (written.reliability, written.priority);
+        rule.lifespan = written.lifespan.map(|span| span.0);
+        rule
     }
 }
 
@@ -171,6 +232,12 @@ impl Scenario {
     pub fn each_publisher(&self) -> impl Iterator<Item = (String, &Publisher)> {
         let all = self.publishers.iter().flat_map(|table| std::iter::repeat_n(table, table.count));
         (1..).map(|number| format!("p{number}")).zip(all)
+    }
+
+    /// Whether this is the only publisher with its name.
+    pub fn owns_name(&self, publisher: &Publisher) -> bool {
+        let namesakes = self.each_publisher().filter(|(_, other)| other.name == publisher.name);
+        publisher.name.is_some() && namesakes.count() == 1
     }
 
     /// Every single subscriber, named from `s1`.
@@ -222,9 +289,22 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
         fits.or_else(|error| check(false, "size", &error.to_string()))?;
         let flow = Flow::new(publisher.reliability, publisher.order, Priority::NORMAL);
         flow.map(drop).or_else(|error| check(false, "order", &error.to_string()))?;
+        check(publisher.period != Some(Span::default()), "period", "must be above zero")?;
+        check(publisher.name.as_deref() != Some(""), "name", "cannot be empty")?;
+        if let Some(wants) = &publisher.subscription {
+            check(
+                publisher.name.is_none(),
+                "name",
+                "a named publisher cannot have a subscription",
+            )?;
+            let is_placed = wants.count != 1 || wants.zone.is_some() || wants.broker.is_some();
+            check(!is_placed, "subscription", "its count, zone and broker are its publisher's")?;
+            validate_subscriber(wants, &format!("publisher.{n}.subscription"), scenario)?;
+        }
         let more = (publisher.rate * seconds + f64::from(publisher.burst)) * publisher.count as f64;
         (samples, bytes) = (samples + more, bytes + more * publisher.size.0 as f64);
-        let readers = scenario.each_subscriber().count() + scenario.nodes;
+        let listeners = scenario.each_publisher().filter(|(_, plan)| plan.subscription.is_some());
+        let readers = scenario.each_subscriber().count() + listeners.count() + scenario.nodes;
         let is_small = samples * readers as f64 <= MOST_DELIVERIES && bytes <= MOST_BYTES;
         check(
             is_small,
@@ -232,26 +312,40 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
             "a run may have 20 million deliveries and 1 GB of samples at most",
         )?;
     }
-    for (n, subscriber) in scenario.subscribers.iter().enumerate() {
-        let check = |holds, key: &str, reason: &str| {
-            require(holds, format!("subscriber.{n}.{key}"), reason)
-        };
-        let parsed = parse_interest(&subscriber.patterns, subscriber.filter().as_deref(), limits);
-        parsed.map(drop).or_else(|refusal| {
-            check(false, "patterns", &tidings_client::Error::from(refusal).to_string())
-        })?;
-        check(
-            subscriber.percent.is_none_or(|percent| percent <= 100),
-            "percent",
-            "must be from 0 to 100",
-        )?;
-        check(subscriber.at < scenario.duration, "at", "must be before the end")?;
-        check((1..=1000).contains(&subscriber.workers), "workers", "must be from 1 to 1,000")?;
-        check(
-            (1..=256 << 20).contains(&subscriber.window.0),
-            "window",
-            "must be from 1 byte to 256 MiB",
-        )?;
+    if let Some(rule) = &scenario.qos_rule {
+        let pattern = Pattern::parse(&rule.pattern, limits).map(drop);
+        pattern.or_else(|error| require(false, "qos-rule.pattern", error.to_string()))?;
+        let is_empty = tidings_client::QosRule::from(rule).is_empty();
+        require(!is_empty, "qos-rule", "needs a reliability, a priority or a lifespan")?;
+        require(rule.lifespan != Some(Span::default()), "qos-rule.lifespan", "must be above zero")?;
     }
-    Ok(())
+    let mut subscribers = scenario.subscribers.iter().enumerate();
+    subscribers
+        .try_for_each(|(n, wants)| validate_subscriber(wants, &format!("subscriber.{n}"), scenario))
+}
+
+fn validate_subscriber(
+    subscriber: &Subscriber,
+    table: &str,
+    scenario: &Scenario,
+) -> Result<(), Problem> {
+    let check = |holds, key: &str, reason: &str| require(holds, format!("{table}.{key}"), reason);
+    let limits = &scenario.node.limits;
+    subscriber.qos().validate().or_else(|error| require(false, table, error.to_string()))?;
+    let parsed = parse_interest(&subscriber.patterns, subscriber.filter().as_deref(), limits);
+    parsed.map(drop).or_else(|refusal| {
+        check(false, "patterns", &tidings_client::Error::from(refusal).to_string())
+    })?;
+    check(
+        subscriber.percent.is_none_or(|percent| percent <= 100),
+        "percent",
+        "must be from 0 to 100",
+    )?;
+    check(subscriber.at < scenario.duration, "at", "must be before the end")?;
+    check((1..=1000).contains(&subscriber.workers), "workers", "must be from 1 to 1,000")?;
+    check(
+        (1..=256 << 20).contains(&subscriber.window.0),
+        "window",
+        "must be from 1 byte to 256 MiB",
+    )
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tidings_node::Timing;
 use tidings_protocol::Limits;
 
-pub use self::clients::{ClientSettings, Publisher, Subscriber};
+pub use self::clients::{ClientSettings, Publisher, QosRule, Subscriber};
 pub use self::fault::{Fault, Kind};
 pub use self::variant::Variant;
 
@@ -32,6 +32,7 @@ built_in!(
     "failed-write",
     "zone-partition",
     "clock-step",
+    "total-order",
     "detection-timeout",
     "client-count",
     "failover-path"
@@ -93,6 +94,7 @@ pub struct Scenario {
     #[serde(rename = "link")]
     pub links: Vec<Link>,
     pub machine: Machine,
+    pub qos_rule: Option<QosRule>,
     #[serde(rename = "publisher")]
     pub publishers: Vec<Publisher>,
     #[serde(rename = "subscriber")]
@@ -120,6 +122,7 @@ impl Default for Scenario {
             network: Network::default(),
             links: Vec::new(),
             machine: Machine::default(),
+            qos_rule: None,
             publishers: Vec::new(),
             subscribers: Vec::new(),
             faults: Vec::new(),
@@ -174,17 +177,24 @@ pub struct Link {
 
 /// How long a node takes over things.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Machine {
     pub sync: Span,
     /// Processor time for each message that it receives or sends.
     pub message: Span,
     pub handshake: Span,
+    /// The nodes' wall clocks are spread evenly over this span.
+    pub clock_skew: Span,
 }
 
 impl Default for Machine {
     fn default() -> Self {
-        Self { sync: Span::millis(1), message: Span::micros(5), handshake: Span::micros(500) }
+        Self {
+            sync: Span::millis(1),
+            message: Span::micros(5),
+            handshake: Span::micros(500),
+            clock_skew: Span::default(),
+        }
     }
 }
 
@@ -267,7 +277,7 @@ impl Scenario {
         self.node.limits.validate().or_else(|reason| require(false, "node.limits", reason))?;
         self.node.failover.validate().or_else(|reason| require(false, "node.failover", reason))?;
         let is_plain = |zone: &String| {
-            !zone.strip_prefix(['n', 'p', 's']).is_some_and(|rest| rest.parse::<u32>().is_ok())
+            zone.strip_prefix(['n', 'p', 's']).is_none_or(|rest| rest.parse::<u32>().is_err())
         };
         require(
             self.zones.iter().all(is_plain),

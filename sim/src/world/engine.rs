@@ -4,18 +4,15 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tidings_client::core::{Config, Core};
 use tidings_protocol::Moment;
 use tidings_protocol::wire::NetEvent;
 
 use super::agenda::{Agenda, Event, HostId};
-use super::host::{Client, Host, Input, Program, Role};
-use super::network::{Network, address_of};
+use super::host::{Client, Host, Input, Role};
+use super::network::Network;
 use super::observer::Observer;
 use super::paths::Paths;
-use super::publisher::Publishing;
 use super::server::Server;
-use super::subscriber::Subscribing;
 use crate::check::{Rule, Violation};
 use crate::history::{History, Purpose};
 use crate::scenario::{Kind, Scenario};
@@ -39,7 +36,6 @@ pub struct Engine<'a> {
     random: Rng,
     network: Network<'a>,
     hosts: Vec<Host>,
-    publisher_lives: usize,
     pub history: History,
     observer: Observer,
 }
@@ -58,8 +54,7 @@ impl<'a> Engine<'a> {
             network: Network::new(Paths::new(scenario), scenario.nodes, random.fork()),
             random,
             hosts: Vec::new(),
-            publisher_lives: 0,
-            history: History::default(),
+            history: History::new(scenario),
             observer: Observer::new(scenario.nodes),
         };
         for (node, name) in scenario.node_names().enumerate() {
@@ -73,8 +68,8 @@ impl<'a> Engine<'a> {
         }
         let mut starts = (0..).map(|n| settled + spacing * n);
         for ((name, plan), at) in scenario.each_publisher().zip(&mut starts) {
-            let program = Program::Publisher(Box::new(plan.clone()), None);
-            engine.add_client(name, plan.zone.clone(), plan.broker.clone(), program, at);
+            let client = Client::of_publisher(name, plan, &mut engine.history);
+            engine.add_client(client, at);
         }
         for ((name, wants), at) in scenario.each_subscriber().zip(starts) {
             let reading = engine.history.add_reading(name, wants.clone(), Purpose::Subscriber);
@@ -122,23 +117,12 @@ impl<'a> Engine<'a> {
         self.network.is_running.push(false);
     }
 
-    fn add_client(
-        &mut self,
-        name: String,
-        zone: Option<String>,
-        broker: Option<String>,
-        program: Program,
-        at: Duration,
-    ) {
-        let client = Client { zone: zone.clone(), broker, core: None, program };
-        self.add(name, zone, Role::Client(Box::new(client)), at);
+    fn add_client(&mut self, client: Client, at: Duration) {
+        self.add(client.name.clone(), client.zone.clone(), Role::Client(Box::new(client)), at);
     }
 
     fn add_reader(&mut self, reading: usize, at: Duration) {
-        let (name, wants) =
-            (self.history.readings[reading].name.clone(), &self.history.readings[reading].wants);
-        let program = Program::Subscriber(Subscribing::new(reading));
-        self.add_client(name, wants.zone.clone(), wants.broker.clone(), program, at);
+        self.add_client(Client::of_reading(reading, &self.history), at);
     }
 
     pub fn start_audits(&mut self) -> Range<usize> {
@@ -317,28 +301,8 @@ impl<'a> Engine<'a> {
                 .start(now, &mut self.random)
                 .map_err(|why| crashed(id, "did not start", why))?,
             Role::Client(client) => {
-                let config = Config {
-                    addresses: (0..scenario.nodes).map(address_of).collect(),
-                    zone: client.zone.clone(),
-                    broker: client.broker.clone(),
-                    standby: scenario.client.standby,
-                    timing: scenario.client.timing(),
-                    buffer_bytes: 32 << 20,
-                    seed: self.random.u128(..),
-                };
-                client.core = Some(Core::new(config, Moment(0) + now));
-                if let Program::Publisher(plan, publishing) = &mut client.program {
-                    self.publisher_lives += 1;
-                    let first_at =
-                        now.saturating_sub(self.zero) + plan.interval().mul_f64(self.random.f64());
-                    let life = Publishing::new(
-                        *plan.clone(),
-                        self.publisher_lives,
-                        first_at,
-                        scenario.duration.0,
-                    );
-                    *publishing = Some(Box::new(life));
-                }
+                let time = now.saturating_sub(self.zero);
+                client.start(scenario, &mut self.history, &mut self.random, now, time);
             }
         }
         Ok(())
@@ -358,7 +322,7 @@ impl<'a> Engine<'a> {
             }
             Role::Client(client) => {
                 client.core = None;
-                if let Program::Subscriber(subscribing) = &mut client.program {
+                if let Some(subscribing) = &mut client.subscribing {
                     subscribing.crash(&mut self.history);
                 }
             }
@@ -430,16 +394,19 @@ impl<'a> Engine<'a> {
         core.advance(moment);
         while core.poll_woken().is_some() {}
         let (history, random) = (&mut self.history, &mut self.random);
-        let acts_at = match &mut client.program {
-            _ if core.welcome().is_none() => None,
-            Program::Publisher(..) if now < self.zero => Some(Duration::ZERO),
-            Program::Publisher(_, life) => {
-                life.as_mut().and_then(|life| life.act(core, history, random, time, moment))
-            }
-            Program::Subscriber(subscribing) => {
-                subscribing.act(core, history, random, time, moment)
-            }
-        };
+        // The subscription goes first, so that the cursor it resumes from is in the publisher's past.
+        let subscribing = client.subscribing.as_mut().filter(|_| core.is_ready());
+        let reads_at =
+            subscribing.and_then(|program| program.act(core, history, random, time, moment));
+        let publishes_at =
+            client.publishing.as_mut().filter(|_| core.is_ready()).and_then(|program| {
+                if now < self.zero {
+                    Some(Duration::ZERO)
+                } else {
+                    program.act(core, history, random, time, moment)
+                }
+            });
+        let acts_at = reads_at.into_iter().chain(publishes_at).min();
         if core.is_stirred() {
             core.advance(moment);
         }

@@ -3,32 +3,103 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tidings_client::core::Core;
+use fastrand::Rng;
+use tidings_client::core::{Config, Core};
 use tidings_node::Group;
+use tidings_protocol::Moment;
 use tidings_protocol::wire::NetEvent;
 use tidings_replication::DiskDone;
 
+use super::network::address_of;
 use super::publisher::Publishing;
 use super::server::Server;
 use super::subscriber::Subscribing;
-use crate::scenario::Publisher;
+use crate::history::{History, Purpose, Reading};
+use crate::scenario::{Publisher, Scenario};
 
 pub enum Input {
     Net(NetEvent),
     Disk(Group, DiskDone),
 }
 
-pub enum Program {
-    /// It starts afresh after a crash.
-    Publisher(Box<Publisher>, Option<Box<Publishing>>),
-    Subscriber(Subscribing),
-}
-
+/// It publishes, subscribes, or does both.
 pub struct Client {
+    pub name: String,
     pub zone: Option<String>,
     pub broker: Option<String>,
     pub core: Option<Core>,
-    pub program: Program,
+    pub plan: Option<Publisher>,
+    pub publishing: Option<Publishing>,
+    pub subscribing: Option<Subscribing>,
+}
+
+impl Client {
+    pub fn of_publisher(name: String, plan: &Publisher, history: &mut History) -> Self {
+        let reading = plan
+            .subscription
+            .clone()
+            .map(|wants| history.add_reading(name.clone(), wants, Purpose::Subscriber));
+        let (zone, broker, subscribing) =
+            (plan.zone.clone(), plan.broker.clone(), reading.map(Subscribing::new));
+        Self {
+            name,
+            zone,
+            broker,
+            core: None,
+            plan: Some(plan.clone()),
+            publishing: None,
+            subscribing,
+        }
+    }
+
+    pub fn of_reading(reading: usize, history: &History) -> Self {
+        let Reading { name, wants, .. } = &history.readings[reading];
+        let (zone, broker, subscribing) =
+            (wants.zone.clone(), wants.broker.clone(), Some(Subscribing::new(reading)));
+        Self {
+            name: name.clone(),
+            zone,
+            broker,
+            core: None,
+            plan: None,
+            publishing: None,
+            subscribing,
+        }
+    }
+
+    /// `now` is the agenda's time, and `time` the scenario's.
+    pub fn start(
+        &mut self,
+        scenario: &Scenario,
+        history: &mut History,
+        random: &mut Rng,
+        now: Duration,
+        time: Duration,
+    ) {
+        let config = Config {
+            addresses: (0..scenario.nodes).map(address_of).collect(),
+            zone: self.zone.clone(),
+            broker: self.broker.clone(),
+            name: self.plan.as_ref().and_then(|plan| plan.name.clone()),
+            standby: scenario.client.standby,
+            timing: scenario.client.timing(),
+            buffer_bytes: 32 << 20,
+            seed: random.u128(..),
+        };
+        self.core = Some(Core::new(config, Moment(0) + now));
+        let Some(plan) = &self.plan else { return };
+        let first_at = time + plan.interval().mul_f64(random.f64());
+        self.publishing = Some(match self.publishing.take() {
+            Some(earlier) if history.speakers[earlier.identity].owns_name => {
+                earlier.resume(first_at)
+            }
+            _ => {
+                let reading = self.subscribing.as_ref().map(|subscribing| subscribing.reading);
+                let identity = history.add_speaker(self.name.clone(), plan, reading, scenario);
+                Publishing::new(identity, first_at, scenario.duration.0)
+            }
+        });
+    }
 }
 
 pub enum Role {
@@ -63,18 +134,17 @@ impl Host {
 
     pub fn is_connected(&self, with_standby: bool) -> bool {
         let Role::Client(client) = &self.role else { return true };
-        client
-            .core
-            .as_ref()
-            .is_some_and(|core| core.broker().is_some() && (core.has_standby() || !with_standby))
+        client.core.as_ref().is_some_and(|core| {
+            core.is_ready() && core.broker().is_some() && (core.has_standby() || !with_standby)
+        })
     }
 
     /// Whether it has nothing left to publish or to hear the outcome of.
     pub fn has_settled(&self) -> bool {
         let Role::Client(client) = &self.role else { return true };
-        match (&client.program, &client.core) {
-            (Program::Publisher(_, Some(publishing)), Some(core)) => publishing.is_finished(core),
-            (program, _) => matches!(program, Program::Subscriber(_)),
+        match (&client.publishing, &client.core) {
+            (Some(publishing), Some(core)) => publishing.is_finished(core),
+            _ => client.plan.is_none(),
         }
     }
 }

@@ -226,7 +226,7 @@ impl<'a> Network<'a> {
         let identity = if other < self.nodes {
             Identity::Node(NodeId(other as u32 + 1))
         } else {
-            Identity::Client
+            Identity::Administrator
         };
         let &mut Side { host, link, is_open, is_connected, .. } = self.side(end);
         if is_open && !is_connected {

@@ -5,25 +5,35 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tidings_client::Error;
-use tidings_client::core::{Core, Draft, Ticket};
-use tidings_protocol::{Attributes, Flow, Moment, Priority};
+use tidings_client::core::{Core, Draft, Reply, Ticket};
+use tidings_protocol::wire::Question;
+use tidings_protocol::{Advert, Attributes, Flow, Moment, Priority};
 
-use crate::history::History;
-use crate::scenario::Publisher;
+use crate::history::{Fate, History, Published};
 
 pub struct Publishing {
-    plan: Publisher,
-    /// Tells this life's samples from all others in the history.
-    identity: usize,
+    /// Its place among the history's speakers.
+    pub identity: usize,
     next_at: Duration,
     ends_at: Duration,
+    /// Its request for the scenario's rule, which it makes as an operator would.
+    rule_reply: Option<Reply>,
+    has_begun: bool,
+    /// If it owns a name, the ids in each flow, which are numbered from 1. They survive a crash.
+    numbered: BTreeMap<Flow, Vec<usize>>,
     /// The samples that the program waits for, by id.
-    awaited: BTreeMap<Priority, VecDeque<(usize, Ticket)>>,
+    awaited: BTreeMap<Flow, VecDeque<(usize, Ticket)>>,
 }
 
 impl Publishing {
-    pub fn new(plan: Publisher, identity: usize, first_at: Duration, ends_at: Duration) -> Self {
-        Self { plan, identity, next_at: first_at, ends_at, awaited: BTreeMap::new() }
+    pub fn new(identity: usize, first_at: Duration, ends_at: Duration) -> Self {
+        let (rule_reply, has_begun, numbered, awaited) = Default::default();
+        Self { identity, next_at: first_at, ends_at, rule_reply, has_begun, numbered, awaited }
+    }
+
+    /// Starts again with what it had saved.
+    pub fn resume(self, first_at: Duration) -> Self {
+        Self { numbered: self.numbered, ..Self::new(self.identity, first_at, self.ends_at) }
     }
 
     /// Returns when it next has something to do.
@@ -35,24 +45,31 @@ impl Publishing {
         now: Duration,
         moment: Moment,
     ) -> Option<Duration> {
+        if !self.has_begun {
+            self.await_rule(core, history)?;
+            self.begin(core, history, now, moment);
+        }
+        let speaker = &mut history.speakers[self.identity];
+        std::iter::from_fn(|| core.poll_event()).for_each(|event| speaker.note(&event));
+        let (plan, owns_name) = (&speaker.plan, speaker.owns_name);
+        let (interval, burst, timeout) = (plan.interval(), plan.burst, plan.timeout.0);
         if now >= self.next_at && self.next_at < self.ends_at {
-            self.next_at = (self.next_at + self.plan.interval()).max(now);
-            for _ in 0..self.plan.burst {
-                let id = history.publish(self.identity, &self.plan, random, now);
-                match self.publish(core, history, id, moment) {
-                    Ok(ticket) => self
-                        .awaited
-                        .entry(history.published[id].priority)
-                        .or_default()
-                        .push_back((id, ticket)),
-                    Err(error) => history.settle(id, Err(error), now),
+            self.next_at = (self.next_at + interval).max(now);
+            for _ in 0..burst {
+                let id = history.publish(self.identity, random, now);
+                let flow = flow_of(&history.published[id]);
+                let is_numbered = owns_name && flow.is_stored();
+                let sequence =
+                    is_numbered.then(|| self.numbered.get(&flow).map_or(0, Vec::len) as u64 + 1);
+                if self.publish(core, history, (id, sequence), now, moment) && is_numbered {
+                    self.numbered.entry(flow).or_default().push(id);
                 }
             }
         }
         let mut wake_at = Some(self.next_at).filter(|&at| at < self.ends_at);
         for queue in self.awaited.values_mut() {
             while let Some((id, ticket)) = queue.front() {
-                let gives_up_at = history.published[*id].at + self.plan.timeout.0;
+                let gives_up_at = history.published[*id].last_at + timeout;
                 let outcome = match ticket.outcome() {
                     Some(outcome) => outcome,
                     None if now >= gives_up_at => core.give_up(ticket),
@@ -68,29 +85,82 @@ impl Publishing {
         wake_at
     }
 
-    fn publish(
-        &self,
-        core: &mut Core,
-        history: &History,
-        id: usize,
-        moment: Moment,
-    ) -> Result<Ticket, Error> {
-        let sample = &history.published[id];
-        if !core.has_room(sample.priority) {
-            return Err(Error::Unreachable("the buffer is full".into()));
+    /// `None` until the library has the rule.
+    fn await_rule(&mut self, core: &mut Core, history: &History) -> Option<()> {
+        let Some(rule) = history.rule.as_ref().filter(|_| core.rules().is_empty()) else {
+            return Some(());
+        };
+        if self.rule_reply.as_ref().is_none_or(|reply| matches!(reply.get(), Some(Err(_)))) {
+            self.rule_reply = Some(core.ask(Question::SetRule(rule.into())).1);
         }
-        let (flow, payload) =
-            (Flow::new(sample.reliability, sample.order, sample.priority)?, sample.payload(id));
-        let (topic, attributes, lifespan) =
-            (&sample.topic, &Attributes::default(), sample.lifespan);
-        core.publish(
-            &Draft { topic, attributes, payload: payload.as_bytes(), flow, lifespan },
-            moment,
-        )
+        None
+    }
+
+    /// Advertises, and retries whatever an earlier life left in doubt.
+    fn begin(&mut self, core: &mut Core, history: &mut History, now: Duration, moment: Moment) {
+        self.has_begun = true;
+        let plan = &history.speakers[self.identity].plan;
+        if let Some(period) = plan.period {
+            let flow = Flow::new(plan.reliability, plan.order, Priority::NORMAL)
+                .expect("it was validated");
+            let (flow, patterns) = (core.flow_on(&plan.topics, flow), plan.topics.clone());
+            core.ask(Question::Advertise(Advert {
+                publisher: core.publisher(),
+                patterns,
+                flow,
+                period: Some(period.0),
+            }));
+        }
+        for ids in self.numbered.clone().into_values() {
+            for (sequence, id) in (1..).zip(ids) {
+                if matches!(history.published[id].fate, Fate::Pending | Fate::Unknown) {
+                    (history.published[id].last_at, history.published[id].fate) =
+                        (now, Fate::Pending);
+                    self.publish(core, history, (id, Some(sequence)), now, moment);
+                }
+            }
+        }
+    }
+
+    /// Returns whether the library took the sample.
+    fn publish(
+        &mut self,
+        core: &mut Core,
+        history: &mut History,
+        (id, sequence): (usize, Option<u64>),
+        now: Duration,
+        moment: Moment,
+    ) -> bool {
+        let (sample, plan) = (&history.published[id], &history.speakers[self.identity].plan);
+        let (payload, attributes) = (sample.payload(id), Attributes::default());
+        let draft = Draft {
+            topic: &sample.topic,
+            attributes: &attributes,
+            payload: payload.as_bytes(),
+            flow: Flow::new(plan.reliability, plan.order, sample.called_with)
+                .expect("it was validated"),
+            lifespan: plan.lifespan.map(|span| span.0),
+            sequence,
+        };
+        let is_full = || Err(Error::Unreachable("the buffer is full".into()));
+        match core.publish(draft, moment).unwrap_or_else(is_full) {
+            Ok(ticket) => {
+                self.awaited.entry(flow_of(sample)).or_default().push_back((id, ticket));
+                true
+            }
+            Err(error) => {
+                history.settle(id, Err(error), now);
+                false
+            }
+        }
     }
 
     /// Whether it has stopped, and the library has the outcome of all that it published.
     pub fn is_finished(&self, core: &Core) -> bool {
-        self.next_at >= self.ends_at && core.unsettled().is_empty()
+        self.has_begun && self.next_at >= self.ends_at && core.unsettled().is_empty()
     }
+}
+
+fn flow_of(&Published { priority, reliability, order, .. }: &Published) -> Flow {
+    Flow { priority, reliability, order }
 }

@@ -29,6 +29,7 @@ pub struct Clocks {
     /// A true time, and the monotonic clock at that time.
     anchor: (Duration, Duration),
     drift: f64,
+    skew: Duration,
     ahead: Duration,
     behind: Duration,
 }
@@ -41,7 +42,10 @@ impl Clocks {
 
     pub fn read(&self, at: Duration) -> Now {
         let monotonic = self.monotonic(at);
-        Now { moment: Moment(0) + monotonic, wall: EPOCH + monotonic + self.ahead - self.behind }
+        Now {
+            moment: Moment(0) + monotonic,
+            wall: EPOCH + monotonic + self.skew + self.ahead - self.behind,
+        }
     }
 
     /// The true time, no earlier than `at`, when the monotonic clock will have reached `moment`.
@@ -55,7 +59,7 @@ impl Clocks {
     }
 
     pub fn set(&mut self, drift: f64, ahead: Duration, behind: Duration, at: Duration) {
-        *self = Self { anchor: (at, self.monotonic(at)), drift, ahead, behind };
+        *self = Self { anchor: (at, self.monotonic(at)), drift, ahead, behind, ..*self };
     }
 }
 
@@ -88,11 +92,12 @@ impl Server {
             sizes: if scenario.small_logs { SMALL_LOGS } else { LogSizes::default() },
             boot: 0,
         };
+        let skew = scenario.machine.clock_skew.0 * host as u32 / (scenario.nodes as u32 - 1).max(1);
         Self {
             host,
             config,
             node: None,
-            clocks: Clocks::default(),
+            clocks: Clocks { skew, ..Clocks::default() },
             sync_time: scenario.machine.sync.0,
             is_doomed: false,
             has_failed: false,

@@ -9,10 +9,10 @@ use tidings_client::{After, Cursor, Event, Timestamp};
 use tidings_protocol::wire::{Start, Until};
 use tidings_protocol::{Moment, SubscriptionId};
 
-use crate::history::{History, Purpose, Reading};
+use crate::history::{Granted, History, Purpose, Reading};
 
 pub struct Subscribing {
-    reading: usize,
+    pub reading: usize,
     id: Option<SubscriptionId>,
     /// It survives a crash.
     saved: Option<Cursor>,
@@ -34,7 +34,7 @@ impl Subscribing {
     fn request(&self, reading: &Reading) -> Request {
         let wants = &reading.wants;
         let mut request = Request::new(wants.patterns.clone());
-        (request.filter, request.reliability) = (wants.filter(), wants.reliability);
+        (request.filter, request.qos) = (wants.filter(), wants.qos());
         (request.window_bytes, request.cursor) = (wants.window.0 as u32, self.saved.clone());
         match &reading.purpose {
             Purpose::Resume { after: After::Cursor(cursor), .. } => {
@@ -86,7 +86,7 @@ impl Subscribing {
                 return Some(done_at);
             }
             let (sample, handed) = self.in_hand.swap_remove(random.usize(..self.in_hand.len()));
-            handed.stamp.inspect(|&stamp| core.acknowledge(id, stamp, handed.flow.priority));
+            handed.stamp.inspect(|&stamp| core.acknowledge(id, stamp, handed.track));
             // With one worker, the cursor that came with the sample is the one to save.
             let cursor = if workers == 1 {
                 handed.cursor()
@@ -102,8 +102,18 @@ impl Subscribing {
         match item {
             Item::Sample(handed) => {
                 let record = handed.record();
-                let sample =
-                    history.deliver(self.reading, record.topic, record.payload, handed.stamp, now);
+                let granted = Granted {
+                    reliability: handed.reliability,
+                    order: handed.order,
+                    priority: handed.priority,
+                };
+                let sample = history.deliver(
+                    self.reading,
+                    (record.topic, record.payload),
+                    handed.stamp,
+                    granted,
+                    now,
+                );
                 self.in_hand.push((sample, handed));
             }
             Item::Event(event) => {

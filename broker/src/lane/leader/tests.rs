@@ -4,7 +4,6 @@ use tidings_protocol::{LaneId, NodeId, Priority, Reliability};
 use super::*;
 
 /// A leader, and the state that its entries make once they are applied.
-#[derive(Default)]
 struct Lane {
     leader: Leader,
     publishers: Publishers,
@@ -16,12 +15,25 @@ fn request(sequence: u64, session: u32) -> Request {
     let flow = Flow::new(Reliability::ExactlyOnce, None, Priority::NORMAL).unwrap();
     let (publisher, origin, body) = (PublisherId(1), Timestamp::START, Bytes::new());
     let batch = Batch { publisher, flow, sequence, count: 1, origin, body };
-    let publish = Publish { lane: LaneId(0), session, attempt: 1, settled_below: 1, batch };
+    let publish = Publish {
+        lane: LaneId(0),
+        session,
+        holder: 0,
+        past: None,
+        attempt: 1,
+        settled_below: 1,
+        batch,
+    };
     let route = Route { broker: NodeId(session), link: LinkId(1) };
     Request { route, publish, refusal: None }
 }
 
 impl Lane {
+    fn new() -> Self {
+        let (publishers, head, now) = Default::default();
+        Self { leader: Leader::new(Slots { lane: LaneId(0), lanes: 1 }), publishers, head, now }
+    }
+
     /// The outcome that the request gets, or `None` if it is to be sent again.
     fn submit(&mut self, request: Request) -> Option<Outcome> {
         assert!(self.leader.admit(request).is_none());
@@ -31,7 +43,7 @@ impl Lane {
             let entry = Entry::decode(&bytes).unwrap();
             self.head = entry.last_time();
             self.publishers.apply(&entry);
-            answers.extend(self.leader.settle(&entry).map(|(_, answer)| answer));
+            answers.extend(self.leader.settle(&entry, &self.publishers).map(|(_, answer)| answer));
         }
         match &answers[..] {
             [ToClient::Outcome { outcome, .. }] => Some(outcome.clone()),
@@ -43,7 +55,7 @@ impl Lane {
 
 #[test]
 fn a_request_delayed_until_after_its_client_reconnected_is_fenced() {
-    let mut lane = Lane::default();
+    let mut lane = Lane::new();
     assert_eq!(lane.submit(request(1, 2)), Some(Outcome::Stored(Timestamp(1))));
     assert_eq!(lane.submit(request(2, 1)), Some(Outcome::Fenced));
     assert_eq!(lane.submit(request(2, 2)), Some(Outcome::Stored(Timestamp(2))));
@@ -51,7 +63,7 @@ fn a_request_delayed_until_after_its_client_reconnected_is_fenced() {
 
 #[test]
 fn a_resend_gets_its_first_outcome_and_a_refusal_leaves_no_hole() {
-    let mut lane = Lane::default();
+    let mut lane = Lane::new();
     let refused = |request| Request { refusal: Some("too big".into()), ..request };
     assert_eq!(lane.submit(request(2, 1)), None);
     let first = lane.submit(refused(request(1, 1)));
@@ -60,13 +72,13 @@ fn a_resend_gets_its_first_outcome_and_a_refusal_leaves_no_hole() {
         (&first, &second),
         (&Some(Outcome::Refused("too big".into())), &Some(Outcome::Stored(Timestamp(2))))
     );
-    lane.leader = Leader::default();
+    lane.leader = Lane::new().leader;
     assert_eq!((lane.submit(request(1, 2)), lane.submit(refused(request(2, 2)))), (first, second));
 }
 
 #[test]
 fn a_resend_after_a_day_of_silence_is_told_that_its_session_expired() {
-    let mut lane = Lane::default();
+    let mut lane = Lane::new();
     lane.submit(request(1, 1));
     lane.now = lane.head + Batch::REMEMBERED;
     lane.publishers.apply(&Entry { time: lane.now, content: Content::Mark });

@@ -1,5 +1,7 @@
 //! Draws a topology, a workload and faults from a seed, and shrinks those that fail.
 
+mod qos;
+
 use bytesize::ByteSize;
 use fastrand::Rng;
 use tidings_client::{Priority, Reliability};
@@ -88,6 +90,13 @@ impl Dice {
 }
 
 pub fn draw(seed: u64) -> Scenario {
+    let mut scenario = draw_plain(seed);
+    qos::mix_in(&mut Dice(Rng::with_seed(seed.rotate_left(32))), &mut scenario);
+    scenario
+}
+
+/// The seed's scenario with no QoS but reliability, priority and lifespan.
+pub fn draw_plain(seed: u64) -> Scenario {
     let dice = &mut Dice(Rng::with_seed(!seed));
     let mut scenario = Scenario {
         description: format!("The scenario of seed {seed}"),
@@ -160,12 +169,13 @@ fn draw_subscriber(dice: &mut Dice, scenario: &Scenario) -> Subscriber {
         broker: dice.maybe(2, &scenario.node_names().collect::<Vec<_>>()),
         patterns: dice.some(&PATTERNS.map(String::from), 2),
         percent: dice.maybe(3, &[5, 50]),
-        reliability: dice.maybe(6, &[Reliability::BestEffort]).unwrap_or_default(),
+        reliability: dice.maybe(6, &[Reliability::BestEffort]),
         at: dice.pick(&[Span::default(), late]),
         since_start: dice.one_in(3),
         work: Span::millis(dice.pick(&[0, 0, 1, 5])),
         workers: dice.pick(&[1, 1, 6]),
         window: ByteSize(dice.pick(&[4 << 10, 32 << 10, 4 << 20])),
+        ..Subscriber::default()
     }
 }
 

@@ -1,0 +1,59 @@
+//! Request and reply. A request is a sample that names a topic of its own for the answer.
+
+use std::time::Duration;
+
+use tidings_protocol::wire::{Answer, Question};
+
+use crate::driver::Asked;
+use crate::{Client, Error, Event, Publish, Sample, Value};
+
+/// The attribute that holds the topic for the answer.
+const REPLY_TO: &str = "$reply-to";
+/// A request may name only a topic under this, so that a replier cannot be made to publish elsewhere.
+const REPLY_TOPICS: &str = "$reply/";
+
+impl Publish<'_> {
+    /// Publishes the sample as a request, and waits until the timeout for the first reply.
+    ///
+    /// If no subscription's patterns match the topic, it fails at once and publishes nothing. Unless
+    /// it has a lifespan, the request expires with its timeout.
+    pub async fn request(mut self) -> Result<Sample, Error> {
+        let (client, timeout, topic) = (self.client, self.timeout, self.topic.to_string());
+        self.lifespan.get_or_insert(timeout);
+        let is_published = &mut false;
+        let exchange = async {
+            client.handle.with(|state| state.core.check_topic(&topic))?;
+            let reply_to = format!("{REPLY_TOPICS}{:032x}", tidings_transport::random());
+            let probe = Asked::new(&client.handle, Question::Probe { topic: topic.clone() });
+            let mut replies = client.subscribe(&reply_to).timeout(Duration::MAX).await?;
+            if probe.answer().await? != Answer::Listeners(true) {
+                return Err(Error::Unreachable(format!("nobody is listening on {topic:?}")));
+            }
+            *is_published = true;
+            self.attribute(REPLY_TO, reply_to).await?;
+            loop {
+                if let Event::Sample(reply) = replies.next().await.ok_or_else(Error::closed)?? {
+                    return Ok(reply);
+                }
+            }
+        };
+        tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| match is_published {
+            true => Err(Error::OutcomeUnknown("no reply came in time".into())),
+            false => Err(Error::Unreachable("no broker took the request in time".into())),
+        })
+    }
+}
+
+impl Client {
+    /// Publishes the answer to a request. Set its payload, then `.await`.
+    pub fn reply(&self, request: &Sample) -> Result<Publish<'_>, Error> {
+        match request.attributes().get(REPLY_TO) {
+            Some(Value::Text(topic)) if topic.starts_with(REPLY_TOPICS) => {
+                Ok(self.publish(topic.clone()).priority(request.priority()))
+            }
+            _ => {
+                Err(Error::Invalid(format!("the sample on {:?} is not a request", request.topic())))
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Changes to the QoS rules. A node repeats a change until it is committed, so each is numbered.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+use tidings_protocol::wire::{LinkId, QuestionId};
+use tidings_protocol::{NodeId, QosRule, Rules};
+
+/// Further changes are refused while this many wait on one node.
+const MOST_WAITING: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    node: NodeId,
+    boot: u64,
+    number: u64,
+    rule: QosRule,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Rulebook {
+    rules: Rules,
+    /// The boot and number of each node's last change.
+    applied: BTreeMap<NodeId, (u64, u64)>,
+}
+
+impl Rulebook {
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    /// `None` for a repeat.
+    pub fn apply(&mut self, change: &Change) -> Option<Result<(), String>> {
+        let last = self.applied.entry(change.node).or_default();
+        if last.0 == change.boot && last.1 >= change.number {
+            return None;
+        }
+        *last = (change.boot, change.number);
+        Some(self.rules.set(change.rule.clone()))
+    }
+}
+
+/// The changes that this node's clients wait for.
+#[derive(Debug)]
+pub struct Requests {
+    node: NodeId,
+    boot: u64,
+    numbered: u64,
+    waiting: VecDeque<(Change, LinkId, QuestionId)>,
+}
+
+impl Requests {
+    pub fn new(node: NodeId, boot: u64) -> Self {
+        Self { node, boot, numbered: 0, waiting: VecDeque::new() }
+    }
+
+    pub fn push(&mut self, link: LinkId, id: QuestionId, rule: QosRule) -> Result<(), String> {
+        if self.waiting.len() >= MOST_WAITING {
+            return Err(format!("{MOST_WAITING} changes already wait for the coordinator"));
+        }
+        self.numbered += 1;
+        let Self { node, boot, numbered: number, .. } = *self;
+        self.waiting.push_back((Change { node, boot, number, rule }, link, id));
+        Ok(())
+    }
+
+    pub fn oldest(&self) -> Option<Change> {
+        self.waiting.front().map(|(change, ..)| change.clone())
+    }
+
+    /// Who waits for the change that was applied, if anyone here does.
+    pub fn settle(&mut self, applied: &Change) -> Option<(LinkId, QuestionId)> {
+        self.waiting.front().filter(|(change, ..)| change == applied)?;
+        self.waiting.pop_front().map(|(_, link, id)| (link, id))
+    }
+}

@@ -1,0 +1,69 @@
+//! Arrays and bit sets over the few values of a priority or a track.
+
+use std::ops::{Index, IndexMut};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Priority, Track};
+
+macro_rules! collections {
+    ($key:ident, $count:literal, $array:ident, $set:ident) => {
+        #[doc = concat!("One value for each [`", stringify!($key), "`].")]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        pub struct $array<T>(pub [T; $count]);
+
+        impl<T> $array<T> {
+            /// Those whose value passes `test`.
+            pub fn those(&self, test: impl Fn(&T) -> bool) -> $set {
+                $key::all().filter(|&key| test(&self[key])).collect()
+            }
+        }
+
+        impl<T> Index<$key> for $array<T> {
+            type Output = T;
+
+            fn index(&self, key: $key) -> &T {
+                &self.0[usize::from(key.0)]
+            }
+        }
+
+        impl<T> IndexMut<$key> for $array<T> {
+            fn index_mut(&mut self, key: $key) -> &mut T {
+                &mut self.0[usize::from(key.0)]
+            }
+        }
+
+        #[doc = concat!("Some of the values of [`", stringify!($key), "`].")]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        pub struct $set(u16);
+
+        impl $set {
+            pub fn contains(self, key: $key) -> bool {
+                self.0 & (1 << key.0) != 0
+            }
+
+            pub fn is_empty(self) -> bool {
+                self.0 == 0
+            }
+
+            /// Puts `key` in the set or takes it out.
+            pub fn set(&mut self, key: $key, present: bool) {
+                self.0 = self.0 & !(1 << key.0) | u16::from(present) << key.0;
+            }
+
+            /// The members, lowest first.
+            pub fn iter(self) -> impl DoubleEndedIterator<Item = $key> {
+                $key::all().filter(move |&key| self.contains(key))
+            }
+        }
+
+        impl FromIterator<$key> for $set {
+            fn from_iter<I: IntoIterator<Item = $key>>(keys: I) -> Self {
+                Self(keys.into_iter().fold(0, |bits, key| bits | 1 << key.0))
+            }
+        }
+    };
+}
+
+collections!(Priority, 10, PerPriority, PrioritySet);
+collections!(Track, 11, PerTrack, TrackSet);

@@ -1,0 +1,25 @@
+//! The strands in which a subscription reads a lane.
+
+use crate::{Flow, Order, Priority};
+
+/// One for each priority, and one more for the samples that are delivered in stamp order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Track(pub(crate) u8);
+
+impl Track {
+    pub const ORDERED: Self = Self(10);
+
+    pub fn all() -> impl DoubleEndedIterator<Item = Self> {
+        (0..=Self::ORDERED.0).map(Self)
+    }
+
+    /// The track of a flow, in a subscription that requests `order`.
+    pub fn of(flow: Flow, order: Order) -> Self {
+        if flow.order.min(order) >= Order::Causal { Self::ORDERED } else { Self(flow.priority.0) }
+    }
+
+    /// The priority at which its samples travel and queue once they are stamped.
+    pub fn priority(self) -> Priority {
+        if self == Self::ORDERED { Priority::NORMAL } else { Priority(self.0) }
+    }
+}

@@ -1,0 +1,101 @@
+//! What the clients did and saw, which is all that the checkers are given. Simulated and live runs
+//! record it alike. Times count from the start of the run.
+
+mod publishing;
+mod reading;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tidings_client::{Order, Stamp};
+
+pub use self::publishing::{Fate, Published, Speaker};
+pub use self::reading::{Delivery, Granted, Purpose, Reading, Silence};
+use crate::scenario::{QosRule, Scenario, Subscriber};
+
+/// How many subscribers' cursors are resumed from at the end.
+const SUBSCRIBERS_PROBED: usize = 4;
+
+#[derive(Debug, Default)]
+pub struct History {
+    pub rule: Option<QosRule>,
+    pub speakers: Vec<Speaker>,
+    pub published: Vec<Published>,
+    pub readings: Vec<Reading>,
+    /// The highest stamp that any client had seen when the closing audits began.
+    pub audited_through: Option<Stamp>,
+    pub ended_at: Duration,
+    /// How long after the fact a time may have been noted. It is zero in a simulation.
+    pub imprecision: Duration,
+}
+
+impl History {
+    pub fn new(scenario: &Scenario) -> Self {
+        Self { rule: scenario.qos_rule.clone(), ..Self::default() }
+    }
+
+    /// Whether every subscriber that starts at time zero has been confirmed or refused.
+    pub fn is_ready(&self) -> bool {
+        let is_answered =
+            |reading: &Reading| reading.confirmed_at.is_some() || reading.ended.is_some();
+        self.readings.iter().all(|reading| is_answered(reading) || !reading.wants.at.0.is_zero())
+    }
+
+    /// How long a run waits after the publishing for everything to arrive. Slow subscribers get
+    /// the time that their own work takes.
+    pub fn patience(&self, scenario: &Scenario) -> Duration {
+        let slowest =
+            self.readings.iter().map(|reading| reading.wants.work.0).max().unwrap_or_default();
+        scenario.recovery_bound().max(Duration::from_secs(30))
+            + slowest * self.published.len() as u32
+    }
+
+    /// Adds the readings that close a run, and returns their places: a replay from each broker,
+    /// and a resumption from each kept cursor and from its last execution timestamp.
+    pub fn add_audits(&mut self, brokers: &[String]) -> std::ops::Range<usize> {
+        let acknowledged = self.published.iter().filter_map(|sample| match sample.fate {
+            Fate::Stored(stamp) => Some(stamp),
+            _ => None,
+        });
+        let delivered = self.readings.iter().flat_map(|reading| &reading.deliveries);
+        self.audited_through =
+            acknowledged.chain(delivered.filter_map(|delivery| delivery.stamp)).max();
+        let first = self.readings.len();
+        let topics = self.published.iter().map(|sample| sample.topic.as_str());
+        let hidden: BTreeSet<&str> = topics.filter(|topic| topic.starts_with('$')).collect();
+        let everything: Vec<String> = hidden.into_iter().chain(["#"]).map(String::from).collect();
+        // Where any subscriber has it, so that its sequence is compared with a replay's.
+        let order = self
+            .readings
+            .iter()
+            .any(|reading| reading.wants.order == Some(Order::Total))
+            .then_some(Order::Total);
+        for broker in brokers {
+            let patterns = everything.clone();
+            let wants = Subscriber {
+                broker: Some(broker.clone()),
+                patterns,
+                order,
+                since_start: true,
+                ..Subscriber::default()
+            };
+            self.add_reading(format!("the replay from {broker}"), wants, Purpose::Replay);
+        }
+        for of in 0..first.min(SUBSCRIBERS_PROBED) {
+            let Reading { name, wants, cursors, .. } = self.readings[of].clone();
+            let order = Some(wants.qos().order());
+            let Subscriber { patterns, percent, reliability, .. } = wants;
+            let wants =
+                Subscriber { patterns, percent, reliability, order, ..Subscriber::default() };
+            for (executed, cursor) in cursors {
+                let places =
+                    [("timestamp", cursor.executed_through().into()), ("cursor", cursor.into())];
+                for (kind, after) in places {
+                    let name = format!("{name} resumed from its {kind} after {executed} samples");
+                    self.add_reading(name, wants.clone(), Purpose::Resume { of, executed, after });
+                }
+            }
+        }
+        first..self.readings.len()
+    }
+}
