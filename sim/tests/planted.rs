@@ -44,7 +44,7 @@ caught! {
 
 #[test]
 fn a_failure_shrinks_to_fewer_faults_that_still_fail() {
-    let failure = catch(Bug::NoExpiry, Rule::Expired);
+    let failure = catch(Bug::NoDuplicateCheck, Rule::Repeated);
     let shrunken = failure.shrink();
     assert!(shrunken.faults.len() < draw(failure.seed).faults.len());
     assert!(!simulate(&shrunken, failure.seed).violations.is_empty());

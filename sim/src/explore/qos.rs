@@ -3,7 +3,7 @@
 use tidings_client::{Order, Priority, Reliability};
 
 use super::{Dice, PATTERNS, draw_subscriber};
-use crate::scenario::{Publisher, QosRule, Scenario, Span, Subscriber};
+use crate::scenario::{Fault, Kind, Publisher, QosRule, Scenario, Span, Subscriber};
 
 const ORDERS: [Order; 6] =
     [Order::None, Order::Publisher, Order::Causal, Order::Causal, Order::Total, Order::Total];
@@ -28,6 +28,34 @@ pub fn mix_in(dice: &mut Dice, scenario: &mut Scenario) {
         reliability: dice.maybe(2, &RELIABILITIES),
         priority: Some(dice.pick(&[Priority::LOWEST, Priority::HIGHEST])),
         lifespan: dice.maybe(3, &[Span::millis(400)]),
+    });
+    if scenario.nodes > 2 && !scenario.faults.is_empty() && dice.one_in(4) {
+        converse(dice, scenario);
+    }
+}
+
+/// An effect can pass its cause only between lanes, and is stamped before it only while nodes
+/// disagree on the time. So publishers on several brokers hear each other, and one link is slow.
+fn converse(dice: &mut Dice, scenario: &mut Scenario) {
+    let nodes: Vec<_> = scenario.node_names().collect();
+    let talker = |broker: &String| Publisher {
+        broker: Some(broker.clone()),
+        order: Some(dice.pick(&ORDERS[2..])),
+        subscription: Some(Subscriber { order: Some(dice.pick(&ORDERS)), ..Subscriber::default() }),
+        ..Publisher::default()
+    };
+    scenario.publishers.extend(nodes.iter().take(3).map(talker));
+    scenario.node.lanes = scenario.node.lanes.max(3);
+    scenario.machine.clock_skew = Span::millis(90);
+    let one = dice.0.usize(1..nodes.len());
+    scenario.faults.push(Fault {
+        at: Span::millis(dice.0.u64(..1000)),
+        kind: Kind::Delay,
+        targets: vec![nodes[one].clone()],
+        others: vec![dice.pick(&nodes[..one])],
+        lasts: Some(Span::millis(2000)),
+        by: Some(Span::millis(dice.pick(&[40, 100]))),
+        rate: None,
     });
 }
 
