@@ -8,9 +8,12 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Answer, NameClaim, Outcome, ToClient};
-use tidings_protocol::{Batch, Flow, PerPriority, PublisherId, Share, Timestamp};
+use tidings_protocol::{
+    Batch, Flow, Moment, PerPriority, PrioritySet, PublisherId, Share, Timestamp,
+};
 
 use super::entry::{Content, Entry, Verdict};
+use super::pipeline::Pipeline;
 use super::publishers::Publishers;
 use super::slots::Slots;
 use super::{Claim, Request, Route};
@@ -29,6 +32,7 @@ pub struct Leader {
     waiting: PerPriority<VecDeque<Request>>,
     waiting_bytes: PerPriority<usize>,
     share: Share,
+    pub pipeline: Pipeline,
     /// Publishers with entries that are proposed and not yet applied.
     proposed: BTreeMap<PublisherId, Proposed>,
     /// Those that are proposed, then those that wait to be.
@@ -65,6 +69,7 @@ impl Leader {
             waiting,
             waiting_bytes,
             share,
+            pipeline: Pipeline::default(),
             proposed,
             claims,
             claims_proposed: 0,
@@ -96,7 +101,11 @@ impl Leader {
     pub fn has_work(&self) -> bool {
         self.mark_wanted.is_some()
             || self.claims_proposed < self.claims.len()
-            || self.waiting_bytes.0.iter().any(|&bytes| bytes > 0)
+            || !self.admitted().is_empty()
+    }
+
+    fn admitted(&self) -> PrioritySet {
+        self.pipeline.admitted(self.waiting.those(|queue| !queue.is_empty()))
     }
 
     /// The next entries to propose. `head` is the last applied time, and `now` cluster time.
@@ -104,7 +113,7 @@ impl Leader {
         &mut self,
         publishers: &Publishers,
         head: Timestamp,
-        now: Timestamp,
+        (moment, now): (Moment, Timestamp),
         mut answer: impl FnMut(Route, ToClient),
     ) -> Vec<Bytes> {
         self.last_time = self.last_time.max(head);
@@ -125,11 +134,12 @@ impl Leader {
             entries.push(self.stamp(Content::Claim { publisher, holder }, now));
         }
         while bytes < PROPOSAL_BYTES
-            && let Some(priority) = self.share.pick(self.waiting.those(|queue| !queue.is_empty()))
+            && let Some(priority) = self.share.pick(self.admitted())
         {
             let request = self.waiting[priority].pop_front().expect("the priority was waiting");
-            self.waiting_bytes[priority] -= request.cost();
-            bytes += request.cost();
+            let cost = request.cost();
+            self.waiting_bytes[priority] -= cost;
+            bytes += cost;
             match self.decide(&request, publishers, now) {
                 Decision::Propose(verdict) => {
                     let past = request
@@ -139,6 +149,7 @@ impl Leader {
                     let earliest = past.map_or(now, |past| now.max(past.time().plus(1)));
                     let content = self.note_proposed(request, verdict, publishers);
                     entries.push(self.stamp(content, earliest));
+                    self.pipeline.handle_proposed(self.last_time, priority, cost, moment);
                 }
                 Decision::Answer(outcome) => {
                     answer(request.route, outcome_of(&request.publish.batch, outcome));

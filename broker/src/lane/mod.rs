@@ -2,6 +2,7 @@
 
 mod entry;
 mod leader;
+mod pipeline;
 mod publishers;
 mod slots;
 
@@ -164,12 +165,14 @@ impl Lane {
                 return Some(LaneOutput::Answer { route, message });
             }
             if let Some(output) = self.replica.poll(now) {
-                return Some(self.translate(output));
+                let output = self.translate(output);
+                self.leader.pipeline.handle_committed(self.state.head, now);
+                return Some(output);
             }
             if self.leader.has_work() && self.replica.can_propose() {
                 let answer = |route, message| self.answers.push_back((route, message));
                 let State { head, publishers } = &self.state;
-                let entries = self.leader.take_entries(publishers, *head, time, answer);
+                let entries = self.leader.take_entries(publishers, *head, (now, time), answer);
                 if !entries.is_empty() {
                     self.replica.propose(entries);
                 }

@@ -39,7 +39,9 @@ impl Lane {
         assert!(self.leader.admit(request).is_none());
         let mut answers = Vec::new();
         let note = |_, answer| answers.push(answer);
-        for bytes in self.leader.take_entries(&self.publishers, self.head, self.now, note) {
+        for bytes in
+            self.leader.take_entries(&self.publishers, self.head, (Moment(0), self.now), note)
+        {
             let entry = Entry::decode(&bytes).unwrap();
             self.head = entry.last_time();
             self.publishers.apply(&entry);
