@@ -85,6 +85,9 @@ fn a_rule_changes_what_a_publisher_offers_until_it_is_unset_and_outlasts_a_resta
     assert_eq!(cluster.replay("#", &[]), "ruled\n");
     assert_eq!(cluster.replay("#", &["--filter", "$priority = 9"]), "ruled\n");
     cluster.run(&["qos", "unset", "alarms/#"]).failed(4, "no rule");
+    cluster.run(&["qos", "set", "#", "--lifespan", "0s"]).failed(4, "above zero");
+    cluster.run(&["qos", "set", "#", "--reliability", "best-effort"]).succeeded();
+    cluster.run(&["pub", "t", "x"]).failed(0, "sets reliability best-effort\n1 sent");
 }
 
 #[test]
@@ -96,8 +99,12 @@ fn a_script_that_retries_under_a_name_stores_each_line_once() {
     };
     publish(&cluster, "1", "a\nb\n").succeeded();
     cluster.kill(0);
-    publish(&cluster, "1", "a\nb\nc\n").succeeded();
+    publish(&cluster, "1", "a\nb\nc\n").failed(0, "1 stored, 2 skipped");
     publish(&cluster, "9", "z\n").failed(4, "next sequence number is 4");
+    cluster.run(&["qos", "set", "t", "--priority", "7"]).succeeded();
+    cluster.restart(0);
+    cluster.await_health();
+    publish(&cluster, "1", "a\n").failed(4, "a QoS rule moves");
     assert_eq!(cluster.replay("t", &[]), "a\nb\nc\n");
 }
 

@@ -12,7 +12,8 @@ use tokio::process::Command;
 
 use crate::connection::{Connection, load_context};
 use crate::failure::{Failure, Outcome, Status};
-use crate::terminal::{escape, note, print};
+use crate::subscribe::as_json;
+use crate::terminal::{escape, note, print, print_json};
 use crate::values;
 
 /// The attribute in which a reply says that its command failed.
@@ -28,6 +29,9 @@ pub struct Request {
     /// How long to wait for the reply
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = values::duration)]
     timeout: Duration,
+    /// Print the reply as `sub --json` would
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -46,6 +50,7 @@ impl Request {
             return Err(Failure::failed(problem).at("the replier failed"));
         }
         match io::stdout().is_terminal() {
+            _ if self.json => print_json(&as_json(&reply))?,
             true => String::from_utf8_lossy(reply.payload())
                 .lines()
                 .try_for_each(|line| print(escape(line)))?,
@@ -84,13 +89,17 @@ impl Reply {
             let Ok(reply) = client.reply(&request).inspect_err(|error| note(error)) else {
                 continue;
             };
-            let sent = match self.execute(&request, client.payload_limit()).await? {
-                Ok(output) => reply.payload(&output).await,
-                Err(problem) => reply.attribute(ERROR, problem).await,
+            let executed = self.execute(&request, client.payload_limit()).await;
+            let sent = match &executed {
+                Ok(Ok(output)) => reply.payload(output).await,
+                Ok(Err(problem)) | Err(Failure { message: problem, .. }) => {
+                    reply.attribute(ERROR, problem.as_str()).await
+                }
             };
             sent.err()
                 .into_iter()
                 .for_each(|error| note(format_args!("a reply may be lost: {error}")));
+            executed.map(drop)?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::mem::discriminant;
 use std::time::Duration;
 
 use tidings_protocol::wire::{GapReason, Notice, SkipReason};
-use tidings_protocol::{LaneId, Mismatch, Timestamp};
+use tidings_protocol::{LaneId, Mismatch, QosRule, Timestamp};
 
 use crate::Sample;
 
@@ -20,6 +20,8 @@ pub enum Event {
     Subscribed,
     /// A subscription requests more than a publisher offers. Both get this.
     Mismatch(Mismatch),
+    /// For a publisher: an operator's rule has changed what one of its samples offers.
+    Overruled(QosRule),
     /// A topic that the subscription has seen has been silent for its deadline.
     #[non_exhaustive]
     DeadlineMissed {
@@ -101,6 +103,7 @@ impl fmt::Display for Event {
         match self {
             Self::Sample(sample) => write!(f, "a sample on {:?}", sample.topic()),
             Self::Mismatch(mismatch) => write!(f, "mismatch: {mismatch}"),
+            Self::Overruled(rule) => write!(f, "overruled: {rule}"),
             Self::DeadlineMissed { topic } => write!(f, "deadline missed on {topic:?}"),
             Self::Resumed { topic } => write!(f, "resumed on {topic:?}"),
             Self::BudgetBroken { latency } => {

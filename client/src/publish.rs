@@ -115,6 +115,9 @@ impl<'a> Publish<'a> {
     pub async fn send(self) -> Result<Receipt, Error> {
         let (handle, flow) =
             (&self.client.handle, Flow::new(self.reliability, self.order, self.priority)?);
+        if self.lifespan == Some(Duration::ZERO) {
+            return Err(Error::Refused("a lifespan must be above zero".into()));
+        }
         tokio::task::coop::consume_budget().await;
         let (topic, attributes, payload) = (&*self.topic, &self.attributes, &*self.payload);
         let called = handle.clock.moment();

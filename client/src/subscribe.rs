@@ -169,8 +169,8 @@ impl<'a> Subscribe<'a> {
         self
     }
 
-    /// Delivery pauses while this many samples are unacknowledged, or were acknowledged before an
-    /// earlier one. The default is 4,096, or 65,536 under conflation.
+    /// Delivery pauses while this many samples are unacknowledged. The default is 4,096, or
+    /// 65,536 under conflation, where it also counts those that wait out their interval.
     pub fn max_unacked(mut self, count: usize) -> Self {
         self.request.most_open = Some(count);
         self

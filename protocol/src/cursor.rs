@@ -113,6 +113,14 @@ impl TryFrom<Vec<Steps>> for Position {
     }
 }
 
+/// The times of one track that are later than `after` and no later than `through`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stretch {
+    pub track: (LaneId, Track),
+    after: Timestamp,
+    through: Timestamp,
+}
+
 /// What a subscriber has executed, as an opaque token. A subscription that starts after it gets
 /// exactly the samples that were not yet done.
 ///
@@ -124,9 +132,9 @@ pub struct Cursor {
     pub cluster: ClusterId,
     #[doc(hidden)]
     pub position: Position,
-    /// Samples beyond `position` that were acknowledged out of order.
+    /// What is done beyond `position`, in order. No two touch.
     #[doc(hidden)]
-    pub done_early: Vec<Stamp>,
+    pub done_early: Vec<Stretch>,
     /// The order that was requested, which decides what the tracks hold.
     #[doc(hidden)]
     pub order: Order,
@@ -139,6 +147,35 @@ impl Cursor {
     #[doc(hidden)]
     pub fn new(cluster: ClusterId, position: Position, order: Order) -> Self {
         Self { cluster, position, done_early: Vec::new(), order, past: None }
+    }
+
+    /// Notes that a track is done later than `after` and through `through`.
+    #[doc(hidden)]
+    pub fn finish(
+        &mut self,
+        lane: LaneId,
+        track: Track,
+        mut after: Timestamp,
+        mut through: Timestamp,
+    ) {
+        let (key, all) = ((lane, track), &mut self.done_early);
+        let start = all.partition_point(|old| (old.track, old.through) < (key, after));
+        let end = all.partition_point(|old| (old.track, old.after) <= (key, through)).max(start);
+        for old in all.drain(start..end) {
+            (after, through) = (after.min(old.after), through.max(old.through));
+        }
+        match after <= self.position[lane][track] {
+            true => self.position.raise(lane, track, through),
+            false => all.insert(start, Stretch { track: key, after, through }),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn is_done(&self, stamp: Stamp, track: Track) -> bool {
+        let place = ((stamp.lane(), track), stamp.time());
+        let next = self.done_early.partition_point(|one| (one.track, one.through) < place);
+        stamp.time() <= self.position[stamp.lane()][track]
+            || self.done_early.get(next).is_some_and(|one| (one.track, one.after) < place)
     }
 
     /// The last execution timestamp: the stamp through which everything is done. Replay after it
@@ -178,8 +215,9 @@ mod tests {
     fn cursor() -> Cursor {
         let mut position = Position::from_floors([Timestamp(70), Timestamp(50), Timestamp(50)]);
         position.raise(LaneId(1), Track::ORDERED, Timestamp(90));
-        let done_early = vec![Stamp::new(Timestamp(80), LaneId(0))];
-        Cursor { done_early, ..Cursor::new(ClusterId(7), position, Order::Total) }
+        let mut cursor = Cursor::new(ClusterId(7), position, Order::Total);
+        cursor.finish(LaneId(0), Track::ORDERED, Timestamp(79), Timestamp(80));
+        cursor
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! An operator's QoS for publishers that cannot be changed.
 
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,18 @@ impl QosRule {
     }
 }
 
+impl fmt::Display for QosRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let set = [
+            self.reliability.map(|reliability| format!("reliability {reliability}")),
+            self.priority.map(|priority| format!("priority {priority}")),
+            self.lifespan.map(|lifespan| format!("lifespan {lifespan:?}")),
+        ];
+        let set: Vec<_> = set.into_iter().flatten().collect();
+        write!(f, "the QoS rule for {:?} sets {}", self.pattern, set.join(", "))
+    }
+}
+
 /// All of a cluster's rules, oldest first. Of several that set a property, the latest wins.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rules {
@@ -56,6 +69,9 @@ impl Rules {
 
     /// Replaces the rule for that pattern, or removes it if the new one is empty.
     pub fn set(&mut self, rule: QosRule) -> Result<(), String> {
+        if rule.lifespan == Some(Duration::ZERO) {
+            return Err("a lifespan must be above zero".into());
+        }
         let place = self.list.iter().position(|old| old.pattern == rule.pattern);
         match (place, rule.is_empty()) {
             (Some(place), _) => drop(self.list.remove(place)),

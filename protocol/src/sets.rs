@@ -34,7 +34,9 @@ macro_rules! collections {
         }
 
         #[doc = concat!("Some of the values of [`", stringify!($key), "`].")]
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(
+            Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize,
+        )]
         pub struct $set(u16);
 
         impl $set {

@@ -1,10 +1,21 @@
 //! The strands in which a subscription reads a lane.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Flow, Order, Priority};
 
 /// One for each priority, and one more for the samples that are delivered in stamp order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "u8")]
 pub struct Track(pub(crate) u8);
+
+impl TryFrom<u8> for Track {
+    type Error = &'static str;
+
+    fn try_from(number: u8) -> Result<Self, Self::Error> {
+        Some(Self(number)).filter(|&track| track <= Self::ORDERED).ok_or("there is no such track")
+    }
+}
 
 impl Track {
     pub const ORDERED: Self = Self(10);

@@ -79,22 +79,22 @@ impl Load {
         let mut ended = Instant::now();
         while audit.delivered() + skipped < self.samples {
             tokio::select! {
-                            biased;
-                            event = from.next() => {
-                                heard = true;
-                                match event.ok_or_else(|| Failure::failed("the subscription ended"))?? {
-                                    Event::Sample(sample) => {
-                                        let number = self.number_of(&sample)?;
-                                        audit.record(number);
-                                        each(number);
-            ended = Instant::now();
-                                    }
-                                    Event::Skipped { count, .. } => skipped += count,
-                                    _ => {}
-                                }
-                            }
-                            _ = checks.tick() => if !std::mem::take(&mut heard) { break },
+                biased;
+                event = from.next() => {
+                    heard = true;
+                    match event.ok_or_else(|| Failure::failed("the subscription ended"))?? {
+                        Event::Sample(sample) => {
+                            let number = self.number_of(&sample)?;
+                            audit.record(number);
+                            each(number);
+                            ended = Instant::now();
                         }
+                        Event::Skipped { count, .. } => skipped += count,
+                        _ => {}
+                    }
+                }
+                _ = checks.tick() => if !std::mem::take(&mut heard) { break },
+            }
         }
         Ok(Received { audit, skipped, ended })
     }

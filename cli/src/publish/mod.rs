@@ -20,7 +20,7 @@ use tidings_protocol::topic::check_topic;
 use tidings_protocol::{Flow, Limits};
 
 use self::lines::Lines;
-use self::pipeline::Pipeline;
+use self::pipeline::{Pipeline, Tally};
 use self::template::Template;
 use crate::connection::{Connection, load_context};
 use crate::failure::{Failure, Outcome};
@@ -100,19 +100,24 @@ impl Pub {
                 note(event);
             }
         });
+        let mut tally = Tally { is_numbered: self.sequence.is_some(), ..Tally::default() };
         let published = match template {
-            Some(template) => self.publish_lines(&client, &template, input).await,
-            None => self.publish_whole(&client, input).await.map(|stamp| (1, stamp)),
+            Some(template) => self.publish_lines(&client, &template, input, &mut tally).await,
+            None => self.publish_whole(&client, input).await.map(|stamp| tally.count(stamp)),
         };
         client.close().await;
         news.await.map_err(Failure::failed)?;
-        match published? {
-            (count, stamp) if self.json => {
-                print_json(&json!({ "published": count, "stamp": stamp.map(|s| s.to_string()) }))?;
-            }
-            (_, Some(stamp)) if !self.lines => note(format_args!("stored as {stamp}")),
-            (_, None) if !self.lines && self.sequence.is_some() => note("an earlier run stored it"),
-            (count, _) => note(format_args!("{count} {}", self.verb())),
+        published?;
+        let skipped = if tally.is_numbered { tally.unstamped } else { 0 };
+        match tally.last_stamp {
+            stamp if self.json => print_json(&json!({
+                "published": tally.stored + tally.unstamped - skipped,
+                "stored": tally.stored,
+                "skipped": skipped,
+                "stamp": stamp.map(|stamp| stamp.to_string()),
+            }))?,
+            Some(stamp) if !self.lines => note(format_args!("stored as {stamp}")),
+            _ => note(tally),
         }
         Ok(())
     }
@@ -134,10 +139,6 @@ impl Pub {
         advert = self.period.into_iter().fold(advert, Advertise::period);
         let checked = tokio::time::timeout(self.timeout.unwrap_or(ADVERT_TIMEOUT), advert).await;
         Ok(Some(checked.map_err(|_| Error::Unreachable("not stored: no broker answered".into()))??))
-    }
-
-    fn verb(&self) -> &'static str {
-        if self.reliability == Reliability::BestEffort { "sent" } else { "stored" }
     }
 
     /// Refuses what is wrong whatever the cluster. Gives the topic's template if there are lines.
@@ -196,10 +197,11 @@ impl Pub {
         client: &Client,
         template: &Template,
         input: Input,
-    ) -> Outcome<(u64, Option<Stamp>)> {
+        tally: &mut Tally,
+    ) -> Outcome {
         let (mut lines, mut pipeline) = (
             Lines::read(input, client.payload_limit()),
-            Pipeline::new(self.reliability == Reliability::BestEffort),
+            Pipeline::new(self.reliability == Reliability::BestEffort, *tally),
         );
         let (mut pace, progress) = (self.rate.map(Pace::new), ProgressBar::new_spinner());
         let mut nth = 0;
@@ -215,7 +217,7 @@ impl Pub {
                 () = pipeline.settle_some(), if !pipeline.is_empty() => {
                     // A spinner would write over what the user is typing.
                     if self.file.is_some() {
-                        progress.set_message(format!("{} {}", pipeline.done, self.verb()));
+                        progress.set_message(pipeline.tally.to_string());
                     }
                     continue;
                 }
@@ -233,7 +235,7 @@ impl Pub {
             pipeline.push(number, send.await);
             nth += 1;
         }
-        let finished = pipeline.finish(self.verb()).await;
+        let finished = pipeline.finish().await;
         progress.finish_and_clear();
         if pipeline.unconfirmed > 0 {
             note(format_args!(
@@ -241,6 +243,7 @@ impl Pub {
                 pipeline.unconfirmed
             ));
         }
-        finished.map(|()| (pipeline.done, pipeline.last_stamp))
+        *tally = pipeline.tally;
+        finished
     }
 }

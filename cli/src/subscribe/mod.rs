@@ -10,6 +10,7 @@ use tidings_client::{After, Client, Error, Event, Subscribe, Subscription, Times
 use tidings_protocol::{Limits, wire};
 use tokio::time::Instant;
 
+pub use self::output::as_json;
 use self::output::{Format, Output};
 use self::qos::QosFlags;
 pub use self::qos::request_qos;

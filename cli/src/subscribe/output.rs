@@ -107,7 +107,7 @@ impl Output {
     }
 }
 
-fn as_json(sample: &Sample) -> JsonSample<'_> {
+pub fn as_json(sample: &Sample) -> impl Serialize {
     let attribute = |(name, value): (&str, &Value)| {
         let value = match value {
             Value::Boolean(boolean) => json!(boolean),

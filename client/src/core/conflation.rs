@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tidings_protocol::{Moment, PerPriority, Share, Stamp};
 
-use super::ledger::Arrival;
+use super::arrival::Arrival;
 
 /// No further sample is taken in while this many topics are held or resting.
 const MOST_TOPICS: usize = 1 << 20;

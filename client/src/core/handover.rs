@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use tidings_protocol::wire::SkipReason;
 use tidings_protocol::{
-    Moment, PerPriority, Priority, PrioritySet, Records, Requested, Run, Share, Timestamp, Track,
+    Ledger, Moment, PerPriority, Priority, PrioritySet, Records, Requested, Run, Share, Timestamp,
+    Track,
 };
 
+use super::arrival::{Arrival, Handed};
 use super::conflation::Conflation;
-use super::ledger::{Arrival, Handed, Ledger};
 use super::watch::{Budget, Deadlines};
 use crate::event::Events;
 use crate::{Error, Event};
@@ -112,8 +113,7 @@ impl Handover {
     /// When there will be something to hand over though nothing arrives.
     pub fn deadline(&self) -> Moment {
         let count = (self.conflated > 0).then_some(self.tell_conflated_at);
-        let silence =
-            self.deadlines.as_ref().filter(|_| self.waiting.is_empty()).map(Deadlines::deadline);
+        let silence = self.deadlines.as_ref().map(|deadlines| deadlines.deadline(self.waiting));
         [self.conflation.as_ref().map(Conflation::deadline), count, silence]
             .into_iter()
             .flatten()
@@ -126,17 +126,20 @@ impl Handover {
         ledger: &mut Ledger,
         clocks: Clocks<'_>,
     ) -> Result<Option<Handed>, Error> {
+        if self.tell_of_silence(clocks) {
+            return Ok(None);
+        }
         while let Some(arrival) = self.next_candidate(ledger, clocks)? {
             let record = arrival.record();
             let is_timed = record.expires_after_us.is_some() || self.qos.freshness.is_some();
             if !is_timed && self.conflation.is_none() && self.budget.is_none() {
-                return Ok(Some(ledger.hand_over(arrival)));
+                return Ok(Some(Handed::new(arrival, ledger)));
             }
             let (now, time) = clocks();
             let is_stale =
                 self.qos.freshness.is_some_and(|freshness| time - arrival.origin > freshness);
             if is_stale || record.has_expired(arrival.origin, time) {
-                ledger.pass(&arrival);
+                arrival.pass(ledger);
                 let reason = if is_stale { SkipReason::Stale } else { SkipReason::Expired };
                 self.events.push(Event::Skipped { reason, count: 1 });
                 continue;
@@ -147,16 +150,18 @@ impl Handover {
                 .and_then(|budget| budget.record(time - arrival.origin, now))
                 .into_iter()
                 .for_each(|event| self.events.push(event));
-            return Ok(Some(ledger.hand_over(arrival)));
+            return Ok(Some(Handed::new(arrival, ledger)));
         }
-        // A topic is not silent while its samples may be waiting here.
-        let deadlines =
-            self.deadlines.as_mut().filter(|_| self.waiting.is_empty() && self.events.is_empty());
-        deadlines
-            .and_then(|deadlines| deadlines.poll_missed(clocks().0))
-            .into_iter()
-            .for_each(|event| self.events.push(event));
+        self.tell_of_silence(clocks);
         Ok(None)
+    }
+
+    /// Returns whether there was one to tell of.
+    fn tell_of_silence(&mut self, clocks: Clocks<'_>) -> bool {
+        let deadlines = self.deadlines.as_mut().filter(|_| self.events.is_empty());
+        let missed =
+            deadlines.and_then(|deadlines| deadlines.poll_missed(self.waiting, clocks().0));
+        missed.map(|event| self.events.push(event)).is_some()
     }
 
     fn next_candidate(
@@ -170,18 +175,18 @@ impl Handover {
             && let Some(priority) = self.share.pick(self.waiting)
         {
             let arrival = self.dequeue(priority)?;
-            if !ledger.open_sample(&arrival) {
+            if arrival.stamp.is_some_and(|stamp| !ledger.open_sample(stamp, arrival.track)) {
                 continue;
             }
             if let Some(deadlines) = &mut self.deadlines {
                 deadlines
-                    .hear(arrival.record().topic, clocks().0)?
+                    .hear(arrival.record().topic, priority, clocks().0)?
                     .into_iter()
                     .for_each(|event| self.events.push(event));
             }
             let Some(conflation) = &mut self.conflation else { return Ok(Some(arrival)) };
             if let Some(older) = conflation.offer(arrival) {
-                ledger.pass(&older);
+                older.pass(ledger);
                 self.conflated += 1;
             }
         }

@@ -8,16 +8,16 @@ use tidings_protocol::wire::{
     Notice, SkipReason, Start, Subscribe, ToBroker, ToClient, Until, Welcome,
 };
 use tidings_protocol::{
-    ClusterId, Cursor, Flow, Moment, PerPriority, Position, Priority, PublisherId, Requested, Run,
-    Stamp, SubscriptionId, Timestamp, Track,
+    ClusterId, Cursor, Flow, Ledger, Moment, PerPriority, Position, Priority, PublisherId,
+    Requested, Run, Stamp, SubscriptionId, Timestamp, Track,
 };
 
+use super::arrival::Handed;
 use super::handover::{Clocks, Handover};
-use super::ledger::{Handed, Ledger};
 use crate::{Error, Event, Gap, GapReason};
 
-/// Under conflation, many samples are passed over while an earlier one waits.
 const USUALLY_OPEN: usize = 4096;
+/// Under conflation, each topic's newest sample is open while it waits.
 const USUALLY_OPEN_IF_CONFLATED: usize = 65_536;
 /// Past this many best-effort flows, the record of their order starts afresh.
 const MOST_FLOWS: usize = 65_536;
@@ -34,7 +34,7 @@ pub struct Request {
     pub until: Until,
     /// The broker sends no more of a priority while this much of it waits here.
     pub window_bytes: u32,
-    /// Delivery pauses while this many samples are unacknowledged, or wait for an earlier one.
+    /// Delivery pauses while this many samples are unacknowledged.
     pub most_open: Option<usize>,
 }
 
@@ -133,7 +133,7 @@ impl Inbox {
     }
 
     pub fn cursor(&self) -> Option<Cursor> {
-        self.ledger.as_ref().map(|ledger| ledger.executed().clone())
+        self.ledger.as_ref().map(|ledger| Cursor::clone(ledger.executed()))
     }
 
     pub fn skipped(&self) -> BTreeMap<SkipReason, u64> {
@@ -320,9 +320,10 @@ impl Inbox {
 
 fn check_cursor(cursor: &Cursor, qos: &Requested, welcome: &Welcome) -> Result<(), Error> {
     let (theirs, ours) = (cursor.cluster, welcome.cluster);
-    let mut stamps = cursor.done_early.iter().chain(&cursor.past);
+    let mut lanes =
+        cursor.done_early.iter().map(|early| early.track.0).chain(cursor.past.map(Stamp::lane));
     if (theirs, cursor.position.lanes()) != (ours, welcome.lanes)
-        || stamps.any(|stamp| stamp.lane().0 >= welcome.lanes)
+        || lanes.any(|lane| lane.0 >= welcome.lanes)
     {
         return Err(Error::Invalid(format!("the cursor is of cluster {theirs}, not {ours}")));
     }

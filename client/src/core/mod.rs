@@ -1,11 +1,11 @@
 //! Internal to Tidings: the library's logic, without I/O, so that the simulator can run it.
 
+mod arrival;
 mod conflation;
 mod contact;
 mod failover;
 mod handover;
 mod inbox;
-mod ledger;
 mod outbox;
 mod questions;
 mod rulebook;
@@ -23,11 +23,11 @@ use tidings_protocol::{
     Cursor, Flow, Limits, Moment, PublisherId, QosRule, Stamp, SubscriptionId, Track,
 };
 
+pub use self::arrival::Handed;
 pub use self::contact::Timing;
 use self::failover::{Change, Failover};
 use self::inbox::{Inbox, Readings};
 pub use self::inbox::{Item, Request};
-pub use self::ledger::Handed;
 use self::outbox::Outbox;
 pub use self::outbox::{Draft, Ticket};
 use self::questions::Questions;
@@ -145,18 +145,21 @@ impl Core {
 
     /// The weakest that the rules make of a flow on these patterns, each taken as a topic.
     pub fn flow_on(&self, patterns: &[String], flow: Flow) -> Flow {
-        let ruled = |pattern: &String| {
-            let mut flow = flow;
-            self.rulebook.apply(pattern, &mut flow, &mut None);
-            flow
-        };
+        let ruled = |pattern: &String| self.rulebook.flow_on(pattern, flow);
         patterns.iter().map(ruled).min_by_key(|flow| flow.reliability).unwrap_or(flow)
     }
 
     /// `None` if the buffer of the sample's priority is full.
     pub fn publish(&mut self, mut draft: Draft<'_>, now: Moment) -> Option<Result<Ticket, Error>> {
         let limits = &self.failover.welcome().expect("the client has been connected").limits;
-        self.rulebook.apply(draft.topic, &mut draft.flow, &mut draft.lifespan);
+        let offered = draft.flow;
+        self.rulebook.overrule(&mut draft, &mut self.events);
+        if draft.sequence.is_some() && draft.flow != offered {
+            return Some(Err(Error::Refused(format!(
+                "a QoS rule moves {:?} to another flow, where its sequence number means nothing",
+                draft.topic
+            ))));
+        }
         self.outbox.has_room(draft.flow.priority).then(|| {
             self.stirred = true;
             self.outbox.push(&draft, limits, now)

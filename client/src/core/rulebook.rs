@@ -1,14 +1,20 @@
 //! The operator's QoS rules, which the library applies as it publishes.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::{Flow, Limits, QosRule, Rules};
+
+use super::Draft;
+use crate::Event;
+use crate::event::Events;
 
 #[derive(Debug, Default)]
 pub struct Rulebook {
     version: u64,
     rules: Vec<(Pattern, QosRule)>,
+    /// The places of those that the publisher has been told of.
+    told: BTreeSet<usize>,
 }
 
 impl Rulebook {
@@ -18,7 +24,11 @@ impl Rulebook {
             let parsed = |rule: &QosRule| {
                 Some((Pattern::parse(&rule.pattern, &Limits::CEILING).ok()?, rule.clone()))
             };
-            *self = Self { version: *version, rules: list.iter().filter_map(parsed).collect() };
+            *self = Self {
+                version: *version,
+                rules: list.iter().filter_map(parsed).collect(),
+                told: BTreeSet::new(),
+            };
         }
     }
 
@@ -26,8 +36,22 @@ impl Rulebook {
         self.rules.iter().map(|(_, rule)| rule.clone()).collect()
     }
 
-    pub fn apply(&self, topic: &str, flow: &mut Flow, lifespan: &mut Option<Duration>) {
+    pub fn flow_on(&self, topic: &str, mut flow: Flow) -> Flow {
         let matching = self.rules.iter().filter(|(pattern, _)| pattern.matches(topic));
-        matching.for_each(|(_, rule)| rule.apply(flow, lifespan));
+        matching.for_each(|(_, rule)| rule.apply(&mut flow, &mut None));
+        flow
+    }
+
+    /// Applies the rules, and tells of each the first time that it changes a sample.
+    pub fn overrule(&mut self, draft: &mut Draft<'_>, events: &mut Events) {
+        for (place, (pattern, rule)) in self.rules.iter().enumerate() {
+            let offered = (draft.flow, draft.lifespan);
+            if pattern.matches(draft.topic) {
+                rule.apply(&mut draft.flow, &mut draft.lifespan);
+            }
+            if (draft.flow, draft.lifespan) != offered && self.told.insert(place) {
+                events.push(Event::Overruled(rule.clone()));
+            }
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidings_protocol::Moment;
+use tidings_protocol::{Moment, Priority, PrioritySet};
 
 use crate::{Error, Event};
 
@@ -14,40 +14,59 @@ const MOST_TOPICS: usize = 1 << 20;
 const JUDGED_TIME: Duration = Duration::from_secs(10);
 const JUDGED_SAMPLES: usize = 10_000;
 
+/// A topic is not silent while its samples may be waiting in a queue, so each is filed under the
+/// priorities at which it has been heard.
 #[derive(Debug)]
 pub struct Deadlines {
     deadline: Duration,
     /// When each topic is due. `None` once it has been reported as silent.
-    topics: BTreeMap<Arc<str>, Option<Moment>>,
-    due: BTreeSet<(Moment, Arc<str>)>,
+    topics: BTreeMap<Arc<str>, (PrioritySet, Option<Moment>)>,
+    due: BTreeMap<PrioritySet, BTreeSet<(Moment, Arc<str>)>>,
 }
 
 impl Deadlines {
     pub fn new(deadline: Duration) -> Self {
-        Self { deadline, topics: BTreeMap::new(), due: BTreeSet::new() }
+        Self { deadline, topics: BTreeMap::new(), due: BTreeMap::new() }
     }
 
-    pub fn hear(&mut self, topic: &str, now: Moment) -> Result<Option<Event>, Error> {
+    pub fn hear(
+        &mut self,
+        topic: &str,
+        priority: Priority,
+        now: Moment,
+    ) -> Result<Option<Event>, Error> {
         let (name, due): (Arc<str>, _) = (topic.into(), now + self.deadline);
-        let before = self.topics.insert(name.clone(), Some(due));
-        before.flatten().inspect(|&earlier| _ = self.due.remove(&(earlier, name.clone())));
-        self.due.insert((due, name));
+        let (priorities, was_due) = self.topics.entry(name.clone()).or_default();
+        let was_silent = was_due.is_none() && !priorities.is_empty();
+        if let Some(earlier) = was_due.replace(due) {
+            self.due.entry(*priorities).or_default().remove(&(earlier, name.clone()));
+        }
+        priorities.set(priority, true);
+        self.due.entry(*priorities).or_default().insert((due, name));
         if self.topics.len() > MOST_TOPICS {
             return Err(Error::Refused(format!(
                 "a deadline can watch {MOST_TOPICS} topics at most"
             )));
         }
-        Ok((before == Some(None)).then(|| Event::Resumed { topic: topic.to_owned() }))
+        Ok(was_silent.then(|| Event::Resumed { topic: topic.to_owned() }))
     }
 
-    pub fn poll_missed(&mut self, now: Moment) -> Option<Event> {
-        let (_, topic) = (self.deadline() <= now).then(|| self.due.pop_first())??;
-        self.topics.insert(topic.clone(), None);
+    /// Of the topics that use none of the `waiting` queues.
+    fn first_due(&self, waiting: PrioritySet) -> Option<(Moment, PrioritySet)> {
+        let clear =
+            self.due.iter().filter(|(used, _)| !used.iter().any(|one| waiting.contains(one)));
+        clear.filter_map(|(&used, topics)| Some((topics.first()?.0, used))).min()
+    }
+
+    pub fn poll_missed(&mut self, waiting: PrioritySet, now: Moment) -> Option<Event> {
+        let (_, priorities) = self.first_due(waiting).filter(|&(due, _)| due <= now)?;
+        let (_, topic) = self.due.get_mut(&priorities)?.pop_first()?;
+        self.topics.insert(topic.clone(), (priorities, None));
         Some(Event::DeadlineMissed { topic: topic.to_string() })
     }
 
-    pub fn deadline(&self) -> Moment {
-        self.due.first().map_or(Moment::NEVER, |&(due, _)| due)
+    pub fn deadline(&self, waiting: PrioritySet) -> Moment {
+        self.first_due(waiting).map_or(Moment::NEVER, |(due, _)| due)
     }
 }
 
@@ -86,6 +105,16 @@ impl Budget {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_silence_is_told_past_a_backlog_unless_the_topic_may_be_in_it() {
+        let mut deadlines = Deadlines::new(Duration::from_nanos(5));
+        deadlines.hear("bulk", Priority::NORMAL, Moment(0)).unwrap();
+        deadlines.hear("sensor", Priority::HIGHEST, Moment(1)).unwrap();
+        let backlog = [Priority::NORMAL].into_iter().collect();
+        let missed = std::iter::from_fn(|| deadlines.poll_missed(backlog, Moment(9)));
+        assert!(missed.map(|event| event.to_string()).eq(["deadline missed on \"sensor\""]));
+    }
 
     #[test]
     fn a_budget_breaks_past_its_allowance_and_is_restored_once_the_late_samples_are_old() {

@@ -234,10 +234,10 @@ impl Scenario {
         (1..).map(|number| format!("p{number}")).zip(all)
     }
 
-    /// Whether this is the only publisher with its name.
+    /// Whether this is the only publisher with its name, and no rule keeps it from numbering samples.
     pub fn owns_name(&self, publisher: &Publisher) -> bool {
         let namesakes = self.each_publisher().filter(|(_, other)| other.name == publisher.name);
-        publisher.name.is_some() && namesakes.count() == 1
+        publisher.name.is_some() && namesakes.count() == 1 && self.qos_rule.is_none()
     }
 
     /// Every single subscriber, named from `s1`.
@@ -289,6 +289,7 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
         fits.or_else(|error| check(false, "size", &error.to_string()))?;
         let flow = Flow::new(publisher.reliability, publisher.order, Priority::NORMAL);
         flow.map(drop).or_else(|error| check(false, "order", &error.to_string()))?;
+        check(publisher.lifespan != Some(Span::default()), "lifespan", "must be above zero")?;
         check(publisher.period != Some(Span::default()), "period", "must be above zero")?;
         check(publisher.name.as_deref() != Some(""), "name", "cannot be empty")?;
         if let Some(wants) = &publisher.subscription {

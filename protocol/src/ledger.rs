@@ -1,0 +1,130 @@
+//! What a subscription has received, and what of that has been executed.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use crate::planted::Bug;
+use crate::{Cursor, LaneId, Position, Stamp, Timestamp, Track};
+
+/// One track of one lane.
+#[derive(Debug, Default)]
+struct Account {
+    /// Received, and still in a queue.
+    queued: u64,
+    /// Out of the queue and not done, oldest first.
+    open: VecDeque<Timestamp>,
+    /// The last that left the queue.
+    opened: Timestamp,
+}
+
+/// Its size follows the number of open samples, however many are done between them.
+#[derive(Debug)]
+pub struct Ledger {
+    /// What the next broker is told.
+    received: Position,
+    /// Samples share it, so it is copied only if it changes while one of them is still held.
+    executed: Arc<Cursor>,
+    accounts: BTreeMap<(LaneId, Track), Account>,
+    open: usize,
+}
+
+impl Ledger {
+    pub fn new(start: Cursor) -> Self {
+        let received = start.position.clone();
+        Self { received, executed: Arc::new(start), accounts: BTreeMap::new(), open: 0 }
+    }
+
+    pub fn received(&self) -> &Position {
+        &self.received
+    }
+
+    pub fn executed(&self) -> &Arc<Cursor> {
+        &self.executed
+    }
+
+    /// How many samples have left their queues and are not acknowledged.
+    pub fn open(&self) -> usize {
+        self.open
+    }
+
+    pub fn receive(&mut self, last: Stamp, track: Track, count: u32) {
+        self.accounts.entry((last.lane(), track)).or_default().queued += u64::from(count);
+        self.received.raise(last.lane(), track, last.time());
+    }
+
+    /// The broker has sent everything through `position`.
+    pub fn advance(&mut self, position: &Position) {
+        let executed = Arc::make_mut(&mut self.executed);
+        for (lane, track) in position.tracks() {
+            self.received.raise(lane, track, position[lane][track]);
+            let is_idle = |account: &Account| account.queued == 0 && account.open.is_empty();
+            if self.accounts.get(&(lane, track)).is_none_or(is_idle) {
+                executed.finish(lane, track, Timestamp::START, self.received[lane][track]);
+            }
+        }
+    }
+
+    /// A sample has left its queue. Returns false if the starting cursor had it as done.
+    pub fn open_sample(&mut self, stamp: Stamp, track: Track) -> bool {
+        let account = self.accounts.get_mut(&(stamp.lane(), track)).expect("it was received");
+        (account.queued, account.opened) = (account.queued - 1, stamp.time());
+        account.open.push_back(stamp.time());
+        self.open += 1;
+        let was_done = self.executed.is_done(stamp, track);
+        if was_done {
+            self.acknowledge(stamp, track);
+        }
+        !was_done
+    }
+
+    /// Whether everything before this open sample in its track is done.
+    pub fn is_next(&self, stamp: Stamp, track: Track) -> bool {
+        self.accounts[&(stamp.lane(), track)].open[0] == stamp.time()
+    }
+
+    /// Acknowledging a sample again changes nothing.
+    pub fn acknowledge(&mut self, stamp: Stamp, track: Track) {
+        let lane = stamp.lane();
+        let Some(Account { open, queued, opened }) = self.accounts.get_mut(&(lane, track)) else {
+            return;
+        };
+        let Ok(place) = open.binary_search(&stamp.time()) else { return };
+        open.remove(place);
+        self.open -= 1;
+        let before = place.checked_sub(1).filter(|_| !Bug::CursorAhead.is_planted());
+        let after = before.map_or(Timestamp::START, |before| open[before]);
+        let end = if *queued == 0 { self.received[lane][track] } else { *opened };
+        let executed = Arc::make_mut(&mut self.executed);
+        executed.past = executed.past.max(Some(stamp));
+        executed.finish(lane, track, after, open.get(place).map_or(end, |next| next.previous()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ClusterId, Order};
+
+    #[test]
+    fn one_open_sample_keeps_the_cursor_small_however_many_pass_it() {
+        let start = Position::from_floors([Timestamp::START]);
+        let mut ledger = Ledger::new(Cursor::new(ClusterId(1), start, Order::Total));
+        let (track, stamp) = (Track::ORDERED, |time| Stamp::new(Timestamp(time), LaneId(0)));
+        for time in 1..=1000 {
+            ledger.receive(stamp(time), track, 1);
+            assert!(ledger.open_sample(stamp(time), track));
+            if time != 10 {
+                ledger.acknowledge(stamp(time), track);
+            }
+        }
+        let cursor = ledger.executed().clone();
+        assert!(ledger.open() == 1 && cursor.to_string().len() < 64, "{cursor}");
+        assert_eq!(
+            [10, 11, 1000, 1001].map(|time| cursor.is_done(stamp(time), track)),
+            [false, true, true, false]
+        );
+        ledger.acknowledge(stamp(10), track);
+        assert_eq!(ledger.executed().position[LaneId(0)][track], Timestamp(1000));
+        assert_eq!(ledger.executed().done_early, []);
+    }
+}
