@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use tidings_protocol::wire::{
-    LinkEvent, LinkId, Links, NetAction, Refusal, Start, Stream, Subscribe, ToBroker, ToClient,
-    Until, decode,
+    LinkEvent, LinkId, Links, NetAction, Refusal, Scope, Start, Stream, Subscribe, ToBroker,
+    ToClient, Until, decode,
 };
 use tidings_protocol::{Limits, Priority, SubscriptionId};
 use tidings_transport::Network;
@@ -74,8 +74,12 @@ async fn the_broker_itself_refuses_a_bad_filter_and_keeps_the_connection() {
     let request = |filter: &str| {
         ToBroker::Subscribe(Subscribe {
             id: SubscriptionId(1),
-            patterns: vec!["#".into()],
-            filter: Some(filter.into()),
+            scope: Scope {
+                patterns: vec!["#".into()],
+                filter: Some(filter.into()),
+                ..Scope::default()
+            },
+            is_probe: false,
             qos: Default::default(),
             start: Start::Now,
             until: Until::Forever,

@@ -73,12 +73,16 @@ fn a_file_of_an_unknown_version_is_refused_untouched() {
     cluster.kill(0);
     let lane = cluster.nodes[0].dir.join("lane-0");
     let files: Vec<_> = lane.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert!(files.len() >= 2, "{files:?}");
+    let files: Vec<_> = files.into_iter().filter(|file| !file.ends_with("promise")).collect();
+    assert!(files.len() >= 3, "{files:?}");
     for file in files {
         let original = fs::read(&file).unwrap();
         let mut newer = original.clone();
-        // The version follows the magic, which is text.
-        *newer.iter_mut().find(|byte| **byte == 1).unwrap() = 9;
+        // Six bytes of magic, then the version. A segment's header has a checksum of its own.
+        let end = if file.extension().is_some() { 11 } else { newer.len() };
+        newer[6] = 9;
+        let checksum = crc32fast::hash(&newer[..end - 4]);
+        newer[end - 4..end].copy_from_slice(&checksum.to_le_bytes());
         fs::write(&file, &newer).unwrap();
         cluster.serve(0).end().failed(1, "format version 9");
         assert_eq!(fs::read(&file).unwrap(), newer);

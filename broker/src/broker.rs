@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 
 use tidings_protocol::wire::{
-    LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, Stream, Subscribe, ToClient,
+    Call, LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, Stream, Subscribe, ToClient,
+    Word, home_lane,
 };
-use tidings_protocol::{LaneId, Limits, Moment, NodeId, Priority, SubscriptionId};
+use tidings_protocol::{Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId};
 use tidings_replication::{Disk, Replica, ReplicaConfig, Round, StorageError};
 
 use crate::agreement::{Agreements, Inquiry};
 use crate::delivery::{Delivery, LaneRequest};
-use crate::lane::{Claim, Lane, LaneOutput, Request, Route, outcome_of};
+use crate::group::{OFFICE_LINK, OfficeOutput, Offices, Switchboard};
+use crate::history::HistoryConfig;
+use crate::lane::{Claim, Lane, LaneOutput, Page, Request, Route, outcome_of};
 use crate::past::{Doubts, Finding};
 use crate::relay::{Relay, Relayed};
 use crate::{BrokerMessage, Outlet};
@@ -26,6 +29,28 @@ pub struct LaneFailure {
     pub error: StorageError,
 }
 
+#[derive(Clone, Debug)]
+pub struct BrokerConfig {
+    pub me: NodeId,
+    pub members: Vec<NodeId>,
+    pub epochs: Vec<Epoch>,
+    pub limits: Limits,
+    pub history: HistoryConfig,
+}
+
+/// Whether the cluster can store more samples.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Room {
+    Enough,
+    /// Eviction has yet to catch up, so publishers wait.
+    Coming,
+    /// They are refused, with this reason.
+    None(String),
+}
+
+/// Delivery's scans have lower tokens than this, and the node's own have it or higher.
+pub const FIRST_NODE_TOKEN: u64 = 1 << 63;
+
 /// Call the `handle_` methods in any order, then [`advance`](Self::advance).
 pub struct Broker {
     me: NodeId,
@@ -37,6 +62,11 @@ pub struct Broker {
     relay: Relay,
     agreements: Agreements,
     doubts: Doubts,
+    offices: Offices,
+    switchboard: Switchboard,
+    pub room: Room,
+    /// The pages of the node's own scans, until it takes them.
+    pub pages: Vec<(u64, Result<Page, StorageError>)>,
     /// Rotates new publishers over the lanes.
     suggested: usize,
     /// Rotates the lane that is served first, which matters when a turn's work runs out.
@@ -47,12 +77,11 @@ impl Broker {
     /// Takes the disk and configuration of each lane, in order.
     pub fn open<'a>(
         lanes: impl ExactSizeIterator<Item = (&'a mut dyn Disk, ReplicaConfig)>,
-        me: NodeId,
-        members: &[NodeId],
-        limits: Limits,
+        config: BrokerConfig,
         now: Moment,
     ) -> Result<Self, LaneFailure> {
-        let count = lanes.len() as u8;
+        let (count, me, limits, members) =
+            (lanes.len() as u8, config.me, config.limits, &config.members);
         let open = |((disk, config), lane): ((&mut dyn Disk, ReplicaConfig), LaneId)| {
             Lane::open(lane, count, disk, &config, now).map_err(|error| LaneFailure { lane, error })
         };
@@ -65,6 +94,10 @@ impl Broker {
             relay: Relay::new(members.iter().copied().filter(|&id| id != me)),
             agreements: Agreements::new(me, members),
             doubts: Doubts::default(),
+            offices: Offices::new(config, lanes.iter().map(Lane::head).collect()),
+            switchboard: Switchboard::default(),
+            room: Room::Enough,
+            pages: Vec::new(),
             suggested: 0,
             first_lane: 0,
             lanes,
@@ -73,6 +106,19 @@ impl Broker {
 
     pub fn replicas(&mut self) -> impl Iterator<Item = &mut Replica> {
         self.lanes.iter_mut().map(|lane| &mut lane.replica)
+    }
+
+    pub fn lanes(&self) -> &[Lane] {
+        &self.lanes
+    }
+
+    pub fn lane(&mut self, id: LaneId) -> &mut Lane {
+        &mut self.lanes[id.index()]
+    }
+
+    /// The size of the lanes' logs.
+    pub fn stored_bytes(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.replica.stored_bytes()).sum()
     }
 
     pub fn leaders(&self) -> impl Iterator<Item = Option<NodeId>> {
@@ -142,6 +188,18 @@ impl Broker {
         }
         let lane = self.lanes.get_mut(publish.lane.index()).ok_or("there is no such lane")?;
         self.publishers.insert(link, publish.lane);
+        match &self.room {
+            Room::Enough => {}
+            Room::Coming => {
+                out.send_client(
+                    link,
+                    Stream::Control,
+                    ToClient::Resend { attempt: Some(publish.attempt) },
+                );
+                return Ok(());
+            }
+            Room::None(reason) => refusal = refusal.or(Some(reason.clone())),
+        }
         let request = Request { route: Route { broker: self.me, link }, publish, refusal };
         match lane.led_by().map(|leader| (leader, out.peer_backlog(leader, stream))) {
             Some((leader, _)) if leader == self.me => lane.handle_request(request),
@@ -175,6 +233,37 @@ impl Broker {
         Ok(())
     }
 
+    /// Any channel has been resolved. The caller repeats it if no office answers.
+    pub fn handle_call(&mut self, link: LinkId, mut call: Call, out: &mut dyn Outlet) {
+        let (count, route) = (self.lanes.len() as u8, Route { broker: self.me, link });
+        if let Err(refusal) = self.switchboard.admit(link, &mut call, count, &self.limits) {
+            let word =
+                ToClient::Word { id: call.id, caller: call.caller, word: Word::Ended(refusal) };
+            return out.send_client(link, Stream::Control, word);
+        }
+        match self.lanes[home_lane(&call.name, count).index()]
+            .led_by()
+            .filter(|&leader| leader != self.me)
+        {
+            Some(leader) => out.send_peer(
+                leader,
+                Stream::Control,
+                BrokerMessage::Call { link, call: Box::new(call) },
+            ),
+            None => self.offices.handle_call(route, call, &self.lanes, out),
+        }
+    }
+
+    /// Has the lane's leader move it on to `time`. Whoever wants that asks again until it has.
+    pub fn ask_for_mark(
+        &mut self,
+        lane: LaneId,
+        time: tidings_protocol::Timestamp,
+        out: &mut dyn Outlet,
+    ) {
+        self.ask_lane(lane, LaneRequest::Mark(time), out);
+    }
+
     pub fn handle_inquiry(
         &mut self,
         origin: (LinkId, QuestionId),
@@ -198,6 +287,7 @@ impl Broker {
 
     pub fn handle_unsubscribe(&mut self, link: LinkId, id: SubscriptionId) {
         self.delivery.handle_unsubscribe(link, id);
+        self.switchboard.hang_up(link, id);
     }
 
     pub fn handle_room(&mut self, link: LinkId) {
@@ -207,6 +297,7 @@ impl Broker {
     pub fn handle_lost_client(&mut self, link: LinkId, out: &mut dyn Outlet) {
         self.publishers.remove(&link);
         self.doubts.forget(link);
+        self.switchboard.forget(link);
         self.agreements.handle_lost_client(link, out);
         self.delivery.handle_lost_client(link);
     }
@@ -238,6 +329,9 @@ impl Broker {
                 let Some(lane) = self.lanes.get_mut(claim.name.lane.index()) else { return false };
                 lane.handle_claim(claim);
             }
+            BrokerMessage::Call { link, call } => {
+                self.offices.handle_call(Route { broker: from, link }, *call, &self.lanes, out)
+            }
             BrokerMessage::Agreement(message) => {
                 self.agreements.handle_message(from, message, &mut self.delivery, out)
             }
@@ -253,8 +347,23 @@ impl Broker {
 
     /// The link may have closed since it asked.
     fn answer(&self, link: LinkId, message: ToClient, out: &mut dyn Outlet) {
-        if self.publishers.contains_key(&link) {
-            out.send_client(link, Stream::Control, message);
+        let is_awaited = match message {
+            ToClient::Word { id, caller, .. } => self.switchboard.awaits(link, id, caller),
+            _ => self.publishers.contains_key(&link),
+        };
+        if is_awaited {
+            out.send_client(link, message.stream(), message);
+        }
+    }
+
+    fn send_back(&self, Route { broker, link }: Route, message: ToClient, out: &mut dyn Outlet) {
+        match broker == self.me {
+            true => self.answer(link, message, out),
+            false => out.send_peer(
+                broker,
+                message.stream(),
+                BrokerMessage::Reply { link, message: Box::new(message) },
+            ),
         }
     }
 
@@ -262,12 +371,16 @@ impl Broker {
         self.replicas().for_each(|replica| replica.handle_suspicion(peer, suspected, now));
         self.relay.handle_suspicion(peer, suspected);
         self.agreements.handle_suspicion(peer, suspected);
+        if suspected {
+            self.offices.handle_trouble(peer, now);
+        }
     }
 
     pub fn handle_new_peer_link(&mut self, peer: NodeId, out: &mut dyn Outlet) {
         self.replicas().for_each(|replica| replica.handle_new_link(peer));
         self.relay.handle_new_link(peer, out);
         self.agreements.handle_new_link(peer, out);
+        self.offices.handle_trouble(peer, out.now());
         self.ask_to_resend(|lane| self.lanes[lane.index()].led_by() == Some(peer), out);
     }
 
@@ -287,12 +400,11 @@ impl Broker {
     /// When [`advance`](Self::advance) must next be called, if nothing else happens.
     pub fn deadline(&self) -> Moment {
         let lanes = self.lanes.iter().map(|lane| lane.replica.deadline());
-        lanes.fold(self.delivery.deadline(), Moment::min)
+        lanes.fold(self.delivery.deadline().min(self.offices.deadline()), Moment::min)
     }
 
     /// Does a bounded amount of work. If more remains, the deadline is now.
     pub fn advance(&mut self, out: &mut dyn Outlet) -> Result<(), LaneFailure> {
-        self.relay.set_wanted(self.delivery.subscriptions() > 0, out);
         self.relay.report_missed(out);
         self.agreements.advance(out);
         self.delivery.begin_turn();
@@ -305,6 +417,7 @@ impl Broker {
                     break;
                 }
             }
+            self.relay.set_wanted(self.delivery.subscriptions() > 0, out);
             // A subscription needs best-effort samples to come here, and a time to judge expiry by.
             self.delivery.advance(
                 self.relay.is_announced() && out.knows_time(),
@@ -312,7 +425,7 @@ impl Broker {
                 out,
             );
             self.agreements.spread(std::mem::take(&mut self.delivery.mismatches), out);
-            let mut asked = false;
+            let mut asked = self.advance_offices(out);
             while let Some((lane, request)) = self.delivery.poll_request() {
                 self.ask_lane(lane, request, out);
                 asked = true;
@@ -323,12 +436,29 @@ impl Broker {
         }
     }
 
+    /// Returns whether they left work for the lanes or for delivery.
+    fn advance_offices(&mut self, out: &mut dyn Outlet) -> bool {
+        self.offices.advance(&self.lanes, out);
+        let outputs = std::mem::take(&mut self.offices.outputs);
+        let has_work = outputs.iter().any(|output| !matches!(output, OfficeOutput::Tell(..)));
+        for output in outputs {
+            match output {
+                OfficeOutput::Tell(route, message) => self.send_back(route, message, out),
+                OfficeOutput::Note(lane, content) => self.lanes[lane.index()].note(content),
+                OfficeOutput::Read(request) => self.handle_subscribe(OFFICE_LINK, *request, out),
+                OfficeOutput::Credit { id, priority, bytes } => {
+                    self.handle_credit(OFFICE_LINK, id, priority, bytes)
+                }
+                OfficeOutput::Stop(id) => self.handle_unsubscribe(OFFICE_LINK, id),
+            }
+        }
+        has_work
+    }
+
     fn ask_lane(&mut self, id: LaneId, request: LaneRequest, out: &mut dyn Outlet) {
         let lane = &mut self.lanes[id.index()];
         match (request, lane.led_by()) {
-            (LaneRequest::Scan { token, track, after }, _) => {
-                lane.replica.scan(token, track, after);
-            }
+            (LaneRequest::Scan { token, query }, _) => lane.replica.scan(token, query),
             (LaneRequest::Mark(time), Some(leader)) if leader != self.me => {
                 out.send_peer(leader, Stream::Control, BrokerMessage::Mark { lane: id, time });
             }
@@ -345,19 +475,25 @@ impl Broker {
                     out.send_peer(to, Stream::Replication, BrokerMessage::Raft { lane, message });
                 }
                 LaneOutput::Disk(job) => out.start_disk_job(lane, job),
-                LaneOutput::Answer { route: Route { broker, link }, message } => {
-                    if broker == self.me {
-                        self.answer(link, message, out);
-                    } else {
-                        let reply = BrokerMessage::Reply { link, message: Box::new(message) };
-                        out.send_peer(broker, Stream::Control, reply);
-                    }
-                }
-                LaneOutput::Committed { head, stored } => {
+                LaneOutput::Answer { route, message } => self.send_back(route, message, out),
+                LaneOutput::Committed { head, stored, amended } => {
+                    stored.iter().for_each(|_| self.offices.handle_stored(lane, head));
                     self.delivery.handle_commit(lane, head, stored, out);
+                    amended
+                        .iter()
+                        .for_each(|name| self.offices.handle_amended(name, &self.lanes, out));
                 }
-                LaneOutput::LeaderChanged(None) => {}
-                LaneOutput::LeaderChanged(Some(_)) => self.ask_to_resend(|of| of == lane, out),
+                LaneOutput::Leapt { head } => {
+                    self.offices.handle_stored(lane, head);
+                    self.delivery.handle_leap(lane, head);
+                }
+                LaneOutput::LeaderChanged(leader) => {
+                    self.offices.handle_leader(lane, out.now());
+                    leader.iter().for_each(|_| self.ask_to_resend(|of| of == lane, out));
+                }
+                LaneOutput::Scanned { token: token @ FIRST_NODE_TOKEN.., result } => {
+                    self.pages.push((token, result))
+                }
                 LaneOutput::Reached(round) => self.delivery.handle_reached(lane, round),
                 LaneOutput::Scanned { token, result } => {
                     self.delivery.handle_page(token, lane, result, out);

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidings_protocol::wire::{LinkId, ToClient};
+use tidings_protocol::wire::{Call, LinkId, Message, ToClient};
 use tidings_protocol::{Batch, LaneId, Timestamp};
 use tidings_replication::RaftMessage;
 
@@ -28,6 +28,11 @@ pub enum BrokerMessage {
         time: Timestamp,
     },
     Claim(Claim),
+    /// From the client on this link of the sender, for an office.
+    Call {
+        link: LinkId,
+        call: Box<Call>,
+    },
     Agreement(AgreementMessage),
     Relay(RelayMessage),
 }
@@ -57,6 +62,7 @@ impl BrokerMessage {
         match self {
             Self::Raft { message, .. } => message.bodies(visit),
             Self::Forward(request) => visit(&mut request.publish.batch.body),
+            Self::Reply { message, .. } => message.bodies(visit),
             Self::Relay(RelayMessage::Samples(batch)) => visit(&mut batch.body),
             _ => {}
         }

@@ -10,7 +10,7 @@ use tidings_client::status::{ClusterStatus, GroupStatus, NodeStatus};
 
 use crate::connection::{Connection, load_context};
 use crate::failure::{Failure, Outcome, Status};
-use crate::terminal::{escape, print, print_json, print_table};
+use crate::terminal::{escape, note, or_dash, print, print_json, print_table};
 use crate::values;
 
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -54,9 +54,16 @@ impl Cluster {
                         Ok(status) => status.problems.clone(),
                         Err(failure) => vec![failure.message.clone()],
                     };
-                    print_json(&json!({ "healthy": problems.is_empty(), "problems": problems }))?;
+                    print_json(
+                        &json!({ "healthy": problems.is_empty(), "problems": problems, "warnings": verdict.as_ref().map_or(&[][..], |status| &status.warnings) }),
+                    )?;
                 }
                 let status = verdict?;
+                status
+                    .warnings
+                    .iter()
+                    .filter(|_| !json)
+                    .for_each(|warning| note(format_args!("warning: {warning}")));
                 if !status.problems.is_empty() {
                     return Err(Failure::failed(format!(
                         "not healthy: {}",
@@ -115,7 +122,6 @@ fn tolerance(status: &ClusterStatus) -> String {
 
 fn show(status: &ClusterStatus) -> Outcome {
     print(escape(&format!("cluster {}: {}", status.cluster, tolerance(status))) + "\n")?;
-    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
     let node_row = |node: &NodeStatus| {
         let if_up = |text: String| or_dash(node.up.then_some(text));
         [
@@ -140,6 +146,10 @@ fn show(status: &ClusterStatus) -> Outcome {
         status.lanes.iter().enumerate().map(|(n, lane)| group_row(format!("lane {n}"), lane));
     let groups = [group_row("coordinator".into(), &status.coordinator)].into_iter().chain(lanes);
     print_table(["GROUP", "LEADER", "CAUGHT UP"], groups)?;
+    status
+        .warnings
+        .iter()
+        .try_for_each(|warning| print(format!("warning: {}", escape(warning))))?;
     Ok(status
         .problems
         .iter()

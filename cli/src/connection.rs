@@ -6,8 +6,10 @@ use std::time::Duration;
 use tidings_client::{Client, Context};
 use tidings_node::runtime::write_private;
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Failure, Outcome, Status};
 use crate::terminal::note;
+
+const ADMINISTRATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What every command that talks to a cluster takes, besides `--context`.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -21,6 +23,30 @@ pub struct Connection {
 
 pub fn load_context(file: Option<PathBuf>) -> Outcome<Context> {
     Ok(file.map_or_else(Context::load, Context::from_file)?)
+}
+
+/// Connects, does an operator's work, and disconnects.
+pub async fn administer(
+    context: Option<PathBuf>,
+    work: impl AsyncFnOnce(&Client) -> Outcome,
+) -> Outcome {
+    let client = Connection::default().open(load_context(context)?, None).await?;
+    let done = work(&client).await;
+    client.close().await;
+    done
+}
+
+/// Gives up on a request to the coordinator or a lane that has no leader.
+pub async fn promptly<T>(
+    request: impl Future<Output = Result<T, tidings_client::Error>>,
+) -> Outcome<T> {
+    let late = |_| {
+        Failure::new(
+            Status::Unreachable,
+            "no leader answered in time; a change may still take effect",
+        )
+    };
+    Ok(tokio::time::timeout(ADMINISTRATION_TIMEOUT, request).await.map_err(late)??)
 }
 
 impl Connection {

@@ -27,6 +27,9 @@ pub struct Dev {
     /// Give a new cluster any free ports, rather than 7400 and up
     #[arg(long)]
     any_port: bool,
+    /// A file of limits, failover timings and history settings for every node, as for `serve`
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
 }
 
 impl Dev {
@@ -46,6 +49,9 @@ impl Dev {
             std::fs::remove_file(&listing)?;
         }
         let mut cluster = LocalCluster::open(&dir, self.brokers, self.any_port)?;
+        if let Some(file) = self.config.as_ref().map(std::path::absolute).transpose()? {
+            cluster.nodes.iter_mut().for_each(|node| node.configure(file.clone()));
+        }
         cluster.nodes.iter_mut().try_for_each(LocalNode::start)?;
         cluster.wait_until(|_| true).await?;
         let advice = save_context(&cluster.context, &dir, self.dir.is_none())?;

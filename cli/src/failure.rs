@@ -20,6 +20,9 @@ pub enum Status {
     Unreachable = 3,
     Refused = 4,
     Unknown = 5,
+    /// As a shell reports these signals.
+    Interrupted = 130,
+    Terminated = 143,
 }
 
 #[derive(Debug)]
@@ -47,7 +50,7 @@ impl Failure {
     }
 
     pub fn report(self) -> ExitCode {
-        if self.status != Status::Quiet {
+        if !matches!(self.status, Status::Quiet | Status::Interrupted | Status::Terminated) {
             note(format_args!("error: {}", self.message));
         }
         ExitCode::from(self.status as u8)
@@ -58,7 +61,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error {
             Error::Invalid(_) => Status::Invalid,
-            Error::Refused(_) => Status::Refused,
+            Error::Refused(_) | Error::Fenced(_) => Status::Refused,
             Error::Unreachable(_) => Status::Unreachable,
             Error::OutcomeUnknown(_) => Status::Unknown,
             _ => Status::Failed,

@@ -40,6 +40,10 @@ impl LocalNode {
         self.dir.with_extension("log")
     }
 
+    pub fn configure(&mut self, file: PathBuf) {
+        self.command.extend(["--config".into(), file]);
+    }
+
     pub fn start(&mut self) -> Outcome {
         let log = File::options().create(true).append(true).open(self.log())?;
         let mut command = Command::new(&self.command[0]);
@@ -91,7 +95,7 @@ impl LocalCluster {
         for (node, config) in cluster.nodes.iter_mut().zip(configs) {
             let file = node.dir.with_extension("toml");
             fs::write(&file, config)?;
-            node.command.extend(["--config".into(), file]);
+            node.configure(file);
             node.start()?;
         }
         cluster.wait_until(|_| true).await?;

@@ -1,12 +1,16 @@
 //! The `tidings` command: wiring and presentation.
 
 mod audit;
+mod backup;
 mod bench;
+mod channel;
 mod cluster;
 mod connection;
 mod demo;
 mod dev;
+mod directory;
 mod failure;
+mod history;
 mod interrupt;
 mod local_cluster;
 mod node_config;
@@ -17,6 +21,7 @@ mod request;
 mod serve;
 mod sim;
 mod subscribe;
+mod subscriptions;
 mod terminal;
 mod values;
 
@@ -48,11 +53,21 @@ enum Command {
     Dev(dev::Dev),
     Serve(serve::Serve),
     Pub(publish::Pub),
-    Sub(subscribe::Sub),
+    Sub(Box<subscribe::Sub>),
     Request(request::Request),
     Reply(request::Reply),
     #[command(subcommand)]
     Qos(qos::Qos),
+    #[command(subcommand)]
+    History(history::History),
+    #[command(subcommand)]
+    Subscriptions(subscriptions::Subscriptions),
+    #[command(subcommand)]
+    Channel(channel::Channels),
+    Backup(backup::Backup),
+    Restore(directory::Restore),
+    Check(directory::Check),
+    Recover(directory::Recover),
     #[command(subcommand)]
     Cluster(cluster::Cluster),
     #[command(subcommand)]
@@ -80,6 +95,9 @@ async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
         {
             Err(Failure::invalid("this command starts its own nodes, and takes no --context"))
         }
+        Command::Restore(_) | Command::Check(_) | Command::Recover(_) if context.is_some() => {
+            Err(Failure::invalid("this command works on a directory, and takes no --context"))
+        }
         Command::Demo(demo) => interrupt::unless_interrupted(demo.run()).await,
         Command::Dev(dev) => dev.run().await,
         Command::Serve(serve) => serve.run().await,
@@ -88,6 +106,13 @@ async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
         Command::Request(request) => request.run(context).await,
         Command::Reply(reply) => reply.run(context).await,
         Command::Qos(qos) => qos.run(context).await,
+        Command::History(history) => history.run(context).await,
+        Command::Subscriptions(subscriptions) => subscriptions.run(context).await,
+        Command::Channel(channels) => channels.run(context).await,
+        Command::Backup(backup) => interrupt::unless_interrupted(backup.run(context)).await,
+        Command::Restore(restore) => restore.run(),
+        Command::Check(check) => check.run(),
+        Command::Recover(recover) => recover.run(),
         Command::Cluster(cluster) => cluster.run(context).await,
         Command::Sim(sim) => sim.run().await,
         Command::Bench(bench) => interrupt::unless_interrupted(bench.run(context)).await,

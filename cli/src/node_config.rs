@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
-use tidings_node::Timing;
+use tidings_node::{HistoryConfig, Timing};
 use tidings_protocol::Limits;
 
 use crate::failure::{Failure, Outcome};
@@ -40,6 +40,8 @@ pub struct NodeConfig {
     pub limits: Limits,
     #[arg(skip)]
     pub failover: Timing,
+    #[arg(skip)]
+    pub history: HistoryConfig,
 }
 
 impl NodeConfig {
@@ -60,6 +62,7 @@ impl NodeConfig {
             lanes: self.lanes.or(file.lanes),
             limits: file.limits,
             failover: file.failover,
+            history: file.history,
         })
     }
 
@@ -84,6 +87,6 @@ impl NodeConfig {
         if self.advertise.is_some_and(|address| address.port() == 0) {
             return Err("the advertised address needs a port".into());
         }
-        self.limits.validate().and(self.failover.validate())
+        self.limits.validate().and(self.failover.validate()).and(self.history.validate())
     }
 }

@@ -6,12 +6,10 @@ use std::time::Duration;
 use serde_json::json;
 use tidings_client::{Client, Priority, QosRule, Reliability};
 
-use crate::connection::{Connection, load_context};
-use crate::failure::{Failure, Outcome, Status};
+use crate::connection::{administer, promptly};
+use crate::failure::Outcome;
 use crate::terminal::{print_json, print_table};
 use crate::values;
-
-const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Set the QoS of publishers that cannot be changed
 #[derive(clap::Subcommand)]
@@ -45,15 +43,7 @@ pub enum Qos {
 
 impl Qos {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
-        let client = Connection::default().open(load_context(context)?, None).await?;
-        let done = tokio::time::timeout(TIMEOUT, self.perform(&client)).await;
-        client.close().await;
-        done.map_err(|_| {
-            Failure::new(
-                Status::Unreachable,
-                "the coordinator did not answer; a change may still take effect",
-            )
-        })?
+        administer(context, async |client| self.perform(client).await).await
     }
 
     async fn perform(self, client: &Client) -> Outcome {
@@ -62,17 +52,16 @@ impl Qos {
                 let mut rule = QosRule::new(pattern);
                 (rule.reliability, rule.priority, rule.lifespan) =
                     (reliability, priority, lifespan);
-                Ok(client.set_qos_rule(rule).await?)
+                promptly(client.set_qos_rule(rule)).await
             }
-            Self::Unset { pattern } => Ok(client.set_qos_rule(QosRule::new(pattern)).await?),
+            Self::Unset { pattern } => promptly(client.set_qos_rule(QosRule::new(pattern))).await,
             Self::List { json } => Ok(list(&client.qos_rules(), json)?),
         }
     }
 }
 
 fn list(rules: &[QosRule], as_json: bool) -> std::io::Result<()> {
-    let lifespan =
-        |rule: &QosRule| rule.lifespan.map(|span| humantime::format_duration(span).to_string());
+    let lifespan = |rule: &QosRule| rule.lifespan.map(values::show_duration);
     let object = |rule: &QosRule| json!({ "pattern": rule.pattern, "reliability": rule.reliability, "priority": rule.priority, "lifespan": lifespan(rule) });
     let row = |rule: &QosRule| {
         let (reliability, priority) =

@@ -18,7 +18,7 @@ use crate::terminal::note;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.5:7400")]
 pub struct Serve {
-    /// A TOML file whose keys are these flags, and which may also set limits and failover timings
+    /// A TOML file whose keys are these flags, and which may also set limits, failover timings and history
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -45,12 +45,12 @@ impl Serve {
 
         let (member, founding) = (identity.member().clone(), identity.founding.clone());
         let administrator = identity.administrator.clone();
-        let NodeConfig { zone, listen, advertise, limits, failover: timing, .. } = config;
+        let NodeConfig { zone, listen, advertise, limits, failover: timing, history, .. } = config;
         let listen = listen.unwrap_or(member.address);
         let server = Server::start(
             directory,
             identity,
-            Settings { listen, advertise, zone, limits, timing },
+            Settings { listen, advertise, zone, limits, timing, history },
         )?;
         let mut line = format!("{} is listening on {}", member.name, server.address());
         if let Some(credential) = administrator {

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 /// Spells out the characters that a terminal would obey rather than show.
@@ -37,6 +38,19 @@ pub fn print_table<const N: usize>(
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| escape(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     print(table.trim_fmt())
+}
+
+/// A cell of a table that may have nothing in it.
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or_else(|| "-".into(), |value| value.to_string())
+}
+
+/// It shows only on a terminal.
+pub fn byte_progress() -> ProgressBar {
+    ProgressBar::no_length().with_style(
+        ProgressStyle::with_template("{spinner} {binary_bytes} {msg}")
+            .expect("the template is valid"),
+    )
 }
 
 #[cfg(test)]

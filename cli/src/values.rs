@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use serde_json::json;
 use tidings_client::{Timestamp, Value};
 
 /// A span such as `250ms`, `10m` or `7d`.
@@ -15,8 +16,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+pub fn show_duration(span: Duration) -> String {
+    humantime::format_duration(span).to_string()
+}
+
 /// RFC 3339, a date in UTC, or a duration ago.
-fn time(text: &str) -> Result<Timestamp, String> {
+pub fn time(text: &str) -> Result<Timestamp, String> {
     let text = text.trim();
     if let Ok(ago) = duration(text.strip_suffix("ago").unwrap_or(text).trim_end()) {
         return Ok(Timestamp::from(SystemTime::now()) - ago);
@@ -51,7 +56,7 @@ pub fn rate(text: &str) -> Result<Duration, String> {
 /// `NAME=VALUE`. The value is a boolean or a number only if that changes nothing of how it reads.
 pub fn attribute(text: &str) -> Result<(String, Value), String> {
     let parts = text.split_once('=').filter(|(name, _)| !name.is_empty());
-    let (name, text) = parts.ok_or("an attribute looks like NAME=VALUE")?;
+    let (name, text) = parts.ok_or("it should look like NAME=VALUE")?;
     let integer = text.parse().ok().filter(|number: &i64| number.to_string() == text);
     let float = text
         .parse()
@@ -64,6 +69,16 @@ pub fn attribute(text: &str) -> Result<(String, Value), String> {
         .or(integer.map(Value::Integer))
         .or(float.map(Value::Float));
     Ok((name.to_owned(), typed.unwrap_or_else(|| text.into())))
+}
+
+pub fn as_json(value: &Value) -> serde_json::Value {
+    match value {
+        Value::Boolean(boolean) => json!(boolean),
+        Value::Integer(integer) => json!(integer),
+        Value::Float(float) => json!(float),
+        Value::Text(text) => json!(text),
+        _ => json!(null),
+    }
 }
 
 #[cfg(test)]

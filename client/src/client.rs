@@ -47,7 +47,12 @@ impl Client {
 
     /// Subscribes to the topics that match `pattern`. Set options, then `.await`.
     pub fn subscribe(&self, pattern: impl Into<String>) -> Subscribe<'_> {
-        Subscribe::new(self, pattern.into())
+        Subscribe::new(self, Some(pattern.into()), None)
+    }
+
+    /// Subscribes to a channel. Give its [parameters](Subscribe::param) and any options, then `.await`.
+    pub fn channel(&self, name: impl Into<String>) -> Subscribe<'_> {
+        Subscribe::new(self, None, Some(name.into()))
     }
 
     /// Waits until every sample published so far has an outcome, however long that takes. The
@@ -88,7 +93,7 @@ impl Client {
     pub async fn status(&self) -> Result<ClusterStatus, Error> {
         match Asked::new(&self.handle, Question::Survey).answer().await? {
             Answer::Status(status) => Ok(status),
-            _ => Err(Error::Failed("the broker answered another question".into())),
+            _ => Err(Error::misanswered()),
         }
     }
 
@@ -113,7 +118,7 @@ impl Client {
     /// Replaces the rule for its pattern, or removes it if the new one sets nothing. Only an
     /// administrator may. It waits while the coordinator has no leader.
     pub async fn set_qos_rule(&self, rule: QosRule) -> Result<(), Error> {
-        Asked::new(&self.handle, Question::SetRule(rule)).answer().await.map(drop)
+        self.configure(tidings_protocol::Setting::Rule(rule)).await
     }
 }
 

@@ -10,7 +10,7 @@ use tidings_transport::{Clock, Network};
 use tokio::sync::{Notify, SetOnce};
 
 use crate::Error;
-use crate::core::{Config, Core, Reply};
+use crate::core::{Awaited, Config, Core, Reply};
 
 /// The most events that the core is handed in one turn.
 const EVENTS_PER_TURN: usize = 32;
@@ -57,6 +57,19 @@ impl Shared {
             }
             turned.await;
         }
+    }
+
+    /// Waits for the office of a subscription's name to confirm something.
+    pub async fn confirmed(
+        &self,
+        id: SubscriptionId,
+        awaited: Option<Awaited>,
+    ) -> Result<(), Error> {
+        let Some(awaited) = awaited else { return Ok(()) };
+        self.until(|state| {
+            state.core.outcome(id, awaited).or(state.is_closed.then(|| Err(Error::closed())))
+        })
+        .await
     }
 }
 

@@ -23,6 +23,9 @@ pub enum Error {
     /// The sample was sent, and no answer came. It may be stored, now or later.
     #[error("the sample was sent, but its fate is unknown: {0}")]
     OutcomeUnknown(String),
+    /// The durable subscription or group has a newer holder, or has been changed or deleted.
+    #[error("{0}")]
+    Fenced(String),
     /// The broker could not carry on, as when its history is unreadable.
     #[error("{0}")]
     Failed(String),
@@ -35,6 +38,10 @@ impl Error {
             TopicError::Limit(limit) => limit.into(),
             _ => Self::Invalid(format!("bad topic {topic:?}: {error}")),
         }
+    }
+
+    pub(crate) fn misanswered() -> Self {
+        Self::Failed("the broker answered another question".into())
     }
 
     pub(crate) fn closed() -> Self {
@@ -62,6 +69,7 @@ impl From<Refusal> for Error {
             Refusal::Invalid(problem) => Self::Invalid(problem),
             Refusal::Refused(problem) => Self::Refused(problem),
             Refusal::Failed(problem) => Self::Failed(problem),
+            Refusal::Fenced(problem) => Self::Fenced(problem),
         }
     }
 }

@@ -5,8 +5,8 @@ use std::fmt;
 use std::mem::discriminant;
 use std::time::Duration;
 
-use tidings_protocol::wire::{GapReason, Notice, SkipReason};
-use tidings_protocol::{LaneId, Mismatch, QosRule, Timestamp};
+use tidings_protocol::wire::{Gap, Notice, SkipReason};
+use tidings_protocol::{LaneId, Mismatch, QosRule};
 
 use crate::Sample;
 
@@ -18,6 +18,15 @@ pub enum Event {
     Sample(Sample),
     /// The broker has confirmed the subscription. Only [`open`](crate::Subscribe::open) shows this.
     Subscribed,
+    /// Another member of the standby group is active.
+    Standby,
+    /// This member of the standby group is now the active one.
+    #[non_exhaustive]
+    Active {
+        /// Higher than that of any earlier active member. A resource that remembers the highest
+        /// that it has seen can refuse a member which does not yet know that it was replaced.
+        fence: u64,
+    },
     /// A subscription requests more than a publisher offers. Both get this.
     Mismatch(Mismatch),
     /// For a publisher: an operator's rule has changed what one of its samples offers.
@@ -80,24 +89,6 @@ pub enum Event {
     },
 }
 
-/// A span of cluster time in which samples may be missing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Gap {
-    /// Why.
-    pub reason: GapReason,
-    /// Its start.
-    pub from: Timestamp,
-    /// Its end.
-    pub to: Timestamp,
-}
-
-impl fmt::Display for Gap {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "samples from {} to {} may be missing: {}", self.from, self.to, self.reason)
-    }
-}
-
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -111,6 +102,8 @@ impl fmt::Display for Event {
             }
             Self::BudgetRestored => f.write_str("latency budget restored"),
             Self::Subscribed => f.write_str("subscribed"),
+            Self::Standby => f.write_str("standby: another member is active"),
+            Self::Active { fence } => write!(f, "active, with fencing number {fence}"),
             Self::Waiting { lane } => write!(f, "waiting for lane {lane}, which has no leader"),
             Self::Skipped { reason, count } => write!(f, "skipped {count}: {reason}"),
             Self::Gap(gap) => write!(f, "gap: {gap}"),
@@ -126,7 +119,7 @@ impl fmt::Display for Event {
 impl From<Notice> for Event {
     fn from(notice: Notice) -> Self {
         match notice {
-            Notice::Gap { reason, from, to } => Self::Gap(Gap { reason, from, to }),
+            Notice::Gap(gap) => Self::Gap(gap),
             Notice::Mismatch(mismatch) => Self::Mismatch(mismatch),
             Notice::Waiting { lane } => Self::Waiting { lane },
         }
@@ -178,6 +171,10 @@ impl Events {
     /// Whether whoever can wait should push no more.
     pub fn is_crowded(&self) -> bool {
         self.queue.len() >= Self::MOST / 2
+    }
+
+    pub fn has_gap(&self) -> bool {
+        self.queue.iter().any(|event| matches!(event, Event::Gap(_)))
     }
 
     pub fn is_empty(&self) -> bool {

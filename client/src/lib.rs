@@ -22,6 +22,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod administer;
 mod advertise;
 mod client;
 mod context;
@@ -34,19 +35,23 @@ mod publish;
 mod request;
 mod sample;
 mod subscribe;
+mod subscription;
 
+pub use administer::{Backup, NameInfo, NameKind};
 pub use advertise::{Advertise, Advertisement};
 pub use client::{Client, Connect};
 pub use context::Context;
 pub use error::Error;
-pub use event::{Event, Gap};
+pub use event::Event;
 pub use publish::{Publish, Receipt};
 pub use sample::Sample;
-pub use subscribe::{After, Subscribe, Subscription};
-pub use tidings_protocol::wire::{GapReason, SkipReason};
+pub use subscribe::{After, Subscribe};
+pub use subscription::Subscription;
+pub use tidings_protocol::wire::{Gap, GapReason, SkipReason};
 pub use tidings_protocol::{
-    Attributes, Cursor, CursorError, LaneId, Mismatch, Order, Priority, PublisherId, QosError,
-    QosRule, Reliability, Shortfall, Stamp, StampError, Timestamp, Value, status,
+    Attributes, Channel, Cursor, CursorError, LaneId, Mismatch, Order, Policy, Priority,
+    PublisherId, QosError, QosRule, Reliability, Shortfall, Stamp, StampError, Timestamp, Value,
+    status,
 };
 
 pub use self::core::Timing;

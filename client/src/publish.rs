@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
-use tidings_protocol::{Attributes, Flow, Moment, Order, Priority, Reliability, Stamp, Value};
+use tidings_protocol::{
+    Attributes, Flow, Moment, Order, Priority, Reliability, Retention, Stamp, Value,
+};
 
 use crate::client::BoxFuture;
 use crate::core::{Draft, Ticket};
@@ -28,6 +30,7 @@ pub struct Publish<'a> {
     order: Option<Order>,
     priority: Priority,
     sequence: Option<u64>,
+    retention: Retention,
     pub(crate) lifespan: Option<Duration>,
     pub(crate) timeout: Duration,
 }
@@ -45,6 +48,7 @@ impl<'a> Publish<'a> {
             order,
             priority,
             sequence: None,
+            retention: Retention::None,
             lifespan,
             timeout,
         }
@@ -94,6 +98,13 @@ impl<'a> Publish<'a> {
         self
     }
 
+    /// Makes it the topic's current value, which is kept until it is replaced or expires. An empty
+    /// payload clears the value. Even a best-effort sample then has a stored copy, and its stamp.
+    pub fn retain(mut self) -> Self {
+        self.retention = Retention::Retained;
+        self
+    }
+
     /// The number that the sample is meant to have in its flow, from 1, for a
     /// [named publisher](crate::Connect::publisher) that retries. If an earlier holder of the name
     /// stored that number, nothing is published and the outcome is `None`.
@@ -123,8 +134,15 @@ impl<'a> Publish<'a> {
         let called = handle.clock.moment();
         let push = |state: &mut State, now: Moment| {
             let lifespan = self.lifespan.map(|lifespan| lifespan.saturating_sub(now - called));
-            let draft =
-                Draft { topic, attributes, payload, flow, lifespan, sequence: self.sequence };
+            let draft = Draft {
+                topic,
+                attributes,
+                payload,
+                flow,
+                lifespan,
+                retention: self.retention,
+                sequence: self.sequence,
+            };
             match state.is_closed {
                 true => Some(Err(Error::closed())),
                 false => state.core.publish(draft, now),

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
+use tidings_protocol::wire::Verdict;
 use tidings_protocol::{
-    Attributes, Cursor, Order, Priority, PublisherId, Reliability, Stamp, SubscriptionId,
+    Attributes, Cursor, Order, Priority, PublisherId, Reliability, Retention, Stamp, SubscriptionId,
 };
 
 use crate::Error;
-use crate::core::Handed;
+use crate::core::{Capacity, Handed};
 use crate::driver::Handle;
 
 /// A delivered sample. It shares the memory of the batch that it came in.
@@ -79,16 +80,61 @@ impl Sample {
         self.handed.cursor()
     }
 
-    /// Marks it as executed, under [`explicit_ack`](crate::Subscribe::explicit_ack). Samples may be
-    /// acknowledged in any order, and more than once.
-    pub async fn ack(&self) -> Result<(), Error> {
-        let Some((handle, id)) = &self.subscription else {
-            let problem = "the subscription acknowledges by itself; subscribe with explicit_ack()";
-            return Err(Error::Invalid(problem.into()));
-        };
-        if let Some(stamp) = self.stamp() {
-            handle.with(|state| state.core.acknowledge(*id, stamp, self.handed.track));
+    /// Whether it was published as its topic's current value.
+    pub fn is_retained(&self) -> bool {
+        self.handed.record().retention != Retention::None
+    }
+
+    /// Whether it came to a hot standby, which should follow along and cause no effects.
+    pub fn is_standby(&self) -> bool {
+        self.handed.capacity == Capacity::HotStandby
+    }
+
+    /// The fencing number of the durable subscription's holder, or of the standby group's active member.
+    pub fn fence(&self) -> Option<u64> {
+        if let Capacity::Holder { fence } = self.handed.capacity { Some(fence) } else { None }
+    }
+
+    /// In a shared group, which attempt at it this is, from 1. Any attempt may be a repeat.
+    pub fn attempt(&self) -> Option<u32> {
+        if let Capacity::Worker { attempt, .. } = self.handed.capacity {
+            Some(attempt)
+        } else {
+            None
         }
-        Ok(())
+    }
+
+    /// Marks it as executed, in a durable subscription or group or under
+    /// [`explicit_ack`](crate::Subscribe::explicit_ack). Samples may be acknowledged in any order,
+    /// and more than once.
+    ///
+    /// Where the network keeps the cursor, it waits until that has been saved, for as long as that
+    /// takes. Cancelling it does not take the acknowledgement back.
+    pub async fn ack(&self) -> Result<(), Error> {
+        self.judge(None).await
+    }
+
+    /// Acknowledges it without waiting, which is much faster than awaiting each [`ack`](Self::ack).
+    /// [`Subscription::close`](crate::Subscription::close) confirms them all.
+    pub fn send_ack(&self) -> Result<(), Error> {
+        let (handle, id) = self.subscription()?;
+        handle.with(|state| state.core.judge(*id, &self.handed, None)).map(drop)
+    }
+
+    /// Gives it back to its shared group, for another member or, after its last attempt, as a dead
+    /// letter with the first 256 characters of this reason.
+    pub async fn refuse(&self, reason: impl Into<String>) -> Result<(), Error> {
+        self.judge(Some(reason.into().chars().take(Verdict::REASON_CHARACTERS).collect())).await
+    }
+
+    fn subscription(&self) -> Result<&(Arc<Handle>, SubscriptionId), Error> {
+        let problem = "the subscription acknowledges by itself; subscribe with explicit_ack()";
+        self.subscription.as_ref().ok_or_else(|| Error::Invalid(problem.into()))
+    }
+
+    async fn judge(&self, refusal: Option<String>) -> Result<(), Error> {
+        let (handle, id) = self.subscription()?;
+        let awaited = handle.with(|state| state.core.judge(*id, &self.handed, refusal))?;
+        handle.confirmed(*id, awaited).await
     }
 }

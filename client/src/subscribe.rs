@@ -1,23 +1,18 @@
 //! Subscribing.
 
-use std::collections::BTreeMap;
-use std::future::{IntoFuture, poll_fn};
-use std::pin::Pin;
+use std::future::IntoFuture;
 use std::str::FromStr;
-use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures_core::Stream;
-use tidings_protocol::wire::{SkipReason, Start, Until};
-use tidings_protocol::{
-    Cursor, Order, Reliability, Requested, Stamp, SubscriptionId, Timestamp, Track,
-};
+use tidings_protocol::wire::{Kind, Sharing, Start, Until};
+use tidings_protocol::{Cursor, Order, Pick, Reliability, Requested, Stamp, Timestamp, Value};
 
 use crate::client::BoxFuture;
-use crate::core::{Item, Request};
-use crate::driver::Handle;
-use crate::{Client, Error, Event, Sample};
+use crate::core::{Membership, Purpose, Request};
+use crate::{Client, Error, Event, Subscription};
+
+const USUAL_ATTEMPTS: u32 = 5;
+const USUAL_ACK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A place to resume after. It parses from the text of either kind.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,23 +59,86 @@ pub struct Subscribe<'a> {
     starts: u8,
     explicit_ack: bool,
     timeout: Duration,
+    naming: Naming,
+}
+
+/// The options that are about a name.
+#[derive(Debug, Default)]
+struct Naming {
+    durable: Option<String>,
+    group: Option<String>,
+    standby: Option<String>,
+    key: Option<String>,
+    max_attempts: Option<u32>,
+    ack_timeout: Option<Duration>,
+    is_hot: bool,
+    update: bool,
+}
+
+impl Naming {
+    fn membership(self, qos: &Requested) -> Result<Option<Membership>, Error> {
+        let Self { durable, group, standby, key, max_attempts, ack_timeout, is_hot, update } = self;
+        let invalid = |problem: &str| Err(Error::Invalid(problem.into()));
+        if group.is_none() && (key.is_some() || max_attempts.is_some() || ack_timeout.is_some()) {
+            return invalid("key(), max_attempts() and ack_timeout() are for a shared group");
+        }
+        if is_hot && standby.is_none() {
+            return invalid("hot() is for a standby group");
+        }
+        let Requested { reliability, strict, freshness, .. } = *qos;
+        let (max_attempts, ack_timeout) =
+            (max_attempts.unwrap_or(USUAL_ATTEMPTS), ack_timeout.unwrap_or(USUAL_ACK_TIMEOUT));
+        let (name, kind) = match (durable, group, standby) {
+            (None, None, None) if update => {
+                return invalid("update() is for a durable subscription or group");
+            }
+            (None, None, None) => return Ok(None),
+            (Some(name), None, None) => (name, Kind::Durable),
+            (None, Some(name), None) => (
+                name,
+                Kind::Shared(Sharing {
+                    key,
+                    max_attempts,
+                    ack_timeout,
+                    reliability,
+                    strict,
+                    freshness,
+                }),
+            ),
+            (None, None, Some(name)) => (name, Kind::Standby),
+            _ => return invalid("a subscription takes one of durable(), group() and standby()"),
+        };
+        Ok(Some(Membership { name, purpose: Purpose::Join { kind, is_hot, update } }))
+    }
 }
 
 impl<'a> Subscribe<'a> {
-    pub(crate) fn new(client: &'a Client, pattern: String) -> Self {
-        let (request, timeout) = (Request::new(vec![pattern]), Duration::from_secs(30));
-        Self { client, request, starts: 0, explicit_ack: false, timeout }
+    pub(crate) fn new(
+        client: &'a Client,
+        pattern: Option<String>,
+        channel: Option<String>,
+    ) -> Self {
+        let (mut request, timeout) =
+            (Request::new(Vec::from_iter(pattern)), Duration::from_secs(30));
+        request.scope.channel = channel;
+        Self { client, request, starts: 0, explicit_ack: false, timeout, naming: Naming::default() }
     }
 
     /// Adds a pattern. A sample that matches several arrives once.
     pub fn pattern(mut self, pattern: impl Into<String>) -> Self {
-        self.request.patterns.push(pattern.into());
+        self.request.scope.patterns.push(pattern.into());
         self
     }
 
     /// Takes only the samples of which this is true, such as `mag >= 4.5 AND net = 'ak'`.
     pub fn filter(mut self, filter: impl Into<String>) -> Self {
-        self.request.filter = Some(filter.into());
+        self.request.scope.filter = Some(filter.into());
+        self
+    }
+
+    /// Gives a value to one of the channel's parameters.
+    pub fn param(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.request.scope.params.insert(name.into(), value.into());
         self
     }
 
@@ -151,6 +209,74 @@ impl<'a> Subscribe<'a> {
         self
     }
 
+    /// Begins with the last `count` samples of each topic, a retained value among them. Any filter
+    /// applies to those.
+    pub fn last(mut self, count: u32) -> Self {
+        (self.request.start, self.starts) =
+            (Start::Select(Pick::Last(count)), self.starts.saturating_add(1));
+        self
+    }
+
+    /// Begins with the retained value of each topic that has one.
+    pub fn retained(mut self) -> Self {
+        (self.request.start, self.starts) =
+            (Start::Select(Pick::Retained), self.starts.saturating_add(1));
+        self
+    }
+
+    /// Has the network keep the cursor under a name, and takes that name from whoever held it.
+    /// A start applies only if the name is new. Samples must be [acknowledged](crate::Sample::ack).
+    pub fn durable(mut self, name: impl Into<String>) -> Self {
+        self.naming.durable = Some(name.into());
+        self
+    }
+
+    /// Joins a shared group, in which each sample goes to one member, at least once.
+    pub fn group(mut self, name: impl Into<String>) -> Self {
+        self.naming.group = Some(name.into());
+        self
+    }
+
+    /// In a shared group, samples with the same value of this go to one member, one at a time and
+    /// in order. It is a name as in a filter, such as `customer.id` or `$topic`. Samples that lack
+    /// it share one key.
+    pub fn key(mut self, field: impl Into<String>) -> Self {
+        self.naming.key = Some(field.into());
+        self
+    }
+
+    /// After this many attempts, a shared group moves a sample to `$dead/GROUP`. The default is 5.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.naming.max_attempts = Some(attempts);
+        self
+    }
+
+    /// How long a member of a shared group may take over one sample. The default is 30 s.
+    pub fn ack_timeout(mut self, timeout: Duration) -> Self {
+        self.naming.ack_timeout = Some(timeout);
+        self
+    }
+
+    /// Joins a standby group, in which one member is [active](Event::Active) and receives.
+    pub fn standby(mut self, name: impl Into<String>) -> Self {
+        self.naming.standby = Some(name.into());
+        self
+    }
+
+    /// Receives while on standby too, [marked as such](crate::Sample::is_standby). Once active, it
+    /// gets again whatever the last active member had not acknowledged.
+    pub fn hot(mut self) -> Self {
+        self.naming.is_hot = true;
+        self
+    }
+
+    /// Changes the name's patterns, filter, order or group options if they differ, which is
+    /// otherwise refused. The cursor is kept, and other members are fenced.
+    pub fn update(mut self) -> Self {
+        self.naming.update = true;
+        self
+    }
+
     /// Ends after the samples stamped at or before `time`, which may lie ahead.
     pub fn until(mut self, time: impl Into<Timestamp>) -> Self {
         self.request.until = Until::Time(time.into());
@@ -163,14 +289,14 @@ impl<'a> Subscribe<'a> {
         self
     }
 
-    /// A sample is executed when [`Sample::ack`] says so, rather than when the next is asked for.
+    /// A sample is executed when [`Sample::ack`](crate::Sample::ack) says so, rather than when the next is asked for.
     pub fn explicit_ack(mut self) -> Self {
         self.explicit_ack = true;
         self
     }
 
-    /// Delivery pauses while this many samples are unacknowledged. The default is 4,096, or
-    /// 65,536 under conflation, where it also counts those that wait out their interval.
+    /// Delivery pauses while this many samples are unacknowledged. The default is 4,096, 64 in a
+    /// shared group, or 65,536 under conflation, where it also counts those that wait out their interval.
     pub fn max_unacked(mut self, count: usize) -> Self {
         self.request.most_open = Some(count);
         self
@@ -190,14 +316,21 @@ impl<'a> Subscribe<'a> {
 
     /// Sends the request without waiting. The subscription then yields [`Event::Subscribed`], and
     /// before that any reason why it must wait.
-    pub fn open(self) -> Result<Subscription, Error> {
+    pub fn open(mut self) -> Result<Subscription, Error> {
         if self.starts > 1 {
-            return Err(Error::Invalid("a subscription takes one since() or after()".into()));
+            return Err(Error::Invalid(
+                "a subscription takes one of since(), after(), last() and retained()".into(),
+            ));
         }
-        let (handle, explicit_ack) = (self.client.handle.clone(), self.explicit_ack);
-        let qos = self.request.qos;
-        let id = handle.with(|state| state.core.subscribe(self.request))?;
-        Ok(Subscription { handle, id, qos, explicit_ack, in_hand: None, has_ended: false })
+        let mut granted = self.request.qos;
+        if self.naming.group.is_some() {
+            granted.reliability = Some(granted.reliability().min(Reliability::AtLeastOnce));
+            granted.order =
+                if self.naming.key.is_some() { granted.order } else { Some(Order::None) };
+        }
+        self.request.membership = self.naming.membership(&self.request.qos)?;
+        let explicit_ack = self.explicit_ack || self.request.membership.is_some();
+        Subscription::open(&self.client.handle, self.request, granted, explicit_ack)
     }
 
     async fn confirm(self) -> Result<Subscription, Error> {
@@ -224,91 +357,5 @@ impl<'a> IntoFuture for Subscribe<'a> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(self.confirm())
-    }
-}
-
-/// A stream of samples and news. It ends after an error or at its `until`. Dropping it unsubscribes.
-#[derive(Debug)]
-pub struct Subscription {
-    handle: Arc<Handle>,
-    id: SubscriptionId,
-    qos: Requested,
-    explicit_ack: bool,
-    /// The sample that asking for the next one acknowledges.
-    in_hand: Option<(Stamp, Track)>,
-    has_ended: bool,
-}
-
-impl Subscription {
-    /// Waits for the next event. It is safe to cancel.
-    pub async fn next(&mut self) -> Option<Result<Event, Error>> {
-        poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
-    }
-
-    /// The reliability that was granted. A sample that offers less is delivered with less.
-    pub fn reliability(&self) -> Reliability {
-        self.qos.reliability()
-    }
-
-    /// The order that was granted. A sample that offers less is delivered with less.
-    pub fn order(&self) -> Order {
-        self.qos.order()
-    }
-
-    /// How many matching samples have been skipped so far, by reason.
-    pub fn skipped(&self) -> BTreeMap<SkipReason, u64> {
-        self.handle.with(|state| state.core.skipped(self.id))
-    }
-
-    /// What has been executed so far. `None` until the subscription is confirmed.
-    pub fn cursor(&self) -> Option<Cursor> {
-        self.handle.with(|state| state.core.cursor(self.id))
-    }
-}
-
-impl Stream for Subscription {
-    type Item = Result<Event, Error>;
-
-    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { handle, id, explicit_ack, in_hand, has_ended, .. } = self.get_mut();
-        if *has_ended {
-            return Poll::Ready(None);
-        }
-        // A long backlog must not keep the connection's own task from running.
-        let budget = std::task::ready!(tokio::task::coop::poll_proceed(context));
-        let item = handle.with(|state| {
-            if let Some((stamp, track)) = in_hand.take() {
-                state.core.acknowledge(*id, stamp, track);
-            }
-            let closed = state.is_closed.then(|| Item::End(Err(Error::closed())));
-            let item = closed.or_else(|| state.core.next(*id, || handle.clock.moment()));
-            if item.is_none() {
-                state.wakers.insert(*id, context.waker().clone());
-            }
-            item
-        });
-        let Some(item) = item else { return Poll::Pending };
-        budget.made_progress();
-        Poll::Ready(match item {
-            Item::Sample(handed) => {
-                *in_hand = handed.stamp.filter(|_| !*explicit_ack).zip(Some(handed.track));
-                let subscription = explicit_ack.then(|| (handle.clone(), *id));
-                Some(Ok(Event::Sample(Sample { handed, subscription })))
-            }
-            Item::Event(event) => Some(Ok(event)),
-            Item::End(end) => {
-                *has_ended = true;
-                end.err().map(Err)
-            }
-        })
-    }
-}
-
-impl Drop for Subscription {
-    fn drop(&mut self) {
-        self.handle.with(|state| {
-            state.wakers.remove(&self.id);
-            state.core.unsubscribe(self.id);
-        });
     }
 }

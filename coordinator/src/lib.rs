@@ -2,22 +2,23 @@
 //! to them. No sample passes through it.
 
 mod assignment;
-mod rules;
+mod changes;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
 use tidings_protocol::wire::{LinkId, QuestionId};
-use tidings_protocol::{BrokerInfo, Moment, NodeId, QosRule, Rules};
+use tidings_protocol::{BrokerInfo, Moment, NodeId, Rules, Setting, Settings};
 use tidings_replication::{
     Disk, DiskJob, Output, RaftMessage, Replica, ReplicaConfig, Round, StorageError,
 };
 
 use crate::assignment::Assignment;
-use crate::rules::{Change, Requests, Rulebook};
+use crate::changes::{Change, Requests, Rulebook};
 
 const ASK_AGAIN: Duration = Duration::from_millis(100);
 
@@ -42,7 +43,7 @@ impl CoordinatorMessage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
     Register(BrokerInfo),
-    SetRule(Change),
+    Configure(Change),
 }
 
 /// What a checkpoint holds.
@@ -52,6 +53,34 @@ struct State {
     rulebook: Rulebook,
 }
 
+impl State {
+    /// No bytes are the state before the first entry.
+    fn decode(bytes: &[u8]) -> Result<Self, StorageError> {
+        match bytes {
+            [] => Ok(Self::default()),
+            _ => postcard::from_bytes(bytes).map_err(|_| StorageError::damaged("the checkpoint")),
+        }
+    }
+}
+
+/// The state with which the coordinator of a rebuilt cluster is founded.
+pub fn founding_state(rules: Rules, settings: Settings) -> Vec<u8> {
+    encode(&State { brokers: BTreeMap::new(), rulebook: Rulebook::new(rules, settings.into()) })
+}
+
+/// The rules and settings after a checkpoint's state and the entries that follow it.
+pub fn replay_settings(state: &[u8], entries: &[Bytes]) -> Result<(Rules, Settings), StorageError> {
+    let mut book = State::decode(state)?.rulebook;
+    for entry in entries {
+        if let Entry::Configure(change) =
+            postcard::from_bytes(entry).map_err(|_| StorageError::damaged("an entry"))?
+        {
+            book.apply(&change);
+        }
+    }
+    Ok((book.rules, Arc::unwrap_or_clone(book.settings)))
+}
+
 #[derive(Debug)]
 pub enum CoordinatorOutput {
     Send {
@@ -59,8 +88,8 @@ pub enum CoordinatorOutput {
         message: CoordinatorMessage,
     },
     Disk(DiskJob),
-    /// The answer to [`Coordinator::set_rule`].
-    RuleSet {
+    /// The answer to [`Coordinator::configure`].
+    Configured {
         link: LinkId,
         id: QuestionId,
         result: Result<(), String>,
@@ -89,13 +118,11 @@ impl Coordinator {
         now: Moment,
     ) -> Result<Self, StorageError> {
         let (replica, state) = Replica::open(disk, config, now)?;
-        let state = state.map(|state| postcard::from_bytes(&state)).transpose();
-        let state = state.map_err(|_| StorageError::damaged("the checkpoint"))?;
         Ok(Self {
             replica,
             own_broker,
             ask_at: now,
-            state: state.unwrap_or_default(),
+            state: State::decode(&state)?,
             requests: Requests::new(config.me, config.boot),
             requested: BTreeMap::new(),
             assignment: Assignment::default(),
@@ -117,13 +144,22 @@ impl Coordinator {
     }
 
     pub fn rules(&self) -> &Rules {
-        self.state.rulebook.rules()
+        &self.state.rulebook.rules
     }
 
-    /// Answered by [`CoordinatorOutput::RuleSet`], unless it is refused at once.
-    pub fn set_rule(&mut self, link: LinkId, id: QuestionId, rule: QosRule) -> Result<(), String> {
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.state.rulebook.settings
+    }
+
+    /// Answered by [`CoordinatorOutput::Configured`], unless it is refused at once.
+    pub fn configure(
+        &mut self,
+        link: LinkId,
+        id: QuestionId,
+        setting: Setting,
+    ) -> Result<(), String> {
         self.ask_at = Moment(0);
-        self.requests.push(link, id, rule)
+        self.requests.push(link, id, setting)
     }
 
     /// The brokers that a client in `zone` should try, best first. `clients` gives the load of a
@@ -169,6 +205,10 @@ impl Coordinator {
                         return Some(output);
                     }
                 }
+                Some(Output::Restored(state)) => match State::decode(&state) {
+                    Ok(state) => (self.state, self.ask_at) = (state, now),
+                    Err(error) => return Some(CoordinatorOutput::Failed(error)),
+                },
                 Some(Output::Leader(_)) => self.ask_at = now,
                 Some(Output::Reached(round)) => self.reached = round,
                 Some(Output::Scanned { .. }) => unreachable!("the coordinator never scans"),
@@ -187,9 +227,9 @@ impl Coordinator {
     fn apply(&mut self, entry: &[u8]) -> Option<CoordinatorOutput> {
         match postcard::from_bytes(entry) {
             Ok(Entry::Register(broker)) => self.state.brokers.insert(broker.id, broker).and(None),
-            Ok(Entry::SetRule(change)) => {
+            Ok(Entry::Configure(change)) => {
                 let result = self.state.rulebook.apply(&change)?;
-                self.requests.settle(&change).map(|(link, id)| CoordinatorOutput::RuleSet {
+                self.requests.settle(&change).map(|(link, id)| CoordinatorOutput::Configured {
                     link,
                     id,
                     result,
@@ -199,11 +239,15 @@ impl Coordinator {
         }
     }
 
-    /// Asks for this node's registration, and then for its oldest change of rules.
+    /// Asks for this node's registration, and then for its oldest change of settings.
     fn ask_leader(&mut self, now: Moment) -> Option<CoordinatorOutput> {
+        if let Some((link, id)) = self.requests.take_applied(&self.state.rulebook) {
+            let result = Err("the change was put to the coordinator, but this node missed the outcome; list the settings to see".into());
+            return Some(CoordinatorOutput::Configured { link, id, result });
+        }
         let me = self.own_broker.id;
         let entry = match self.state.brokers.get(&me) == Some(&self.own_broker) {
-            true => self.requests.oldest().map(Entry::SetRule),
+            true => self.requests.oldest().map(Entry::Configure),
             false => Some(Entry::Register(self.own_broker.clone())),
         };
         self.ask_at = if entry.is_some() { now + ASK_AGAIN } else { Moment::NEVER };

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
-use tidings_protocol::{BrokerInfo, Founding, LaneId, Limits, NodeId, wire};
-use tidings_replication::{LogSizes, ReplicaConfig, Timing};
+use tidings_broker::history::HistoryConfig;
+use tidings_broker::{BrokerConfig, lane};
+use tidings_protocol::{BrokerInfo, ClusterId, Founding, LaneId, Limits, NodeId, wire};
+use tidings_replication::{Layout, LogSizes, ReplicaConfig, Timing};
 
 /// One of the Raft groups of which a node holds a replica. It displays as its directory's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +26,23 @@ impl Group {
             Self::Lane(lane) => 1 + lane.index(),
         }
     }
+
+    pub fn layout(self, cluster: ClusterId, sizes: LogSizes) -> Layout {
+        let salt = cluster.0.wrapping_add(self.index() as u32);
+        match self {
+            Self::Lane(_) => Layout { salt, sizes, summarize: lane::summarize, loss: lane::loss },
+            // Its entries have no times, so no span of them is ever lost.
+            Self::Coordinator => Layout { salt, sizes, summarize: |_, _| None, loss: lane::loss },
+        }
+    }
+
+    /// Its name in a sentence.
+    pub fn title(self) -> String {
+        match self {
+            Self::Coordinator => "the coordinator".to_owned(),
+            Self::Lane(lane) => format!("lane {lane}"),
+        }
+    }
 }
 
 impl fmt::Display for Group {
@@ -42,6 +61,7 @@ pub struct NodeConfig {
     pub zone: Option<String>,
     pub limits: Limits,
     pub timing: Timing,
+    pub history: HistoryConfig,
     pub sizes: LogSizes,
     /// Different each time the node starts.
     pub boot: u64,
@@ -51,16 +71,28 @@ impl NodeConfig {
     /// Lanes take turns at which member they prefer as leader.
     pub(crate) fn replica(&self, group: Group) -> ReplicaConfig {
         let mut voters = self.founding.ids();
-        let summarize = match group {
-            Group::Coordinator => |_: &[u8]| None,
-            Group::Lane(lane) => {
-                voters.rotate_left(lane.index() % self.founding.members.len());
-                tidings_broker::summarize
-            }
-        };
-        let salt = self.founding.cluster.0.wrapping_add(group.index() as u32);
-        let Self { me, boot, timing, sizes, .. } = *self;
-        ReplicaConfig { me, voters, salt, boot, timing, sizes, summarize }
+        if let Group::Lane(lane) = group {
+            voters.rotate_left(lane.index() % self.founding.members.len());
+        }
+        let Self { me, boot, timing, .. } = *self;
+        ReplicaConfig {
+            me,
+            voters,
+            boot,
+            timing,
+            layout: group.layout(self.founding.cluster, self.sizes),
+        }
+    }
+
+    pub(crate) fn broker(&self) -> BrokerConfig {
+        let Self { me, limits, history, .. } = *self;
+        BrokerConfig {
+            me,
+            members: self.founding.ids(),
+            epochs: self.founding.epochs.clone(),
+            limits,
+            history,
+        }
     }
 
     pub(crate) fn broker_info(&self) -> BrokerInfo {

@@ -3,15 +3,22 @@
 //!
 //! [`Node`] does no I/O. [`runtime`] runs it on a real network and disk, and the simulator on others.
 
+mod backup;
+mod caretaker;
 mod clients;
 mod config;
+mod errands;
+mod groups;
 mod message;
 mod node;
 mod outside;
 mod peers;
 pub mod runtime;
 mod survey;
+mod upkeep;
 
+pub use caretaker::{Caretaker, Chore, ChoreDone};
 pub use config::{Group, NodeConfig};
 pub use node::{Failure, Node};
+pub use tidings_broker::history::{HistoryConfig, WhenFull};
 pub use tidings_replication::{LogSizes, Timing};

@@ -8,6 +8,7 @@ use tidings_protocol::Timestamp;
 use tidings_protocol::wire::Message;
 
 use crate::survey::Report;
+use crate::upkeep::Fullness;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum PeerMessage {
@@ -32,6 +33,9 @@ pub struct Heartbeat {
     pub clients: u32,
     /// A write to its disk is overdue, so it should be treated as if it were silent.
     pub stalled: bool,
+    pub fullness: Fullness,
+    /// No retained value that was replaced by then can come back from the sender's files.
+    pub clean_through: Timestamp,
 }
 
 impl Message for PeerMessage {

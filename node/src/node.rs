@@ -1,20 +1,26 @@
 //! A node's core. It hands each frame to the part that it is for.
 
 use bytes::Bytes;
+use tidings_broker::lane::Lane;
 use tidings_broker::{Broker, Inquiry, LaneFailure, Outlet};
 use tidings_coordinator::{Coordinator, CoordinatorOutput};
+use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    Answer, Identity, LinkEvent, LinkId, NetAction, NetEvent, Question, QuestionId, Refusal,
-    Stream, ToBroker, ToClient, Welcome, decode, parse_interest,
+    BackupPart, Errand, Identity, LinkEvent, LinkId, NetAction, NetEvent, Question, QuestionId,
+    Refusal, Stream, ToBroker, ToClient, Welcome, Word, decode,
 };
-use tidings_protocol::{BrokerInfo, LaneId, Moment, NodeId, Now};
+use tidings_protocol::{BrokerInfo, LaneId, Moment, NodeId, Now, Setting, Timestamp};
 use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
 
+use crate::caretaker::{Chore, ChoreDone};
 use crate::clients::Clients;
+use crate::errands::{Errands, Task};
+use crate::groups::Groups;
 use crate::message::{Heartbeat, PeerMessage};
 use crate::outside::Outside;
 use crate::peers::Peers;
 use crate::survey::{Examined, Surveys};
+use crate::upkeep::Upkeep;
 use crate::{Group, NodeConfig};
 
 /// One of a node's replicas can no longer keep its promises, so the node must stop.
@@ -32,14 +38,17 @@ impl From<LaneFailure> for Failure {
 }
 
 /// Call the `handle_` methods for what has happened, then [`advance`](Self::advance), then drain
-/// both `poll_` methods. Do so again by the [`deadline`](Self::deadline).
+/// the `poll_` methods. Do so again by the [`deadline`](Self::deadline).
 pub struct Node {
     config: NodeConfig,
-    broker: Broker,
-    coordinator: Coordinator,
+    groups: Groups,
     coordinator_is_suspended: bool,
     clients: Clients,
     surveys: Surveys,
+    upkeep: Upkeep,
+    /// What the caretaker has reported since the last `advance`.
+    chore_done: Option<ChoreDone>,
+    errands: Errands,
     out: Outside,
     /// When `advance` last returned.
     advanced: Moment,
@@ -54,10 +63,14 @@ impl Node {
             .map_err(|error| Failure { group, error })?;
         let replicas = LaneId::all(config.founding.lanes).map(|id| config.replica(Group::Lane(id)));
         let lanes = lane_disks.iter_mut().map(|disk| disk as &mut dyn Disk).zip(replicas);
-        let members = config.founding.ids();
         Ok(Self {
-            broker: Broker::open(lanes, config.me, &members, config.limits, now.moment)?,
-            coordinator,
+            groups: Groups {
+                coordinator,
+                broker: Broker::open(lanes, config.broker(), now.moment)?,
+            },
+            upkeep: Upkeep::new(&config, now.moment),
+            chore_done: None,
+            errands: Errands::new(config.founding.clone()),
             coordinator_is_suspended: false,
             clients: Clients::new(config.timing.election_timeout(), now.moment),
             surveys: Surveys::new(&config),
@@ -75,8 +88,16 @@ impl Node {
         if matches!(done, DiskDone::Written(_)) {
             self.out.note_written(group);
         }
-        let mut replicas = [self.coordinator.replica()].into_iter().chain(self.broker.replicas());
-        replicas.nth(group.index()).expect("the group asked for it").handle_disk(done);
+        self.groups.replica(group).handle_disk(done);
+    }
+
+    pub fn handle_chore(&mut self, done: ChoreDone) {
+        self.chore_done = Some(done);
+    }
+
+    /// For a [`Caretaker`](crate::Caretaker). There is no other until this one is done.
+    pub fn poll_chore(&mut self) -> Option<Chore> {
+        self.upkeep.chore.take()
     }
 
     pub fn poll_net(&mut self) -> Option<NetAction> {
@@ -91,15 +112,24 @@ impl Node {
         if self.out.links.has_events() {
             return Moment(0);
         }
-        let coordinator =
-            if self.coordinator_is_suspended { Moment::NEVER } else { self.coordinator.deadline() };
-        let parts = [self.broker.deadline(), coordinator, self.surveys.deadline()];
+        let coordinator = if self.coordinator_is_suspended {
+            Moment::NEVER
+        } else {
+            self.groups.coordinator.deadline()
+        };
+        let parts = [
+            self.groups.broker.deadline(),
+            coordinator,
+            self.surveys.deadline(),
+            self.upkeep.deadline(),
+            self.errands.deadline(),
+        ];
         parts.into_iter().fold(self.out.peers.deadline(), Moment::min)
     }
 
     /// Whom this node takes for the leader of each group, in the order of [`Group::all`].
     pub fn leaders(&mut self) -> impl Iterator<Item = Option<NodeId>> {
-        [self.coordinator.replica().leader()].into_iter().chain(self.broker.leaders())
+        [self.groups.coordinator.replica().leader()].into_iter().chain(self.groups.broker.leaders())
     }
 
     pub fn suspects(&self) -> impl Iterator<Item = NodeId> {
@@ -128,43 +158,54 @@ impl Node {
             self.handle_link_event(event);
         }
         let stalled = now.moment - self.out.writing_since() >= self.config.timing.disk_stall;
-        let heartbeat = Heartbeat { wall: now.wall, clients: self.clients.attached(), stalled };
+        let (fullness, clean_through) =
+            (self.upkeep.fullness, self.upkeep.clean_through(&mut self.groups));
+        let heartbeat = Heartbeat {
+            wall: now.wall,
+            clients: self.clients.attached(),
+            stalled,
+            fullness,
+            clean_through,
+        };
         self.out.peers.advance(now.moment, heartbeat, &mut self.out.links);
         while let Some((peer, suspected)) = self.out.peers.poll_verdict(now.moment) {
-            self.coordinator.replica().handle_suspicion(peer, suspected, now.moment);
-            self.broker.handle_suspicion(peer, suspected, now.moment);
+            self.groups.coordinator.replica().handle_suspicion(peer, suspected, now.moment);
+            self.groups.broker.handle_suspicion(peer, suspected, now.moment);
         }
+        if let Some(done) = self.chore_done.take() {
+            self.upkeep.handle_done(done, &mut self.groups, &mut self.out);
+        }
+        self.upkeep.advance(&mut self.groups, self.errands.backups.is_idle(), &mut self.out);
         self.advance_coordinator()?;
-        self.clients.review_rules(self.coordinator.rules(), &mut self.out);
-        self.broker.advance(&mut self.out)?;
+        self.clients.review_rules(self.groups.coordinator.rules(), &mut self.out);
+        self.groups.broker.advance(&mut self.out)?;
+        self.errands.advance(&mut self.groups, &mut self.out);
         let (surveys, examined, out) = self.for_survey();
         surveys.advance(examined, out);
-        let led = self.broker.leaders().all(|leader| leader.is_some());
+        let led = self.groups.broker.leaders().all(|leader| leader.is_some());
         self.clients.review_standing(stalled, led, &mut self.out);
         Ok(())
     }
 
     fn for_survey(&mut self) -> (&mut Surveys, Examined<'_>, &mut Outside) {
-        let Self { broker, coordinator, clients, surveys, out, .. } = self;
-        (surveys, Examined { broker, coordinator, clients: clients.attached() }, out)
+        let Self { groups, upkeep, clients, surveys, out, .. } = self;
+        (surveys, Examined { groups, upkeep, clients: clients.attached() }, out)
     }
 
     fn advance_coordinator(&mut self) -> Result<(), Failure> {
         let group = Group::Coordinator;
         while !self.coordinator_is_suspended
-            && let Some(output) = self.coordinator.poll(self.out.now())
+            && let Some(output) = self.groups.coordinator.poll(self.out.now())
         {
             match output {
                 CoordinatorOutput::Send { to, message } => {
                     self.out.send(to, Stream::Replication, PeerMessage::Coordinator(message));
                 }
                 CoordinatorOutput::Disk(job) => self.out.start_job(group, job),
-                CoordinatorOutput::RuleSet { link, id, result } => {
-                    self.clients.review_rules(self.coordinator.rules(), &mut self.out);
-                    self.out.answer(
-                        (link, id),
-                        result.map(|()| Answer::Done).map_err(Refusal::Refused),
-                    );
+                CoordinatorOutput::Configured { link, id, result } => {
+                    self.clients.review_rules(self.groups.coordinator.rules(), &mut self.out);
+                    self.errands.handle_configured((link, id), result, &mut self.out);
+                    self.upkeep.hurry();
                 }
                 CoordinatorOutput::Failed(error) => return Err(Failure { group, error }),
             }
@@ -181,10 +222,10 @@ impl Node {
                     return;
                 };
                 if replaced {
-                    self.broker.handle_lost_peer_link(peer, out);
+                    self.groups.broker.handle_lost_peer_link(peer, out);
                 }
-                self.coordinator.replica().handle_new_link(peer);
-                self.broker.handle_new_peer_link(peer, out);
+                self.groups.coordinator.replica().handle_new_link(peer);
+                self.groups.broker.handle_new_peer_link(peer, out);
             }
             LinkEvent::Opened { link, identity } => self.clients.insert(link, identity),
             LinkEvent::Frame { link, frame } => {
@@ -197,12 +238,13 @@ impl Node {
                     self.out.links.close(link, problem);
                 }
             }
-            LinkEvent::Room { link } => self.broker.handle_room(link),
+            LinkEvent::Room { link } => self.groups.broker.handle_room(link),
             LinkEvent::Closed { link, reason } => {
                 if self.clients.remove(link) {
-                    self.broker.handle_lost_client(link, out);
+                    self.errands.handle_lost_client(link);
+                    self.groups.broker.handle_lost_client(link, out);
                 } else if let Some(peer) = out.peers.handle_closed(link, &reason, now) {
-                    self.broker.handle_lost_peer_link(peer, out);
+                    self.groups.broker.handle_lost_peer_link(peer, out);
                 }
             }
         }
@@ -217,11 +259,11 @@ impl Node {
                 self.out.peers.handle_heartbeat(from, heartbeat, now);
             }
             PeerMessage::Broker(message) => {
-                is_sound = self.broker.handle_peer_message(from, message, &mut self.out);
+                is_sound = self.groups.broker.handle_peer_message(from, message, &mut self.out);
             }
             PeerMessage::Coordinator(_) if self.coordinator_is_suspended => {}
             PeerMessage::Coordinator(message) => {
-                is_sound = self.coordinator.handle_message(from, message);
+                is_sound = self.groups.coordinator.handle_message(from, message);
             }
             PeerMessage::Survey { id } => {
                 let (surveys, examined, out) = self.for_survey();
@@ -245,22 +287,38 @@ impl Node {
             ToBroker::Ping => answer = Some(ToClient::Pong { time: self.out.time() }),
             ToBroker::Locate => answer = Some(ToClient::Brokers(self.locate(link))),
             ToBroker::Publish(publish) => {
-                self.broker.handle_publish(link, publish, &mut self.out)?
+                self.groups.broker.handle_publish(link, publish, &mut self.out)?
             }
             ToBroker::Subscribe(request) => {
-                self.broker.handle_subscribe(link, request, &mut self.out)
+                _ = self.start(link, Task::Subscribe(Box::new(request)))
             }
+            ToBroker::Call(call) => match call.errand {
+                Errand::Seek { .. } | Errand::Delete { .. }
+                    if client.identity != Identity::Administrator =>
+                {
+                    answer = Some(ToClient::Word {
+                        id: call.id,
+                        caller: call.caller,
+                        word: Word::Ended(only_administrators()),
+                    });
+                }
+                _ => _ = self.start(link, Task::Call(call)),
+            },
             ToBroker::Credit { id, priority, bytes } => {
-                self.broker.handle_credit(link, id, priority, bytes);
+                self.errands.handle_credit(link, id, priority, bytes);
+                self.groups.broker.handle_credit(link, id, priority, bytes);
             }
-            ToBroker::Unsubscribe { id } => self.broker.handle_unsubscribe(link, id),
+            ToBroker::Unsubscribe { id } => {
+                self.errands.cancel(link, id);
+                self.groups.broker.handle_unsubscribe(link, id);
+            }
             ToBroker::Ask { id, question } => {
                 let is_administrator = client.identity == Identity::Administrator;
                 if let Err(refusal) = self.handle_question((link, id), question, is_administrator) {
                     self.out.answer((link, id), Err(refusal));
                 }
             }
-            ToBroker::Retract { id } => self.broker.handle_retract(link, id, &mut self.out),
+            ToBroker::Retract { id } => self.groups.broker.handle_retract(link, id, &mut self.out),
         }
         answer.into_iter().for_each(|answer| self.out.send_client(link, Stream::Control, answer));
         Ok(())
@@ -272,18 +330,33 @@ impl Node {
         question: Question,
         is_administrator: bool,
     ) -> Result<(), Refusal> {
-        let (broker, out) = (&mut self.broker, &mut self.out);
+        let (broker, out) = (&mut self.groups.broker, &mut self.out);
         match question {
-            Question::Survey | Question::SetRule(_) if !is_administrator => {
-                Err(Refusal::Refused("only an administrator may do that".into()))
+            Question::Survey
+            | Question::Configure(_)
+            | Question::Settings
+            | Question::Names { .. }
+            | Question::Backup(_)
+                if !is_administrator =>
+            {
+                Err(only_administrators())
             }
             Question::Survey => {
                 let (surveys, examined, out) = self.for_survey();
                 surveys.begin(asker, examined, out)
             }
-            Question::SetRule(rule) => {
-                parse_interest(std::slice::from_ref(&rule.pattern), None, &self.config.limits)?;
-                self.coordinator.set_rule(asker.0, asker.1, rule).map_err(Refusal::Refused)
+            Question::Configure(setting) => self.configure(asker, setting),
+            Question::Backup(part @ BackupPart::Next { .. }) => {
+                self.errands.backups.handle_next(asker, part, &mut self.groups)
+            }
+            Question::Settings | Question::Names { .. } | Question::Backup(BackupPart::Begin) => {
+                let task = match question {
+                    Question::Settings => Task::Settings(asker.1),
+                    Question::Names { from } => Task::Names(asker.1, from),
+                    _ => Task::Backup(asker.1, out.time()),
+                };
+                self.start(asker.0, task);
+                Ok(())
             }
             Question::Advertise(advert) => {
                 broker.handle_inquiry(asker, Inquiry::Advert(advert), out)
@@ -291,6 +364,32 @@ impl Node {
             Question::Probe { topic } => broker.handle_inquiry(asker, Inquiry::Probe(topic), out),
             Question::Claim(name) => broker.handle_claim(asker, name, out),
         }
+    }
+
+    fn start(&mut self, link: LinkId, task: Task) -> bool {
+        self.errands.start(link, task, &mut self.groups, &mut self.out)
+    }
+
+    fn configure(
+        &mut self,
+        (link, id): (LinkId, QuestionId),
+        mut setting: Setting,
+    ) -> Result<(), Refusal> {
+        setting.validate(&self.config.limits)?;
+        if let Setting::Purge(text, through) = &mut setting {
+            let heads = self.groups.broker.lanes().iter().map(Lane::head);
+            *through = heads.fold(self.out.time(), Timestamp::max).min(*through);
+            let pattern = Pattern::parse(text, &self.config.limits).expect("it was validated");
+            if !self
+                .start(link, Task::Purge { id, pattern, through: *through, is_committed: false })
+            {
+                return Ok(());
+            }
+        }
+        if let Err(problem) = self.groups.coordinator.configure(link, id, setting) {
+            self.errands.handle_configured((link, id), Err(problem), &mut self.out);
+        }
+        Ok(())
     }
 
     fn locate(&mut self, link: LinkId) -> Vec<BrokerInfo> {
@@ -301,7 +400,7 @@ impl Node {
         let peers: &Peers = &self.out.peers;
         let load = |id| if id == self.config.me { own_load } else { peers.clients_of(id) };
         let zone = self.clients.get(link).and_then(|client| client.zone.as_deref());
-        self.coordinator.assign(zone, load)
+        self.groups.coordinator.assign(zone, load)
     }
 
     fn welcome(&mut self, link: LinkId) -> Welcome {
@@ -312,12 +411,17 @@ impl Node {
             name: founding.name(self.config.me),
             members: founding.members.iter().map(|member| member.name.clone()).collect(),
             lanes: founding.lanes,
-            lane: self.broker.suggest_lane(),
+            epochs: founding.epochs.clone(),
+            lane: self.groups.broker.suggest_lane(),
             limits: self.config.limits,
             time: self.out.time(),
             standing: self.clients.standing().clone(),
-            rules: self.coordinator.rules().clone(),
+            rules: self.groups.coordinator.rules().clone(),
             brokers,
         }
     }
+}
+
+fn only_administrators() -> Refusal {
+    Refusal::Refused("only an administrator may do that".into())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tidings_broker::{BrokerMessage, Outlet};
+use tidings_broker::{BrokerMessage, OFFICE_LINK, Outlet};
 use tidings_protocol::wire::{Answer, LinkId, Links, QuestionId, Refusal, Stream, ToClient};
 use tidings_protocol::{LaneId, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{ClusterClock, DiskJob};
@@ -18,6 +18,8 @@ pub struct Outside {
     pub clock: ClusterClock,
     /// One write for each group at most, and the reads of a bounded number of readers.
     pub disk_jobs: VecDeque<(Group, DiskJob)>,
+    /// For the broker's own shared groups, whose windows bound it.
+    for_offices: VecDeque<ToClient>,
     /// For each group, when its write in progress began.
     writing_since: Vec<Moment>,
     now: Moment,
@@ -31,6 +33,7 @@ impl Outside {
             peers: Peers::new(config, now.moment),
             clock: ClusterClock::new(config.me, config.founding.members.len(), now),
             disk_jobs: VecDeque::new(),
+            for_offices: VecDeque::new(),
             writing_since: Group::all(config.founding.lanes).map(|_| Moment::NEVER).collect(),
             now: now.moment,
             time: now.wall,
@@ -60,7 +63,8 @@ impl Outside {
 
     pub fn start_job(&mut self, group: Group, job: DiskJob) {
         if matches!(job, DiskJob::Write(_)) {
-            self.writing_since[group.index()] = self.now;
+            // One that found no room and is tried again is still the same write.
+            self.writing_since[group.index()] = self.writing_since[group.index()].min(self.now);
         }
         self.disk_jobs.push_back((group, job));
     }
@@ -89,11 +93,18 @@ impl Outlet for Outside {
     }
 
     fn send_client(&mut self, link: LinkId, stream: Stream, message: ToClient) {
-        self.links.send(link, stream, message);
+        match link {
+            OFFICE_LINK => self.for_offices.push_back(message),
+            _ => self.links.send(link, stream, message),
+        }
+    }
+
+    fn poll_office(&mut self) -> Option<ToClient> {
+        self.for_offices.pop_front()
     }
 
     fn client_has_room(&self, link: LinkId, stream: Stream) -> bool {
-        self.links.has_room(link, stream)
+        link == OFFICE_LINK || self.links.has_room(link, stream)
     }
 
     fn send_peer(&mut self, peer: NodeId, stream: Stream, message: BrokerMessage) {

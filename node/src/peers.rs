@@ -76,6 +76,13 @@ impl Peers {
         1 + self.trusted().count() > self.suspects().count()
     }
 
+    /// The name and last heartbeat of each peer, and whether it is trusted.
+    pub fn heartbeats(&self) -> impl Iterator<Item = (&str, &Heartbeat, bool)> {
+        self.peers
+            .iter()
+            .map(|peer| (peer.member.name.as_str(), &peer.last_heartbeat, !peer.suspected))
+    }
+
     /// The load of a peer that is not suspected.
     pub fn clients_of(&self, id: NodeId) -> Option<u32> {
         self.peer(id).filter(|peer| !peer.suspected).map(|peer| peer.last_heartbeat.clients)

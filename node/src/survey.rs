@@ -5,15 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidings_broker::{Broker, Outlet};
+use tidings_broker::Outlet;
 use tidings_coordinator::Coordinator;
 use tidings_protocol::status::{ClusterStatus, GroupStatus, NodeStatus};
 use tidings_protocol::wire::{Answer, LinkId, QuestionId, Refusal, Stream};
 use tidings_protocol::{Founding, Moment, NodeId};
-use tidings_replication::Round;
 
+use crate::groups::{Barriers, Groups};
 use crate::message::PeerMessage;
 use crate::outside::Outside;
+use crate::upkeep::Upkeep;
 use crate::{Group, NodeConfig};
 
 /// Further surveys are refused while this many are open on a node.
@@ -28,6 +29,9 @@ pub struct Report {
     suspects: Vec<NodeId>,
     /// For each group, the leader that it follows and whether it has caught up.
     groups: Vec<(Option<NodeId>, bool)>,
+    /// Each follows the node's name in a sentence.
+    problems: Vec<String>,
+    warnings: Vec<String>,
 }
 
 /// A report that waits for its barriers.
@@ -35,7 +39,9 @@ pub struct Report {
 struct Examination {
     asker: NodeId,
     id: u64,
-    rounds: Vec<Round>,
+    rounds: Barriers,
+    /// The chore that looks for fresh damage.
+    chore: u64,
     until: Moment,
 }
 
@@ -50,8 +56,8 @@ struct Survey {
 
 /// The parts of a node that a survey looks at.
 pub struct Examined<'a> {
-    pub broker: &'a mut Broker,
-    pub coordinator: &'a mut Coordinator,
+    pub groups: &'a mut Groups,
+    pub upkeep: &'a mut Upkeep,
     pub clients: u32,
 }
 
@@ -100,9 +106,14 @@ impl Surveys {
     }
 
     pub fn examine(&mut self, asker: NodeId, id: u64, node: Examined<'_>, now: Moment) {
-        let replicas = [node.coordinator.replica()].into_iter().chain(node.broker.replicas());
-        let rounds = replicas.map(|replica| replica.barrier()).collect();
-        self.examinations.push(Examination { asker, id, rounds, until: now + self.patience });
+        let (rounds, chore) = (node.groups.barriers(|_| true), node.upkeep.want_scrub());
+        self.examinations.push(Examination {
+            asker,
+            id,
+            rounds,
+            chore,
+            until: now + self.patience,
+        });
     }
 
     pub fn handle_report(&mut self, from: NodeId, id: u64, report: Report) {
@@ -120,10 +131,15 @@ impl Surveys {
     pub fn advance(&mut self, mut node: Examined<'_>, out: &mut Outside) {
         for examination in std::mem::take(&mut self.examinations) {
             let Examination { asker, id, until, .. } = examination;
-            let report = node.report(&examination.rounds, out);
-            if out.now() < until && report.groups.iter().any(|(_, caught_up)| !caught_up) {
+            if out.now() < until
+                && !(node.groups.has_reached(&examination.rounds)
+                    && node.upkeep.finished >= examination.chore)
+            {
                 self.examinations.push(examination);
-            } else if asker == self.me {
+                continue;
+            }
+            let report = node.report(&examination.rounds, out);
+            if asker == self.me {
                 self.handle_report(asker, id, report);
             } else {
                 out.send(asker, Stream::Control, PeerMessage::Report { id, report });
@@ -131,7 +147,7 @@ impl Surveys {
         }
         for (id, survey) in std::mem::take(&mut self.surveys) {
             if survey.awaited.is_empty() || out.now() >= survey.until {
-                let status = self.summarize(&survey.reports, node.coordinator);
+                let status = self.summarize(&survey.reports, &node.groups.coordinator);
                 out.answer(survey.asker, Ok(Answer::Status(status)));
             } else {
                 self.surveys.insert(id, survey);
@@ -160,6 +176,12 @@ impl Surveys {
                 for &other in report.suspects.iter().filter(|other| reports.contains_key(other)) {
                     status.problems.push(format!("{name} does not hear {}", founding.name(other)));
                 }
+                status
+                    .problems
+                    .extend(report.problems.iter().map(|problem| format!("{name} {problem}")));
+                status
+                    .warnings
+                    .extend(report.warnings.iter().map(|warning| format!("{name} {warning}")));
                 if registered.is_none() {
                     status.problems.push(format!("{name} has not registered with the coordinator"));
                 }
@@ -183,10 +205,7 @@ impl Surveys {
         reports: &BTreeMap<NodeId, Report>,
         problems: &mut Vec<String>,
     ) -> GroupStatus {
-        let title = match group {
-            Group::Coordinator => "the coordinator".to_owned(),
-            Group::Lane(lane) => format!("lane {lane}"),
-        };
+        let title = group.title();
         let (mut status, mut lagging) = (GroupStatus::default(), Vec::new());
         for (&id, report) in reports {
             match report.groups.get(group.index()) {
@@ -207,19 +226,17 @@ impl Surveys {
 }
 
 impl Examined<'_> {
-    fn report(&mut self, wanted: &[Round], out: &Outside) -> Report {
-        let reached =
-            [self.coordinator.reached()].into_iter().chain(self.broker.reached().to_vec());
-        let caught_up = wanted.iter().zip(reached).map(|(&wanted, reached)| reached >= wanted);
-        let subscriptions = self.broker.subscriptions() as u64;
-        let replicas = [self.coordinator.replica()].into_iter().chain(self.broker.replicas());
-        let replicas: Vec<_> = replicas.collect();
+    fn report(&mut self, wanted: &Barriers, out: &Outside) -> Report {
+        let caught_up: Vec<_> = self.groups.reached(wanted).collect();
+        let (problems, warnings) = self.upkeep.news(self.groups, out.time());
         Report {
             clients: self.clients,
-            subscriptions,
-            stored_bytes: replicas.iter().map(|replica| replica.stored_bytes()).sum(),
+            subscriptions: self.groups.broker.subscriptions() as u64,
+            stored_bytes: self.groups.replicas().map(|replica| replica.stored_bytes()).sum(),
             suspects: out.peers.suspects().collect(),
-            groups: replicas.iter().map(|replica| replica.leader()).zip(caught_up).collect(),
+            groups: self.groups.replicas().map(|replica| replica.leader()).zip(caught_up).collect(),
+            problems,
+            warnings,
         }
     }
 }

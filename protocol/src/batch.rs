@@ -10,6 +10,27 @@ use crate::planted::Bug;
 use crate::topic::check_topic;
 use crate::{Attributes, Flow, Limits, PublisherId, Stamp, Timestamp};
 
+/// Whether a sample is, or was, its topic's current value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Retention {
+    #[default]
+    None,
+    /// It is the current value unless a later one is retained. An empty one clears the value.
+    Retained,
+    /// The same, but it is no part of history: its subscribers got it best-effort, or a policy
+    /// has since removed it.
+    OnlyCurrent,
+    /// It was retained, and compaction has seen a later value.
+    Replaced,
+}
+
+impl Retention {
+    /// Whether it may be the current value.
+    pub fn is_candidate(self) -> bool {
+        matches!(self, Self::Retained | Self::OnlyCurrent)
+    }
+}
+
 /// One sample within a batch, borrowed from the batch's body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record<'a> {
@@ -19,14 +40,21 @@ pub struct Record<'a> {
     pub attributes: &'a [u8],
     /// Microseconds from the batch's origin until the sample's lifespan ends.
     pub expires_after_us: Option<u64>,
+    pub retention: Retention,
     #[serde(with = "serde_bytes")]
     pub payload: &'a [u8],
 }
 
 impl Record<'_> {
-    /// Stands in for a sample that was withdrawn before it was sent, and uses up its number.
-    pub const WITHDRAWN: Record<'static> =
-        Record { topic: "", attributes: &[], expires_after_us: None, payload: &[] };
+    /// Stands in for a sample that was withdrawn before it was sent, or compacted away, and uses up
+    /// its number.
+    pub const WITHDRAWN: Record<'static> = Record {
+        topic: "",
+        attributes: &[],
+        expires_after_us: None,
+        retention: Retention::None,
+        payload: &[],
+    };
 
     pub fn is_withdrawn(&self) -> bool {
         self.topic.is_empty()
@@ -34,6 +62,16 @@ impl Record<'_> {
 
     pub fn append_to(&self, body: &mut Vec<u8>) {
         postcard::to_io(self, body).expect("a vector takes any write");
+    }
+
+    /// Whether subscribers get it, live or in a replay.
+    pub fn is_history(&self) -> bool {
+        !self.is_withdrawn() && self.retention != Retention::OnlyCurrent
+    }
+
+    /// When its lifespan ends.
+    pub fn expiry(&self, origin: Timestamp) -> Timestamp {
+        self.expires_after_us.map_or(Timestamp::END, |after| origin + Duration::from_micros(after))
     }
 
     /// Whether its lifespan has ended at cluster time `now`.

@@ -9,7 +9,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{Format, FormatError};
-use crate::{ClusterId, LaneId, Order, PerTrack, Stamp, Timestamp, Track, TrackSet};
+use crate::{ClusterId, Epoch, LaneId, Order, PerTrack, Stamp, Timestamp, Track, TrackSet};
 
 const CURSOR: Format = Format { magic: b"", version: 1 };
 /// Keeps a cursor from starting with `-`, and tells it from a stamp.
@@ -17,8 +17,24 @@ const PREFIX: &str = "tc";
 
 /// For each track of each lane, the time through which it is finished.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "Vec<Steps>", try_from = "Vec<Steps>")]
-pub struct Position(Vec<PerTrack<Timestamp>>);
+#[serde(into = "Short", try_from = "Short")]
+pub struct Position(Vec<PerTrack<Timestamp>>, Option<Selection>);
+
+type Short = (Vec<Steps>, Option<Selection>);
+
+/// Which of each topic's samples a subscription begins with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pick {
+    Last(u32),
+    Retained,
+}
+
+/// Through `as_of` in each lane, only the samples that were picked as of then are wanted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selection {
+    pub pick: Pick,
+    pub as_of: Vec<Timestamp>,
+}
 
 /// One lane of a [`Position`] in short: from the floor upwards, how many nanoseconds higher the
 /// next tracks stand.
@@ -27,7 +43,20 @@ type Steps = Vec<(u64, TrackSet)>;
 impl Position {
     /// Every track of each lane stands at that lane's floor.
     pub fn from_floors(floors: impl IntoIterator<Item = Timestamp>) -> Self {
-        Self(floors.into_iter().map(|floor| PerTrack([floor; 11])).collect())
+        Self(floors.into_iter().map(|floor| PerTrack([floor; 11])).collect(), None)
+    }
+
+    /// Before all that a selection picks.
+    pub fn selecting(selection: Selection) -> Self {
+        Self(vec![PerTrack::default(); selection.as_of.len()], Some(selection))
+    }
+
+    /// `None` once every track is past it.
+    pub fn selection(&self) -> Option<&Selection> {
+        let is_ahead = |(lane, &as_of): (LaneId, &Timestamp)| self.floor(lane) < as_of;
+        self.1
+            .as_ref()
+            .filter(|selection| LaneId::all(self.lanes()).zip(&selection.as_of).any(is_ahead))
     }
 
     /// Just after `stamp` in the order of all stamps.
@@ -78,7 +107,7 @@ impl IndexMut<LaneId> for Position {
     }
 }
 
-impl From<Position> for Vec<Steps> {
+impl From<Position> for Short {
     fn from(position: Position) -> Self {
         let steps = |tracks: PerTrack<Timestamp>| {
             let mut times = tracks.0.to_vec();
@@ -90,14 +119,18 @@ impl From<Position> for Vec<Steps> {
             };
             times.into_iter().zip(below).map(step).collect()
         };
-        position.0.into_iter().map(steps).collect()
+        let selection = position.selection().cloned();
+        (position.0.into_iter().map(steps).collect(), selection)
     }
 }
 
-impl TryFrom<Vec<Steps>> for Position {
+impl TryFrom<Short> for Position {
     type Error = &'static str;
 
-    fn try_from(lanes: Vec<Steps>) -> Result<Self, Self::Error> {
+    fn try_from((lanes, selection): Short) -> Result<Self, Self::Error> {
+        if selection.as_ref().is_some_and(|selection| selection.as_of.len() != lanes.len()) {
+            return Err("a selection has a time for each lane");
+        }
         if !(1..=u8::MAX.into()).contains(&lanes.len()) {
             return Err("a position has from 1 to 255 lanes");
         }
@@ -109,7 +142,7 @@ impl TryFrom<Vec<Steps>> for Position {
             }
             tracks
         };
-        Ok(Self(lanes.into_iter().map(tracks).collect()))
+        Ok(Self(lanes.into_iter().map(tracks).collect(), selection))
     }
 }
 
@@ -141,12 +174,52 @@ pub struct Cursor {
     /// The highest stamp executed, which is in the causal past of whoever resumes from here.
     #[doc(hidden)]
     pub past: Option<Stamp>,
+    /// When the epoch in which it was made began.
+    #[doc(hidden)]
+    pub epoch: Timestamp,
 }
 
 impl Cursor {
     #[doc(hidden)]
     pub fn new(cluster: ClusterId, position: Position, order: Order) -> Self {
-        Self { cluster, position, done_early: Vec::new(), order, past: None }
+        Self {
+            cluster,
+            position,
+            done_early: Vec::new(),
+            order,
+            past: None,
+            epoch: Timestamp::START,
+        }
+    }
+
+    /// Whether it names just the lanes of a cluster that has so many.
+    #[doc(hidden)]
+    pub fn fits(&self, lanes: u8) -> bool {
+        let mut named =
+            self.done_early.iter().map(|early| early.track.0).chain(self.past.map(Stamp::lane));
+        self.position.lanes() == lanes && named.all(|lane| lane.0 < lanes)
+    }
+
+    /// Brings it into the latest epoch. If it is of another, gives the span that may be lost.
+    #[doc(hidden)]
+    pub fn enter(&mut self, epochs: &[Epoch]) -> Option<(Timestamp, Timestamp)> {
+        let began = epochs.last().map_or(Timestamp::START, |epoch| epoch.began);
+        let own = std::mem::replace(&mut self.epoch, began);
+        // One of an epoch that this cluster never had is treated as if it were of the first.
+        let known = epochs.iter().position(|epoch| epoch.began == own);
+        let next = epochs.get(known.map_or(0, |known| known + 1))?;
+        // The old cluster may have run on, and given out the times that the new one now uses.
+        for (lane, track) in self.position.tracks() {
+            self.position[lane][track] = self.position[lane][track].min(next.began);
+        }
+        self.position
+            .1
+            .iter_mut()
+            .flat_map(|selection| &mut selection.as_of)
+            .for_each(|as_of| *as_of = next.began.min(*as_of));
+        self.done_early.retain(|stretch| stretch.through <= next.began);
+        self.past = self.past.filter(|past| past.time() <= next.began);
+        Some((next.intact_through, began))
     }
 
     /// Notes that a track is done later than `after` and through `through`.

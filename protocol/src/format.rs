@@ -31,19 +31,17 @@ impl Format {
         bytes
     }
 
-    /// The version is checked first, because another version may checksum in another way.
+    /// Every version has this envelope, so a flipped bit is never taken for a later release's work.
     pub fn open<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, FormatError> {
-        let Some(&[found, ..]) = bytes.strip_prefix(self.magic) else {
-            return Err(FormatError::Damaged);
-        };
-        if found != self.version {
-            return Err(FormatError::UnknownVersion { found, known: self.version });
-        }
-        bytes
+        let content = bytes
             .split_last_chunk()
             .filter(|(content, checksum)| crc32fast::hash(content).to_le_bytes() == **checksum)
-            .and_then(|(content, _)| content.get(self.magic.len() + 1..))
-            .and_then(|body| postcard::from_bytes(body).ok())
-            .ok_or(FormatError::Damaged)
+            .and_then(|(content, _)| content.strip_prefix(self.magic)?.split_first());
+        match content.ok_or(FormatError::Damaged)? {
+            (&found, _) if found != self.version => {
+                Err(FormatError::UnknownVersion { found, known: self.version })
+            }
+            (_, body) => postcard::from_bytes(body).map_err(|_| FormatError::Damaged),
+        }
     }
 }

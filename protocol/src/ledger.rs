@@ -82,6 +82,17 @@ impl Ledger {
         self.accounts[&(stamp.lane(), track)].open[0] == stamp.time()
     }
 
+    /// Acknowledges a sample that may not have left its queue, or even have been received.
+    pub fn acknowledge_early(&mut self, stamp: Stamp, track: Track) {
+        self.acknowledge(stamp, track);
+        Arc::make_mut(&mut self.executed).finish(
+            stamp.lane(),
+            track,
+            stamp.time().previous(),
+            stamp.time(),
+        );
+    }
+
     /// Acknowledging a sample again changes nothing.
     pub fn acknowledge(&mut self, stamp: Stamp, track: Track) {
         let lane = stamp.lane();

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ClusterId, NodeId};
+use crate::{ClusterId, NodeId, Timestamp};
 
 /// What the founders of a cluster agree on before any of them starts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,6 +13,19 @@ pub struct Founding {
     pub cluster: ClusterId,
     pub lanes: u8,
     pub members: Vec<Member>,
+    /// One for each time that the cluster was rebuilt, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub epochs: Vec<Epoch>,
+}
+
+/// A rebuilding of the cluster from a backup or a survivor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Epoch {
+    /// Samples stamped after this may have been lost.
+    pub intact_through: Timestamp,
+    /// Every stamp of the epoch is later.
+    pub began: Timestamp,
 }
 
 /// A founder: a replica of the coordinator and of every lane.

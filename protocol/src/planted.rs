@@ -32,6 +32,18 @@ pub enum Bug {
     NoWatermark,
     /// A publisher that has lost its name goes on storing.
     NoNameFencing,
+    /// History is removed though a durable subscription or group still needs it.
+    NoPins,
+    /// A reader is not told of history that is gone.
+    SilentGap,
+    /// A tombstone goes while older values of its topic remain.
+    EarlyTombstone,
+    /// Samples of one key are worked on at the same time.
+    NoKeyOrder,
+    /// A holder that has been replaced still saves its cursor.
+    NoHolderFencing,
+    /// What is read from history is not checked.
+    NoChecksums,
 }
 
 #[cfg(debug_assertions)]

@@ -22,6 +22,8 @@ pub struct ClusterStatus {
     pub failures_tolerated: u32,
     /// What is wrong. The cluster is healthy when this is empty.
     pub problems: Vec<String>,
+    /// What an operator should know, though it is no reason not to stop a node.
+    pub warnings: Vec<String>,
 }
 
 /// One member of a cluster.
@@ -67,6 +69,7 @@ impl ClusterStatus {
             lanes: Vec::new(),
             failures_tolerated: 0,
             problems: Vec::new(),
+            warnings: Vec::new(),
         }
     }
 }

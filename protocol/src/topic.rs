@@ -1,5 +1,7 @@
 //! Topics and patterns, as in MQTT 5.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{LimitError, Limits};
 
 /// A topic or pattern that cannot be used.
@@ -42,7 +44,7 @@ fn check_text(text: &str, limits: &Limits) -> Result<(), TopicError> {
 }
 
 /// A checked pattern: `+` stands for one level, and a last `#` for any number.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Pattern(String);
 
 impl Pattern {
@@ -84,6 +86,29 @@ impl Pattern {
             }
     }
 
+    /// Whether it matches one topic only.
+    pub fn is_exact(&self) -> bool {
+        !self.0.contains(['+', '#'])
+    }
+
+    /// Whether it matches every topic that the other does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let (mut ours, mut theirs) = (self.levels(), other.levels());
+        !(self.0.starts_with(['+', '#']) && other.0.starts_with('$'))
+            && loop {
+                match (ours.next(), theirs.next()) {
+                    (Some("#"), _) | (None, None) => break true,
+                    (Some(a), Some(b)) if b != "#" && (a == b || a == "+") => {}
+                    _ => break false,
+                }
+            }
+    }
+
+    /// Sorts the more specific first: from the left, a name before `+`, and `+` before `#`.
+    pub fn generality(&self) -> Vec<u8> {
+        self.levels().map(|level| u8::from(level == "+") + 2 * u8::from(level == "#")).collect()
+    }
+
     /// Matches one topic, level by level. A leading wildcard skips topics that start with `$`.
     pub fn matches(&self, topic: &str) -> bool {
         if topic.starts_with('$') && self.0.starts_with(['+', '#']) {
@@ -117,6 +142,16 @@ mod tests {
             [(true, true); 3]
         );
         assert_eq!([["a/+", "a"], ["a/b", "+/c"], ["#", "$s/+"]].map(overlap), [(false, false); 3]);
+    }
+
+    #[test]
+    fn a_pattern_covers_only_those_whose_every_topic_it_matches() {
+        let covers = |[a, b]: [&str; 2]| {
+            let [a, b] = [a, b].map(|text| Pattern::parse(text, &Limits::default()).unwrap());
+            a.covers(&b)
+        };
+        assert_eq!([["a/#", "a"], ["+/#", "a/+/#"], ["a/+", "a/+"]].map(covers), [true; 3]);
+        assert_eq!([["a/+", "a/#"], ["a/b", "a/+"], ["#", "$s/a"]].map(covers), [false; 3]);
     }
 
     #[test]

@@ -23,7 +23,13 @@ fn evaluate(filter: &str, payload: &str) -> Result<bool, TooCostly> {
     attributes.insert("a.b", "dotted");
     let attributes = &attributes.encode(&limits).unwrap();
     let payload = payload.as_bytes();
-    let record = Record { topic: "t/1", attributes, expires_after_us: None, payload };
+    let record = Record {
+        topic: "t/1",
+        attributes,
+        expires_after_us: None,
+        retention: Default::default(),
+        payload,
+    };
     let parsed = Filter::parse(filter, &limits).unwrap_or_else(|error| panic!("{filter}: {error}"));
     parsed.matches(&Subject::new(&batch, record))
 }

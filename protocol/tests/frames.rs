@@ -8,8 +8,14 @@ use tidings_protocol::*;
 
 fn publish(payload: &[u8]) -> ToBroker {
     let mut body = Vec::new();
-    Record { topic: "a/b", attributes: &[], expires_after_us: Some(5), payload }
-        .append_to(&mut body);
+    Record {
+        topic: "a/b",
+        attributes: &[],
+        expires_after_us: Some(5),
+        retention: Default::default(),
+        payload,
+    }
+    .append_to(&mut body);
     let flow = Flow::new(Reliability::ExactlyOnce, None, Priority::NORMAL).unwrap();
     let (publisher, origin, body) = (PublisherId(1), Timestamp(9), body.into());
     let batch = Batch { publisher, flow, sequence: 1, count: 1, origin, body };

@@ -1,7 +1,10 @@
 //! A [`Disk`] that is a real directory.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use bytes::Bytes;
@@ -11,22 +14,23 @@ use crate::{Change, Disk};
 #[derive(Debug)]
 pub struct FileDisk {
     directory: PathBuf,
-    /// The file that was last written, which is nearly always the next one too.
-    open: Option<(String, File)>,
+    /// The files that were written since the directory last changed.
+    open: BTreeMap<String, File>,
 }
 
 impl FileDisk {
     /// The directory must exist.
     pub fn new(directory: PathBuf) -> Self {
-        Self { directory, open: None }
+        Self { directory, open: BTreeMap::new() }
     }
 
     fn writer(&mut self, name: &str) -> io::Result<&mut File> {
-        let open = match self.open.take() {
-            Some(open) if open.0 == name => open,
-            _ => (name.to_owned(), File::options().append(true).open(self.directory.join(name))?),
-        };
-        Ok(&mut self.open.insert(open).1)
+        Ok(match self.open.entry(name.to_owned()) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(place) => {
+                place.insert(File::options().write(true).open(self.directory.join(name))?)
+            }
+        })
     }
 }
 
@@ -39,19 +43,23 @@ impl Disk for FileDisk {
     }
 
     fn read(&mut self, file: &str, offset: u64, length: usize) -> io::Result<Bytes> {
-        let (mut file, mut bytes) = (File::open(self.directory.join(file))?, vec![0; length]);
+        let mut file = File::open(self.directory.join(file))?;
+        let mut bytes =
+            Vec::with_capacity(length.min(file.metadata()?.len().saturating_sub(offset) as usize));
         file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(&mut bytes)?;
+        file.take(length as u64).read_to_end(&mut bytes)?;
         Ok(bytes.into())
     }
 
     fn apply(&mut self, change: &Change) -> io::Result<()> {
-        if !matches!(change, Change::Append { .. } | Change::Sync { .. }) {
-            self.open = None;
+        if !matches!(change, Change::Write { .. } | Change::Sync { .. }) {
+            self.open.clear();
         }
         match change {
             Change::Create { file } => File::create(self.directory.join(file)).map(drop),
-            Change::Append { file, bytes } => self.writer(file)?.write_all(bytes),
+            Change::Write { file, offset, bytes } => {
+                self.writer(file)?.write_all_at(bytes, *offset)
+            }
             Change::Truncate { file, length } => self.writer(file)?.set_len(*length),
             Change::Sync { file } => self.writer(file)?.sync_data(),
             Change::Rename { from, to } => {
@@ -60,5 +68,10 @@ impl Disk for FileDisk {
             Change::Remove { file } => fs::remove_file(self.directory.join(file)),
             Change::SyncDirectory => File::open(&self.directory)?.sync_all(),
         }
+    }
+
+    fn free_bytes(&mut self) -> io::Result<u64> {
+        let device = rustix::fs::statvfs(&self.directory)?;
+        Ok(device.f_bavail * device.f_frsize)
     }
 }

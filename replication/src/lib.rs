@@ -9,12 +9,17 @@ mod disk;
 mod file_disk;
 mod log;
 mod replica;
+mod reserve;
 mod timing;
 
 pub use clock::ClusterClock;
 pub use detector::Detector;
-pub use disk::{Change, Disk, DiskDone, DiskJob, StorageError};
+pub use disk::{Change, Disk, DiskDone, DiskJob, SET_ASIDE, StorageError, apply_all};
 pub use file_disk::FileDisk;
-pub use log::{LogSizes, Summary};
+pub use log::{
+    Archive, Block, Draft, Extent, Layout, LogSizes, Mark, Piece, Query, Salvage, Scrub, Segment,
+    Summary, found,
+};
 pub use replica::{Output, RaftMessage, Replica, ReplicaConfig, Round};
+pub use reserve::tend_reserve;
 pub use timing::Timing;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Notice, Refusal, Start, Subscribe, Until};
-use tidings_protocol::{LaneId, Moment, Order, Position, Timestamp};
+use tidings_protocol::{LaneId, Moment, Order, Position, Selection, Timestamp};
 use tidings_replication::Round;
 
 use super::Key;
@@ -36,7 +36,7 @@ impl Applicant {
         let fits_start = match &request.start {
             Start::After(position) => usize::from(position.lanes()) == lanes.len(),
             Start::AfterStamp(stamp) => stamp.lane().index() < lanes.len(),
-            Start::Now | Start::Since(_) => true,
+            Start::Now | Start::Since(_) | Start::Select(_) => true,
         };
         if !fits_start || matches!(&request.until, Until::Lanes(all) if all.len() != lanes.len()) {
             let last = lanes.len() - 1;
@@ -44,7 +44,12 @@ impl Applicant {
                 format!("the position is not of this cluster, whose lanes are 0 to {last}");
             return Err(Refusal::Invalid(problem));
         }
-        let needs_now = request.start == Start::Now || request.until == Until::Now;
+        // A selection can be made only of all that it is as of.
+        let resumes_selection =
+            matches!(&request.start, Start::After(position) if position.selection().is_some());
+        let needs_now = matches!(request.start, Start::Now | Start::Select(_))
+            || resumes_selection
+            || request.until == Until::Now;
         let asked = lanes.iter_mut().filter(|_| needs_now && !Bug::NoReadFencing.is_planted());
         let rounds = asked.map(|lane| lane.replica.barrier()).collect();
         Ok(Self { request, interest, rounds, notice_at: now + NOTICE_AFTER })
@@ -62,6 +67,7 @@ impl Applicant {
             Start::Since(time) => Position::from_floors(heads.iter().map(|_| time.previous())),
             Start::AfterStamp(stamp) => Position::after(*stamp, heads.len() as u8),
             Start::After(position) => position.clone(),
+            &Start::Select(pick) => Position::selecting(Selection { pick, as_of: heads.to_vec() }),
         };
         let until = match &self.request.until {
             Until::Forever => None,

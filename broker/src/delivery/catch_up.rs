@@ -42,9 +42,14 @@ impl CatchUp {
         }
         let priority = self.share.pick(self.waiting.those(|queue| !queue.is_empty()))?;
         let (key, track) = self.waiting[priority].pop_front()?;
+        let token = self.next_token();
+        self.readers.insert(token, Reader::new(key, track, lanes));
+        Some(token)
+    }
+
+    pub fn next_token(&mut self) -> u64 {
         self.last_token += 1;
-        self.readers.insert(self.last_token, Reader::new(key, track, lanes));
-        Some(self.last_token)
+        self.last_token
     }
 
     pub fn end_reader(&mut self, token: u64) {

@@ -4,25 +4,31 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidings_protocol::filter::{Filter, Subject, TooCostly};
+use tidings_protocol::format::encode;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
-use tidings_protocol::wire::{Refusal, Subscribe};
+use tidings_protocol::wire::{Refusal, Scope};
 use tidings_protocol::{Batch, Limits, Record};
 
 use super::Key;
 use super::trie::Trie;
+use crate::history::keys::keys_of;
 
 /// What a subscription asks for. Subscriptions that ask for the same share one.
 #[derive(Debug)]
 pub struct Interest {
-    patterns: Vec<Pattern>,
-    filter: Option<(String, Filter)>,
+    pub patterns: Vec<Pattern>,
+    /// With the encoding of its text and parameters.
+    filter: Option<(Vec<u8>, Filter)>,
+    /// By which blocks of history are skipped.
+    pub keys: Option<Arc<[u32]>>,
 }
 
 impl Interest {
-    pub fn parse(request: &Subscribe, limits: &Limits) -> Result<Self, Refusal> {
-        let (patterns, filter) = request.parse(limits)?;
-        Ok(Self { patterns, filter: request.filter.clone().zip(filter) })
+    pub fn parse(scope: &Scope, limits: &Limits) -> Result<Self, Refusal> {
+        let (patterns, filter) = scope.parse(limits)?;
+        let filter = filter.map(|filter| (encode(&(&scope.filter, &scope.params)), filter));
+        Ok(Self { keys: keys_of(&patterns), patterns, filter })
     }
 
     fn name(&self) -> Name {
@@ -43,8 +49,18 @@ impl Interest {
         20 + self.filter.as_ref().map_or(0, |(text, _)| 4 * text.len())
     }
 
-    /// The places of the wanted samples, for a reader of history. It adds to `effort`.
-    pub fn pick(&self, samples: &Samples<'_>, effort: &mut usize) -> Result<Vec<u32>, TooCostly> {
+    pub fn matches_topic(&self, topic: &str) -> bool {
+        self.patterns.iter().any(|pattern| pattern.matches(topic))
+    }
+
+    /// The places of the wanted samples among those that `exist`, for a reader of history. It adds
+    /// to `effort`.
+    pub fn pick(
+        &self,
+        samples: &Samples<'_>,
+        exists: impl Fn(&Record<'_>, u32) -> bool,
+        effort: &mut usize,
+    ) -> Result<Vec<u32>, TooCostly> {
         *effort += samples.effort() + samples.records.len() * self.effort();
         let (mut topic, mut topic_matches) = ("", false);
         let mut picked = Vec::new();
@@ -52,11 +68,13 @@ impl Interest {
             if record.topic != topic {
                 *effort += 20 * self.patterns.len();
                 topic = record.topic;
-                topic_matches =
-                    !record.is_withdrawn() && self.patterns.iter().any(|p| p.matches(topic));
+                topic_matches = !record.is_withdrawn() && self.matches_topic(topic);
             }
             let passes = || self.passes(&Subject::new(samples.batch, record));
-            if topic_matches && (passes()? || Bug::UnfilteredReplay.is_planted()) {
+            if topic_matches
+                && exists(&record, place)
+                && (passes()? || Bug::UnfilteredReplay.is_planted())
+            {
                 picked.push(place);
             }
         }
@@ -64,7 +82,7 @@ impl Interest {
     }
 }
 
-type Name = (Vec<Pattern>, Option<String>);
+type Name = (Vec<Pattern>, Option<Vec<u8>>);
 
 /// A batch with its records decoded once, for all who look at it.
 pub struct Samples<'a> {
@@ -154,7 +172,7 @@ impl Matcher {
         let (mut topic, mut slots, mut touched) = ("", Vec::new(), Vec::new());
         let mut effort = samples.effort();
         for (&(record, _), place) in samples.records.iter().zip(0..) {
-            if record.is_withdrawn() {
+            if !record.is_history() {
                 continue;
             }
             if record.topic != topic {

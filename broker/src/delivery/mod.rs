@@ -4,11 +4,13 @@
 mod admission;
 mod catch_up;
 mod delays;
+mod gaps;
 mod marks;
 mod matcher;
 mod outflow;
 mod progress;
 mod reader;
+mod selection;
 mod subscription;
 mod trie;
 
@@ -18,12 +20,12 @@ use std::ops::RangeInclusive;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    GapReason, LinkId, Notice, Refusal, Stream, Subscribe, ToClient, Until,
+    Gap, GapReason, LinkId, Notice, Refusal, Stream, Subscribe, ToClient, Until,
 };
 use tidings_protocol::{
     Batch, LaneId, Limits, Mismatch, Moment, Priority, Stamp, SubscriptionId, Timestamp, Track,
 };
-use tidings_replication::{Round, StorageError};
+use tidings_replication::{Query, Round, StorageError};
 
 use self::admission::{Admission, Applicant};
 use self::catch_up::CatchUp;
@@ -32,9 +34,11 @@ use self::marks::Marks;
 use self::matcher::{Interest, Matcher, Samples};
 use self::progress::Progress;
 use self::reader::Step;
+use self::selection::{Stride, Walk, Walks};
 use self::subscription::{Report, Subscription};
 use crate::Outlet;
 use crate::agreement::{Agreements, Standing};
+use crate::group::OFFICE_LINK;
 use crate::lane::{Lane, Page, Stored};
 use crate::relay::Span;
 
@@ -65,7 +69,7 @@ impl Key {
 /// What delivery needs of a lane.
 #[derive(Debug)]
 pub enum LaneRequest {
-    Scan { token: u64, track: Track, after: Timestamp },
+    Scan { token: u64, query: Query },
     Mark(Timestamp),
 }
 
@@ -79,6 +83,7 @@ pub struct Delivery {
     counts: BTreeMap<LinkId, usize>,
     matcher: Matcher,
     catch_up: CatchUp,
+    walks: Walks,
     progress: Progress,
     /// Subscriptions whose ordered samples wait, each with whether it has been told for which lanes.
     ordering: BTreeMap<Key, bool>,
@@ -112,6 +117,7 @@ impl Delivery {
             counts: BTreeMap::new(),
             matcher: Matcher::default(),
             catch_up: CatchUp::default(),
+            walks: Walks::default(),
             progress: Progress::default(),
             requests: VecDeque::new(),
             tail_effort: 0,
@@ -137,8 +143,11 @@ impl Delivery {
         let key = Key { link, id: request.id };
         self.remove(key);
         let count = self.counts.entry(link).or_default();
-        let applicant = (self.limits.check_subscriptions(*count + 1).map_err(Refusal::from))
-            .and_then(|()| Interest::parse(&request, &self.limits))
+        // A group's terms have been checked by its first member's broker, whose limits may differ.
+        let limits = if link == OFFICE_LINK { &Limits::CEILING } else { &self.limits };
+        let applicant = (limits.check_subscriptions(*count + 1).map_err(Refusal::from))
+            .and_then(|()| request.validate())
+            .and_then(|()| Interest::parse(&request.scope, limits))
             .and_then(|interest| Applicant::new(request, interest, lanes, out.now()));
         match applicant {
             Ok(applicant) => {
@@ -168,6 +177,7 @@ impl Delivery {
             self.matcher.remove(key, &subscription.interest);
             self.progress.moving.remove(&key);
             self.catch_up.abandon(key);
+            self.walks.abandon(key);
         } else if self.admission.applicants.remove(&key).is_none() {
             return;
         }
@@ -217,6 +227,15 @@ impl Delivery {
         self.route(&batch, Some(stamp), out);
     }
 
+    pub fn handle_leap(&mut self, lane: LaneId, head: Timestamp) {
+        for (&key, subscription) in &mut self.subscriptions {
+            subscription.fall_behind(lane, &self.heads, head);
+            subscription.tracks_behind().iter().for_each(|track| self.catch_up.enrol(key, track));
+            self.progress.moving.insert(key);
+        }
+        self.heads[lane.index()] = head;
+    }
+
     pub fn handle_best_effort(&mut self, batch: &Batch, out: &mut dyn Outlet) {
         self.delays.record(batch.origin, out.time());
         if !self.matcher.is_empty() {
@@ -254,9 +273,9 @@ impl Delivery {
         self.remove(key);
     }
 
-    pub fn handle_best_effort_gap(&mut self, (from, to): Span, out: &mut dyn Outlet) {
+    pub fn handle_best_effort_gap(&mut self, span: Span, out: &mut dyn Outlet) {
         for key in self.subscriptions.keys() {
-            key.notify(Notice::Gap { reason: GapReason::BestEffortLink, from, to }, out);
+            key.notify(Notice::Gap(Gap::new(GapReason::BestEffortLink, span)), out);
         }
     }
 
@@ -267,20 +286,27 @@ impl Delivery {
         page: Result<Page, StorageError>,
         out: &mut dyn Outlet,
     ) {
-        let Some(reader) = self.catch_up.readers.get_mut(&token) else { return };
-        let key = reader.key;
-        reader.end_scan(lane);
-        match page {
-            _ if reader.is_abandoned => {}
-            Ok(page) => {
-                self.history_effort += 1000 + 100 * page.batches.len();
-                reader.handle_page(lane, page, &self.subscriptions[&key]);
+        let (page, failure) =
+            page.map_or_else(|error| (None, Some(error)), |page| (Some(page), None));
+        self.history_effort += 1000 + 100 * page.as_ref().map_or(0, |page| page.batches.len());
+        let (key, is_abandoned) = if let Some(walk) = self.walks.running.get_mut(&token) {
+            walk.handle_page(lane, page);
+            (walk.key, walk.is_abandoned)
+        } else if let Some(reader) = self.catch_up.readers.get_mut(&token) {
+            reader.end_scan(lane);
+            if let Some(page) = page.filter(|_| !reader.is_abandoned) {
+                let subscription =
+                    self.subscriptions.get_mut(&reader.key).expect("it is confirmed");
+                reader.handle_page(lane, page, subscription, out);
             }
-            Err(error) => {
-                let problem = format!("the history of lane {lane} cannot be read: {error}");
-                tracing::error!("{problem}");
-                self.end(key, Refusal::Failed(problem), out);
-            }
+            (reader.key, reader.is_abandoned)
+        } else {
+            return;
+        };
+        if let Some(error) = failure.filter(|_| !is_abandoned) {
+            let problem = format!("the history of lane {lane} cannot be read: {error}");
+            tracing::error!("{problem}");
+            self.end(key, Refusal::Failed(problem), out);
         }
     }
 
@@ -325,6 +351,7 @@ impl Delivery {
         if std::mem::take(&mut self.ordering_is_stirred) {
             self.release_ordered(out);
         }
+        self.run_walks(out);
         let tokens: Vec<u64> = self.catch_up.readers.keys().copied().collect();
         tokens.into_iter().for_each(|token| self.run_reader(token, out));
         while let Some(token) = self.catch_up.start_reader(self.heads.len()) {
@@ -387,12 +414,17 @@ impl Delivery {
         let delay = budget.and_then(|(_, chance)| self.delays.quantile(chance, out.time()));
         let confirmation = ToClient::Subscribed { id: key.id, start: start.clone(), until, delay };
         out.send_client(key.link, Stream::Control, confirmation);
+        if applicant.request.is_probe {
+            self.counts.entry(key.link).and_modify(|count| *count -= 1);
+            return;
+        }
         let interest = self.matcher.insert(key, applicant.interest);
         let mut new =
             Subscription::new(key, interest, &applicant.request, start, ends, &self.heads);
         adverts
             .standing()
             .for_each(|advert| self.mismatches.extend(new.check_against(advert, out)));
+        self.walks.waiting.extend(new.selection_awaited().map(|_| key));
         let behind = new.tracks_behind();
         behind.iter().for_each(|track| self.catch_up.enrol(key, track));
         if new.has_end() || !behind.is_empty() {
@@ -400,6 +432,61 @@ impl Delivery {
         }
         self.subscriptions.insert(key, new);
         self.report_if_at_end(key, out);
+    }
+
+    fn run_walks(&mut self, out: &mut dyn Outlet) {
+        self.walks
+            .running
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|token| self.run_walk(token, out));
+        while let Some(key) = self.walks.next_to_start(&self.limits) {
+            let (subscription, token) = (&self.subscriptions[&key], self.catch_up.next_token());
+            let (selection, order) = (
+                subscription.selection_awaited().expect("it waited").clone(),
+                subscription.outflow.qos.order(),
+            );
+            self.walks.running.insert(
+                token,
+                Walk::new(key, subscription.interest.clone(), order, selection, &self.heads),
+            );
+            self.run_walk(token, out);
+        }
+    }
+
+    fn run_walk(&mut self, token: u64, out: &mut dyn Outlet) {
+        let walk = self.walks.running.get_mut(&token).expect("the walk is running");
+        let key = walk.key;
+        while !walk.is_abandoned {
+            if self.history_effort >= EFFORT_PER_TURN {
+                return;
+            }
+            match walk.step(&self.limits, out.time(), &mut self.history_effort) {
+                Ok(Stride::Moved) => {}
+                Ok(Stride::Scan(lane, query)) => {
+                    self.requests.push_back((lane, LaneRequest::Scan { token, query }))
+                }
+                Ok(Stride::Waits) => return,
+                Ok(Stride::Done) => break,
+                Err(limit) => {
+                    self.end(key, limit.into(), out);
+                    return self.run_walk(token, out);
+                }
+            }
+        }
+        if !walk.is_scanning()
+            && let Some(Walk { picks, is_abandoned: false, .. }) = self.walks.running.remove(&token)
+        {
+            let (subscription, count) =
+                (self.subscriptions.get_mut(&key).expect("it is confirmed"), picks.count);
+            subscription.handle_picks(picks, &self.heads, out);
+            self.walks.held.extend((!subscription.drop_picks_if_read()).then_some((key, count)));
+            subscription.tracks_behind().iter().for_each(|track| self.catch_up.enrol(key, track));
+            self.ordering_is_stirred = true;
+            self.report_if_at_end(key, out);
+        }
     }
 
     fn run_reader(&mut self, token: u64, out: &mut dyn Outlet) {
@@ -420,7 +507,13 @@ impl Delivery {
             match reader.step(subscription, &self.heads, &mut self.history_effort, out) {
                 Step::Moved => {}
                 Step::Scan(lane, after) => {
-                    self.requests.push_back((lane, LaneRequest::Scan { token, track, after }));
+                    let query = Query {
+                        track: Some(track),
+                        keys: subscription.interest.keys.clone(),
+                        from: after,
+                        backward: false,
+                    };
+                    self.requests.push_back((lane, LaneRequest::Scan { token, query }));
                 }
                 Step::Stop => break,
                 Step::Failed(error) => {
@@ -434,6 +527,9 @@ impl Delivery {
         }
         self.catch_up.end_reader(token);
         let Some(subscription) = subscription else { return };
+        if subscription.drop_picks_if_read() {
+            self.walks.held.remove(&key);
+        }
         if subscription.tracks_behind().contains(track)
             && subscription.can_read(track, &self.heads, out)
         {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use tidings_protocol::wire::{Notice, SkipReason, Stream, Subscribe, ToClient};
+use tidings_protocol::wire::{Gap, Notice, SkipReason, Stream, Subscribe, ToClient};
 use tidings_protocol::{
     Batch, Mismatch, PerPriority, Priority, PublisherId, Requested, Run, Shortfall, Stamp,
     Timestamp, Track,
@@ -129,6 +129,13 @@ impl Outflow {
             let skipped = ToClient::Skipped { id, priority, reason, count };
             out.send_client(link, Stream::Samples(priority), skipped);
         }
+    }
+
+    /// It goes ahead of what follows the gap in that track, as a count does.
+    pub fn send_gap(&mut self, track: Track, gap: Gap, out: &mut dyn Outlet) {
+        let (Key { link, id }, priority) = (self.key, track.priority());
+        self.runs[priority] += 1;
+        out.send_client(link, Stream::Samples(priority), ToClient::Gone { id, priority, gap });
     }
 
     pub fn has_news(&self) -> bool {

@@ -2,14 +2,16 @@
 //! by stamp.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use tidings_protocol::filter::TooCostly;
-use tidings_protocol::{LaneId, Timestamp, Track};
+use tidings_protocol::{LaneId, Record, Stamp, Timestamp, Track};
 
 use super::Key;
 use super::matcher::Samples;
 use super::subscription::Subscription;
 use crate::Outlet;
+use crate::history::Sieves;
 use crate::lane::{Page, Stored};
 
 /// It holds at most one page of each lane, and lasts only while the client can take more.
@@ -29,6 +31,7 @@ struct Source {
     batches: VecDeque<Stored>,
     /// How far the track will have come once `batches` are sent.
     through: Timestamp,
+    sieves: Arc<Sieves>,
 }
 
 pub enum Step {
@@ -55,7 +58,14 @@ impl Reader {
         self.lanes[lane.index()].is_scanning = false;
     }
 
-    pub fn handle_page(&mut self, lane: LaneId, page: Page, subscription: &Subscription) {
+    pub fn handle_page(
+        &mut self,
+        lane: LaneId,
+        page: Page,
+        subscription: &mut Subscription,
+        out: &mut dyn Outlet,
+    ) {
+        subscription.tell_gaps(lane, self.track, &page, out);
         let sent = subscription.sent_through(lane, self.track);
         let is_next = |stored: &Stored| {
             subscription.track_of(&stored.batch) == self.track
@@ -64,7 +74,8 @@ impl Reader {
         };
         let batches = page.batches.into_iter().filter(is_next).collect();
         let through = page.through.min(subscription.until(lane));
-        self.lanes[lane.index()] = Source { is_scanning: false, batches, through };
+        self.lanes[lane.index()] =
+            Source { is_scanning: false, batches, through, sieves: page.sieves };
         self.pages_read += 1;
     }
 
@@ -107,7 +118,15 @@ impl Reader {
         let (lane, source) = (stamp.lane(), &mut self.lanes[stamp.lane().index()]);
         let stored = source.batches.pop_front().expect("the lane had a batch");
         let samples = Samples::of(&stored.batch);
-        let picked = match subscription.interest.pick(&samples, effort) {
+        let exists = |record: &Record<'_>, place| {
+            subscription.may_read(
+                record,
+                Stamp::new(stamp.time().plus(place), lane),
+                track,
+                &source.sieves,
+            )
+        };
+        let picked = match subscription.interest.pick(&samples, exists, effort) {
             Ok(picked) => picked,
             Err(error) => return Step::Failed(error),
         };

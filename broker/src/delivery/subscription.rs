@@ -4,16 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidings_protocol::planted::Bug;
-use tidings_protocol::wire::{SkipReason, Stream, Subscribe, ToClient};
+use tidings_protocol::wire::{Gap, GapReason, SkipReason, Stream, Subscribe, ToClient};
 use tidings_protocol::{
-    Batch, LaneId, Mismatch, Order, Position, Reliability, Stamp, Timestamp, Track, TrackSet,
+    Batch, LaneId, Mismatch, Order, Position, Record, Reliability, Selection, Stamp, Timestamp,
+    Track, TrackSet,
 };
 
 use super::Key;
+use super::gaps::Gaps;
 use super::matcher::{Interest, Samples};
 use super::outflow::Outflow;
+use super::selection::Picks;
 use crate::Outlet;
 use crate::agreement::Standing;
+use crate::history::{SieveId, Sieves};
+use crate::lane::Page;
 
 /// With this much waiting for other lanes, the ordered track falls behind and holds no more.
 const WAITING_BYTES: usize = 1 << 20;
@@ -35,6 +40,9 @@ pub struct Subscription {
     /// Ordered batches, with the places picked from each.
     waiting: BTreeMap<Stamp, (Batch, Vec<u32>)>,
     waiting_bytes: usize,
+    /// What its selection came to, while it has not read past that.
+    picks: Option<Box<Picks>>,
+    gaps: Gaps,
 }
 
 impl Subscription {
@@ -46,8 +54,7 @@ impl Subscription {
         until: Option<Vec<Timestamp>>,
         heads: &[Timestamp],
     ) -> Self {
-        let is_used =
-            |track: &Track| *track != Track::ORDERED || request.qos.order() >= Order::Causal;
+        let is_used = |track: &Track| is_used(*track, request.qos.order());
         let behind = |(lane, &head): (LaneId, &Timestamp)| {
             start[lane].those(|&time| time < head).iter().filter(is_used).collect()
         };
@@ -59,6 +66,8 @@ impl Subscription {
             until,
             waiting: BTreeMap::new(),
             waiting_bytes: 0,
+            picks: None,
+            gaps: Gaps::default(),
         }
     }
 
@@ -76,6 +85,89 @@ impl Subscription {
         shortfalls
             .map(|shortfall| self.outflow.tell(advert.publisher, pattern, shortfall, out))
             .collect()
+    }
+
+    /// The selection that must be made before it can read.
+    pub fn selection_awaited(&self) -> Option<&Selection> {
+        self.sent.selection().filter(|_| self.picks.is_none())
+    }
+
+    pub fn handle_picks(&mut self, mut picks: Picks, heads: &[Timestamp], out: &mut dyn Outlet) {
+        for (lane, span) in std::mem::take(&mut picks.losses) {
+            self.tell_gap((lane, Track::ORDERED), None, Gap::new(GapReason::Damaged, span), out);
+        }
+        self.picks = Some(Box::new(picks));
+        for (lane, track) in self.sent.tracks() {
+            if self.is_behind(lane, track) {
+                self.read_through(lane, track, Timestamp::START, heads[lane.index()]);
+            } else {
+                self.pass_unpicked(lane, track);
+            }
+        }
+    }
+
+    /// Whether a sample in history is there for this subscription to read.
+    pub fn may_read(
+        &self,
+        record: &Record<'_>,
+        stamp: Stamp,
+        track: Track,
+        sieves: &Sieves,
+    ) -> bool {
+        match self.picks.as_ref().filter(|picks| stamp.time() <= picks.as_of(stamp.lane())) {
+            Some(picks) => picks.has(record, stamp, track, sieves),
+            None => record.is_history() && !sieves.removes(record.topic, stamp.time()),
+        }
+    }
+
+    /// Tells of all that is gone from where the track stands, before it moves on over `page`.
+    pub fn tell_gaps(&mut self, lane: LaneId, track: Track, page: &Page, out: &mut dyn Outlet) {
+        let mut after = self.sent[lane][track];
+        if let Some(picks) = self.picks.as_ref().filter(|picks| after < picks.as_of(lane)) {
+            let samples = page.batches.iter().flat_map(|stored| stored.samples());
+            let mut found = samples
+                .filter(|(stamp, record, _)| {
+                    stamp.time() > after && picks.has(record, *stamp, track, &page.sieves)
+                })
+                .map(|(stamp, ..)| stamp.time());
+            let due =
+                picks.after(lane, track, after).iter().take_while(|&&time| time <= page.through);
+            let missing = due.copied().find(|&time| found.next() != Some(time));
+            after = missing.map_or(picks.as_of(lane), Timestamp::previous);
+        }
+        let interest = self.interest.clone();
+        for (cause, gap) in page.sieves.gaps(&interest.patterns, after) {
+            self.tell_gap((lane, track), Some(cause), gap, out);
+        }
+        for &(from, to) in &page.losses {
+            self.tell_gap(
+                (lane, track),
+                None,
+                Gap::new(GapReason::Damaged, (from.max(after.plus(1)), to)),
+                out,
+            );
+        }
+    }
+
+    fn tell_gap(
+        &mut self,
+        (lane, track): (LaneId, Track),
+        cause: Option<&SieveId>,
+        mut gap: Gap,
+        out: &mut dyn Outlet,
+    ) {
+        gap.to = gap.to.min(self.until(lane));
+        if gap.from <= gap.to && self.gaps.is_news(lane, cause, gap) {
+            self.outflow.send_gap(track, gap, out);
+        }
+    }
+
+    /// The lane's tail has leapt ahead of `heads`, so what lies between must be read.
+    pub fn fall_behind(&mut self, lane: LaneId, heads: &[Timestamp], new_head: Timestamp) {
+        let order = self.outflow.qos.order();
+        for track in Track::all().filter(|&track| is_used(track, order)) {
+            self.read_through(lane, track, self.scanned(lane, track, heads), new_head);
+        }
     }
 
     pub fn is_behind(&self, lane: LaneId, track: Track) -> bool {
@@ -127,6 +219,7 @@ impl Subscription {
         let awaits_only_reader =
             || self.lanes_awaited(heads).all(|lane| self.is_behind(lane, track));
         self.outflow.has_room(track.priority(), 1, out)
+            && self.selection_awaited().is_none()
             && (track != Track::ORDERED
                 || self.waiting_bytes < WAITING_BYTES
                 || awaits_only_reader())
@@ -135,8 +228,21 @@ impl Subscription {
     /// Notes how far a reader has come. The track rejoins the tail if nothing lies between.
     pub fn read_through(&mut self, lane: LaneId, track: Track, time: Timestamp, head: Timestamp) {
         self.sent.raise(lane, track, time);
+        self.pass_unpicked(lane, track);
         let is_behind = self.sent[lane][track] < head.min(self.until(lane));
         self.behind[lane.index()].set(track, is_behind);
+    }
+
+    fn pass_unpicked(&mut self, lane: LaneId, track: Track) {
+        if let Some(picks) = &self.picks {
+            let next = picks.after(lane, track, self.sent[lane][track]).first();
+            self.sent.raise(lane, track, next.map_or(picks.as_of(lane), |next| next.previous()));
+        }
+    }
+
+    /// Lets go of its picks if it has read past them all.
+    pub fn drop_picks_if_read(&mut self) -> bool {
+        self.picks.take_if(|_| self.sent.selection().is_none()).is_some()
     }
 
     /// Offers samples from a lane's tail. Returns true if the track falls behind instead.
@@ -249,6 +355,10 @@ impl Subscription {
             (false, false) => Report::Moving,
         }
     }
+}
+
+fn is_used(track: Track, order: Order) -> bool {
+    track != Track::ORDERED || order >= Order::Causal
 }
 
 /// About the memory that a waiting batch occupies.

@@ -4,8 +4,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
 use tidings_protocol::wire::Outcome;
-use tidings_protocol::{Batch, LaneId, Order, PublisherId, Stamp, Timestamp, Track};
+use tidings_protocol::{Batch, LaneId, Order, PublisherId, Record, Stamp, Timestamp, Track};
 use tidings_replication::{StorageError, Summary};
+
+use crate::group::Amendment;
+use crate::history::{Sieve, keys};
+
+/// About what a record's header and an entry's own take.
+const ENTRY_OVERHEAD_BYTES: u64 = 84;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -29,6 +35,18 @@ pub enum Content {
         batch: Batch,
         verdict: Verdict,
     },
+    /// Removes history.
+    Cut(Sieve),
+    /// Changes a durable subscription or group, and stores the dead letter that goes with that.
+    Amend {
+        name: String,
+        amendment: Box<Amendment>,
+        dead_letter: Option<Batch>,
+    },
+    /// What compaction kept of a batch. It is never proposed.
+    Kept(Batch),
+    /// Nor is this, which repair puts in place of all from the entry's time through this one.
+    Lost(Timestamp),
 }
 
 /// The leader's decision on a batch. Only a stored one keeps its body.
@@ -69,6 +87,25 @@ impl Stored {
     pub fn last_time(&self) -> Timestamp {
         self.stamp.time().plus(self.batch.count - 1)
     }
+
+    /// Those that were not withdrawn, each with its stamp and the bytes that encode it.
+    pub fn samples(&self) -> impl Iterator<Item = (Stamp, Record<'_>, &[u8])> {
+        let stamp = |place| Stamp::new(self.stamp.time().plus(place), self.stamp.lane());
+        let all = self
+            .batch
+            .records()
+            .zip(0..)
+            .map(move |((record, encoded), place)| (stamp(place), record, encoded));
+        all.filter(|(_, record, _)| !record.is_withdrawn())
+    }
+
+    /// What it takes in a log besides its samples.
+    pub fn overhead_bytes(&self) -> u64 {
+        ENTRY_OVERHEAD_BYTES
+            + (self.batch.body.len()
+                - self.samples().map(|(.., encoded)| encoded.len()).sum::<usize>())
+                as u64
+    }
 }
 
 impl Entry {
@@ -80,7 +117,10 @@ impl Entry {
     pub fn decode(bytes: &Bytes) -> Result<Self, StorageError> {
         let (mut entry, body): (Self, _) =
             postcard::take_from_bytes(bytes).map_err(|_| StorageError::damaged("an entry"))?;
-        if let Content::Publish { batch, .. } = &mut entry.content {
+        if let Content::Publish { batch, .. }
+        | Content::Amend { dead_letter: Some(batch), .. }
+        | Content::Kept(batch) = &mut entry.content
+        {
             batch.body = bytes.slice(bytes.len() - body.len()..);
         }
         Ok(entry)
@@ -88,33 +128,63 @@ impl Entry {
 
     pub fn stored_batch(&self) -> Option<&Batch> {
         match &self.content {
-            Content::Publish { batch, verdict: Verdict::Stored, .. } => Some(batch),
+            Content::Publish { batch, verdict: Verdict::Stored, .. } | Content::Kept(batch) => {
+                Some(batch)
+            }
+            Content::Amend { dead_letter, .. } => dead_letter.as_ref(),
             _ => None,
         }
+    }
+
+    /// The part of a batch from one time through another.
+    pub fn kept(stored: &Stored, (first, last): (Timestamp, Timestamp), body: Bytes) -> Self {
+        let (sequence, count) = (
+            stored.batch.sequence + (first.0 - stored.stamp.time().0),
+            (last.0 - first.0) as u32 + 1,
+        );
+        Self {
+            time: first,
+            content: Content::Kept(Batch { sequence, count, body, ..stored.batch }),
+        }
+    }
+
+    /// The span that it tells was lost.
+    pub fn loss(&self) -> Option<(Timestamp, Timestamp)> {
+        if let Content::Lost(to) = self.content { Some((self.time, to)) } else { None }
     }
 
     /// The last time that the entry uses up.
     pub fn last_time(&self) -> Timestamp {
-        self.time.plus(self.stored_batch().map_or(0, |batch| batch.count - 1))
+        let own = self.time.plus(self.stored_batch().map_or(0, |batch| batch.count - 1));
+        self.loss().map_or(own, |(_, to)| to)
     }
 
     pub fn into_stored(self, lane: LaneId) -> Option<Stored> {
-        match self.content {
-            Content::Publish { batch, verdict: Verdict::Stored, .. } => {
-                Some(Stored { stamp: Stamp::new(self.time, lane), batch })
-            }
-            _ => None,
-        }
+        Some(Stored { stamp: Stamp::new(self.time, lane), batch: self.stored_batch()?.clone() })
     }
 }
 
 /// Tells a lane's log how to index an entry.
-pub fn summarize(bytes: &[u8]) -> Option<Summary> {
-    let (entry, _): (Entry, _) = postcard::take_from_bytes(bytes).ok()?;
-    let tracks_of =
-        |batch: &Batch| [Order::Publisher, Order::Total].map(|order| Track::of(batch.flow, order));
-    Some(Summary {
-        last_time: entry.last_time(),
-        tracks: entry.stored_batch().into_iter().flat_map(tracks_of).collect(),
-    })
+pub fn summarize(bytes: &Bytes, keys: &mut Vec<u32>) -> Option<Summary> {
+    let entry = Entry::decode(bytes).ok()?;
+    let tracks = match entry.stored_batch() {
+        Some(batch) => {
+            keys::add_keys(batch, keys);
+            [Order::Publisher, Order::Total]
+                .into_iter()
+                .map(|order| Track::of(batch.flow, order))
+                .collect()
+        }
+        None if entry.loss().is_some() => {
+            keys.extend([keys::ANY, keys::RETAINED]);
+            Track::all().collect()
+        }
+        None => Default::default(),
+    };
+    Some(Summary { first_time: entry.time, last_time: entry.last_time(), tracks })
+}
+
+/// The entry that stands for a span of which no copy is intact.
+pub fn loss(from: Timestamp, to: Timestamp) -> Bytes {
+    Entry { time: from, content: Content::Lost(to) }.encode()
 }

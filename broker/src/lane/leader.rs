@@ -41,6 +41,8 @@ pub struct Leader {
     slots: Slots,
     last_time: Timestamp,
     mark_wanted: Option<Timestamp>,
+    /// Cuts and amendments. A round of upkeep replaces the former, and each name has few of the latter.
+    pub notes: Vec<Content>,
 }
 
 #[derive(Debug)]
@@ -76,6 +78,7 @@ impl Leader {
             slots,
             last_time,
             mark_wanted: None,
+            notes: Vec::new(),
         }
     }
 
@@ -100,6 +103,7 @@ impl Leader {
 
     pub fn has_work(&self) -> bool {
         self.mark_wanted.is_some()
+            || !self.notes.is_empty()
             || self.claims_proposed < self.claims.len()
             || !self.admitted().is_empty()
     }
@@ -129,9 +133,12 @@ impl Leader {
             self.claims_proposed += 1;
             let proposed = self.add_proposed(publisher, (holder, route), publishers);
             if std::mem::replace(&mut proposed.holder, holder) != holder {
-                proposed.session = 0;
+                (proposed.session, proposed.next_sequences) = Default::default();
             }
             entries.push(self.stamp(Content::Claim { publisher, holder }, now));
+        }
+        for content in std::mem::take(&mut self.notes) {
+            entries.push(self.stamp(content, now));
         }
         while bytes < PROPOSAL_BYTES
             && let Some(priority) = self.share.pick(self.admitted())
@@ -256,7 +263,7 @@ impl Leader {
         let publisher = match &entry.content {
             Content::Publish { batch, .. } => batch.publisher,
             Content::Claim { publisher, .. } => *publisher,
-            Content::Mark => return None,
+            _ => return None,
         };
         let proposed = self.proposed.get_mut(&publisher)?;
         let (_, route) = proposed.routes.pop_front()?;

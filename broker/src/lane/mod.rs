@@ -5,8 +5,10 @@ mod leader;
 mod pipeline;
 mod publishers;
 mod slots;
+mod state;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -17,12 +19,12 @@ use tidings_replication::{
     Disk, DiskJob, Output, RaftMessage, Replica, ReplicaConfig, Round, StorageError,
 };
 
-use self::entry::Entry;
-pub use self::entry::{Stored, summarize};
+pub use self::entry::{Content, Entry, Stored, loss, summarize};
 use self::leader::Leader;
 pub use self::leader::outcome_of;
-use self::publishers::Publishers;
 use self::slots::Slots;
+pub use self::state::State;
+use crate::history::{Sieve, Sieves};
 
 /// The way back to a publisher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,11 +61,15 @@ pub struct Claim {
     pub name: NameClaim,
 }
 
-/// Part of a lane's history: all that a scan asked for, through the given time.
+/// Part of a lane's history: all that a scan asked for, as far as the given time.
 #[derive(Debug)]
 pub struct Page {
     pub batches: Vec<Stored>,
     pub through: Timestamp,
+    /// Spans of which no copy is intact.
+    pub losses: Vec<(Timestamp, Timestamp)>,
+    /// What has been removed, whether or not it is still among the batches.
+    pub sieves: Arc<Sieves>,
 }
 
 #[derive(Debug)]
@@ -81,6 +87,12 @@ pub enum LaneOutput {
     Committed {
         head: Timestamp,
         stored: Option<Stored>,
+        /// The name that the entry was about.
+        amended: Option<String>,
+    },
+    /// So it does now, but what lies between was not seen, and is in history.
+    Leapt {
+        head: Timestamp,
     },
     /// Batches that have no outcome yet may be lost.
     LeaderChanged(Option<NodeId>),
@@ -90,13 +102,6 @@ pub enum LaneOutput {
         result: Result<Page, StorageError>,
     },
     Failed(StorageError),
-}
-
-/// What a checkpoint holds.
-#[derive(Debug, Default, Serialize, Deserialize)]
-struct State {
-    head: Timestamp,
-    publishers: Publishers,
 }
 
 /// This node's replica of one lane.
@@ -121,8 +126,7 @@ impl Lane {
         now: Moment,
     ) -> Result<Self, StorageError> {
         let (replica, state) = Replica::open(disk, config, now)?;
-        let state = state.map(|state| postcard::from_bytes(&state)).transpose();
-        let state = state.map_err(|_| StorageError::damaged("the checkpoint"))?.unwrap_or_default();
+        let state = State::decode(&state)?;
         let slots = Slots { lane, lanes };
         let (led_by, leader, answers) = (None, Leader::new(slots), VecDeque::new());
         Ok(Self { slots, me: config.me, replica, state, led_by, leader, answers })
@@ -131,6 +135,28 @@ impl Lane {
     /// The time through which history is committed and applied here.
     pub fn head(&self) -> Timestamp {
         self.state.head
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Whether it leads, and its state is all that earlier leaders committed.
+    pub fn is_in_office(&self) -> bool {
+        self.led_by == Some(self.me) && self.replica.is_settled_leader()
+    }
+
+    /// Proposes an entry, which is lost if the leader changes.
+    pub fn note(&mut self, content: Content) {
+        self.leader.notes.push(content);
+    }
+
+    /// Each round of upkeep finds them again until they are made, so a follower has nothing to do.
+    pub fn handle_cuts(&mut self, cuts: impl Iterator<Item = Sieve>) {
+        if self.led_by == Some(self.me) {
+            self.leader.notes.retain(|note| !matches!(note, Content::Cut(_)));
+            self.leader.notes.extend(cuts.map(Content::Cut));
+        }
     }
 
     pub fn led_by(&self) -> Option<NodeId> {
@@ -171,7 +197,7 @@ impl Lane {
             }
             if self.leader.has_work() && self.replica.can_propose() {
                 let answer = |route, message| self.answers.push_back((route, message));
-                let State { head, publishers } = &self.state;
+                let State { head, publishers, .. } = &self.state;
                 let entries = self.leader.take_entries(publishers, *head, (now, time), answer);
                 if !entries.is_empty() {
                     self.replica.propose(entries);
@@ -194,28 +220,41 @@ impl Lane {
                 LaneOutput::LeaderChanged(leader)
             }
             Output::Reached(round) => LaneOutput::Reached(round),
-            Output::Scanned { token, result } => {
-                let result = result.and_then(|(entries, through)| self.page(&entries, through));
-                LaneOutput::Scanned { token, result }
+            Output::Scanned { token, entries, through } => {
+                LaneOutput::Scanned { token, result: self.page(&entries, through) }
+            }
+            Output::Restored(state) => {
+                State::decode(&state).map_or_else(LaneOutput::Failed, |state| {
+                    self.state = state;
+                    LaneOutput::Leapt { head: self.state.head }
+                })
             }
             Output::Failed(error) => LaneOutput::Failed(error),
         }
     }
 
     fn apply(&mut self, entry: Entry) -> LaneOutput {
-        assert!(entry.time > self.state.head, "stamps rise along a lane");
-        self.state.head = entry.last_time();
-        self.state.publishers.apply(&entry);
+        self.state.apply(&entry);
         self.answers.extend(self.leader.settle(&entry, &self.state.publishers));
-        LaneOutput::Committed { head: self.state.head, stored: entry.into_stored(self.slots.lane) }
+        let amended = if let Content::Amend { name, .. } = &entry.content {
+            Some(name.clone())
+        } else {
+            None
+        };
+        LaneOutput::Committed {
+            head: self.state.head,
+            stored: entry.into_stored(self.slots.lane),
+            amended,
+        }
     }
 
     fn page(&self, entries: &[Bytes], through: Timestamp) -> Result<Page, StorageError> {
-        let mut batches = Vec::new();
-        // Raft's own entries are empty.
-        for bytes in entries.iter().filter(|bytes| !bytes.is_empty()) {
-            batches.extend(Entry::decode(bytes)?.into_stored(self.slots.lane));
+        let (mut batches, mut losses) = (Vec::new(), Vec::new());
+        for bytes in entries {
+            let entry = Entry::decode(bytes)?;
+            losses.extend(entry.loss());
+            batches.extend(entry.into_stored(self.slots.lane));
         }
-        Ok(Page { batches, through })
+        Ok(Page { batches, through, losses, sieves: self.state.sieves.clone() })
     }
 }

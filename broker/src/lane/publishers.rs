@@ -2,13 +2,14 @@
 //! it from the log alone.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::wire::Outcome;
+use tidings_protocol::wire::{Numbering, Outcome};
 use tidings_protocol::{Batch, Flow, PublisherId, Timestamp};
 
-use super::entry::{Content, Entry};
+use super::entry::{Content, Entry, Verdict};
 
 /// How often, by the log's own time, idle publishers are looked for.
 const SWEEP_EVERY: Duration = Duration::from_secs(600);
@@ -34,6 +35,18 @@ struct FlowRecord {
     next_sequence: u64,
     /// By each batch's first number, until the publisher says that it has them.
     outcomes: VecDeque<(u64, Outcome)>,
+    /// Only under a name.
+    refused: Vec<Range<u64>>,
+}
+
+impl FlowRecord {
+    /// Frees the numbers that were refused at the end, so that a name's next holder can retry them.
+    fn rewind(&mut self) {
+        if let Some(last) = self.refused.pop_if(|last| last.end == self.next_sequence) {
+            self.next_sequence = last.start;
+            self.outcomes.retain(|&(sequence, _)| sequence < last.start);
+        }
+    }
 }
 
 impl Publishers {
@@ -43,9 +56,15 @@ impl Publishers {
     }
 
     /// How many numbers each of its flows has used.
-    pub fn numbered(&self, publisher: PublisherId) -> Vec<(Flow, u64)> {
+    pub fn numbered(&self, publisher: PublisherId) -> Vec<Numbering> {
         let flows = self.records.get(&publisher).into_iter().flat_map(|record| &record.flows);
-        flows.map(|(&flow, record)| (flow, record.next_sequence - 1)).collect()
+        flows
+            .map(|(&flow, record)| Numbering {
+                flow,
+                used: record.next_sequence - 1,
+                refused: record.refused.clone(),
+            })
+            .collect()
     }
 
     fn flow(&self, batch: &Batch) -> Option<&FlowRecord> {
@@ -70,9 +89,17 @@ impl Publishers {
         {
             let record = self.records.entry(batch.publisher).or_default();
             (record.session, record.last_active) = (*session, entry.time);
-            let FlowRecord { next_sequence, outcomes } =
+            let FlowRecord { next_sequence, outcomes, refused } =
                 record.flows.entry(batch.flow).or_default();
             *next_sequence = batch.next_sequence();
+            match refused.last_mut() {
+                _ if record.holder == 0 || *verdict == Verdict::Stored => {}
+                Some(last) if last.end == batch.sequence => last.end = *next_sequence,
+                _ => refused.push(batch.sequence..*next_sequence),
+            }
+            if refused.len() > Numbering::MOST_REFUSED {
+                refused[0].start = refused.remove(0).start;
+            }
             let settled = outcomes.partition_point(|(sequence, _)| sequence < settled_below);
             outcomes.drain(..settled.max(outcomes.len().saturating_sub(MOST_OUTCOMES)));
             outcomes.push_back((batch.sequence, verdict.outcome(entry.time)));
@@ -81,6 +108,7 @@ impl Publishers {
             let record = self.records.entry(publisher).or_default();
             if std::mem::replace(&mut record.holder, holder) != holder {
                 record.session = 0;
+                record.flows.values_mut().for_each(FlowRecord::rewind);
             }
             record.last_active = entry.time;
         }

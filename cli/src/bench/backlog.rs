@@ -51,7 +51,7 @@ impl Backlog {
     }
 }
 
-fn peak_memory(node: &LocalNode) -> Outcome<u64> {
+pub fn peak_memory(node: &LocalNode) -> Outcome<u64> {
     let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid)).unwrap_or_default();
     let figure = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
     let kibibytes: Option<u64> = figure.and_then(|figure| figure.trim().parse().ok());

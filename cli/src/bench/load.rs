@@ -1,5 +1,6 @@
 //! Numbered samples, published as fast as they are taken and audited as they arrive.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,9 @@ const MOST_IN_FLIGHT: usize = 32_768;
 #[derive(Clone, Debug)]
 pub struct Load {
     pub topic: String,
+    /// With more than one, the samples go round that many topics below `topic`.
+    pub topics: u64,
+    pub retain: bool,
     pub samples: u64,
     pub payload_bytes: usize,
     pub reliability: Reliability,
@@ -26,17 +30,22 @@ pub struct Load {
 impl Load {
     pub fn new(samples: u64, payload_bytes: usize, reliability: Reliability) -> Self {
         let topic = format!("bench/{:08x}", tidings_transport::random() as u32);
-        Self { topic, samples, payload_bytes, reliability }
+        Self { topic, topics: 1, retain: false, samples, payload_bytes, reliability }
+    }
+
+    pub fn topic_of(&self, number: u64) -> Cow<'_, str> {
+        if self.topics > 1 {
+            format!("{}/{}", self.topic, number % self.topics).into()
+        } else {
+            self.topic.as_str().into()
+        }
     }
 
     pub async fn send(&self, client: &Client, number: u64, payload: &mut [u8]) -> Outcome<Receipt> {
         payload[..8].copy_from_slice(&number.to_le_bytes());
-        Ok(client
-            .publish(&self.topic)
-            .payload(payload)
-            .reliability(self.reliability)
-            .send()
-            .await?)
+        let sample =
+            client.publish(self.topic_of(number)).payload(payload).reliability(self.reliability);
+        Ok(if self.retain { sample.retain() } else { sample }.send().await?)
     }
 
     /// Returns when the last sample was acknowledged.

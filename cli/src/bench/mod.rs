@@ -2,6 +2,7 @@
 
 mod backlog;
 mod failover;
+mod history;
 mod latency;
 mod load;
 mod throughput;
@@ -15,6 +16,7 @@ use tidings_client::{Context, Order, Reliability};
 
 use self::backlog::Backlog;
 use self::failover::{Blow, Gaps, Trial};
+use self::history::History;
 use self::latency::Latency;
 use self::load::Load;
 use self::throughput::Throughput;
@@ -71,6 +73,15 @@ enum Workload {
         #[arg(long, value_name = "SIZE", default_value = "2GiB")]
         behind: ByteSize,
     },
+    /// Replay, seeking, last values, a restart and memory, with many samples over many topics stored
+    History {
+        /// There is a topic for every ten
+        #[arg(long, value_name = "N", default_value_t = 10_000_000, value_parser = value_parser!(u64).range(100..=1_000_000_000))]
+        samples: u64,
+        /// Make each its topic's current value, so that the brokers catalogue them all
+        #[arg(long)]
+        retain: bool,
+    },
 }
 
 impl Bench {
@@ -95,6 +106,7 @@ impl Bench {
             (Workload::Failover { rounds }, None) => self.failover(rounds).await,
             (Workload::Latency, None) => self.latency().await,
             (Workload::Backlog { behind }, None) => self.backlog(behind).await,
+            (Workload::History { samples, retain }, None) => self.history(samples, retain).await,
         }
     }
 
@@ -186,6 +198,24 @@ impl Bench {
             true => print_json(&json!({ "cases": cases })),
             false => print_table(["CASE", "MEDIAN", "P99"], cases.iter().map(row)),
         }?)
+    }
+
+    async fn history(&self, samples: u64, retain: bool) -> Outcome {
+        let load = Load {
+            topics: samples / 10,
+            retain,
+            ..Load::new(samples, self.size.0 as usize, Reliability::ExactlyOnce)
+        };
+        note(format_args!(
+            "storing {samples} samples of {} over {} topics",
+            self.size, load.topics
+        ));
+        let run = History::measure(&mut self.cluster().await?, &load).await?;
+        match self.json {
+            true => print_json(&run)?,
+            false => print_table(["MEASURE", "RESULT"], run.rows())?,
+        }
+        run.findings.check()
     }
 
     async fn backlog(&self, behind: ByteSize) -> Outcome {

@@ -68,6 +68,9 @@ pub struct Pub {
     /// Promise subscribers a sample on each topic this often
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     period: Option<Duration>,
+    /// Make it the topic's current value, kept until replaced. An empty message clears the value
+    #[arg(long)]
+    retain: bool,
     /// Keep one identity across runs; an older run with the name is refused from then on
     #[arg(long, value_name = "NAME")]
     publisher: Option<String>,
@@ -172,6 +175,7 @@ impl Pub {
     ) -> Publish<'a> {
         let mut sample = client.publish(topic).payload(payload);
         sample = sample.reliability(self.reliability).priority(self.priority);
+        sample = if self.retain { sample.retain() } else { sample };
         sample = self.order.into_iter().fold(sample, Publish::order);
         sample = self.sequence.map(|first| first + nth).into_iter().fold(sample, Publish::sequence);
         sample = self.lifespan.into_iter().fold(sample, Publish::lifespan);

@@ -38,6 +38,15 @@ pub fn refuse_what_it_cannot_do(scenario: &Scenario) -> Outcome {
         (scenario.network != Network::default() || !scenario.links.is_empty(), "add delay or loss"),
         (scenario.machine != usual.machine, "change the speed of this machine"),
         (scenario.small_logs || !scenario.warm_up, "shrink the logs or skip the warm-up"),
+        (
+            scenario.trims()
+                || scenario.publishers.iter().any(|plan| plan.retain)
+                || scenario
+                    .subscribers
+                    .iter()
+                    .any(|wants| wants.selects() || wants.member.is_some()),
+            "run policies, retained samples, durable subscriptions or groups",
+        ),
         (scenario.expect.false_suspicions.is_some(), "count false suspicions"),
         (
             scenario.each_publisher().count() + scenario.each_subscriber().count() > MOST_CLIENTS,

@@ -115,8 +115,9 @@ fn load(name: &str) -> Outcome<Scenario> {
         let file = Path::new(name).with_file_name("").join(file);
         let config = NodeConfig::default().over_file(&file)?;
         config.validate().map_err(|problem| Failure::invalid(problem).at(file.display()))?;
-        let NodeConfig { lanes, limits, failover, .. } = config;
-        scenario.node = NodeSettings { lanes: lanes.unwrap_or(DEFAULT_LANES), limits, failover };
+        let NodeConfig { lanes, limits, failover, history, .. } = config;
+        scenario.node =
+            NodeSettings { lanes: lanes.unwrap_or(DEFAULT_LANES), limits, failover, history };
         // The limits may rule out the scenario's clients.
         scenario
             .with(&Variant { label: name.to_owned(), set: Default::default() })

@@ -1,46 +1,83 @@
 //! `tidings sub`
 
+mod cursor_file;
+mod naming;
 mod output;
 mod qos;
+mod sink;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use tidings_client::{After, Client, Error, Event, Subscribe, Subscription, Timestamp};
+use tidings_client::{After, Client, Error, Event, Subscribe, Subscription, Timestamp, Value};
 use tidings_protocol::{Limits, wire};
 use tokio::time::Instant;
 
+use self::cursor_file::CursorFile;
+use self::naming::NamingFlags;
 pub use self::output::as_json;
 use self::output::{Format, Output};
 use self::qos::QosFlags;
 pub use self::qos::request_qos;
+use self::sink::Sink;
 use crate::connection::{Connection, load_context};
 use crate::failure::{Failure, Outcome, Status};
+use crate::interrupt::signalled;
 use crate::terminal::note;
 use crate::values::{self, Until};
 
 /// How long past its timeout the command waits for a full pipe.
 const PIPE_GRACE: Duration = Duration::from_millis(500);
 
+/// How long it waits at the end for its acknowledgements to be confirmed.
+const CONFIRM_PATIENCE: Duration = Duration::from_secs(10);
+/// An idle subscription's cursor file is brought up to date this often.
+const SAVE_IDLE_EVERY: Duration = Duration::from_secs(1);
+
 /// Print the samples that match, live or from history
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tidings sub 'quakes/#' --filter 'mag >= 4.5'
   tidings sub 'sensors/+' --since 10m --until now -v
-  tidings sub 'orders/#' --after \"$CURSOR\" --json")]
+  tidings sub 'orders/#' --after \"$CURSOR\" --json
+  tidings sub 'status/+' --last 1 -v
+  tidings sub 'jobs/#' --group workers --exec ./work.sh")]
 pub struct Sub {
     /// Topics, where + stands for one level and a last # for any number
-    #[arg(required = true, value_name = "PATTERN")]
+    #[arg(required_unless_present = "channel", value_name = "PATTERN")]
     patterns: Vec<String>,
     /// Take only samples of which this is true, such as "mag >= 4.5 AND net = 'ak'"
     #[arg(long, value_name = "EXPR", allow_hyphen_values = true)]
     filter: Option<String>,
+    /// Use this channel's pattern and filter
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["patterns", "filter"])]
+    channel: Option<String>,
+    /// The value of one of the channel's parameters; may be repeated
+    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = values::attribute)]
+    params: Vec<(String, Value)>,
     /// Begin with history: all of it, or from a time, a date in UTC, or a duration ago
-    #[arg(long, value_name = "start|TIME", value_parser = values::since)]
+    #[arg(long, group = "start", value_name = "start|TIME", value_parser = values::since)]
     since: Option<Timestamp>,
     /// Begin after a `cursor` or an `executed_through` that --json printed
-    #[arg(long, value_name = "STAMP|CURSOR", conflicts_with = "since")]
+    #[arg(long, group = "start", value_name = "STAMP|CURSOR")]
     after: Option<After>,
+    /// Begin with the last N samples of each topic, a retained value among them
+    #[arg(long, group = "start", value_name = "N")]
+    last: Option<u32>,
+    /// Begin with each topic's retained value
+    #[arg(long, group = "start")]
+    retained: bool,
+    /// Keep the cursor in this file, and go on from it. Any other start applies only if it has none
+    #[arg(long, value_name = "FILE")]
+    cursor: Option<PathBuf>,
+    /// Give each sample to this shell command, whose exit status 0 acknowledges it. Its environment
+    /// has TIDINGS_TOPIC and TIDINGS_STAMP
+    #[arg(long, value_name = "COMMAND", conflicts_with = "verbose")]
+    exec: Option<OsString>,
+    /// Exit with status 1 if samples may be missing
+    #[arg(long)]
+    fail_on_gap: bool,
     /// Exit after what was acknowledged before now, or by that time
     #[arg(long, value_name = "now|TIME", value_parser = values::until)]
     until: Option<Until>,
@@ -60,57 +97,134 @@ pub struct Sub {
     connection: Connection,
     #[command(flatten)]
     qos: QosFlags,
+    #[command(flatten)]
+    naming: NamingFlags,
 }
 
 impl Sub {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
-        wire::parse_interest(&self.patterns, self.filter.as_deref(), &Limits::CEILING)
-            .map_err(Error::from)?;
-        if let (Some(Until::Time(end)), None) = (self.until, &self.after)
-            && end < self.since.unwrap_or(SystemTime::now().into())
-        {
-            return Err(Failure::invalid(
-                "--until is before the start, which is now unless --since is given",
-            ));
-        }
+        let file = self.cursor.as_deref().map(CursorFile::open).transpose()?;
+        self.check()?;
         let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
         let client = self.connection.open(load_context(context)?, self.timeout).await?;
-        let mut subscription = self.request(&client).open()?;
-        let mut output = Output::new(match (self.json, self.verbose) {
+        let mut subscription = self.request(&client, file.as_ref()).open()?;
+        let output = Output::new(match (self.json, self.verbose) {
             (true, _) => Format::Json,
             (false, true) => Format::TopicAndPayload,
             (false, false) => Format::Payload,
         });
-        if let Some(deadline) = deadline {
-            tokio::spawn(async move {
-                tokio::time::sleep_until(deadline + PIPE_GRACE).await;
-                note("error: the timeout ran out while the output was blocked");
-                std::process::exit(Status::Unreachable as i32);
+        let (command, is_named) = (self.exec.clone(), self.naming.is_named());
+        let mut sink = Sink { output, command, is_named, file, unflushed: Vec::new(), count: 0 };
+        // A plain subscription has nothing to save, so a signal may just end it.
+        let signal = (is_named || sink.file.is_some()).then(signalled).transpose()?;
+        let (stop, stopped) = tokio::sync::oneshot::channel();
+        let watchdog = tokio::spawn(async move {
+            let status = tokio::select! {
+                () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => Status::Unreachable,
+                Some(status) = async { Some(signal?.await) } => status,
+                else => return,
+            };
+            stop.send(status).ok();
+            tokio::time::sleep(PIPE_GRACE).await;
+            note(if status == Status::Unreachable {
+                "error: the timeout ran out while the output was blocked"
+            } else {
+                "interrupted"
             });
-        }
-        let mut written = 0;
+            std::process::exit(status as i32);
+        });
         let outcome = tokio::select! {
             biased;
-            () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => None,
-            outcome = self.copy(&client, &mut subscription, &mut output, &mut written) => Some(outcome),
+            Ok(status) = stopped => Err(Failure::new(status, "")),
+            outcome = self.copy(&client, &mut subscription, &mut sink) => outcome,
         };
-        let flushed = output.flush();
-        client.close().await;
-        let timed_out = || {
-            Failure::new(
-                Status::Unreachable,
-                format!("the timeout ran out after {written} samples"),
+        let flushed = sink.flush();
+        watchdog.abort();
+        let unconfirmed = |_| {
+            Error::Unreachable(
+                "the last acknowledgements were not confirmed, so those samples may come again"
+                    .into(),
             )
         };
-        outcome.unwrap_or_else(|| Err(timed_out())).and(flushed.map_err(Failure::from))
+        let confirmed = tokio::time::timeout(CONFIRM_PATIENCE, subscription.close())
+            .await
+            .map_err(unconfirmed)
+            .flatten();
+        client.close().await;
+        match outcome {
+            Err(Failure { status: Status::Unreachable, message }) if message.is_empty() => {
+                confirmed.err().into_iter().for_each(note);
+                Err(Failure::new(
+                    Status::Unreachable,
+                    format!("the timeout ran out after {} samples", sink.count),
+                ))
+            }
+            Err(Failure { status: Status::Interrupted | Status::Terminated, .. })
+                if confirmed.is_err() =>
+            {
+                Ok(confirmed?)
+            }
+            _ => outcome.and(flushed).and(confirmed.map_err(Failure::from)),
+        }
     }
 
-    fn request<'a>(&self, client: &'a Client) -> Subscribe<'a> {
-        let first = self.qos.apply(client.subscribe(&self.patterns[0]));
-        let mut request = self.patterns[1..].iter().fold(first, Subscribe::pattern);
-        request = self.filter.iter().fold(request, Subscribe::filter);
-        request = self.since.into_iter().fold(request, Subscribe::since);
-        request = self.after.clone().into_iter().fold(request, Subscribe::after);
+    /// Refuses what is wrong whatever the cluster.
+    fn check(&self) -> Outcome {
+        let params: tidings_protocol::Params = self.params.iter().cloned().collect();
+        if params.len() < self.params.len() {
+            return Err(Failure::invalid("a parameter is given twice"));
+        }
+        let (patterns, filter, channel) =
+            (self.patterns.clone(), self.filter.clone(), self.channel.clone());
+        wire::Scope { patterns, filter, channel, params }
+            .validate(&Limits::CEILING)
+            .map_err(Error::from)?;
+        self.naming.check().map_err(Failure::invalid)?;
+        let may_start_earlier = self.after.is_some()
+            || self.last.is_some()
+            || self.retained
+            || self.cursor.is_some()
+            || self.naming.is_named();
+        match self.until {
+            Some(Until::Time(end))
+                if !may_start_earlier && end < self.since.unwrap_or(SystemTime::now().into()) =>
+            {
+                Err(Failure::invalid(
+                    "--until is before the start, which is now unless --since is given",
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn request<'a>(&self, client: &'a Client, file: Option<&CursorFile>) -> Subscribe<'a> {
+        let mut request = match &self.channel {
+            Some(name) => {
+                self.params.iter().fold(client.channel(name), |request, (name, value)| {
+                    request.param(name, value.clone())
+                })
+            }
+            None => self.patterns[1..]
+                .iter()
+                .fold(client.subscribe(&self.patterns[0]), Subscribe::pattern),
+        };
+        request =
+            self.filter.iter().fold(self.naming.apply(self.qos.apply(request)), Subscribe::filter);
+        request = match (
+            file.and_then(|file| file.saved.clone()).map(After::from).or(self.after.clone()),
+            self.since,
+            self.last,
+        ) {
+            (Some(place), ..) => request.after(place),
+            (_, Some(time), _) => request.since(time),
+            (.., Some(count)) => request.last(count),
+            _ if self.retained => request.retained(),
+            _ => request,
+        };
+        // What it has not begun is better left with the group, for a member that is free.
+        if self.exec.is_some() && self.naming.group.is_some() {
+            request = request.max_unacked(1);
+        }
         match self.until {
             Some(Until::Now) => request.until_now(),
             Some(Until::Time(time)) => request.until(time),
@@ -118,45 +232,57 @@ impl Sub {
         }
     }
 
-    async fn copy(
-        &self,
-        client: &Client,
-        from: &mut Subscription,
-        to: &mut Output,
-        written: &mut u64,
-    ) -> Outcome {
+    async fn next(from: &mut Subscription, to: &mut Sink) -> Outcome<Option<Event>> {
+        let mut pause = Duration::ZERO;
         loop {
-            let event = tokio::select! {
+            tokio::select! {
                 biased;
-                event = from.next() => event,
-                () = std::future::ready(()) => {
-                    to.flush()?;
-                    from.next().await
-                }
+                event = from.next() => return Ok(event.transpose()?),
+                () = std::future::ready(()), if pause.is_zero() => {}
+                () = tokio::time::sleep(pause), if !pause.is_zero() && to.file.is_some() => {}
+            }
+            let wait = to
+                .file
+                .as_ref()
+                .map(|file| file.due_at.saturating_duration_since(std::time::Instant::now()));
+            pause = match wait.filter(|wait| !wait.is_zero()) {
+                Some(wait) => to.output.flush().map(|()| wait)?,
+                None => to.save(from).map(|()| SAVE_IDLE_EVERY)?,
             };
-            match event.transpose()? {
-                Some(Event::Sample(sample)) => {
-                    to.sample(&sample)?;
-                    *written += 1;
-                }
-                Some(Event::Subscribed) => {
-                    let (patterns, broker) = (self.patterns.join(" "), client.broker());
-                    note(format_args!(
-                        "subscribed to {patterns} on {} (reliability {}, order {})",
-                        broker.as_deref().unwrap_or("a broker"),
+        }
+    }
+
+    async fn copy(&self, client: &Client, from: &mut Subscription, to: &mut Sink) -> Outcome {
+        while let Some(event) = Self::next(from, to).await? {
+            match event {
+                Event::Sample(sample) => to.take(sample).await?,
+                Event::Subscribed => {
+                    to.save(from)?;
+                    let what = self
+                        .channel
+                        .as_ref()
+                        .map_or_else(|| self.patterns.join(" "), |name| format!("channel {name}"));
+                    let (broker, reliability, order) = (
+                        client.broker().unwrap_or("a broker".into()),
                         from.reliability(),
-                        from.order()
+                        from.order(),
+                    );
+                    note(format_args!(
+                        "subscribed to {what} on {broker} (reliability {reliability}, order {order})"
                     ));
                 }
-                Some(event) => {
-                    to.event(&event)?;
+                event => {
+                    to.output.event(&event)?;
+                    if self.fail_on_gap && matches!(event, Event::Gap(_)) {
+                        return Err(Failure::failed("there is a gap, and --fail-on-gap was given"));
+                    }
                     continue;
                 }
-                None => return Ok(()),
             }
-            if self.count == Some(*written) {
+            if self.count == Some(to.count) {
                 return Ok(());
             }
         }
+        to.save(from)
     }
 }

@@ -10,6 +10,7 @@ use serde_json::json;
 use tidings_client::{Event, Order, Priority, Reliability, Sample, Value};
 
 use crate::terminal::{escape, note};
+use crate::values;
 
 /// An urgent sample waits behind no more than this of output that a slow pipe has not taken.
 const BUFFER_BYTES: usize = 32 << 10;
@@ -37,6 +38,14 @@ struct JsonSample<'a> {
     payload_base64: Option<String>,
     cursor: String,
     executed_through: String,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    retained: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    standby: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fence: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    attempt: Option<u32>,
 }
 
 pub struct Output {
@@ -62,6 +71,9 @@ impl Output {
     pub fn sample(&mut self, sample: &Sample) -> io::Result<()> {
         match self.format {
             Format::Json => return self.line(&serde_json::to_vec(&as_json(sample))?),
+            Format::TopicAndPayload if sample.is_standby() => {
+                write!(self.writer, "(standby) {} ", escape(sample.topic()))?
+            }
             Format::TopicAndPayload => write!(self.writer, "{} ", escape(sample.topic()))?,
             Format::Payload => {}
         }
@@ -90,6 +102,8 @@ impl Output {
             }
             Event::DeadlineMissed { topic, .. } => json!({ "event": "deadline", "topic": topic }),
             Event::Resumed { topic, .. } => json!({ "event": "resumed", "topic": topic }),
+            Event::Standby => json!({ "event": "standby" }),
+            Event::Active { fence, .. } => json!({ "event": "active", "fence": fence }),
             Event::BudgetBroken { .. } => json!({ "event": "budget-broken" }),
             Event::BudgetRestored => json!({ "event": "budget-restored" }),
             _ => json!({ "event": "other" }),
@@ -108,16 +122,7 @@ impl Output {
 }
 
 pub fn as_json(sample: &Sample) -> impl Serialize {
-    let attribute = |(name, value): (&str, &Value)| {
-        let value = match value {
-            Value::Boolean(boolean) => json!(boolean),
-            Value::Integer(integer) => json!(integer),
-            Value::Float(float) => json!(float),
-            Value::Text(text) => json!(text),
-            _ => json!(null),
-        };
-        (name.to_owned(), value)
-    };
+    let attribute = |(name, value): (&str, &Value)| (name.to_owned(), values::as_json(value));
     let (payload, cursor) = (str::from_utf8(sample.payload()).ok(), sample.cursor());
     JsonSample {
         topic: sample.topic(),
@@ -132,5 +137,9 @@ pub fn as_json(sample: &Sample) -> impl Serialize {
         payload_base64: payload.is_none().then(|| STANDARD.encode(sample.payload())),
         cursor: cursor.to_string(),
         executed_through: cursor.executed_through().to_string(),
+        retained: sample.is_retained(),
+        standby: sample.is_standby(),
+        fence: sample.fence(),
+        attempt: sample.attempt(),
     }
 }

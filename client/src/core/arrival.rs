@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tidings_protocol::wire::SkipReason;
 use tidings_protocol::{
-    Cursor, Ledger, Order, Priority, PublisherId, Record, Records, Reliability, Stamp, Timestamp,
-    Track,
+    Cursor, Ledger, Order, Priority, PublisherId, Record, Records, Reliability, Requested, Run,
+    Stamp, Timestamp, Track,
 };
+
+use crate::Error;
 
 /// One received sample. Its reliability and order are as delivered.
 #[derive(Clone, Debug)]
@@ -23,6 +26,32 @@ pub struct Arrival {
 }
 
 impl Arrival {
+    /// The run's `nth` sample, which starts at `offset`, as a subscription with `qos` gets it.
+    pub fn of(run: &Run, nth: u32, offset: usize, qos: &Requested) -> Result<Self, Error> {
+        let batch = &run.batch;
+        let malformed = || Error::Failed("the broker sent a malformed sample".into());
+        let (_, encoded) = Records(&batch.body[offset..]).next().ok_or_else(malformed)?;
+        Ok(Self {
+            encoded: batch.body.slice(offset..offset + encoded.len()),
+            publisher: batch.publisher,
+            sequence: batch.sequence.saturating_add(run.offset(nth).into()),
+            origin: batch.origin,
+            priority: batch.flow.priority,
+            reliability: batch.flow.reliability.min(qos.reliability()),
+            order: batch.flow.order.min(qos.order()),
+            track: Track::of(batch.flow, qos.order()),
+            stamp: run.stamp_of(nth),
+        })
+    }
+
+    /// Why it must not be handed over at this time, if it must not.
+    pub fn lapse(&self, qos: &Requested, time: Timestamp) -> Option<SkipReason> {
+        let is_stale = qos.freshness.is_some_and(|freshness| time - self.origin > freshness);
+        let has_expired =
+            || self.record().has_expired(self.origin, time).then_some(SkipReason::Expired);
+        is_stale.then_some(SkipReason::Stale).or_else(has_expired)
+    }
+
     pub fn record(&self) -> Record<'_> {
         Records(&self.encoded).next().expect("the record was decoded once").0
     }
@@ -33,6 +62,21 @@ impl Arrival {
     }
 }
 
+/// In what capacity the application has a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Capacity {
+    Plain,
+    /// It holds a durable subscription, or is a standby group's active member.
+    Holder {
+        fence: u64,
+    },
+    HotStandby,
+    Worker {
+        ticket: u64,
+        attempt: u32,
+    },
+}
+
 /// A sample as it leaves the core.
 #[derive(Clone, Debug)]
 pub struct Handed {
@@ -41,6 +85,7 @@ pub struct Handed {
     before: Arc<Cursor>,
     /// Whether everything before it in its track was executed by then.
     is_next: bool,
+    pub capacity: Capacity,
 }
 
 impl std::ops::Deref for Handed {
@@ -54,7 +99,12 @@ impl std::ops::Deref for Handed {
 impl Handed {
     pub fn new(arrival: Arrival, ledger: &Ledger) -> Self {
         let is_next = arrival.stamp.is_some_and(|stamp| ledger.is_next(stamp, arrival.track));
-        Self { arrival, before: ledger.executed().clone(), is_next }
+        Self { arrival, before: ledger.executed().clone(), is_next, capacity: Capacity::Plain }
+    }
+
+    /// For a member of a shared group, which knows the group's cursor only as it was when it joined.
+    pub fn shared(arrival: Arrival, before: Arc<Cursor>, capacity: Capacity) -> Self {
+        Self { arrival, before, is_next: false, capacity }
     }
 
     /// The cursor as it will be once this sample is done.

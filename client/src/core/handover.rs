@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use tidings_protocol::wire::SkipReason;
 use tidings_protocol::{
-    Ledger, Moment, PerPriority, Priority, PrioritySet, Records, Requested, Run, Share, Timestamp,
-    Track,
+    Ledger, Moment, PerPriority, Priority, PrioritySet, Requested, Run, Share, Timestamp,
 };
 
 use super::arrival::{Arrival, Handed};
@@ -136,11 +135,8 @@ impl Handover {
                 return Ok(Some(Handed::new(arrival, ledger)));
             }
             let (now, time) = clocks();
-            let is_stale =
-                self.qos.freshness.is_some_and(|freshness| time - arrival.origin > freshness);
-            if is_stale || record.has_expired(arrival.origin, time) {
+            if let Some(reason) = arrival.lapse(&self.qos, time) {
                 arrival.pass(ledger);
-                let reason = if is_stale { SkipReason::Stale } else { SkipReason::Expired };
                 self.events.push(Event::Skipped { reason, count: 1 });
                 continue;
             }
@@ -202,21 +198,8 @@ impl Handover {
 
     fn dequeue(&mut self, priority: Priority) -> Result<Arrival, Error> {
         let Queued { run, nth, offset } = self.queues[priority].front_mut().expect("it waits");
-        let batch = &run.batch;
-        let malformed = || Error::Failed("the broker sent a malformed sample".into());
-        let (_, encoded) = Records(&batch.body[*offset..]).next().ok_or_else(malformed)?;
-        let arrival = Arrival {
-            encoded: batch.body.slice(*offset..*offset + encoded.len()),
-            publisher: batch.publisher,
-            sequence: batch.sequence.saturating_add(run.offset(*nth).into()),
-            origin: batch.origin,
-            priority: batch.flow.priority,
-            reliability: batch.flow.reliability.min(self.qos.reliability()),
-            order: batch.flow.order.min(self.qos.order()),
-            track: Track::of(batch.flow, self.qos.order()),
-            stamp: run.stamp_of(*nth),
-        };
-        (*nth, *offset) = (*nth + 1, *offset + encoded.len());
+        let arrival = Arrival::of(run, *nth, *offset, &self.qos)?;
+        (*nth, *offset) = (*nth + 1, *offset + arrival.encoded.len());
         if *nth == run.len() {
             let cost = run.cost();
             self.queues[priority].pop_front();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{
-    Notice, SkipReason, Start, Subscribe, ToBroker, ToClient, Until, Welcome,
+    Notice, Scope, SkipReason, Start, Subscribe, ToBroker, ToClient, Until, Welcome,
 };
 use tidings_protocol::{
     ClusterId, Cursor, Flow, Ledger, Moment, PerPriority, Position, Priority, PublisherId,
@@ -14,6 +14,7 @@ use tidings_protocol::{
 
 use super::arrival::Handed;
 use super::handover::{Clocks, Handover};
+use super::member::Membership;
 use crate::{Error, Event, Gap, GapReason};
 
 const USUALLY_OPEN: usize = 4096;
@@ -25,8 +26,7 @@ const MOST_FLOWS: usize = 65_536;
 /// A subscription as the application asked for it.
 #[derive(Clone, Debug)]
 pub struct Request {
-    pub patterns: Vec<String>,
-    pub filter: Option<String>,
+    pub scope: Scope,
     pub qos: Requested,
     /// Unless there is a `cursor`.
     pub start: Start,
@@ -36,13 +36,14 @@ pub struct Request {
     pub window_bytes: u32,
     /// Delivery pauses while this many samples are unacknowledged.
     pub most_open: Option<usize>,
+    pub membership: Option<Membership>,
 }
 
 impl Request {
     pub fn new(patterns: Vec<String>) -> Self {
         Self {
-            patterns,
-            filter: None,
+            scope: Scope { patterns, ..Scope::default() },
+            membership: None,
             qos: Requested::default(),
             start: Start::Now,
             cursor: None,
@@ -93,6 +94,9 @@ pub struct Inbox {
     lanes: u8,
     session: Session,
     is_confirmed: bool,
+    /// What it may have lost to a rebuilding of the cluster, until that is told.
+    epoch_gap: Option<Gap>,
+    epoch: Timestamp,
     /// `None` until the starting position is known.
     ledger: Option<Ledger>,
     handover: Handover,
@@ -105,18 +109,28 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new(id: SubscriptionId, request: Request, welcome: &Welcome) -> Result<Self, Error> {
-        let Request { patterns, filter, qos, start, cursor, until, window_bytes, most_open } =
-            request;
+        let Request { scope, qos, start, mut cursor, until, window_bytes, most_open, .. } = request;
         let held_bytes = PerPriority::default();
         let subscribe =
-            Subscribe { id, patterns, filter, qos, start, until, window_bytes, held_bytes };
-        subscribe.parse(&welcome.limits)?;
+            Subscribe { id, scope, is_probe: false, qos, start, until, window_bytes, held_bytes };
+        subscribe.validate().and(subscribe.scope.validate(&welcome.limits))?;
         cursor.iter().try_for_each(|cursor| check_cursor(cursor, &qos, welcome))?;
         if most_open == Some(0) {
             return Err(Error::Invalid(
                 "at least one sample must be allowed unacknowledged".into(),
             ));
         }
+        let since = match subscribe.start {
+            Start::Since(time) => Some(time),
+            Start::AfterStamp(stamp) => Some(stamp.time()),
+            _ => None,
+        };
+        let crossed =
+            welcome.epochs.iter().find(|epoch| since.is_some_and(|since| since < epoch.began));
+        let lost = crossed
+            .zip(welcome.epochs.last())
+            .map(|(first, last)| (first.intact_through.max(since.unwrap_or_default()), last.began));
+        let lost = cursor.as_mut().map_or(lost, |cursor| cursor.enter(&welcome.epochs));
         let usually_open = if qos.conflates() { USUALLY_OPEN_IF_CONFLATED } else { USUALLY_OPEN };
         Ok(Self {
             subscribe,
@@ -124,12 +138,24 @@ impl Inbox {
             lanes: welcome.lanes,
             session: Session::default(),
             is_confirmed: false,
+            epoch_gap: lost.map(|span| Gap::new(GapReason::Epoch, span)),
+            epoch: welcome.epochs.last().map_or(Timestamp::START, |epoch| epoch.began),
             ledger: cursor.map(Ledger::new),
             handover: Handover::new(qos, most_open.unwrap_or(usually_open)),
             best_effort: BTreeMap::new(),
             last_best_effort: None,
             end: None,
         })
+    }
+
+    /// One that only finds out where it would start.
+    pub fn into_probe(mut self) -> Self {
+        (self.subscribe.is_probe, self.subscribe.until) = (true, Until::Forever);
+        self
+    }
+
+    pub fn id(&self) -> SubscriptionId {
+        self.subscribe.id
     }
 
     pub fn cursor(&self) -> Option<Cursor> {
@@ -187,6 +213,7 @@ impl Inbox {
             }
             ToClient::Deliver { .. }
             | ToClient::Skipped { .. }
+            | ToClient::Gone { .. }
             | ToClient::Notice { notice: Notice::Mismatch(_), .. }
                 if self.session.early.is_some() =>
             {
@@ -197,6 +224,11 @@ impl Inbox {
                 self.session.runs[priority] += 1;
                 self.handover.events.push(Event::Skipped { reason, count });
             }
+            ToClient::Gone { priority, gap, .. } => {
+                self.session.runs[priority] += 1;
+                self.handover.events.push(Event::Gap(gap));
+            }
+            ToClient::Word { .. } => return Err("it sent a message out of turn"),
             ToClient::Progress { position, .. } if position.lanes() != self.lanes => {
                 return Err("it reported progress in lanes that do not exist");
             }
@@ -220,11 +252,8 @@ impl Inbox {
     ) {
         let (qos, events) = (self.subscribe.qos, &mut self.handover.events);
         if let Some(from) = self.last_best_effort.take() {
-            events.push(Event::Gap(Gap {
-                reason: GapReason::BestEffortFailover,
-                from,
-                to: time.max(from),
-            }));
+            events
+                .push(Event::Gap(Gap::new(GapReason::BestEffortFailover, (from, time.max(from)))));
         }
         if std::mem::replace(&mut self.is_confirmed, true) {
             return;
@@ -238,9 +267,11 @@ impl Inbox {
             return self.end = Some(Err(Error::Refused(problem)));
         }
         events.push(Event::Subscribed);
+        self.epoch_gap.take().into_iter().for_each(|gap| events.push(Event::Gap(gap)));
         self.handover.live_from = time;
-        self.ledger
-            .get_or_insert_with(|| Ledger::new(Cursor::new(self.cluster, start, qos.order())));
+        let mut cursor = Cursor::new(self.cluster, start, qos.order());
+        cursor.epoch = self.epoch;
+        self.ledger.get_or_insert_with(|| Ledger::new(cursor));
     }
 
     fn receive(&mut self, run: Run) -> Result<(), &'static str> {
@@ -275,12 +306,14 @@ impl Inbox {
     fn apply_progress(&mut self) {
         let Session { runs, progress, .. } = &mut self.session;
         let Some(ledger) = &mut self.ledger else { return };
+        // A cursor passes no gap that the application has not been handed.
         while let Some(report) = progress.front()
+            && !self.handover.events.has_gap()
             && (Priority::all().all(|priority| runs[priority] >= report.runs[priority])
                 || Bug::EarlyProgress.is_planted())
         {
             ledger.advance(&report.position);
-            if report.complete {
+            if report.complete && self.end.is_none() {
                 self.end = Some(Ok(()));
             }
             progress.pop_front();
@@ -301,6 +334,7 @@ impl Inbox {
     }
 
     pub fn next(&mut self, clocks: Clocks<'_>) -> Option<Item> {
+        self.apply_progress();
         if self.handover.events.is_empty()
             && let Some(ledger) = &mut self.ledger
         {
@@ -320,11 +354,7 @@ impl Inbox {
 
 fn check_cursor(cursor: &Cursor, qos: &Requested, welcome: &Welcome) -> Result<(), Error> {
     let (theirs, ours) = (cursor.cluster, welcome.cluster);
-    let mut lanes =
-        cursor.done_early.iter().map(|early| early.track.0).chain(cursor.past.map(Stamp::lane));
-    if (theirs, cursor.position.lanes()) != (ours, welcome.lanes)
-        || lanes.any(|lane| lane.0 >= welcome.lanes)
-    {
+    if theirs != ours || !cursor.fits(welcome.lanes) {
         return Err(Error::Invalid(format!("the cursor is of cluster {theirs}, not {ours}")));
     }
     if cursor.order != qos.order() {

@@ -6,9 +6,12 @@ mod contact;
 mod failover;
 mod handover;
 mod inbox;
+mod member;
 mod outbox;
 mod questions;
+mod reading;
 mod rulebook;
+mod shift;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,18 +23,22 @@ use tidings_protocol::wire::{
     Stream, ToBroker, ToClient, Welcome, decode,
 };
 use tidings_protocol::{
-    Cursor, Flow, Limits, Moment, PublisherId, QosRule, Stamp, SubscriptionId, Track,
+    Cursor, Flow, Limits, Moment, Order, PublisherId, QosRule, Reliability, Retention, Stamp,
+    SubscriptionId, Track,
 };
 
-pub use self::arrival::Handed;
+pub use self::arrival::{Capacity, Handed};
 pub use self::contact::Timing;
 use self::failover::{Change, Failover};
 use self::inbox::{Inbox, Readings};
 pub use self::inbox::{Item, Request};
+pub use self::member::{Awaited, Membership, Purpose};
+use self::member::{ID_BITS, Member};
 use self::outbox::Outbox;
 pub use self::outbox::{Draft, Ticket};
 use self::questions::Questions;
 pub use self::questions::Reply;
+use self::reading::Reading;
 use self::rulebook::Rulebook;
 use crate::event::Events;
 use crate::{Error, Event};
@@ -67,10 +74,15 @@ pub struct Core {
     links: Links,
     failover: Failover,
     outbox: Outbox,
-    inboxes: BTreeMap<SubscriptionId, Inbox>,
+    inboxes: BTreeMap<SubscriptionId, Reading>,
     last_id: SubscriptionId,
     /// Subscriptions that have something to send to the broker.
     talkers: BTreeSet<SubscriptionId>,
+    /// When members must call their offices again.
+    calls: BTreeMap<SubscriptionId, Moment>,
+    /// The last words of members that were dropped since the last turn.
+    farewells: Vec<ToBroker>,
+    callers: fastrand::Rng,
     /// Subscriptions that may have something new for the application.
     woken: BTreeSet<SubscriptionId>,
     /// When those that have a timer will.
@@ -90,6 +102,9 @@ impl Core {
             links: Links::new(&Limits::default()),
             outbox: Outbox::new(&config, now),
             naming: if config.name.is_some() { Naming::Unclaimed } else { Naming::Done },
+            callers: fastrand::Rng::with_seed((config.seed ^ config.seed >> 64) as u64),
+            calls: BTreeMap::new(),
+            farewells: Vec::new(),
             failover: Failover::new(config, now),
             inboxes: BTreeMap::new(),
             last_id: SubscriptionId(0),
@@ -162,7 +177,20 @@ impl Core {
         }
         self.outbox.has_room(draft.flow.priority).then(|| {
             self.stirred = true;
-            self.outbox.push(&draft, limits, now)
+            let ticket = self.outbox.push(&draft, limits, now)?;
+            if draft.flow.is_stored() || draft.retention == Retention::None {
+                return Ok(ticket);
+            }
+            let flow = Flow {
+                reliability: Reliability::AtLeastOnce,
+                order: Order::Publisher,
+                ..draft.flow
+            };
+            self.outbox.push(
+                &Draft { flow, retention: Retention::OnlyCurrent, ..draft },
+                limits,
+                now,
+            )
         })
     }
 
@@ -194,7 +222,13 @@ impl Core {
         self.limits().check_subscriptions(self.inboxes.len() + 1)?;
         self.last_id.0 += 1;
         let past = request.cursor.as_ref().and_then(|cursor| cursor.past);
-        let inbox = Inbox::new(self.last_id, request, self.welcome().expect("it has limits"))?;
+        let welcome = self.failover.welcome().expect("it has limits");
+        let inbox = match request.membership {
+            Some(_) => Reading::Named(
+                Member::new(self.last_id, self.callers.u64(1..), request, welcome)?.into(),
+            ),
+            None => Reading::Plain(Inbox::new(self.last_id, request, welcome)?.into()),
+        };
         self.outbox.past = self.outbox.past.max(past);
         self.inboxes.insert(self.last_id, inbox);
         self.stir(self.last_id);
@@ -202,7 +236,12 @@ impl Core {
     }
 
     pub fn unsubscribe(&mut self, id: SubscriptionId) {
-        self.inboxes.remove(&id);
+        if let (Some(Reading::Named(member)), Some(_)) =
+            (self.inboxes.remove(&id), self.failover.primary())
+        {
+            member.farewell(&mut |message| self.farewells.push(message));
+        }
+        self.calls.remove(&id);
         self.timers.remove(&id);
         // With no broker there is nobody to tell, and the list of those to tell must not grow.
         match self.failover.primary() {
@@ -225,25 +264,77 @@ impl Core {
         });
         match &item {
             Some(Item::Sample(sample)) => self.outbox.past = self.outbox.past.max(sample.stamp),
+            // The cursor that the network kept is in the past of whoever resumes from it.
+            Some(Item::Event(Event::Subscribed | Event::Active { .. })) => {
+                self.outbox.past =
+                    self.outbox.past.max(inbox.cursor().and_then(|cursor| cursor.past))
+            }
             None if inbox.deadline() < Moment::NEVER => {
                 self.stirred |= self.timers.insert(id, inbox.deadline()) != Some(inbox.deadline());
             }
             _ => {}
         }
-        if inbox.owes_credit() && !self.talkers.contains(&id) {
+        if inbox.has_news() && !self.talkers.contains(&id) {
             self.stir(id);
         }
         item
     }
 
     pub fn acknowledge(&mut self, id: SubscriptionId, stamp: Stamp, track: Track) {
-        if self.inboxes.get_mut(&id).is_some_and(|inbox| inbox.acknowledge(stamp, track)) {
+        if let Some(Reading::Plain(inbox)) = self.inboxes.get_mut(&id)
+            && inbox.acknowledge(stamp, track)
+        {
             self.woken.insert(id);
         }
     }
 
+    /// Acknowledges a sample of any kind of subscription, or with a reason refuses it. Gives what
+    /// the network has yet to confirm, if anything.
+    pub fn judge(
+        &mut self,
+        id: SubscriptionId,
+        sample: &Handed,
+        refusal: Option<String>,
+    ) -> Result<Option<Awaited>, Error> {
+        if refusal.is_some() && !matches!(sample.capacity, Capacity::Worker { .. }) {
+            return Err(Error::Invalid(
+                "only a member of a shared group can refuse a sample".into(),
+            ));
+        }
+        let Some(stamp) = sample.stamp.filter(|_| sample.capacity != Capacity::HotStandby) else {
+            return Ok(None);
+        };
+        if sample.capacity == Capacity::Plain {
+            self.acknowledge(id, stamp, sample.track);
+            return Ok(None);
+        }
+        let awaited = self.member(id)?.judge((stamp, sample.track, sample.capacity), refusal);
+        self.woken.insert(id);
+        self.stir(id);
+        Ok(awaited)
+    }
+
+    fn member(&mut self, id: SubscriptionId) -> Result<&mut Member, Error> {
+        self.inboxes
+            .get_mut(&id)
+            .and_then(Reading::member)
+            .ok_or_else(|| Error::Invalid("the subscription has been dropped".into()))
+    }
+
+    /// Has a member leave its name. Gives what to await, unless the subscription is plain.
+    pub fn leave(&mut self, id: SubscriptionId) -> Option<Awaited> {
+        self.member(id).ok()?.leave();
+        self.stir(id);
+        Some(Awaited::Leaving)
+    }
+
+    /// `None` while it is not known.
+    pub fn outcome(&mut self, id: SubscriptionId, awaited: Awaited) -> Option<Result<(), Error>> {
+        self.member(id).map_or_else(|error| Some(Err(error)), |member| member.outcome(awaited))
+    }
+
     pub fn skipped(&self, id: SubscriptionId) -> BTreeMap<SkipReason, u64> {
-        self.inboxes.get(&id).map(Inbox::skipped).unwrap_or_default()
+        self.inboxes.get(&id).map(Reading::skipped).unwrap_or_default()
     }
 
     /// `None` until the subscription is confirmed.
@@ -283,7 +374,11 @@ impl Core {
         let own = self.timers.values().copied().fold(self.failover.deadline(), Moment::min);
         match (self.is_stirred(), self.failover.primary()) {
             (true, _) => Moment(0),
-            (false, Some(_)) => own.min(self.outbox.deadline()).min(self.questions.deadline()),
+            (false, Some(_)) => self
+                .calls
+                .values()
+                .copied()
+                .fold(own.min(self.outbox.deadline()).min(self.questions.deadline()), Moment::min),
             (false, None) => own,
         }
     }
@@ -301,7 +396,13 @@ impl Core {
             self.woken.extend((now >= at).then_some(id));
             now < at
         });
+        let farewells = std::mem::take(&mut self.farewells);
         let Some(link) = self.failover.primary() else { return };
+        farewells.into_iter().for_each(|message| self.links.send(link, Stream::Control, message));
+        self.calls.retain(|&id, &mut at| {
+            self.talkers.extend((now >= at).then_some(id));
+            now < at
+        });
         self.pursue_name();
         self.questions.advance(now, |message| self.links.send(link, Stream::Control, message));
         // Without the cluster's time a lifespan cannot be told, and no majority is up to store it.
@@ -314,7 +415,10 @@ impl Core {
         {
             let mut send = |message| self.links.send(link, Stream::Control, message);
             match self.inboxes.get_mut(&id) {
-                Some(inbox) => inbox.talk(&mut send),
+                Some(inbox) => match inbox.talk(now, &mut send) {
+                    Moment::NEVER => _ = self.calls.remove(&id),
+                    at => _ = self.calls.insert(id, at),
+                },
                 None => send(ToBroker::Unsubscribe { id }),
             }
         }
@@ -384,23 +488,22 @@ impl Core {
             }
             ToClient::Mismatch(mismatch) => self.events.push(Event::Mismatch(mismatch)),
             ToClient::Rules(rules) => self.rulebook.update(&rules),
-            ToClient::Subscribed { id, .. }
-            | ToClient::Deliver { id, .. }
-            | ToClient::Skipped { id, .. }
-            | ToClient::Progress { id, .. }
-            | ToClient::Notice { id, .. }
-            | ToClient::Ended { id, .. } => {
-                if let Some(inbox) = self.inboxes.get_mut(&id) {
+            message => {
+                let wire_id = message.subscription().ok_or("it sent a message out of turn")?;
+                let id = SubscriptionId(wire_id.0 & ((1 << ID_BITS) - 1));
+                if let Some((inbox, welcome)) =
+                    self.inboxes.get_mut(&id).zip(self.failover.welcome())
+                {
                     let time = self.failover.time(now).unwrap_or_default();
                     inbox.handle(
                         message,
                         Readings { time, round_trip: self.failover.round_trip() },
+                        welcome,
                     )?;
-                    self.talkers.extend(inbox.owes_credit().then_some(id));
+                    self.talkers.extend(inbox.has_news().then_some(id));
                     self.woken.insert(id);
                 }
             }
-            _ => return Err("it sent a message out of turn"),
         }
         Ok(())
     }

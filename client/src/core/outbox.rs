@@ -7,11 +7,11 @@ use std::time::Duration;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{
-    LinkId, Links, NameClaim, Outcome, Publish, Question, Stream, ToBroker,
+    LinkId, Links, NameClaim, Numbering, Outcome, Publish, Question, Stream, ToBroker,
 };
 use tidings_protocol::{
     Attributes, Batch, Flow, LaneId, Limits, Moment, Order, PerPriority, Priority, PublisherId,
-    Record, Records, Stamp, Timestamp,
+    Record, Records, Retention, Stamp, Timestamp,
 };
 use tokio::sync::SetOnce;
 
@@ -47,6 +47,7 @@ pub struct Draft<'a> {
     pub payload: &'a [u8],
     pub flow: Flow,
     pub lifespan: Option<Duration>,
+    pub retention: Retention,
     /// The number that a named publisher means it to have.
     pub sequence: Option<u64>,
 }
@@ -96,6 +97,8 @@ struct FlowQueue {
     /// How many of those by earlier holders of the name, and how many more wait for one.
     inherited: u64,
     unnumbered: u64,
+    /// Those of the inherited numbers that were not stored.
+    refused: Vec<std::ops::Range<u64>>,
     batches: VecDeque<Pending>,
     /// How many of them, and how many bytes, have been sent in this attempt.
     sent: usize,
@@ -158,11 +161,11 @@ impl Outbox {
         })
     }
 
-    pub fn inherit(&mut self, numbered: &[(Flow, u64)]) {
-        let queue = |&(flow, count): &(Flow, u64)| {
-            (flow, FlowQueue { numbered: count, inherited: count, ..FlowQueue::default() })
+    pub fn inherit(&mut self, numbered: &[Numbering]) {
+        let queue = |Numbering { flow, used, refused }: Numbering| {
+            (flow, FlowQueue { numbered: used, inherited: used, refused, ..FlowQueue::default() })
         };
-        self.flows = numbered.iter().map(queue).collect();
+        self.flows = numbered.iter().cloned().map(queue).collect();
     }
 
     /// Returns whether an earlier holder of the name has already published that number.
@@ -172,8 +175,21 @@ impl Outbox {
                 "a sequence number needs a named publisher and a stored sample".into(),
             ));
         }
-        let FlowQueue { numbered, inherited, unnumbered, .. } =
+        let FlowQueue { numbered, inherited, unnumbered, ref refused, .. } =
             *self.flows.entry(flow).or_default();
+        match refused.iter().position(|range| range.contains(&sequence)) {
+            Some(0) if refused.len() + 1 >= Numbering::MOST_REFUSED => {
+                return Err(Error::OutcomeUnknown(format!(
+                    "number {sequence} may have been refused when it was first sent"
+                )));
+            }
+            Some(_) => {
+                return Err(Error::Refused(format!(
+                    "number {sequence} was refused when it was first sent, and later ones have been stored since"
+                )));
+            }
+            None => {}
+        }
         let (next, is_old) = (numbered + unnumbered + 1, (1..=inherited).contains(&sequence));
         if !is_old && sequence != next {
             return Err(Error::Refused(format!(
@@ -229,7 +245,8 @@ impl Outbox {
         let expires_after_us =
             draft.lifespan.map(|span| after(span).try_into().unwrap_or(u64::MAX));
         let before = body.len();
-        Record { topic, attributes, expires_after_us, payload }.append_to(body);
+        Record { topic, attributes, expires_after_us, retention: draft.retention, payload }
+            .append_to(body);
         *cost += body.len() - before;
         self.buffered[flow.priority] += body.len() - before;
         batch.count += 1;

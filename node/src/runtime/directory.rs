@@ -1,4 +1,4 @@
-//! A node's data directory: `lock`, `node.toml`, and a folder for each group.
+//! A node's data directory: `lock`, `node.toml`, a folder for each group, and `catalog`.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tidings_protocol::{ClusterId, Founding, Member, NodeId, wire};
-use tidings_replication::FileDisk;
+use tidings_replication::{FileDisk, found};
 use tidings_transport::{Authority, Credential};
 
 use super::Error;
 use crate::{Failure, Group};
 
 const FORMAT: u32 = 1;
-const IDENTITY_FILE: &str = "node.toml";
+pub(super) const IDENTITY_FILE: &str = "node.toml";
 
 /// Who a node is. It is written once, when the cluster is founded.
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,8 +36,12 @@ impl Identity {
         let cluster = ClusterId(tidings_transport::random() as u32);
         let member = |((name, address), id)| Member { id: NodeId(id), name, address };
         let members = members.into_iter().zip(1..).map(member).collect();
-        let (founding, authority) =
-            (Founding { cluster, lanes, members }, Authority::generate(cluster));
+        Self::issue(Founding { cluster, lanes, members, epochs: Vec::new() })
+    }
+
+    /// One for each member, under a new authority.
+    pub(super) fn issue(founding: Founding) -> Vec<Self> {
+        let authority = Authority::generate(founding.cluster);
         let identity = |id: NodeId| Self {
             format: FORMAT,
             id,
@@ -78,7 +82,7 @@ impl Identity {
 /// A data directory that this process has to itself.
 #[derive(Debug)]
 pub struct Directory {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     _lock: File,
 }
 
@@ -96,14 +100,52 @@ impl Directory {
 
     /// Makes it the directory of a new node.
     pub fn initialise(&self, identity: &Identity) -> Result<(), Error> {
-        for group in Group::all(identity.founding.lanes) {
-            let folder = self.folder(group);
-            fs::create_dir_all(&folder).map_err(Error::at(&folder))?;
-            if folder.read_dir().map_err(Error::at(&folder))?.next().is_some() {
-                let problem = format!("it holds a node's data, but {IDENTITY_FILE} is missing");
-                return Err(Error::at(&self.path)(problem));
-            }
+        let lanes = identity.founding.lanes;
+        self.check_vacant(lanes)?;
+        self.make_folders(lanes)?;
+        for (group, mut disk) in Group::all(lanes).zip(self.disks(lanes)) {
+            found(&mut disk, &[], Vec::new()).map_err(Error::at(self.folder(group)))?;
         }
+        self.write_identity(identity)
+    }
+
+    /// A founding that was cut short has left no log, and may be made again.
+    pub(super) fn check_vacant(&self, lanes: u8) -> Result<(), Error> {
+        let is_log = |entry: fs::DirEntry| {
+            entry.path().extension().is_some_and(|kind| kind == "log" || kind == "history")
+        };
+        match Group::all(lanes)
+            .flat_map(|group| self.folder(group).read_dir())
+            .flatten()
+            .flatten()
+            .any(is_log)
+        {
+            true => Err(Error::at(&self.path)(format!(
+                "it holds a node's data, but {IDENTITY_FILE} is missing"
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    /// A group whose folder has been lost gets an empty one, and so joins anew.
+    pub(super) fn make_folders(&self, lanes: u8) -> Result<(), Error> {
+        Group::all(lanes).try_for_each(|group| {
+            fs::create_dir_all(self.folder(group)).map_err(Error::at(self.folder(group)))
+        })?;
+        self.sync()
+    }
+
+    pub(super) fn sync(&self) -> Result<(), Error> {
+        File::open(&self.path).and_then(|folder| folder.sync_all()).map_err(Error::at(&self.path))
+    }
+
+    pub(super) fn identity(&self) -> Result<Identity, Error> {
+        Identity::read(&self.path)?.ok_or_else(|| {
+            Error::at(&self.path)(format!("there is no node here: it has no {IDENTITY_FILE}"))
+        })
+    }
+
+    pub(super) fn write_identity(&self, identity: &Identity) -> Result<(), Error> {
         let text = toml::to_string(identity).expect("an identity is a TOML table");
         let path = self.path.join(IDENTITY_FILE);
         write_private(&path, &text).map_err(Error::at(path))?;
@@ -113,7 +155,11 @@ impl Directory {
             .map_err(Error::at(&self.path))
     }
 
-    fn folder(&self, group: Group) -> PathBuf {
+    pub(super) fn catalog(&self) -> PathBuf {
+        self.path.join("catalog")
+    }
+
+    pub(super) fn folder(&self, group: Group) -> PathBuf {
         self.path.join(group.to_string())
     }
 

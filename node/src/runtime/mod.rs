@@ -1,7 +1,12 @@
-//! Runs a [`Node`] on a real network and disk.
+//! Runs a [`Node`] on a real network and disk, and works on the directory of one that is stopped.
 
+mod check;
+mod chores;
 mod directory;
 mod disks;
+mod rebuild;
+mod recover;
+mod restore;
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,9 +16,14 @@ use tidings_protocol::{Limits, Moment};
 use tidings_replication::{LogSizes, Timing};
 use tidings_transport::{Clock, CredentialError, Network};
 
+pub use self::check::{Finding, check};
+use self::chores::Chores;
 pub use self::directory::{Directory, Identity, write_private};
 use self::disks::Disks;
-use crate::{Failure, Node, NodeConfig};
+pub use self::rebuild::{LaneSummary, Rebuilt};
+pub use self::recover::{recover, repair};
+pub use self::restore::{restore, verify_backup};
+use crate::{Failure, HistoryConfig, Node, NodeConfig};
 
 /// The most events that the core is handed between two turns of its timers.
 const EVENTS_PER_TURN: usize = 32;
@@ -44,6 +54,7 @@ pub struct Settings {
     pub zone: Option<String>,
     pub limits: Limits,
     pub timing: Timing,
+    pub history: HistoryConfig,
 }
 
 /// A node that has recovered its files and is listening. It must be used within a tokio runtime.
@@ -51,6 +62,7 @@ pub struct Server {
     node: Node,
     network: Network,
     disks: Disks,
+    chores: Chores,
     clock: Clock,
     address: SocketAddr,
     directory: Directory,
@@ -63,7 +75,7 @@ impl Server {
         settings: Settings,
     ) -> Result<Self, Error> {
         let Identity { id: me, mut founding, credential, .. } = identity;
-        let Settings { listen, advertise, zone, limits, timing } = settings;
+        let Settings { listen, advertise, zone, limits, timing, history } = settings;
         let mut network = Network::new(&credential)?;
         let bound =
             network.listen(listen).map_err(|error| Error::Listen { address: listen, error })?;
@@ -72,11 +84,13 @@ impl Server {
 
         let (clock, lanes) = (Clock::start(), founding.lanes);
         let (sizes, boot) = (LogSizes::default(), tidings_transport::random() as u64);
-        let config = NodeConfig { founding, me, zone, limits, timing, sizes, boot };
+        let config = NodeConfig { founding, me, zone, limits, timing, history, sizes, boot };
+        directory.make_folders(lanes)?;
         let node = Node::open(config, &mut directory.disks(lanes), clock.now());
         let node = node.map_err(|failure| directory.explain(failure))?;
         let disks = Disks::start(directory.disks(lanes), directory.disks(lanes));
-        Ok(Self { node, network, disks, clock, address, directory })
+        let chores = Chores::start(directory.disks(lanes), directory.catalog());
+        Ok(Self { node, network, disks, chores, clock, address, directory })
     }
 
     /// Where clients reach it.
@@ -92,6 +106,7 @@ impl Server {
         };
         self.network.close("the node is stopping").await;
         self.disks.finish();
+        self.chores.finish();
         ended
     }
 
@@ -105,6 +120,7 @@ impl Server {
             while let Some((group, job)) = self.node.poll_disk() {
                 self.disks.start_job(group, job);
             }
+            self.node.poll_chore().into_iter().for_each(|chore| self.chores.begin(chore));
             while let Some(action) = self.node.poll_net() {
                 self.network.perform(action);
             }
@@ -119,11 +135,13 @@ impl Server {
                     biased;
                     event = self.network.next() => self.node.handle_net(event),
                     (group, done) = self.disks.next() => self.node.handle_disk(group, done),
+                    done = self.chores.done.recv() => self.node.handle_chore(done.expect("chores do not panic")),
                     () = &mut timer => {}
                 }
             }
             let waiting = std::iter::from_fn(|| self.network.try_next()).take(EVENTS_PER_TURN);
             waiting.for_each(|event| self.node.handle_net(event));
+            self.chores.done.try_recv().into_iter().for_each(|done| self.node.handle_chore(done));
             while let Some((group, done)) = self.disks.try_next() {
                 self.node.handle_disk(group, done);
             }

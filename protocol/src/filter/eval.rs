@@ -14,7 +14,7 @@ pub fn truth(expr: &Expr, subject: &Subject<'_>, budget: &Budget) -> Option<bool
     }
 }
 
-fn value<'a>(expr: &'a Expr, subject: &'a Subject<'_>, budget: &Budget) -> Scalar<'a> {
+pub fn value<'a>(expr: &'a Expr, subject: &'a Subject<'_>, budget: &Budget) -> Scalar<'a> {
     let of = |expr: &'a Expr| value(expr, subject, budget);
     // Text that is compared may be read to its end, many bytes at a step.
     let charged = |scalar: Scalar<'a>| match scalar {

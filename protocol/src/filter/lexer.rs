@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::FilterError;
+use crate::Value;
 
 /// Longer symbols come before those that they start with.
 const SYMBOLS: [&str; 18] =
@@ -18,6 +19,10 @@ pub enum Token {
     /// As spelled, since its sign decides whether it fits an integer.
     Number(String),
     Symbol(&'static str),
+    /// A channel's parameter, without its colon.
+    Parameter(String),
+    /// What a parameter was bound to.
+    Value(Value),
     End,
 }
 
@@ -25,6 +30,7 @@ impl fmt::Display for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Word(text) | Self::Number(text) => write!(f, "'{text:.40}'"),
+            Self::Parameter(_) | Self::Value(_) => f.write_str("a parameter"),
             Self::Quoted(_) => f.write_str("a name"),
             Self::Text(_) => f.write_str("quoted text"),
             Self::Symbol(symbol) => write!(f, "'{symbol}'"),
@@ -60,6 +66,10 @@ fn next(first: char, rest: &str) -> Result<(Token, usize), String> {
     if rest.strip_prefix('.').unwrap_or(rest).starts_with(|c: char| c.is_ascii_digit()) {
         let length = number_length(rest);
         return Ok((Token::Number(rest[..length].to_owned()), length));
+    }
+    if let Some(name) = rest.strip_prefix(':').filter(|name| name.starts_with(is_word)) {
+        let length = name.find(|c| !is_word(c)).unwrap_or(name.len());
+        return Ok((Token::Parameter(name[..length].to_owned()), 1 + length));
     }
     if is_word(first) {
         let length = rest.find(|c| !is_word(c)).unwrap_or(rest.len());

@@ -32,6 +32,18 @@ pub fn parse(mut tokens: Vec<(usize, Token)>, limits: &Limits) -> Parsed {
     }
 }
 
+/// A single name, such as `geo.city` or `$topic`.
+pub fn parse_name(mut tokens: Vec<(usize, Token)>, limits: &Limits) -> Parsed {
+    tokens.reverse();
+    let mut parser = Parser { tokens, depth: 0, limits };
+    match (parser.operand()?, parser.peek()) {
+        (name @ (Expr::Field(_) | Expr::Topic | Expr::Priority | Expr::Publisher), Token::End) => {
+            Ok(name)
+        }
+        _ => Err(FilterError::at(1, "expected one name, such as city, geo.city or $topic")),
+    }
+}
+
 struct Parser<'a> {
     /// In reverse, so that the next is last. `Token::End` is never taken.
     tokens: Vec<(usize, Token)>,
@@ -181,6 +193,11 @@ impl Parser<'_> {
         }
         match self.peek().clone() {
             Token::Number(digits) => self.number(&digits),
+            Token::Parameter(_) => self.expected("a name"),
+            Token::Value(value) => {
+                self.tokens.pop();
+                Ok(Expr::Literal(Some(value)))
+            }
             Token::Text(_) => Ok(Expr::Literal(Some(Value::Text(self.text("text")?)))),
             Token::Word(word) if word.starts_with('$') => {
                 let described = match word.as_str() {

@@ -3,17 +3,23 @@
 mod frame;
 mod links;
 mod net;
+mod notice;
+mod office;
 mod question;
 mod session;
+mod subscribe;
 
 pub use frame::{Deframer, FrameError, Message, Outgoing, decode};
 pub use links::{LinkEvent, Links};
 pub use net::{Identity, LinkId, NetAction, NetEvent, Stream};
-pub use question::{Answer, NameClaim, Question, QuestionId};
-pub use session::{
-    GapReason, Notice, Outcome, Publish, Refusal, SkipReason, Standing, Start, Subscribe, ToBroker,
-    ToClient, Until, Welcome, parse_interest,
+pub use notice::{Gap, GapReason, Notice, SkipReason};
+pub use office::{
+    Beat, Call, Errand, Kind, Loss, NameStanding, Sharing, Terms, Verdict, Word, check_name,
+    home_lane,
 };
+pub use question::{Answer, BackupPart, NameClaim, NameRecord, Numbering, Question, QuestionId};
+pub use session::{Outcome, Publish, Refusal, Standing, ToBroker, ToClient, Welcome};
+pub use subscribe::{Scope, Start, Subscribe, Until, parse_interest};
 
 /// The protocol version. Both ends agree on it in the TLS handshake, before any frame.
 pub const VERSION: u8 = 1;

@@ -1,9 +1,13 @@
 //! A client's requests that have one answer each. Any of them may be asked twice.
 
+use std::ops::Range;
+
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::Terms;
 use crate::status::ClusterStatus;
-use crate::{Advert, Flow, LaneId, PublisherId, QosRule};
+use crate::{Advert, Cursor, Flow, LaneId, PublisherId, Setting, Settings, Timestamp};
 
 /// A question within its client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -14,13 +18,43 @@ pub enum Question {
     /// Answered by `Status`.
     Survey,
     /// Answered by `Done` once it is committed.
-    SetRule(QosRule),
+    Configure(Setting),
+    /// Answered by `Settings`.
+    Settings,
+    /// The durable subscriptions and groups whose names sort from this one. Answered by `Names`.
+    Names { from: String },
+    /// Answered by `Backup`.
+    Backup(BackupPart),
     /// It stands until it is retracted. Answered by `Listeners`, after any mismatches.
     Advertise(Advert),
     /// Whether any subscription's patterns match a topic. Answered by `Listeners`.
     Probe { topic: String },
     /// Answered by `Claimed` or `HeldBy`.
     Claim(NameClaim),
+}
+
+/// The part of a backup to send next. The node that began it keeps it for a while after each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BackupPart {
+    Begin,
+    /// What the node gave as `next`.
+    Next {
+        backup: u64,
+        lane: LaneId,
+        after: Timestamp,
+    },
+}
+
+/// A durable subscription or group, as an operator is told of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NameRecord {
+    pub name: String,
+    pub terms: Terms,
+    pub cursor: Cursor,
+    pub fence: u64,
+    pub last_used: Timestamp,
+    pub is_expired: bool,
+    pub dead_letters: u64,
 }
 
 /// Takes a publisher's name.
@@ -34,13 +68,35 @@ pub struct NameClaim {
     pub replaces: u64,
 }
 
+/// How far one of a name's flows has come.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Numbering {
+    pub flow: Flow,
+    pub used: u64,
+    /// Those of the used numbers that were not stored.
+    pub refused: Vec<Range<u64>>,
+}
+
+impl Numbering {
+    /// With this many ranges, the first may have swallowed others and the stored numbers between.
+    pub const MOST_REFUSED: usize = 256;
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
     Status(ClusterStatus),
     Done,
+    Settings(Settings),
+    /// And the name to ask from next, if there are more.
+    Names(Vec<NameRecord>, Option<String>),
+    /// The next bytes of the file, and about how many there are in all.
+    Backup {
+        bytes: Bytes,
+        total_bytes: u64,
+        next: Option<BackupPart>,
+    },
     Listeners(bool),
-    /// How many numbers each of the name's flows has used.
-    Claimed(Vec<(Flow, u64)>),
+    Claimed(Vec<Numbering>),
     /// The holder that a claim must replace.
     HeldBy(u64),
 }

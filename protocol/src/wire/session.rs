@@ -3,18 +3,18 @@
 //! `Publish`, `Deliver` and `Skipped` travel on the stream of their priority, and the rest on the
 //! control stream.
 
-use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Message, Question, QuestionId};
-use crate::filter::{Filter, FilterError};
-use crate::topic::{Pattern, TopicError};
+use super::{
+    Answer, Call, Gap, Message, Notice, Question, QuestionId, SkipReason, Stream, Subscribe, Until,
+    Word,
+};
 use crate::{
-    Batch, BrokerInfo, ClusterId, Flow, LaneId, LimitError, Limits, Mismatch, NodeId, PerPriority,
-    Position, Priority, PublisherId, Requested, Rules, Run, Stamp, SubscriptionId, Timestamp,
+    Batch, BrokerInfo, ClusterId, Epoch, Flow, LaneId, LimitError, Limits, Mismatch, NodeId,
+    PerPriority, Position, Priority, PublisherId, Rules, Run, Stamp, SubscriptionId, Timestamp,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,6 +46,8 @@ pub enum ToBroker {
         id: QuestionId,
         question: Question,
     },
+    /// For the office of a name. Answered by `Word`.
+    Call(Box<Call>),
     /// Ends an advertisement.
     Retract {
         id: QuestionId,
@@ -66,83 +68,6 @@ pub struct Publish {
     /// The publisher has the outcome of every sample of this flow that is numbered below this.
     pub settled_below: u64,
     pub batch: Batch,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Subscribe {
-    pub id: SubscriptionId,
-    pub patterns: Vec<String>,
-    pub filter: Option<String>,
-    pub qos: Requested,
-    pub start: Start,
-    pub until: Until,
-    /// How many bytes of each priority the client will hold.
-    pub window_bytes: u32,
-    /// How many it holds already, from an earlier broker.
-    pub held_bytes: PerPriority<u32>,
-}
-
-impl Subscribe {
-    /// The most that a subscription's window may be.
-    pub const MOST_WINDOW_BYTES: u32 = 256 << 20;
-
-    /// Checks the request. Library and broker both do.
-    pub fn parse(&self, limits: &Limits) -> Result<(Vec<Pattern>, Option<Filter>), Refusal> {
-        if !(1..=Self::MOST_WINDOW_BYTES).contains(&self.window_bytes) {
-            return Err(Refusal::Invalid("a window is from 1 byte to 256 MiB".into()));
-        }
-        self.qos.validate().map_err(|error| Refusal::Refused(error.to_string()))?;
-        parse_interest(&self.patterns, self.filter.as_deref(), limits)
-    }
-}
-
-/// A subscription's patterns, sorted and each once, and its filter.
-pub fn parse_interest(
-    patterns: &[String],
-    filter: Option<&str>,
-    limits: &Limits,
-) -> Result<(Vec<Pattern>, Option<Filter>), Refusal> {
-    if patterns.is_empty() {
-        return Err(Refusal::Invalid("a subscription needs a pattern".into()));
-    }
-    limits.check_patterns(patterns.len())?;
-    limits.check_pattern_bytes(patterns.iter().map(String::len).sum())?;
-    let pattern = |text: &String| {
-        Pattern::parse(text, limits).map_err(|error| match error {
-            TopicError::Limit(limit) => limit.into(),
-            _ => Refusal::Invalid(format!("bad pattern {text:?}: {error}")),
-        })
-    };
-    let mut patterns = patterns.iter().map(pattern).collect::<Result<Vec<_>, _>>()?;
-    patterns.sort_unstable();
-    patterns.dedup();
-    let filter =
-        filter.map(|text| Filter::parse(text, limits)).transpose().map_err(
-            |error| match error {
-                FilterError::Limit(limit) => limit.into(),
-                FilterError::Syntax { .. } => Refusal::Invalid(format!("bad filter {error}")),
-            },
-        )?;
-    Ok((patterns, filter))
-}
-
-/// Where a subscription begins.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Start {
-    Now,
-    Since(Timestamp),
-    AfterStamp(Stamp),
-    After(Position),
-}
-
-/// Where a subscription ends.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Until {
-    Forever,
-    Now,
-    Time(Timestamp),
-    /// What `Now` came to in each lane.
-    Lanes(Vec<Timestamp>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -186,6 +111,18 @@ pub enum ToClient {
         reason: SkipReason,
         count: u64,
     },
+    /// History that is gone. It counts as a run too, so that the client cannot pass it unaware.
+    Gone {
+        id: SubscriptionId,
+        priority: Priority,
+        gap: Gap,
+    },
+    /// From the office of a name.
+    Word {
+        id: SubscriptionId,
+        caller: u64,
+        word: Word,
+    },
     /// Every track has been sent through `position`. It holds only once the client has the number
     /// of runs given for each priority, since it may overtake them.
     Progress {
@@ -220,6 +157,7 @@ pub struct Welcome {
     /// The names of all members, up or not.
     pub members: Vec<String>,
     pub lanes: u8,
+    pub epochs: Vec<Epoch>,
     /// The lane that a new publisher should take.
     pub lane: LaneId,
     pub limits: Limits,
@@ -262,84 +200,42 @@ pub enum Outcome {
 pub enum Refusal {
     Invalid(String),
     Refused(String),
-    /// The broker could not read its history. Another may.
+    /// The broker could not carry on. Another may.
     Failed(String),
+    /// The name has passed to another holder, or has been changed or deleted.
+    Fenced(String),
+}
+
+impl ToClient {
+    /// The subscription that it is for, if any.
+    pub fn subscription(&self) -> Option<SubscriptionId> {
+        match self {
+            Self::Subscribed { id, .. }
+            | Self::Deliver { id, .. }
+            | Self::Skipped { id, .. }
+            | Self::Gone { id, .. }
+            | Self::Word { id, .. }
+            | Self::Progress { id, .. }
+            | Self::Notice { id, .. }
+            | Self::Ended { id, .. } => Some(*id),
+            _ => None,
+        }
+    }
+
+    /// That on which an office's or a lane's answer travels.
+    pub fn stream(&self) -> Stream {
+        match self {
+            Self::Word { word: Word::Work { run, .. }, .. } => {
+                Stream::Samples(run.batch.flow.priority)
+            }
+            _ => Stream::Control,
+        }
+    }
 }
 
 impl From<LimitError> for Refusal {
     fn from(error: LimitError) -> Self {
         Self::Refused(error.to_string())
-    }
-}
-
-/// Something that a subscriber must be told.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Notice {
-    Gap {
-        reason: GapReason,
-        from: Timestamp,
-        to: Timestamp,
-    },
-    Mismatch(Mismatch),
-    /// The subscription's confirmation, or its ordered samples, wait while this lane has no leader.
-    Waiting {
-        lane: LaneId,
-    },
-}
-
-/// Why samples that matched a subscription were not delivered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum SkipReason {
-    /// Their lifespan had ended.
-    Expired,
-    /// They were best-effort, and the subscriber's queue was full.
-    QueueFull,
-    /// They were best-effort, and later samples of their flow had arrived by another broker.
-    Overtaken,
-    /// They were older than the subscription's freshness.
-    Stale,
-    /// A newer sample of their topic took their place, under min-interval or latest-only.
-    Conflated,
-    /// They offered less than a strict subscription requested.
-    Withheld,
-}
-
-impl fmt::Display for SkipReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Expired => "their lifespan had ended",
-            Self::QueueFull => "they were best-effort and the subscriber's queue was full",
-            Self::Stale => "they were no longer fresh",
-            Self::Conflated => "newer samples of their topics took their place",
-            Self::Withheld => "they offered less than the strict subscription requested",
-            Self::Overtaken => "they were best-effort and later ones had arrived first",
-        })
-    }
-}
-
-/// Why an unknown number of samples may be missing over a span.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum GapReason {
-    /// A link between brokers was down or full. Only best-effort samples are affected.
-    BestEffortLink,
-    /// The subscriber was between brokers. Only best-effort samples are affected.
-    BestEffortFailover,
-}
-
-impl fmt::Display for GapReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::BestEffortFailover => {
-                "the subscriber was between brokers, which affects only best-effort samples"
-            }
-            Self::BestEffortLink => {
-                "a link between brokers was down or full, which affects only best-effort samples"
-            }
-        })
     }
 }
 
@@ -353,7 +249,7 @@ impl Message for ToBroker {
 
 impl Message for ToClient {
     fn bodies(&mut self, visit: &mut dyn FnMut(&mut Bytes)) {
-        if let Self::Deliver { run, .. } = self {
+        if let Self::Deliver { run, .. } | Self::Word { word: Word::Work { run, .. }, .. } = self {
             visit(&mut run.batch.body);
         }
     }

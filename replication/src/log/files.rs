@@ -1,119 +1,90 @@
-//! The formats of a replica's files.
+//! The names and formats of a replica's files.
 //!
 //! | File | Holds |
 //! | --- | --- |
 //! | `N.log` | A header, then one record for each entry from number N. |
-//! | `N.index` | The blocks and terms of a segment that is full and wholly committed. |
-//! | `vote` | The Raft term and vote. |
-//! | `checkpoint` | The owner's state as of an applied entry. |
+//! | `N-X.history` | The same for what was kept of the entries from N, written in one go. |
+//! | `SEGMENT.index` | The blocks of a sealed segment. |
+//! | `checkpoint` | The sealed segments, and the owner's state as of an applied entry. |
+//! | `vote` | The Raft term and vote, and which life of its node the replica is. |
+//! | `promise` | An entry that was synced. It is itself never synced, so it may lag. |
 
-use bytes::{Buf, BufMut, Bytes};
-use raft::eraftpb::Entry;
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use tidings_protocol::Timestamp;
 use tidings_protocol::format::Format;
 
-use super::index::Block;
+use super::segment::Extent;
+use crate::Change;
 
 pub const SEGMENT: Format = Format { magic: b"TIDLOG", version: 1 };
 pub const INDEX: Format = Format { magic: b"TIDIDX", version: 1 };
 pub const VOTE: Format = Format { magic: b"TIDVOT", version: 1 };
 pub const CHECKPOINT: Format = Format { magic: b"TIDCKP", version: 1 };
+pub const PROMISE: Format = Format { magic: b"TIDPRM", version: 1 };
 
 pub const VOTE_FILE: &str = "vote";
 pub const CHECKPOINT_FILE: &str = "checkpoint";
+pub const PROMISE_FILE: &str = "promise";
 
 /// Magic, version and checksum, around an empty body.
 pub const SEGMENT_HEADER_BYTES: usize = 11;
-/// Length, index, term, `synced_through`, the data's checksum, and the header's own.
-pub const RECORD_HEADER_BYTES: usize = 36;
 
-pub fn segment_file(first_index: u64) -> String {
+pub fn log_file(first_index: u64) -> String {
     format!("{first_index:020}.log")
 }
 
-pub fn index_file(first_index: u64) -> String {
-    format!("{first_index:020}.index")
+pub fn history_file(first_index: u64, nonce: u64) -> String {
+    format!("{first_index:020}-{nonce:016x}.history")
+}
+
+pub fn index_file(segment: &str) -> String {
+    format!("{segment}.index")
+}
+
+pub fn is_history(file: &str) -> bool {
+    file.ends_with(".history")
+}
+
+/// The first entry that a segment of either kind may hold.
+pub fn first_index(file: &str) -> Option<u64> {
+    file.get(..20).filter(|_| is_history(file) || file.ends_with(".log"))?.parse().ok()
+}
+
+/// Always of one length, so that it overwrites the last.
+pub fn promise(index: u64) -> Change {
+    Change::Write {
+        file: PROMISE_FILE.into(),
+        offset: 0,
+        bytes: PROMISE.seal(&index.to_le_bytes()),
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vote {
     pub term: u64,
     pub voted_for: u64,
+    /// Zero for a founder. A replica that takes the place of a damaged one draws another.
+    pub life: u32,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Checkpoint {
-    pub applied: u64,
-    #[serde(with = "serde_bytes")]
-    pub state: Vec<u8>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SegmentIndex {
-    pub last_index: u64,
-    /// The first entry of each term, and that term.
+    pub sealed: Vec<Extent>,
+    /// The first entry of each term in the sealed segments, and that term.
     pub terms: Vec<(u64, u64)>,
-    pub blocks: Vec<Block>,
+    pub trusted_from: u64,
+    pub snapshot: Snapshot,
 }
 
-/// Reads and writes records. The salt is particular to the group, so that neither another group's
-/// file nor a payload that holds a copy of a log passes for this log's records.
-#[derive(Clone, Copy, Debug)]
-pub struct RecordFormat {
-    pub salt: u32,
-}
-
-#[derive(Debug)]
-pub struct RecordHeader {
-    length: usize,
-    index: u64,
-    term: u64,
-    /// The last entry that was known to be on disk when this one was written. It lets recovery
-    /// tell damage from a write that was torn.
-    pub synced_through: u64,
-    checksum: u32,
-}
-
-impl RecordFormat {
-    pub fn write(self, entry: &Entry, synced_through: u64, out: &mut Vec<u8>) {
-        let start = out.len();
-        out.put_u32_le(entry.data.len() as u32);
-        out.put_u64_le(entry.index);
-        out.put_u64_le(entry.term);
-        out.put_u64_le(synced_through);
-        out.put_u32_le(crc32fast::hash(&entry.data));
-        out.put_u32_le(self.header_checksum(&out[start..]));
-        out.put_slice(&entry.data);
-    }
-
-    /// The header at the start of `bytes`, if one is there intact.
-    pub fn header(self, bytes: &[u8]) -> Option<RecordHeader> {
-        let (mut fields, checksum) = bytes.get(..RECORD_HEADER_BYTES)?.split_last_chunk()?;
-        (self.header_checksum(fields).to_le_bytes() == *checksum).then(|| RecordHeader {
-            length: fields.get_u32_le() as usize,
-            index: fields.get_u64_le(),
-            term: fields.get_u64_le(),
-            synced_through: fields.get_u64_le(),
-            checksum: fields.get_u32_le(),
-        })
-    }
-
-    /// Takes entry number `index` from the start of `bytes`, if it is there intact.
-    pub fn take(self, bytes: &mut Bytes, index: u64) -> Option<Entry> {
-        let header = self.header(bytes).filter(|header| header.index == index)?;
-        let end = RECORD_HEADER_BYTES + header.length;
-        if crc32fast::hash(bytes.get(RECORD_HEADER_BYTES..end)?) != header.checksum {
-            return None;
-        }
-        let data = bytes.split_to(end).slice(RECORD_HEADER_BYTES..);
-        Some(Entry { index, term: header.term, data, ..Entry::default() })
-    }
-
-    fn header_checksum(self, fields: &[u8]) -> u32 {
-        crc32fast::hash(fields) ^ self.salt
-    }
-}
-
-pub fn record_bytes(entry: &Entry) -> usize {
-    RECORD_HEADER_BYTES + entry.data.len()
+/// All that another replica needs, beside history, to go on from an entry.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub applied: u64,
+    pub term: u64,
+    pub last_time: Timestamp,
+    /// The Raft ids of the replicas that took the place of founders.
+    pub successors: Vec<u64>,
+    /// The owner's. It is empty before the first entry.
+    pub state: Bytes,
 }

@@ -1,34 +1,54 @@
-//! The Raft log, which is also the history: checksummed segment files, with a tail in memory.
+//! The Raft log, which is also the history: checksummed segment files, with the newest entries in
+//! memory.
 //!
 //! The log does no I/O after recovery. It queues [`Change`]s, and hands them over a job at a time,
 //! so that everything which arrives during one sync shares the next.
 
+mod archive;
+mod draft;
 mod files;
-mod index;
+mod keys;
+mod record;
 mod recovery;
+mod salvage;
+mod scrub;
+mod segment;
 mod storage;
+mod tail;
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use raft::eraftpb::Entry;
-use tidings_protocol::planted::Bug;
-use tidings_protocol::{Timestamp, Track, TrackSet};
 
-pub(crate) use self::files::Vote;
-use self::files::{Checkpoint, RecordFormat, SegmentIndex, record_bytes, segment_file};
-pub(crate) use self::index::Block;
-use self::index::Index;
-use crate::{Change, DiskJob, StorageError};
+pub use self::archive::{Archive, Query};
+pub use self::draft::Draft;
+use self::files::{Checkpoint, log_file};
+pub(crate) use self::files::{Snapshot, Vote};
+use self::record::record_bytes;
+pub use self::recovery::found;
+pub use self::salvage::{Piece, Salvage};
+pub use self::scrub::Scrub;
+pub use self::segment::{Block, Extent, Layout, Mark, Segment, Summary};
+use self::tail::{Placed, Tail};
+use crate::disk::SET_ASIDE;
+use crate::{Change, DiskJob};
 
-/// What the log needs to know of an entry to find it again by time.
-#[derive(Clone, Copy, Debug)]
-pub struct Summary {
-    /// The highest stamp in the entry. It rises along the log.
-    pub last_time: Timestamp,
-    /// The tracks in which a subscription may find its samples.
-    pub tracks: TrackSet,
+/// An entry that starts so changes the group's members. No owner's entry does, since postcard
+/// never writes these two bytes for a number.
+pub(crate) const SUCCESSION: &[u8] = &[0xFF, 0x00];
+
+pub(crate) fn is_succession(data: &[u8]) -> bool {
+    data.starts_with(SUCCESSION)
+}
+
+/// The number and data of those entries that are the owner's.
+pub(crate) fn owners(entries: Vec<Entry>) -> impl Iterator<Item = (u64, Bytes)> {
+    let is_owners = |entry: &Entry| !entry.data.is_empty() && !is_succession(&entry.data);
+    entries.into_iter().filter(is_owners).map(|entry| (entry.index, entry.data))
 }
 
 /// Tests shrink these, to reach with a few samples what takes gigabytes in production.
@@ -53,254 +73,307 @@ impl Default for LogSizes {
     }
 }
 
-#[derive(Clone, Debug)]
-struct Placed {
-    entry: Entry,
-    segment: u64,
-    offset: u64,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Segment {
-    first_index: u64,
-    length: u64,
-}
-
 #[derive(Debug)]
 pub(crate) struct Log {
-    sizes: LogSizes,
-    records: RecordFormat,
-    summarize: fn(&[u8]) -> Option<Summary>,
-    voters: Vec<u64>,
-    vote: Vote,
-    segments: Vec<Segment>,
-    /// How many of the first segments have an index file.
-    indexed_segments: usize,
+    pub archive: Archive,
+    pub tail: Tail,
+    /// The Raft ids of the members, which only the start of a Raft node reads.
+    pub voters: Vec<u64>,
+    pub vote: Vote,
+    /// Some history came from a replica that had applied this entry, and may have removed what
+    /// the entry lets go. So nothing is read from it before that entry is applied here.
+    pub trusted_from: u64,
+    /// That of the last checkpoint.
+    pub snapshot: Snapshot,
+    /// Files that hold something unreadable, and wait for repair.
+    pub damaged: BTreeSet<String>,
+    /// How many more writes must finish before every file that the archive names is on disk.
+    writes_awaited: u8,
+    /// The archive's base.
+    base: u64,
     /// The first entry of each term, and that term.
     terms: Vec<(u64, u64)>,
-    index: Index,
+    /// Those of the block that is growing.
+    keys: Vec<u32>,
     /// Every entry that is not yet applied, after up to `cache_bytes` that are. The leader bounds
     /// the former by holding back proposals.
-    tail: VecDeque<Placed>,
+    cache: VecDeque<Placed>,
     cached_bytes: usize,
     unapplied_bytes: usize,
-    last_index: u64,
-    applied: u64,
-    synced: u64,
-    /// The last entry of the write in progress, if there is one.
-    syncing: Option<u64>,
-    changes: Vec<Change>,
-    /// Whether `changes` has appends to the newest segment with no sync after them.
-    needs_sync: bool,
     bytes_until_checkpoint: usize,
     /// Entries that Raft asked for and that must first be read. One for each follower at most.
     wanted: RefCell<BTreeSet<u64>>,
     /// A block that was read for Raft, while it is being sent.
-    fetched: Vec<Entry>,
+    pub fetched: Vec<Entry>,
 }
 
 impl Log {
+    pub fn empty(layout: Layout) -> Self {
+        Self {
+            archive: Archive { layout, segments: Vec::new(), sealed: 0 },
+            tail: Tail::default(),
+            voters: Vec::new(),
+            vote: Vote::default(),
+            trusted_from: 0,
+            snapshot: Snapshot::default(),
+            damaged: BTreeSet::new(),
+            writes_awaited: 0,
+            base: 0,
+            terms: Vec::new(),
+            keys: Vec::new(),
+            cache: VecDeque::new(),
+            cached_bytes: 0,
+            unapplied_bytes: 0,
+            bytes_until_checkpoint: layout.sizes.checkpoint_bytes,
+            wanted: RefCell::default(),
+            fetched: Vec::new(),
+        }
+    }
+
     pub fn applied(&self) -> u64 {
-        self.applied
+        self.archive.last().index
     }
 
     pub fn unapplied_bytes(&self) -> usize {
         self.unapplied_bytes
     }
 
-    pub fn stored_bytes(&self) -> u64 {
-        self.segments.iter().map(|segment| segment.length).sum()
+    fn term_of(&self, index: u64) -> u64 {
+        let begun = &self.terms[..self.terms.partition_point(|&(first, _)| first <= index)];
+        begun.last().map_or(0, |&(_, term)| term)
     }
 
-    /// The highest stamp that has been applied.
-    pub fn last_time(&self) -> Timestamp {
-        self.index.last_time()
-    }
-
-    pub fn set_vote(&mut self, vote: Vote) {
+    pub fn set_vote(&mut self, term: u64, voted_for: u64) {
+        let vote = Vote { term, voted_for, ..self.vote };
         if std::mem::replace(&mut self.vote, vote) != vote {
-            self.changes.extend(Change::replace(files::VOTE_FILE, files::VOTE.seal(&vote)));
+            self.tail.queue(Change::replace(files::VOTE_FILE, files::VOTE.seal(&vote)));
         }
+    }
+
+    /// Notes that a file is damaged, or writes it again if memory has all of it. A file that has
+    /// since been replaced is of no concern.
+    pub fn note_damage(&mut self, file: &str) {
+        match (file, self.archive.place_of(file)) {
+            (files::VOTE_FILE, _) => {
+                self.tail.queue(Change::replace(file, files::VOTE.seal(&self.vote)))
+            }
+            (files::CHECKPOINT_FILE, _) => self.write_checkpoint(),
+            (_, Some(place)) if self.damaged.insert(file.to_owned()) => {
+                if place >= self.archive.sealed {
+                    self.roll();
+                }
+            }
+            _ => return,
+        }
+        tracing::warn!("{file} is damaged, and will be repaired");
+    }
+
+    /// Records that entries through `index` were once here, so that the next start finds them missing.
+    pub fn confess(&mut self, index: u64) {
+        self.tail.synced = self.tail.last_index;
+        self.tail.queue([files::promise(index), Change::Sync { file: files::PROMISE_FILE.into() }]);
     }
 
     /// Appends, first dropping any entries that these replace.
     pub fn append(&mut self, entries: Vec<Entry>) {
         for entry in entries {
-            if entry.index <= self.last_index {
-                self.truncate_from(entry.index);
-            }
-            if self.segments.last().is_none_or(|last| last.length >= self.sizes.segment_bytes) {
-                self.start_segment(entry.index);
-            }
-            let segment = self.segments.last_mut().expect("there is a segment with room");
-            let (first_index, offset) = (segment.first_index, segment.length);
-            segment.length += record_bytes(&entry) as u64;
-            if !matches!(self.changes.last(), Some(Change::Append { .. })) {
-                let file = segment_file(first_index);
-                self.changes.push(Change::Append { file, bytes: Vec::new() });
-            }
-            if let Some(Change::Append { bytes, .. }) = self.changes.last_mut() {
-                self.records.write(&entry, self.synced, bytes);
-            }
-            self.needs_sync = true;
-            self.push(Placed { entry, segment: first_index, offset });
+            self.truncate_from(entry.index);
+            assert_eq!(entry.index, self.tail.last_index + 1, "entries are consecutive");
+            let placed = self.tail.append(entry, &self.archive.layout);
+            self.remember(placed);
         }
     }
 
-    fn push(&mut self, placed: Placed) {
+    fn remember(&mut self, placed: Placed) {
         let Entry { index, term, .. } = placed.entry;
-        assert_eq!(index, self.last_index + 1, "entries are consecutive");
         if self.terms.last().is_none_or(|&(_, last)| last != term) {
             self.terms.push((index, term));
         }
-        self.last_index = index;
         self.unapplied_bytes += record_bytes(&placed.entry);
-        self.tail.push_back(placed);
+        self.cache.push_back(placed);
     }
 
-    /// The old segment is synced first, so only the newest can ever be torn.
-    fn start_segment(&mut self, first_index: u64) {
-        self.sync_newest_segment();
-        let (file, bytes) = (segment_file(first_index), files::SEGMENT.seal(&()));
-        self.segments.push(Segment { first_index, length: bytes.len() as u64 });
-        self.changes.extend([
-            Change::Create { file: file.clone() },
-            Change::Append { file: file.clone(), bytes },
-            Change::Sync { file },
-            Change::SyncDirectory,
-        ]);
-    }
-
-    fn sync_newest_segment(&mut self) {
-        if let (true, Some(newest)) = (std::mem::take(&mut self.needs_sync), self.segments.last()) {
-            self.changes.push(Change::Sync { file: segment_file(newest.first_index) });
-        }
-    }
-
-    /// Each step is durable before the next, so that no crash leaves new entries among old ones.
     fn truncate_from(&mut self, index: u64) {
-        assert!(index > self.applied, "an applied entry is never replaced");
-        let dropped = self.tail.split_off((index - self.first_cached()) as usize);
-        self.unapplied_bytes -= dropped.iter().map(|old| record_bytes(&old.entry)).sum::<usize>();
-        let Placed { segment, offset, .. } = dropped[0];
-        while let Some(later) = self.segments.pop_if(|last| last.first_index > segment) {
-            let file = segment_file(later.first_index);
-            self.changes.extend([Change::Remove { file }, Change::SyncDirectory]);
+        if index <= self.tail.last_index {
+            assert!(index > self.applied(), "an applied entry is never replaced");
+            let dropped = self.cache.split_off((index - self.first_cached()) as usize);
+            self.unapplied_bytes -=
+                dropped.iter().map(|old| record_bytes(&old.entry)).sum::<usize>();
+            self.tail.truncate_from(&dropped[0]);
+            self.terms.retain(|&(first, _)| first < index);
         }
-        self.segments.last_mut().expect("the entry had a segment").length = offset;
-        let file = segment_file(segment);
-        let cut = Change::Truncate { file: file.clone(), length: offset };
-        self.changes.extend([cut, Change::Sync { file }]);
-        self.needs_sync = false;
-        self.terms.retain(|&(first, _)| first < index);
-        self.last_index = index - 1;
-        self.synced = self.synced.min(self.last_index);
-        self.syncing = self.syncing.map(|last| last.min(self.last_index));
     }
 
     /// Notes that the next entry is committed, on disk here, and with its owner.
     pub fn apply_next(&mut self) {
-        self.applied += 1;
-        let placed = &self.tail[(self.applied - self.first_cached()) as usize];
+        let last = self.archive.last();
+        let placed = &self.cache[(last.index + 1 - self.first_cached()) as usize];
+        let Archive { layout, segments, .. } = &mut self.archive;
+        if placed.file == placed.entry.index {
+            if let Some(full) = segments.last_mut().filter(|_| !self.keys.is_empty()) {
+                Arc::make_mut(full).close_block(&mut self.keys);
+            }
+            segments.push(Arc::new(Segment::new(log_file(placed.file), last)));
+        }
+        let segment = Arc::make_mut(segments.last_mut().expect("the entry's file is a segment"));
+        segment.push(&placed.entry, layout, &mut self.keys);
         let bytes = record_bytes(&placed.entry);
-        self.index.push(placed, (self.summarize)(&placed.entry.data), self.sizes.block_bytes);
         self.unapplied_bytes -= bytes;
         self.cached_bytes += bytes;
         self.bytes_until_checkpoint = self.bytes_until_checkpoint.saturating_sub(bytes);
-        while self.cached_bytes > self.sizes.cache_bytes {
-            let oldest = self.tail.pop_front().expect("cached bytes are in the tail");
+        while self.cached_bytes > layout.sizes.cache_bytes {
+            let oldest = self.cache.pop_front().expect("cached bytes are in the cache");
             self.cached_bytes -= record_bytes(&oldest.entry);
         }
     }
 
+    /// Has the newest segment end where it is, and be sealed as soon as it is all applied.
+    pub fn roll(&mut self) {
+        self.tail.rolls = !self.tail.files.is_empty();
+        self.demand_checkpoint();
+    }
+
+    pub fn demand_checkpoint(&mut self) {
+        self.bytes_until_checkpoint = 0;
+    }
+
     pub fn checkpoint_is_due(&self) -> bool {
-        self.bytes_until_checkpoint == 0
+        self.bytes_until_checkpoint == 0 || self.can_seal()
     }
 
-    /// Saves the owner's state as of the last applied entry, and indexes the segments before it.
-    pub fn checkpoint(&mut self, state: Vec<u8>) {
+    fn can_seal(&self) -> bool {
+        let has_ended = match self.tail.files.get(1) {
+            Some(next) => next.first_index <= self.applied() + 1,
+            None => self.tail.rolls && self.tail.last_index == self.applied(),
+        };
+        has_ended && self.archive.sealed < self.archive.segments.len()
+    }
+
+    fn seal_next(&mut self) {
+        let is_newest = self.archive.sealed + 1 == self.archive.segments.len();
+        let segment = &mut self.archive.segments[self.archive.sealed];
+        let mut none = Vec::new();
+        Arc::make_mut(segment).close_block(if is_newest { &mut self.keys } else { &mut none });
+        self.tail.queue(segment.write_index());
+        self.tail.files.pop_front();
+        self.archive.sealed += 1;
+    }
+
+    /// Saves the owner's state as of the last applied entry, and seals the segments that have ended.
+    pub fn checkpoint(&mut self, state: Vec<u8>, successors: Vec<u64>) {
         // A large state is saved less often, so that it stays a small part of all writing.
-        self.bytes_until_checkpoint = self.sizes.checkpoint_bytes.max(4 * state.len());
-        while let [full, next, ..] = self.segments[self.indexed_segments..]
-            && next.first_index <= self.applied
-        {
-            let within =
-                |&(first, _): &(u64, u64)| (full.first_index..next.first_index).contains(&first);
-            let index = SegmentIndex {
-                last_index: next.first_index - 1,
-                terms: self.terms.iter().copied().filter(within).collect(),
-                blocks: self.index.of_segment(full.first_index).to_vec(),
-            };
-            let file = files::index_file(full.first_index);
-            self.changes.extend(Change::replace(&file, files::INDEX.seal(&index)));
-            self.indexed_segments += 1;
+        self.bytes_until_checkpoint =
+            self.archive.layout.sizes.checkpoint_bytes.max(4 * state.len());
+        while self.can_seal() {
+            self.seal_next();
         }
-        let checkpoint = files::CHECKPOINT.seal(&Checkpoint { applied: self.applied, state });
-        self.changes.extend(Change::replace(files::CHECKPOINT_FILE, checkpoint));
+        let Mark { index: applied, time: last_time } = self.archive.last();
+        self.snapshot = Snapshot {
+            applied,
+            term: self.term_of(applied),
+            last_time,
+            successors,
+            state: state.into(),
+        };
+        self.write_checkpoint();
     }
 
-    /// Whether everything that the log was given is on disk.
-    pub fn is_synced(&self) -> bool {
-        self.syncing.is_none() && self.changes.is_empty()
+    fn write_checkpoint(&mut self) {
+        self.base = self.archive.base();
+        self.writes_awaited = if self.tail.is_writing() { 2 } else { 1 };
+        let before_base = self.terms.partition_point(|&(first, _)| first <= self.base);
+        self.terms.drain(..before_base.saturating_sub(1));
+        let sealed: Vec<_> = self.archive.segments[..self.archive.sealed]
+            .iter()
+            .map(|segment| segment.extent.clone())
+            .collect();
+        let end = sealed.last().map_or(0, |extent| extent.last.index);
+        let terms = self.terms.iter().copied().filter(|&(first, _)| first <= end).collect();
+        let checkpoint = Checkpoint {
+            sealed,
+            terms,
+            trusted_from: self.trusted_from,
+            snapshot: self.snapshot.clone(),
+        };
+        self.tail
+            .queue(Change::replace(files::CHECKPOINT_FILE, files::CHECKPOINT.seal(&checkpoint)));
     }
 
-    /// Whether there are changes that no write in progress covers.
-    pub fn has_unwritten(&self) -> bool {
-        !self.changes.is_empty()
+    /// Puts `new` in place of some sealed segments, whose files go once that is durable. A file
+    /// that holds the last trace of something is kept.
+    pub fn replace(&mut self, old: Range<usize>, new: Vec<Segment>, keep_as_damaged: bool) {
+        self.archive.sealed = self.archive.sealed + new.len() - old.len();
+        let old: Vec<_> =
+            self.archive.segments.splice(old, new.into_iter().map(Arc::new)).collect();
+        self.write_checkpoint();
+        for segment in old {
+            let from = segment.extent.file.clone();
+            self.damaged.remove(&from);
+            self.tail.queue(
+                keep_as_damaged.then(|| Change::Rename { to: format!("{SET_ASIDE}{from}"), from }),
+            );
+            self.tail.queue(segment.removal());
+        }
     }
 
-    /// Everything that waits to be written, unless a write is in progress.
+    /// Goes on from another replica's snapshot. `history` holds what lies between the last applied
+    /// entry and it. The log must not hold the snapshot's entry, so all after that is in conflict.
+    pub fn install(&mut self, snapshot: Snapshot, history: Vec<Segment>) {
+        self.truncate_from(snapshot.applied + 1);
+        while self.archive.sealed < self.archive.segments.len() {
+            self.seal_next();
+        }
+        let unused: Vec<_> =
+            self.tail.files.drain(..).map(|file| log_file(file.first_index)).collect();
+        self.archive.segments.extend(history.into_iter().map(Arc::new));
+        self.archive.sealed = self.archive.segments.len();
+        (self.cache, self.cached_bytes, self.unapplied_bytes) = (VecDeque::new(), 0, 0);
+        self.terms = vec![(snapshot.applied, snapshot.term)];
+        if snapshot.term > self.vote.term {
+            self.set_vote(snapshot.term, 0);
+        }
+        (self.tail.last_index, self.snapshot) = (snapshot.applied, snapshot);
+        self.write_checkpoint();
+        self.tail.queue(unused.into_iter().map(|file| Change::Remove { file }));
+    }
+
     pub fn take_write(&mut self) -> Option<DiskJob> {
-        if self.syncing.is_some() || self.changes.is_empty() {
-            return None;
-        }
-        if !Bug::AcknowledgeBeforeSync.is_planted() {
-            self.sync_newest_segment();
-        }
-        self.syncing = Some(self.last_index);
-        Some(DiskJob::Write(std::mem::take(&mut self.changes)))
+        self.tail.take_write()
     }
 
     pub fn written(&mut self) {
-        self.synced = self.syncing.take().expect("a write was in progress");
+        self.tail.written();
+        self.writes_awaited = self.writes_awaited.saturating_sub(1);
+    }
+
+    pub fn files_are_written(&self) -> bool {
+        self.writes_awaited == 0
+    }
+
+    /// A history file joins the archive before its last bytes are written.
+    pub fn is_readable(&self, segment: &Segment) -> bool {
+        self.files_are_written() || !files::is_history(&segment.extent.file)
     }
 
     fn first_cached(&self) -> u64 {
-        self.last_index + 1 - self.tail.len() as u64
+        self.tail.last_index + 1 - self.cache.len() as u64
     }
 
-    pub fn next_block_with(&self, track: Track, after: Timestamp) -> Option<Block> {
-        self.index.next_with(track, after)
+    /// The block's entries, if they are all in memory as its file has them.
+    pub fn cached(&self, block: &Block) -> Option<Vec<Entry>> {
+        let start = (block.after.index + 1)
+            .checked_sub(self.first_cached())
+            .filter(|_| block.after.index >= self.base)?;
+        let placed = self
+            .cache
+            .range(start as usize..)
+            .take((block.last.index - block.after.index) as usize);
+        Some(placed.map(|placed| placed.entry.clone()).collect())
     }
 
-    /// The block's entries, if they are all in memory.
-    pub fn cached(&self, block: &Block) -> Option<Vec<Bytes>> {
-        let start = block.first_index.checked_sub(self.first_cached())? as usize;
-        let placed = self.tail.range(start..start + block.entries as usize);
-        Some(placed.map(|placed| placed.entry.data.clone()).collect())
-    }
-
-    pub fn read_job(id: u64, block: &Block) -> DiskJob {
-        let Block { segment, offset, length, .. } = *block;
-        DiskJob::Read { id, file: segment_file(segment), offset, length: length as usize }
-    }
-
-    /// Checks and decodes what a read job returned.
-    pub fn decode(&self, block: &Block, mut bytes: Bytes) -> Result<Vec<Entry>, StorageError> {
-        let damaged = |index| {
-            StorageError::file(&segment_file(block.segment), format!("entry {index} is damaged"))
-        };
-        let take = |index| self.records.take(&mut bytes, index).ok_or_else(|| damaged(index));
-        block.indexes().map(take).collect()
-    }
-
-    /// A block that Raft waits for.
-    pub fn take_wanted(&mut self) -> Option<Block> {
-        self.wanted.get_mut().pop_first().and_then(|index| self.index.holding(index))
-    }
-
-    pub fn set_fetched(&mut self, entries: Vec<Entry>) {
-        self.fetched = entries;
+    /// An entry that Raft waits for.
+    pub fn take_wanted(&mut self) -> Option<u64> {
+        self.wanted.get_mut().pop_first()
     }
 }
 

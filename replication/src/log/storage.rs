@@ -9,7 +9,7 @@ impl raft::Storage for Log {
     fn initial_state(&self) -> raft::Result<RaftState> {
         // The commit index is not saved. What a checkpoint applied was committed, and the leader
         // tells the rest.
-        let (term, vote, commit) = (self.vote.term, self.vote.voted_for, self.applied);
+        let (term, vote, commit) = (self.vote.term, self.vote.voted_for, self.applied());
         let hard_state = HardState { term, vote, commit, ..HardState::default() };
         Ok(RaftState::new(hard_state, ConfState::from((self.voters.clone(), []))))
     }
@@ -23,9 +23,12 @@ impl raft::Storage for Log {
         most_bytes: impl Into<Option<u64>>,
         context: GetEntriesContext,
     ) -> raft::Result<Vec<Entry>> {
+        if low <= self.base {
+            return Err(StorageError::Compacted.into());
+        }
         let most_bytes = most_bytes.into().unwrap_or(u64::MAX);
         if let Some(start) = low.checked_sub(self.first_cached()) {
-            let cached = self.tail.range(start as usize..).map(|placed| &placed.entry);
+            let cached = self.cache.range(start as usize..).map(|placed| &placed.entry);
             return Ok(take(cached, high, most_bytes));
         }
         if let Some(start) = self.fetched.iter().position(|entry| entry.index == low) {
@@ -37,24 +40,27 @@ impl raft::Storage for Log {
     }
 
     fn term(&self, index: u64) -> raft::Result<u64> {
-        if index > self.last_index {
-            return Err(StorageError::Unavailable.into());
+        match index {
+            _ if index < self.base => Err(StorageError::Compacted.into()),
+            _ if index > self.tail.last_index => Err(StorageError::Unavailable.into()),
+            _ => Ok(self.term_of(index)),
         }
-        let begun = &self.terms[..self.terms.partition_point(|&(first, _)| first <= index)];
-        Ok(begun.last().map_or(0, |&(_, term)| term))
     }
 
     fn first_index(&self) -> raft::Result<u64> {
-        Ok(1)
+        Ok(self.base + 1)
     }
 
     fn last_index(&self) -> raft::Result<u64> {
-        Ok(self.last_index)
+        Ok(self.tail.last_index)
     }
 
-    /// The log starts at entry 1, so every follower can catch up from it.
+    /// It only says where the log begins. The follower pulls the rest at its own pace.
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
-        Err(StorageError::SnapshotTemporarilyUnavailable.into())
+        let mut snapshot = Snapshot::default();
+        let metadata = snapshot.mut_metadata();
+        (metadata.index, metadata.term) = (self.base, self.term_of(self.base));
+        Ok(snapshot)
     }
 }
 

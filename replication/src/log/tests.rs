@@ -2,25 +2,25 @@ use std::fs;
 use std::path::Path;
 
 use raft::Storage;
-use tidings_protocol::NodeId;
+use tidings_protocol::format::Format;
 
 use super::*;
-use crate::{DiskDone, FileDisk, ReplicaConfig, Timing};
+use crate::{DiskDone, FileDisk, StorageError};
 
 const SMALL: LogSizes =
     LogSizes { segment_bytes: 400, block_bytes: 100, cache_bytes: 150, checkpoint_bytes: 500 };
 
+const LAYOUT: Layout =
+    Layout { salt: 7, sizes: SMALL, summarize: |_, _| None, loss: |_, _| Bytes::new() };
+
+fn founded() -> tempfile::TempDir {
+    let directory = tempfile::tempdir().unwrap();
+    found(&mut FileDisk::new(directory.path().into()), &[], Vec::new()).unwrap();
+    directory
+}
+
 fn open(directory: &Path) -> Result<Log, StorageError> {
-    let config = ReplicaConfig {
-        me: NodeId(1),
-        voters: vec![NodeId(1)],
-        salt: 7,
-        boot: 0,
-        timing: Timing::default(),
-        sizes: SMALL,
-        summarize: |_| None,
-    };
-    Log::open(&mut FileDisk::new(directory.into()), &config).map(|(log, _)| log)
+    Log::open(&mut FileDisk::new(directory.into()), LAYOUT)
 }
 
 fn entry(index: u64, term: u64) -> Entry {
@@ -35,9 +35,9 @@ fn flush(log: &mut Log, directory: &Path) {
 
 /// A directory whose log has these entries, each synced before the next was written.
 fn directory_with(entries: u64) -> tempfile::TempDir {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = founded();
     let mut log = open(directory.path()).unwrap();
-    log.set_vote(Vote { term: 1, voted_for: 1 });
+    log.set_vote(1, 1);
     for index in 1..=entries {
         log.append(vec![entry(index, 1)]);
         flush(&mut log, directory.path());
@@ -48,32 +48,38 @@ fn directory_with(entries: u64) -> tempfile::TempDir {
 /// Every entry, through the cache or the disk, as a follower would be sent them.
 fn read_all(log: &mut Log, directory: &Path) -> Vec<Entry> {
     let mut all = Vec::new();
-    while (all.len() as u64) < log.last_index {
+    while (all.len() as u64) < log.tail.last_index {
         let context = raft::GetEntriesContext::empty(true);
-        match log.entries(all.len() as u64 + 1, log.last_index + 1, None, context) {
+        match log.entries(all.len() as u64 + 1, log.tail.last_index + 1, None, context) {
             Ok(entries) => all.extend(entries),
             Err(_) => {
-                let block = log.take_wanted().unwrap();
-                let done = Log::read_job(0, &block).run(&mut FileDisk::new(directory.into()));
-                let DiskDone::Read { result, .. } = done else { panic!("{done:?}") };
-                log.set_fetched(log.decode(&block, result.unwrap()).unwrap());
+                let index = log.take_wanted().unwrap();
+                let (segment, block) =
+                    log.archive.blocks_from(|mark| mark.index < index).next().unwrap();
+                let whole = Bytes::from(fs::read(directory.join(&segment.extent.file)).unwrap());
+                log.fetched = block
+                    .decode(
+                        LAYOUT.records(),
+                        whole.slice(block.offset as usize..).slice(..block.length as usize),
+                    )
+                    .0;
             }
         }
     }
+    log.fetched.clear();
     all
 }
 
 #[test]
 fn appends_replacements_checkpoints_and_restarts_agree_with_a_list() {
     for seed in 0..12 {
-        let (mut random, directory) =
-            (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
+        let (mut random, directory) = (fastrand::Rng::with_seed(seed), founded());
         let (mut log, mut list, mut term) = (open(directory.path()).unwrap(), Vec::new(), 0);
         let mut committed = 0;
         for _ in 0..25 {
             if term == 0 || random.u8(..3) == 0 {
                 term += 1;
-                log.set_vote(Vote { term, voted_for: 1 });
+                log.set_vote(term, 1);
                 list.truncate(random.usize(committed..=list.len()));
             }
             let first = list.len() as u64 + 1;
@@ -81,9 +87,9 @@ fn appends_replacements_checkpoints_and_restarts_agree_with_a_list() {
             log.append(list[first as usize - 1..].to_vec());
             flush(&mut log, directory.path());
             committed = random.usize(committed..=list.len());
-            (log.applied..committed as u64).for_each(|_| log.apply_next());
+            (log.applied()..committed as u64).for_each(|_| log.apply_next());
             if log.checkpoint_is_due() {
-                log.checkpoint(Vec::new());
+                log.checkpoint(Vec::new(), Vec::new());
                 flush(&mut log, directory.path());
             }
             if random.bool() {
@@ -99,40 +105,55 @@ fn appends_replacements_checkpoints_and_restarts_agree_with_a_list() {
 }
 
 #[test]
-fn a_tail_cut_at_any_length_keeps_its_whole_entries() {
+fn a_tail_cut_at_any_length_keeps_its_whole_entries_unless_more_were_promised() {
     let directory = directory_with(3);
-    let file = directory.path().join(segment_file(1));
-    let whole = fs::read(&file).unwrap();
+    let (file, promise) =
+        (directory.path().join(log_file(1)), directory.path().join(files::PROMISE_FILE));
+    let (whole, promised) = (fs::read(&file).unwrap(), fs::read(&promise).unwrap());
     for length in 0..=whole.len() {
         fs::write(&file, &whole[..length]).unwrap();
+        fs::write(&promise, &promised).unwrap();
+        assert_eq!(
+            open(directory.path()).is_err_and(|error| error.is_damage()),
+            length < whole.len(),
+            "cut at {length}"
+        );
+        fs::write(&promise, []).unwrap();
         let kept = length.saturating_sub(files::SEGMENT_HEADER_BYTES) / record_bytes(&entry(1, 1));
-        assert_eq!(open(directory.path()).unwrap().last_index, kept as u64, "cut at {length}");
+        assert_eq!(open(directory.path()).unwrap().tail.last_index, kept as u64, "cut at {length}");
     }
 }
 
 #[test]
 fn damage_to_a_synced_entry_is_refused_and_left_untouched() {
     let directory = directory_with(3);
-    let file = directory.path().join(segment_file(1));
+    let file = directory.path().join(log_file(1));
     let whole = fs::read(&file).unwrap();
-    for at in 0..whole.len() - record_bytes(&entry(3, 1)) {
+    for at in 0..whole.len() {
         let mut damaged = whole.clone();
         damaged[at] ^= 0x10;
         fs::write(&file, &damaged).unwrap();
-        assert!(open(directory.path()).is_err(), "byte {at}");
+        assert!(open(directory.path()).unwrap_err().is_damage(), "byte {at}");
         assert_eq!(fs::read(&file).unwrap(), damaged);
     }
 }
 
 #[test]
 fn a_file_of_a_later_format_is_refused_by_its_version() {
-    for name in [segment_file(1).as_str(), files::VOTE_FILE] {
+    for (name, format) in [
+        (log_file(1).as_str(), files::SEGMENT),
+        (files::VOTE_FILE, files::VOTE),
+        (files::CHECKPOINT_FILE, files::CHECKPOINT),
+    ] {
         let directory = directory_with(1);
-        let mut later = fs::read(directory.path().join(name)).unwrap();
-        later[6] = 2;
+        let later = [
+            Format { version: 2, ..format }.seal(&()),
+            vec![0; if format.magic == files::SEGMENT.magic { 50 } else { 0 }],
+        ]
+        .concat();
         fs::write(directory.path().join(name), &later).unwrap();
-        let error = open(directory.path()).unwrap_err().to_string();
-        assert!(error.contains(name) && error.contains("format version 2"), "{error}");
+        let error = open(directory.path()).unwrap_err();
+        assert!(!error.is_damage() && error.to_string().contains("format version 2"), "{error}");
         assert_eq!(fs::read(directory.path().join(name)).unwrap(), later);
     }
 }
@@ -140,7 +161,53 @@ fn a_file_of_a_later_format_is_refused_by_its_version() {
 #[test]
 fn a_missing_segment_is_refused() {
     let directory = directory_with(20);
-    fs::remove_file(directory.path().join(segment_file(1))).unwrap();
+    fs::remove_file(directory.path().join(log_file(1))).unwrap();
     let error = open(directory.path()).unwrap_err().to_string();
     assert!(error.contains("the log before it ends at entry 0"), "{error}");
+}
+
+#[test]
+fn a_scrub_finds_a_flipped_bit_anywhere_in_a_sealed_segment_or_its_index() {
+    let directory = directory_with(20);
+    let (mut log, mut disk) =
+        (open(directory.path()).unwrap(), FileDisk::new(directory.path().into()));
+    (0..20).for_each(|_| log.apply_next());
+    log.checkpoint(Vec::new(), Vec::new());
+    flush(&mut log, directory.path());
+    let mut scrub = || Scrub::default().run(&log.archive, &mut disk, u64::MAX);
+    assert!(scrub().is_empty());
+    for file in
+        [log_file(1), files::index_file(&log_file(1))].map(|name| directory.path().join(name))
+    {
+        let whole = fs::read(&file).unwrap();
+        for at in 0..whole.len() {
+            fs::write(&file, [&whole[..at], &[whole[at] ^ 1], &whole[at + 1..]].concat()).unwrap();
+            assert_eq!(scrub(), [log_file(1)], "byte {at} of {file:?}");
+        }
+        fs::write(&file, whole).unwrap();
+    }
+}
+
+#[test]
+fn a_sync_that_finds_no_room_is_a_failure_and_a_write_that_finds_none_is_not() {
+    struct Full;
+    impl crate::Disk for Full {
+        fn list(&mut self) -> std::io::Result<Vec<(String, u64)>> {
+            Ok(Vec::new())
+        }
+        fn read(&mut self, _: &str, _: u64, _: usize) -> std::io::Result<Bytes> {
+            Ok(Bytes::new())
+        }
+        fn apply(&mut self, _: &Change) -> std::io::Result<()> {
+            Err(std::io::ErrorKind::StorageFull.into())
+        }
+        fn free_bytes(&mut self) -> std::io::Result<u64> {
+            Ok(0)
+        }
+    }
+    let (write, sync) = (files::promise(1), Change::Sync { file: log_file(1) });
+    assert!(
+        matches!(DiskJob::Write(vec![write, sync.clone()]).run(&mut Full), DiskDone::Full(rest) if rest.len() == 2)
+    );
+    assert!(matches!(DiskJob::Write(vec![sync]).run(&mut Full), DiskDone::Written(Err(_))));
 }

@@ -1,12 +1,16 @@
-//! Raft's messages in our own encoding, so that its protobuf parser never sees the network.
+//! What replicas say to each other. Raft's messages have our own encoding, so that its protobuf
+//! parser never sees the network.
 
 use bytes::Bytes;
 use raft::eraftpb::{Entry, Message, MessageType};
 use serde::{Deserialize, Serialize};
 use tidings_protocol::NodeId;
 
+use super::members::{Succession, life_of, raft_id};
+use super::pull::{Pull, Pulled};
+
 /// The kinds that replicas exchange. A kind's place in this list is its number on the wire.
-const KINDS: [MessageType; 11] = [
+const KINDS: [MessageType; 12] = [
     MessageType::MsgAppend,
     MessageType::MsgAppendResponse,
     MessageType::MsgRequestVote,
@@ -18,11 +22,32 @@ const KINDS: [MessageType; 11] = [
     MessageType::MsgReadIndexResp,
     MessageType::MsgRequestPreVote,
     MessageType::MsgRequestPreVoteResponse,
+    MessageType::MsgSnapshot,
 ];
 
 /// It names no sender: that is whoever the link proved to be.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RaftMessage {
+pub struct RaftMessage(pub(super) Content);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Content {
+    Consensus(Consensus),
+    /// The answer to a message that was meant for another life of the sender.
+    Rejoin(Succession),
+    Pull {
+        id: u64,
+        pull: Pull,
+    },
+    Pulled {
+        id: u64,
+        pulled: Pulled,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Consensus {
+    from_life: u32,
+    to_life: u32,
     kind: u8,
     term: u64,
     log_term: u64,
@@ -47,15 +72,29 @@ struct WireEntry {
 impl RaftMessage {
     /// As [`tidings_protocol::wire::Message::bodies`].
     pub fn bodies(&mut self, visit: &mut dyn FnMut(&mut Bytes)) {
-        self.entries.iter_mut().for_each(|entry| visit(&mut entry.data));
+        match &mut self.0 {
+            Content::Consensus(message) => {
+                message.entries.iter_mut().for_each(|entry| visit(&mut entry.data))
+            }
+            Content::Pulled { pulled, .. } => pulled.bodies(visit),
+            Content::Rejoin(_) | Content::Pull { .. } => {}
+        }
     }
+}
 
+impl Consensus {
     /// `None` for a follower passing on another's read request. Its asker retries by itself, and
     /// the answer could not find its way back.
-    pub(super) fn from_raft(message: Message, me: NodeId) -> Option<Self> {
+    pub fn from_raft(mut message: Message, me: u64) -> Option<Self> {
+        if message.msg_type == MessageType::MsgSnapshot {
+            let base = message.take_snapshot().take_metadata();
+            (message.index, message.log_term) = (base.index, base.term);
+        }
         let kind = KINDS.iter().position(|&kind| kind == message.msg_type)? as u8;
         let wire = |entry: Entry| WireEntry { term: entry.term, data: entry.data };
-        (message.from == u64::from(me.0)).then(|| Self {
+        (message.from == me).then(|| Self {
+            from_life: life_of(me),
+            to_life: life_of(message.to),
             kind,
             term: message.term,
             log_term: message.log_term,
@@ -70,7 +109,7 @@ impl RaftMessage {
     }
 
     /// `None` if no replica would send it. Raft panics on some such messages.
-    pub(super) fn into_raft(self, from: NodeId, to: NodeId) -> Option<Message> {
+    pub fn into_raft(self, from: NodeId, to: NodeId) -> Option<Message> {
         let msg_type = *KINDS.get(usize::from(self.kind))?;
         let is_sound = match msg_type {
             MessageType::MsgReadIndex => self.entries.len() == 1 && self.term == 0,
@@ -87,8 +126,8 @@ impl RaftMessage {
             |(WireEntry { term, data }, index)| Entry { term, index, data, ..Entry::default() };
         Some(Message {
             msg_type,
-            from: from.0.into(),
-            to: to.0.into(),
+            from: raft_id(from, self.from_life),
+            to: raft_id(to, self.to_life),
             term: self.term,
             log_term: self.log_term,
             index: self.index,

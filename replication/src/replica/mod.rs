@@ -2,23 +2,32 @@
 //! before a message leaves.
 
 mod barrier;
+mod custody;
 mod election;
+mod members;
 mod message;
+mod pull;
+mod transfer;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
 use raft::eraftpb::{Entry, Message, MessageType};
-use raft::{INVALID_ID, ProgressState, RawNode, StateRole};
-use tidings_protocol::{Moment, NodeId, Timestamp, Track};
+use raft::{INVALID_ID, ProgressState, RawNode, SnapshotStatus, StateRole};
+use tidings_protocol::{Moment, NodeId, Timestamp};
 
 use self::barrier::Barrier;
 pub use self::barrier::Round;
+use self::custody::Custody;
 use self::election::Election;
+use self::members::{Members, Succession, node_of, raft_id};
 pub use self::message::RaftMessage;
-use crate::log::{Block, Log, Vote};
-use crate::{Disk, DiskDone, DiskJob, LogSizes, StorageError, Summary, Timing};
+use self::message::{Consensus, Content};
+use crate::log::{Log, is_succession};
+use crate::{
+    Archive, Change, Disk, DiskDone, DiskJob, Layout, Query, Segment, StorageError, Timing,
+};
 
 const TICKS_PER_ELECTION: usize = 10;
 /// Together these bound what a leader has in flight to each follower.
@@ -32,13 +41,10 @@ pub struct ReplicaConfig {
     pub me: NodeId,
     /// In the order in which they campaign. The first leads whenever it is well.
     pub voters: Vec<NodeId>,
-    /// The same on every replica of this group, and different from other groups'.
-    pub salt: u32,
     /// Different each time the node starts.
     pub boot: u64,
     pub timing: Timing,
-    pub sizes: LogSizes,
-    pub summarize: fn(&[u8]) -> Option<Summary>,
+    pub layout: Layout,
 }
 
 #[derive(Debug)]
@@ -54,11 +60,14 @@ pub enum Output {
     Leader(Option<NodeId>),
     /// Everything committed before that [`Replica::barrier`] call has come out.
     Reached(Round),
-    /// Answers [`Replica::scan`]: the entries hold all that was asked for through the time given.
+    /// Answers [`Replica::scan`]: the entries hold all that was asked for as far as the time given.
     Scanned {
         token: u64,
-        result: Result<(Vec<Bytes>, Timestamp), StorageError>,
+        entries: Vec<Bytes>,
+        through: Timestamp,
     },
+    /// The replica has leapt ahead to this state of its owner. The entries between are in history.
+    Restored(Bytes),
     /// The replica can no longer keep its promises, and its node must stop.
     Failed(StorageError),
 }
@@ -68,6 +77,10 @@ pub enum Output {
 pub struct Replica {
     me: NodeId,
     raw: RawNode<Log>,
+    members: Members,
+    /// One that this leader has proposed.
+    succession: Option<Succession>,
+    custody: Custody,
     election: Election,
     barrier: Barrier,
     tick: Duration,
@@ -79,9 +92,10 @@ pub struct Replica {
     unwritten: Held,
     /// The same for the write in progress.
     writing: Held,
-    /// Blocks being read, each for a scan's token or else for followers. Callers bound their scans.
-    reads: BTreeMap<u64, (Block, Option<u64>)>,
-    next_read: u64,
+    /// The rest of the write in progress, which found no room and is tried again at each tick.
+    unfinished: Option<Vec<Change>>,
+    /// Why it must stop, once its files say so too.
+    doom: Option<StorageError>,
     failed: bool,
     /// Whether anything has happened since `poll` last found nothing to do.
     stirred: bool,
@@ -96,32 +110,35 @@ struct Held {
 
 impl Replica {
     /// Also returns the state from the last checkpoint. The entries after it come out again.
+    ///
+    /// With a damaged vote, checkpoint or tail, it starts as a new member if the others can do
+    /// without it meanwhile.
     pub fn open(
         disk: &mut dyn Disk,
         config: &ReplicaConfig,
         now: Moment,
-    ) -> Result<(Self, Option<Vec<u8>>), StorageError> {
-        let (log, state) = Log::open(disk, config)?;
-        // Raft draws its timeout from the thread's generator. A range of one keeps runs repeatable.
-        let turn = config.voters.iter().position(|&id| id == config.me).unwrap_or_default();
-        let timeout = TICKS_PER_ELECTION + 2 * turn;
-        let raft_config = raft::Config {
-            id: config.me.0.into(),
-            applied: log.applied(),
-            election_tick: TICKS_PER_ELECTION,
-            min_election_tick: timeout,
-            max_election_tick: timeout + 1,
-            heartbeat_tick: 2,
-            max_size_per_msg: MESSAGE_BYTES,
-            max_inflight_msgs: MESSAGES_IN_FLIGHT,
-            check_quorum: true,
-            pre_vote: true,
-            ..raft::Config::default()
+    ) -> Result<(Self, Bytes), StorageError> {
+        let log = match Log::open(disk, config.layout) {
+            Err(error) if error.is_damage() && config.voters.len() < 3 => {
+                return Err(StorageError::Irreplaceable(error.into()));
+            }
+            Err(error) if error.is_damage() => {
+                tracing::warn!(
+                    "{error}; the replica's files are set aside, and it joins its group anew"
+                );
+                Log::begin_again(disk, config.layout, config.boot as u32 | 1)?
+            }
+            opened => opened?,
         };
-        let silent = slog::Logger::root(slog::Discard, slog::o!());
-        let raw = RawNode::new(&raft_config, log, &silent).expect("the configuration is valid");
+        let (state, members) =
+            (log.snapshot.state.clone(), Members::new(&config.voters, &log.snapshot.successors));
+        let raw = start_raft(log, config.me, &members);
+        let peers = config.voters.iter().copied().filter(|&id| id != config.me).collect();
         let replica = Self {
             me: config.me,
+            members,
+            succession: None,
+            custody: Custody::new(peers, config.timing.election_timeout() / 2, config.boot),
             election: Election::new(config.me, &config.voters, config.timing, raw.raft.term),
             barrier: Barrier::new(config.me, config.boot),
             tick: config.timing.election_timeout() / TICKS_PER_ELECTION as u32,
@@ -130,8 +147,8 @@ impl Replica {
             applied_term: 0,
             unwritten: Held::default(),
             writing: Held::default(),
-            reads: BTreeMap::new(),
-            next_read: 0,
+            unfinished: None,
+            doom: None,
             failed: false,
             stirred: true,
             outputs: VecDeque::new(),
@@ -141,16 +158,43 @@ impl Replica {
     }
 
     pub fn leader(&self) -> Option<NodeId> {
-        Some(self.raw.raft.leader_id).filter(|&id| id != INVALID_ID).map(|id| NodeId(id as u32))
+        Some(self.raw.raft.leader_id).filter(|&id| id != INVALID_ID).map(node_of)
     }
 
-    /// Whether this replica leads, has room, and has handed out every entry of earlier terms, so
-    /// that its owner knows the whole log that a proposal will follow.
+    /// What keeps it from being a full and sound member, if anything does.
+    pub fn trouble(&self) -> Option<&'static str> {
+        let log = self.raw.store();
+        match () {
+            _ if self.unfinished.is_some() => Some("its disk is full"),
+            _ if !self.is_member() => {
+                Some("it is joining anew, in place of a damaged or lost replica")
+            }
+            _ if !log.damaged.is_empty() => Some("damaged history is being repaired"),
+            _ if self.custody.is_transferring() || log.applied() < log.trusted_from => {
+                Some("it is fetching history")
+            }
+            _ => None,
+        }
+    }
+
+    fn is_member(&self) -> bool {
+        self.members.id_of(self.me) == self.raw.raft.id
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.unfinished.is_some()
+    }
+
+    /// Whether it leads, and has handed out every entry of earlier terms, so that its owner knows
+    /// the whole log that a proposal will follow.
+    pub fn is_settled_leader(&self) -> bool {
+        self.raw.raft.state == StateRole::Leader && self.applied_term == self.raw.raft.term
+    }
+
+    /// Whether it is a settled leader with room.
     pub fn can_propose(&self) -> bool {
-        let raft = &self.raw.raft;
-        raft.state == StateRole::Leader
-            && self.applied_term == raft.term
-            && raft.lead_transferee.is_none()
+        self.is_settled_leader()
+            && self.raw.raft.lead_transferee.is_none()
             && self.raw.store().unapplied_bytes() < UNAPPLIED_BYTES
     }
 
@@ -159,7 +203,7 @@ impl Replica {
     pub fn propose(&mut self, entries: Vec<Bytes>) {
         self.stirred = true;
         let entries = entries.into_iter().map(|data| Entry { data, ..Entry::default() }).collect();
-        let (msg_type, from) = (MessageType::MsgPropose, self.me.0.into());
+        let (msg_type, from) = (MessageType::MsgPropose, self.raw.raft.id);
         let proposal = Message { msg_type, from, entries, ..Message::default() };
         self.raw.step(proposal).expect("a settled leader takes proposals");
     }
@@ -170,24 +214,45 @@ impl Replica {
         self.barrier.request()
     }
 
-    /// Asks for the next committed samples of `track` that are stamped later than `after`.
-    /// Other entries may come with them.
-    pub fn scan(&mut self, token: u64, track: Track, after: Timestamp) {
-        let log = self.raw.store();
-        let found = match log.next_block_with(track, after) {
-            None => (Vec::new(), log.last_time()),
-            Some(block) => match log.cached(&block) {
-                Some(entries) => (entries, block.last_time),
-                None => return self.read(block, Some(token)),
-            },
-        };
-        self.outputs.push_back(Output::Scanned { token, result: Ok(found) });
+    /// Asks for the next committed entries that the query wants. Others may come with them.
+    pub fn scan(&mut self, token: u64, query: Query) {
+        self.custody.scan(token, query, self.raw.store());
     }
 
-    fn read(&mut self, block: Block, token: Option<u64>) {
-        self.next_read += 1;
-        self.reads.insert(self.next_read, (block, token));
-        self.outputs.push_back(Output::Disk(Log::read_job(self.next_read, &block)));
+    /// The history that has been applied, all of which is on disk. `None` while some of it is
+    /// still being written, or is not to be trusted yet.
+    pub fn archive(&self) -> Option<&Archive> {
+        let log = self.raw.store();
+        (log.applied() >= log.trusted_from && log.files_are_written()).then_some(&log.archive)
+    }
+
+    /// Has the newest segment sealed soon, so that it can be rewritten.
+    pub fn roll(&mut self) {
+        self.stirred = true;
+        self.raw.mut_store().roll();
+    }
+
+    /// Puts durable segments in place of the consecutive sealed ones in `files`. If those are no
+    /// longer as they were, the new ones are removed instead.
+    pub fn replace(&mut self, files: &[String], new: Vec<Segment>) {
+        self.stirred = true;
+        let log = self.raw.mut_store();
+        let start = log.archive.place_of(&files[0]).unwrap_or(log.archive.sealed);
+        let found = log.archive.segments[start.min(log.archive.sealed)..log.archive.sealed]
+            .iter()
+            .map(|old| &old.extent.file);
+        if found.take(files.len()).eq(files) && !files.iter().any(|file| log.damaged.contains(file))
+        {
+            log.replace(start..start + files.len(), new, false);
+        } else {
+            log.tail.queue(new.iter().flat_map(Segment::removal));
+        }
+    }
+
+    /// Someone who read a segment of the archive found it damaged.
+    pub fn handle_damage(&mut self, file: &str) {
+        self.stirred = true;
+        self.raw.mut_store().note_damage(file);
     }
 
     /// Saves the owner's state if enough has been applied since the last time. Call it only after
@@ -196,36 +261,83 @@ impl Replica {
         let due = self.raw.store().checkpoint_is_due();
         if due {
             self.stirred = true;
-            self.raw.mut_store().checkpoint(state());
+            let successors = self.members.successors();
+            self.raw.mut_store().checkpoint(state(), successors);
         }
         due
     }
 
     pub fn stored_bytes(&self) -> u64 {
-        self.raw.store().stored_bytes()
+        self.raw.store().archive.stored_bytes()
     }
 
     /// Returns false for a message that no replica would send.
     #[must_use]
     pub fn handle_message(&mut self, from: NodeId, message: RaftMessage) -> bool {
         self.stirred = true;
-        let Some(message) = message.into_raft(from, self.me) else { return false };
-        let found = self.raw.raft.raft_log.last_index();
-        let is_current = message.term >= self.raw.raft.term;
+        match message.0 {
+            Content::Consensus(message) => {
+                return message.into_raft(from, self.me).is_some_and(|message| self.step(message));
+            }
+            Content::Rejoin(succession) => {
+                let is_new = self.succession != Some(succession)
+                    && self.members.id_of(from) == succession.old;
+                if is_new && node_of(succession.new) == from && self.can_propose() {
+                    self.succession = Some(succession);
+                    self.propose(vec![succession.entry()]);
+                }
+            }
+            Content::Pull { id, pull } => {
+                self.custody.handle_pull(from, id, pull, self.raw.store())
+            }
+            Content::Pulled { id, pulled } => return self.custody.handle_pulled(id, pulled),
+        }
+        true
+    }
+
+    fn step(&mut self, mut message: Message) -> bool {
+        let (raft, from) = (&self.raw.raft, node_of(message.from));
+        let (found, is_current) = (raft.raft_log.last_index(), message.term >= raft.term);
         match message.msg_type {
+            _ if self.doom.is_some() => return true,
+            _ if message.to != raft.id => {
+                let rejoin = Content::Rejoin(Succession { old: message.to, new: raft.id });
+                self.outputs.push_back(Output::Send { to: from, message: RaftMessage(rejoin) });
+                return true;
+            }
             // A leader's heartbeat commits only entries that this replica told it were on disk.
             MessageType::MsgHeartbeat if is_current && message.commit > found => {
-                self.fail(StorageError::Shortened { found, promised: message.commit });
+                self.doom = Some(StorageError::Shortened { found, promised: message.commit });
+                self.raw.mut_store().confess(message.commit);
                 return true;
             }
             MessageType::MsgAppendResponse if message.index > found && !message.reject => {
                 return !is_current;
             }
+            MessageType::MsgSnapshot if !self.holds(message.index, message.log_term) => {
+                self.custody.handle_behind(from, message.index, self.raw.mut_store());
+                return true;
+            }
+            // Raft restores nothing from a point that its log has, and only answers.
+            MessageType::MsgSnapshot => {
+                let (index, term) =
+                    (std::mem::take(&mut message.index), std::mem::take(&mut message.log_term));
+                let base = message.mut_snapshot().mut_metadata();
+                (base.index, base.term) = (index, term);
+                base.mut_conf_state().voters = vec![raft.id];
+            }
             _ => {}
         }
-        let accepted = self.raw.step(message).is_ok();
+        let result = self.raw.step(message);
         self.forget_suspected_leader();
-        accepted
+        // The sender may be a member whom this replica does not know yet, or no longer.
+        matches!(result, Ok(()) | Err(raft::Error::StepPeerNotFound))
+    }
+
+    /// Whether the log has, or once had, this committed entry.
+    fn holds(&self, index: u64, term: u64) -> bool {
+        let log = &self.raw.raft.raft_log;
+        index < log.committed || (index <= log.last_index() && log.match_term(index, term))
     }
 
     /// Passes on the failure detector's verdict. Every peer is suspected at first.
@@ -233,7 +345,7 @@ impl Replica {
         self.stirred = true;
         self.election.set_suspected(peer, suspected, now);
         self.forget_suspected_leader();
-        if suspected && self.raw.raft.lead_transferee == Some(peer.0.into()) {
+        if suspected && self.raw.raft.lead_transferee.map(node_of) == Some(peer) {
             self.raw.raft.abort_leader_transfer();
         }
         if !suspected {
@@ -252,7 +364,7 @@ impl Replica {
     /// A link to `peer` opened, so whatever was in flight on the last one may be lost.
     pub fn handle_new_link(&mut self, peer: NodeId) {
         self.stirred = true;
-        self.raw.report_unreachable(peer.0.into());
+        self.raw.report_unreachable(self.members.id_of(peer));
         self.raw.ping();
     }
 
@@ -263,42 +375,35 @@ impl Replica {
             DiskDone::Written(Err(error)) => self.fail(error.into()),
             DiskDone::Written(Ok(())) => {
                 self.raw.mut_store().written();
+                self.custody.retry_scans(self.raw.store());
                 let held = std::mem::take(&mut self.writing);
                 self.release(held);
             }
+            DiskDone::Full(rest) => self.unfinished = Some(rest),
             DiskDone::Read { id, result } => {
-                let (block, token) = self.reads.remove(&id).expect("the read was asked for");
-                let log = self.raw.store();
-                let entries = result.map_err(Into::into).and_then(|read| log.decode(&block, read));
-                match (token, entries) {
-                    (Some(token), entries) => {
-                        let data = |all: Vec<Entry>| all.into_iter().map(|e| e.data).collect();
-                        let result = entries.map(|entries| (data(entries), block.last_time));
-                        self.outputs.push_back(Output::Scanned { token, result });
-                    }
-                    (None, Ok(entries)) => self.send_fetched(&block, entries),
-                    (None, Err(error)) => self.fail(error),
+                if let Some(entries) = self.custody.handle_read(id, result, self.raw.mut_store()) {
+                    self.send_fetched(entries);
                 }
             }
         }
     }
 
-    fn send_fetched(&mut self, block: &Block, entries: Vec<Entry>) {
+    fn send_fetched(&mut self, entries: Vec<Entry>) {
         if self.raw.raft.state != StateRole::Leader {
             return;
         }
         let waits = |(&id, progress): (&u64, &raft::Progress)| {
-            block.indexes().contains(&progress.next_idx).then_some(id)
+            entries.iter().any(|entry| entry.index == progress.next_idx).then_some(id)
         };
         let mut followers: Vec<u64> = self.raw.raft.prs().iter().filter_map(waits).collect();
         followers.sort_unstable();
-        self.raw.mut_store().set_fetched(entries);
+        self.raw.mut_store().fetched = entries;
         for follower in followers {
             // The second call asks for the next block, which is then read while this one travels.
             self.raw.raft.send_append(follower);
             self.raw.raft.send_append(follower);
         }
-        self.raw.mut_store().set_fetched(Vec::new());
+        self.raw.mut_store().fetched = Vec::new();
     }
 
     fn fail(&mut self, error: StorageError) {
@@ -314,10 +419,10 @@ impl Replica {
     pub fn poll(&mut self, now: Moment) -> Option<Output> {
         if self.outputs.is_empty() && !self.failed && (self.stirred || now >= self.deadline()) {
             self.run_timers(now);
-            self.advance();
-            self.stirred = !self.outputs.is_empty();
+            self.advance(now);
+            self.stirred = !self.outputs.is_empty() || !self.custody.outputs.is_empty();
         }
-        self.outputs.pop_front()
+        self.outputs.pop_front().or_else(|| self.custody.outputs.pop_front())
     }
 
     fn run_timers(&mut self, now: Moment) {
@@ -327,8 +432,12 @@ impl Replica {
             self.raw.tick();
             self.barrier.retry();
             self.hand_over_if_due(now);
+            self.custody.retry_scans(self.raw.store());
+            self.outputs
+                .extend(self.unfinished.take().map(|rest| Output::Disk(DiskJob::Write(rest))));
         }
-        if self.election.should_campaign(self.leader().is_some(), self.raw.raft.term, now) {
+        let stands_aside = self.leader().is_some() || !self.is_member();
+        if self.election.should_campaign(stands_aside, self.raw.raft.term, now) {
             self.raw.campaign().expect("a voter may campaign");
         }
     }
@@ -336,19 +445,32 @@ impl Replica {
     fn hand_over_if_due(&mut self, now: Moment) {
         if self.raw.raft.state == StateRole::Leader
             && let Some(successor) = self.election.successor(now)
-            && let Some(progress) = self.raw.raft.prs().get(successor.0.into())
+            && let Some(progress) = self.raw.raft.prs().get(self.members.id_of(successor))
             && progress.state == ProgressState::Replicate
             && progress.next_idx > self.raw.raft.raft_log.committed
         {
-            self.raw.transfer_leader(successor.0.into());
+            self.raw.transfer_leader(self.members.id_of(successor));
             self.election.handed_over(now);
         }
     }
 
-    fn advance(&mut self) {
+    fn advance(&mut self, now: Moment) {
+        if self.doom.is_some() {
+            let log = self.raw.mut_store();
+            match log.tail.take_write() {
+                Some(job) => self.outputs.push_back(Output::Disk(job)),
+                None if log.tail.is_synced() => {
+                    let error = self.doom.take().expect("it is doomed");
+                    self.fail(error);
+                }
+                None => {}
+            }
+            return;
+        }
         let current = (self.leader(), self.raw.raft.term);
         if std::mem::replace(&mut self.announced, current) != current {
             self.outputs.push_back(Output::Leader(current.0));
+            self.succession = None;
             self.barrier.retry();
         }
         if let Some(question) = self.barrier.take_question() {
@@ -357,13 +479,14 @@ impl Replica {
         while self.raw.has_ready() {
             self.take_ready();
         }
+        if self.custody.advance(now, self.raw.mut_store()) && self.raw.store().tail.is_synced() {
+            self.install_snapshot();
+        }
         while let Some(round) = self.barrier.take_reached(self.raw.store().applied()) {
             self.outputs.push_back(Output::Reached(round));
         }
-        while let Some(block) = self.raw.mut_store().take_wanted() {
-            if !self.reads.values().any(|read| *read == (block, None)) {
-                self.read(block, None);
-            }
+        while let Some(index) = self.raw.mut_store().take_wanted() {
+            self.custody.fetch(index, self.raw.store());
         }
         if let Some(job) = self.raw.mut_store().take_write() {
             self.writing = std::mem::take(&mut self.unwritten);
@@ -371,23 +494,40 @@ impl Replica {
         }
     }
 
+    /// Raft starts afresh on the new log, as it would after a restart.
+    fn install_snapshot(&mut self) {
+        let snapshot = self.custody.snapshot().expect("a snapshot was fetched");
+        if self.raw.raft.state == StateRole::Leader || self.holds(snapshot.applied, snapshot.term) {
+            return self.custody.abandon(self.raw.mut_store());
+        }
+        let empty = Log::empty(self.raw.store().archive.layout);
+        let mut log = std::mem::replace(self.raw.mut_store(), empty);
+        self.custody.install(&mut log);
+        self.members = Members::new(&self.members.nodes(), &log.snapshot.successors);
+        self.outputs.push_back(Output::Restored(log.snapshot.state.clone()));
+        self.raw = start_raft(log, self.me, &self.members);
+    }
+
     fn take_ready(&mut self) {
         let mut ready = self.raw.ready();
         // A leader's appends may leave before its own copy is synced. Nothing else may.
         self.send(ready.take_messages());
         if let Some(state) = ready.hs() {
-            self.raw.mut_store().set_vote(Vote { term: state.term, voted_for: state.vote });
+            self.raw.mut_store().set_vote(state.term, state.vote);
         }
         self.raw.mut_store().append(ready.take_entries());
         for answer in ready.take_read_states() {
             self.barrier.answer(&answer.request_ctx, answer.index);
         }
+        let mut successions = Vec::new();
         for entry in ready.take_committed_entries() {
             self.raw.mut_store().apply_next();
             self.applied_term = entry.term;
             if entry.data.is_empty() {
                 // A new leader's first entry, after which it answers read-index requests.
                 self.barrier.retry();
+            } else if is_succession(&entry.data) {
+                successions.push(entry.data);
             } else {
                 self.outputs.push_back(Output::Committed(entry.data));
             }
@@ -395,7 +535,8 @@ impl Replica {
         let (number, messages) = (ready.number(), ready.take_persisted_messages());
         self.raw.advance_append_async(ready);
         self.raw.advance_apply();
-        let log = self.raw.store();
+        successions.iter().for_each(|entry| self.members.apply(entry, &mut self.raw));
+        let log = &self.raw.store().tail;
         if log.is_synced() {
             return self.release(Held { ready: number, messages });
         }
@@ -413,9 +554,36 @@ impl Replica {
         // Raft walks its followers in the order of a hash table.
         messages.sort_by_key(|message| message.to);
         for message in messages {
-            let to = NodeId(message.to as u32);
-            let wire = RaftMessage::from_raft(message, self.me);
-            self.outputs.extend(wire.map(|message| Output::Send { to, message }));
+            if message.msg_type == MessageType::MsgSnapshot {
+                // The follower is told again after each heartbeat, until it has caught up.
+                self.raw.report_snapshot(message.to, SnapshotStatus::Failure);
+            }
+            let to = node_of(message.to);
+            let wire = Consensus::from_raft(message, self.raw.raft.id).map(Content::Consensus);
+            self.outputs
+                .extend(wire.map(|content| Output::Send { to, message: RaftMessage(content) }));
         }
     }
+}
+
+fn start_raft(mut log: Log, me: NodeId, members: &Members) -> RawNode<Log> {
+    // Raft draws its timeout from the thread's generator. A range of one keeps runs repeatable.
+    let turn = members.nodes().iter().position(|&id| id == me).unwrap_or_default();
+    let timeout = TICKS_PER_ELECTION + 2 * turn;
+    let config = raft::Config {
+        id: raft_id(me, log.vote.life),
+        applied: log.applied(),
+        election_tick: TICKS_PER_ELECTION,
+        min_election_tick: timeout,
+        max_election_tick: timeout + 1,
+        heartbeat_tick: 2,
+        max_size_per_msg: MESSAGE_BYTES,
+        max_inflight_msgs: MESSAGES_IN_FLIGHT,
+        check_quorum: true,
+        pre_vote: true,
+        ..raft::Config::default()
+    };
+    log.voters = members.ids().to_vec();
+    let silent = slog::Logger::root(slog::Discard, slog::o!());
+    RawNode::new(&config, log, &silent).expect("the configuration is valid")
 }

@@ -6,11 +6,13 @@ use tidings_client::After;
 
 use super::skips::Excuses;
 use super::timeliness::is_refused_its_budget;
-use super::{Evidence, Findings, Rule, agreement, flow_of};
+use super::{Evidence, Findings, Rule, agreement, flow_of, groups, selection};
 use crate::history::{Fate, Purpose, Reading};
 
 pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
-    for reading in &evidence.history.readings {
+    groups::check_what_is_owed(evidence, findings);
+    for reading in evidence.history.readings.iter().filter(|reading| reading.wants.member.is_none())
+    {
         let name = &reading.name;
         match &reading.ended {
             _ if is_refused_its_budget(reading) => {}
@@ -22,6 +24,7 @@ pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
             }
             _ => {
                 check_reading(evidence, reading, findings);
+                selection::check_what_is_owed(evidence, reading, findings);
                 agreement::check_both_are_told(evidence, reading, findings);
             }
         }
@@ -48,7 +51,7 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
     let hears_best_effort = evidence.is_calm
         && matches!(reading.purpose, Purpose::Subscriber)
         && reading.moves.is_empty()
-        && reading.gaps == 0;
+        && reading.gaps.is_empty();
 
     // Backwards, so that each missing sample knows when the subscriber had passed it.
     let (mut passed_at, mut excused) = (BTreeMap::new(), 0);
@@ -73,11 +76,18 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
         }
         // One that was in hand when its subscriber crashed is owed again, and may expire meanwhile.
         let is_passed = arrivals[id].is_none() && origin.wants.min_interval.is_none();
+        let in_gap = evidence
+            .is_rightly_in(id, reading.gaps.iter().chain(&origin.gaps), ended_at, ended_at)
+            .filter(|_| is_audited);
+        if in_gap == Some(true) {
+            continue;
+        }
         if excuses.any_holds(id, if is_passed { *passed_at } else { ended_at }) {
             excused += 1;
             continue;
         }
         let rule = match (&reading.purpose, sample.fate) {
+            _ if in_gap.is_some() => Rule::RemovedEarly,
             (Purpose::Resume { after: After::Cursor(_), .. }, _) => Rule::Cursor,
             (Purpose::Resume { .. }, _) => Rule::ExecutionTimestamp,
             (Purpose::Replay, Fate::Pending | Fate::Unknown) => Rule::ReplicasDiffer,

@@ -4,10 +4,13 @@
 mod agreement;
 mod completeness;
 mod conflation;
+mod groups;
 mod names;
 mod order;
 mod priority;
 mod progress;
+mod removal;
+mod selection;
 mod skips;
 mod soundness;
 mod timeliness;
@@ -55,6 +58,14 @@ pub enum Rule {
     Cursor,
     ExecutionTimestamp,
     ReplicasDiffer,
+    /// A gap took a sample that its policy keeps, or that a name still needed.
+    RemovedEarly,
+    KeptTooLong,
+    /// A subscription began with other than the retained values or the last samples.
+    Selection,
+    /// A shared group tried a sample too often, or gave it up wrongly.
+    Attempts,
+    KeyOrder,
     Stalled,
     /// A node panicked or stopped of its own accord.
     Crashed,
@@ -88,6 +99,7 @@ impl Findings {
 /// A history, with what follows from it.
 struct Evidence<'a> {
     history: &'a History,
+    scenario: &'a Scenario,
     /// By id, the stamp of each sample that was acknowledged or that anyone received.
     stamps: Vec<Option<Stamp>>,
     /// How far a client's idea of cluster time may be off.
@@ -105,7 +117,7 @@ struct Evidence<'a> {
 }
 
 impl<'a> Evidence<'a> {
-    fn new(history: &'a History, scenario: &Scenario) -> Self {
+    fn new(history: &'a History, scenario: &'a Scenario) -> Self {
         let acknowledged = |sample: &Published| match sample.fate {
             Fate::Stored(stamp) => Some(stamp),
             _ => None,
@@ -131,9 +143,11 @@ impl<'a> Evidence<'a> {
         let clock_error = Duration::from_millis(100) + 4 * one_way + scenario.machine.clock_skew.0;
         let bytes = history.published.iter().map(|sample| 256 + sample.size as u64).sum();
         let is_light = bytes as f64 / scenario.duration.0.as_secs_f64() < 2e6;
-        let is_calm = scenario.faults.is_empty();
+        // At the storage limit, publishers are made to wait.
+        let is_calm = scenario.faults.is_empty() && scenario.node.history.limit.is_none();
         Self {
             history,
+            scenario,
             stamps,
             clock_error,
             is_calm,
@@ -194,8 +208,14 @@ pub fn check(
     let (evidence, mut findings) = (Evidence::new(history, scenario), Findings::default());
     soundness::check(&evidence, &mut findings);
     names::check(&evidence, &mut findings);
-    for reading in &history.readings {
+    groups::check_what_came(&evidence, &mut findings);
+    removal::check_that_history_goes(&evidence, &mut findings);
+    for reading in history.readings.iter().filter(|reading| !reading.wants.is_shared()) {
         order::check(&evidence, reading, &mut findings);
+        selection::check_what_came(&evidence, reading, &mut findings);
+        if reading.wants.member.is_some() {
+            continue;
+        }
         priority::check(&evidence, reading, &mut findings);
         conflation::check(&evidence, reading, &mut findings);
         timeliness::check_deadline(&evidence, reading, &mut findings);

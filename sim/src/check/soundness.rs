@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tidings_client::{After, Order};
+use tidings_client::{After, Order, Reliability};
 
 use super::{Evidence, Findings, Rule, flow_of, order_of};
 use crate::history::{Fate, Granted, Purpose, Reading};
@@ -19,7 +19,9 @@ pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
     }
     for reading in &evidence.history.readings {
         check_samples(evidence, reading, findings);
-        check_sequence(evidence, reading, findings);
+        if !reading.wants.is_shared() {
+            check_sequence(evidence, reading, findings);
+        }
     }
 }
 
@@ -29,7 +31,17 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
         Purpose::Resume { of, after: After::Cursor(_), .. } => &evidence.history.readings[of],
         _ => reading,
     };
-    let is_from_now = matches!(origin.purpose, Purpose::Subscriber) && !origin.wants.since_start;
+    let is_from_now = matches!(origin.purpose, Purpose::Subscriber)
+        && !origin.wants.since_start
+        && !origin.wants.selects();
+    let title =
+        |reading: &'_ Reading| reading.wants.member.as_ref().map(|member| member.name().to_owned());
+    let namesakes = evidence
+        .history
+        .readings
+        .iter()
+        .filter(|other| other.wants.member.is_some() && title(other) == title(origin));
+    let requested_at = namesakes.map(|other| other.wants.at.0).fold(origin.requested_at, Ord::min);
     for delivery in &reading.deliveries {
         let Some(id) = delivery.id else {
             findings.require(false, Rule::Unwanted, || {
@@ -45,8 +57,7 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
         };
         require(evidence.is_wanted(reading, id), Rule::Unwanted, "which it did not ask for");
         require(sample.fate != Fate::NotStored, Rule::Unwanted, "which was reported as not stored");
-        let is_old =
-            matches!(sample.fate, Fate::Stored(_)) && sample.settled_at < origin.requested_at;
+        let is_old = matches!(sample.fate, Fate::Stored(_)) && sample.settled_at < requested_at;
         require(
             !(is_from_now && is_old),
             Rule::Unwanted,
@@ -56,11 +67,16 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
         require(!sample.lifespan.is_some_and(is_older), Rule::Expired, "whose lifespan had ended");
         let is_stale = reading.wants.freshness.is_some_and(|span| is_older(span.0));
         require(!is_stale, Rule::Stale, "which was no longer fresh");
-        let granted = Granted {
+        let mut granted = Granted {
             reliability: sample.reliability.min(reading.wants.reliability.unwrap_or_default()),
             order: sample.order.min(order_of(&reading.wants)),
             priority: sample.priority,
         };
+        if let Some(member) = reading.wants.member.as_ref().filter(|member| member.group.is_some())
+        {
+            granted.reliability = granted.reliability.min(Reliability::AtLeastOnce);
+            granted.order = if member.keyed { granted.order } else { Order::None };
+        }
         require(delivery.granted == granted, Rule::Granted, "with other QoS than was agreed");
         let is_stamped_right = delivery.stamp == evidence.stamps[id]
             && delivery.stamp.is_none() == sample.is_best_effort();

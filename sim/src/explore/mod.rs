@@ -1,5 +1,6 @@
 //! Draws a topology, a workload and faults from a seed, and shrinks those that fail.
 
+mod history;
 mod qos;
 
 use bytesize::ByteSize;
@@ -91,7 +92,13 @@ impl Dice {
 
 pub fn draw(seed: u64) -> Scenario {
     let mut scenario = draw_plain(seed);
-    qos::mix_in(&mut Dice(Rng::with_seed(seed.rotate_left(32))), &mut scenario);
+    let dice = &mut Dice(Rng::with_seed(seed.rotate_left(32)));
+    if seed % 5 < 3 {
+        qos::mix_in(dice, &mut scenario)
+    } else {
+        history::mix_in(dice, &mut scenario)
+    }
+    history::add_disk_faults(dice, &mut scenario);
     scenario
 }
 
@@ -107,6 +114,7 @@ pub fn draw_plain(seed: u64) -> Scenario {
         ..Scenario::default()
     };
     scenario.node.lanes = dice.pick(&[1, 2, 3, 6]);
+    scenario.node.history.least_free = ByteSize::kib(64);
     scenario.client.standby = !dice.one_in(5);
     scenario.machine.sync = Span::micros(dice.pick(&[100, 1000, 10_000]));
     scenario.network.delay = Span::micros(dice.pick(&[50, 500, 3000]));
@@ -208,7 +216,7 @@ fn draw_fault(dice: &mut Dice, kinds: &[Kind], scenario: &Scenario) -> Option<Fa
         } else {
             Vec::new()
         },
-        lasts: (kind != Kind::Reset).then(|| Span::millis(dice.0.u64(1..longest))),
+        lasts: (!kind.is_instant()).then(|| Span::millis(dice.0.u64(1..longest))),
         by: kind.takes_by().then_some(Span::millis(by)),
         rate: kind.takes_rate().then_some(rate),
     })

@@ -10,15 +10,20 @@ use std::time::Duration;
 use tidings_client::{Order, Stamp};
 
 pub use self::publishing::{Fate, Published, Speaker};
-pub use self::reading::{Delivery, Granted, Purpose, Reading, Silence};
-use crate::scenario::{QosRule, Scenario, Subscriber};
+pub use self::reading::{Acknowledgement, Delivery, Granted, Purpose, Reading, Silence};
+use crate::scenario::{Policy, QosRule, Scenario, Subscriber};
 
 /// How many subscribers' cursors are resumed from at the end.
 const SUBSCRIBERS_PROBED: usize = 4;
 
+const DEAD_LETTERS: &str = "$dead/+";
+
 #[derive(Debug, Default)]
 pub struct History {
     pub rule: Option<QosRule>,
+    pub policies: Vec<Policy>,
+    /// Each one's group, and the id in its payload.
+    pub dead_letters: Vec<(String, Option<usize>)>,
     pub speakers: Vec<Speaker>,
     pub published: Vec<Published>,
     pub readings: Vec<Reading>,
@@ -31,7 +36,15 @@ pub struct History {
 
 impl History {
     pub fn new(scenario: &Scenario) -> Self {
-        Self { rule: scenario.qos_rule.clone(), ..Self::default() }
+        let mut policies = scenario.policies.clone();
+        // So that they are there for their reader, however late it is.
+        let has_groups = scenario.subscribers.iter().any(Subscriber::is_shared);
+        policies.extend((has_groups && scenario.trims()).then(|| Policy {
+            pattern: DEAD_LETTERS.into(),
+            all: true,
+            ..Policy::default()
+        }));
+        Self { rule: scenario.qos_rule.clone(), policies, ..Self::default() }
     }
 
     /// Whether every subscriber that starts at time zero has been confirmed or refused.
@@ -50,9 +63,21 @@ impl History {
             + slowest * self.published.len() as u32
     }
 
-    /// Adds the readings that close a run, and returns their places: a replay from each broker,
-    /// and a resumption from each kept cursor and from its last execution timestamp.
-    pub fn add_audits(&mut self, brokers: &[String]) -> std::ops::Range<usize> {
+    /// Returns its place, if there is a shared group.
+    pub fn add_dead_letter_reading(&mut self) -> Option<usize> {
+        let wants = Subscriber {
+            patterns: vec![DEAD_LETTERS.into()],
+            since_start: true,
+            ..Subscriber::default()
+        };
+        let is_needed = self.readings.iter().any(|reading| reading.wants.is_shared());
+        is_needed.then(|| {
+            self.add_reading("the reader of dead letters".into(), wants, Purpose::DeadLetters)
+        })
+    }
+
+    /// From now on subscribers owe every sample that anyone has seen.
+    pub fn note_audited(&mut self) {
         let acknowledged = self.published.iter().filter_map(|sample| match sample.fate {
             Fate::Stored(stamp) => Some(stamp),
             _ => None,
@@ -60,6 +85,12 @@ impl History {
         let delivered = self.readings.iter().flat_map(|reading| &reading.deliveries);
         self.audited_through =
             acknowledged.chain(delivered.filter_map(|delivery| delivery.stamp)).max();
+    }
+
+    /// Adds the readings that close a run, and returns their places: a replay from each broker,
+    /// and a resumption from each kept cursor and from its last execution timestamp.
+    pub fn add_audits(&mut self, brokers: &[String]) -> std::ops::Range<usize> {
+        self.note_audited();
         let first = self.readings.len();
         let topics = self.published.iter().map(|sample| sample.topic.as_str());
         let hidden: BTreeSet<&str> = topics.filter(|topic| topic.starts_with('$')).collect();
@@ -79,10 +110,21 @@ impl History {
                 since_start: true,
                 ..Subscriber::default()
             };
+            if self.published.iter().any(|sample| sample.is_retained) {
+                let values = Subscriber { since_start: false, retained: true, ..wants.clone() };
+                self.add_reading(
+                    format!("the retained values from {broker}"),
+                    values,
+                    Purpose::Selection,
+                );
+            }
             self.add_reading(format!("the replay from {broker}"), wants, Purpose::Replay);
         }
         for of in 0..first.min(SUBSCRIBERS_PROBED) {
             let Reading { name, wants, cursors, .. } = self.readings[of].clone();
+            if wants.selects() {
+                continue;
+            }
             let order = Some(wants.qos().order());
             let Subscriber { patterns, percent, reliability, .. } = wants;
             let wants =

@@ -55,6 +55,9 @@ pub struct Published {
     pub topic: String,
     pub value: u8,
     pub size: usize,
+    pub is_retained: bool,
+    /// Its payload is empty, and an attribute carries what that would have been.
+    pub is_clear: bool,
     /// The priority in the publish call.
     pub called_with: Priority,
     /// These four are what it offers once the operator's rule has been applied.
@@ -73,6 +76,9 @@ pub struct Published {
 }
 
 impl Published {
+    /// The attribute of a clear.
+    pub const CLEARS: &str = "clears";
+
     /// JSON, padded with spaces to its size.
     pub fn payload(&self, id: usize) -> String {
         let json = format!(r#"{{"id":{id},"value":{}}}"#, self.value);
@@ -113,6 +119,7 @@ impl History {
         let topic = plan.topics[random.usize(..plan.topics.len())].clone();
         let (value, called_with) =
             (random.u8(..100), plan.priorities[random.usize(..plan.priorities.len())]);
+        let is_clear = value < plan.clears;
         let rule = self.rule.as_ref().filter(|rule| matches(&rule.pattern, &topic));
         let reliability = rule.and_then(|rule| rule.reliability).unwrap_or(plan.reliability);
         let most =
@@ -121,8 +128,11 @@ impl History {
         self.published.push(Published {
             publisher,
             topic,
-            value,
+            // No filter takes a sample that has no value.
+            value: if is_clear { 100 } else { value },
             size: plan.size.0 as usize,
+            is_retained: plan.retain,
+            is_clear,
             called_with,
             priority: rule.and_then(|rule| rule.priority).unwrap_or(called_with),
             reliability,

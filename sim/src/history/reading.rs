@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
+use tidings_client::core::Capacity;
 use tidings_client::{
-    After, Cursor, Error, Event, Order, Priority, Reliability, SkipReason, Stamp,
+    After, Cursor, Error, Event, Gap, Order, Priority, Reliability, SkipReason, Stamp,
 };
 
 use super::History;
@@ -32,6 +33,16 @@ pub struct Delivery {
     /// How many times the subscriber had restarted, and how many samples it had executed.
     pub life: u32,
     pub executed_before: usize,
+    pub capacity: Capacity,
+}
+
+/// A member's acknowledgement.
+#[derive(Clone, Copy, Debug)]
+pub struct Acknowledgement {
+    pub id: usize,
+    pub capacity: Capacity,
+    pub at: Duration,
+    pub is_confirmed: bool,
 }
 
 /// A deadline event.
@@ -52,6 +63,10 @@ pub enum Purpose {
     Subscriber,
     /// All of history from one broker, at the end.
     Replay,
+    /// Each topic's retained value or last samples from one broker, at the end.
+    Selection,
+    /// It follows the groups' dead letters throughout.
+    DeadLetters,
     /// The rest of another reading, of which `executed` samples were done.
     Resume { of: usize, executed: usize, after: After },
 }
@@ -68,7 +83,10 @@ pub struct Reading {
     /// Ids, in the order in which they were acknowledged.
     pub executed: Vec<usize>,
     pub skipped: BTreeMap<SkipReason, u64>,
-    pub gaps: u64,
+    pub gaps: Vec<Gap>,
+    pub acknowledgements: Vec<Acknowledgement>,
+    /// The fencing numbers that it was given as a holder, each with whether it has lost it since.
+    pub tenures: BTreeMap<u64, bool>,
     /// The properties of which it was told a mismatch.
     pub mismatches: BTreeSet<&'static str>,
     pub silences: Vec<Silence>,
@@ -89,7 +107,7 @@ impl Reading {
             Event::Skipped { reason, count, .. } => {
                 *self.skipped.entry(*reason).or_default() += count
             }
-            Event::Gap(_) => self.gaps += 1,
+            Event::Gap(gap) => self.gaps.push(*gap),
             Event::Failover { .. } => self.moves.push(at),
             Event::Mismatch(mismatch) => _ = self.mismatches.insert(mismatch.shortfall.property()),
             Event::BudgetBroken { .. } => self.budget_was_broken = true,
@@ -140,6 +158,10 @@ impl History {
         self.readings.len() - 1
     }
 
+    pub fn bury(&mut self, topic: &str, payload: &[u8]) {
+        self.dead_letters.push((topic.trim_start_matches("$dead/").to_owned(), id_in(payload)));
+    }
+
     /// Returns the sample's id.
     pub fn deliver(
         &mut self,
@@ -149,10 +171,7 @@ impl History {
         granted: Granted,
         at: Duration,
     ) -> Option<usize> {
-        let number = str::from_utf8(payload)
-            .ok()
-            .and_then(|text| text.split([':', ',']).nth(1)?.parse().ok());
-        let id = number.filter(|&id: &usize| {
+        let id = id_in(payload).filter(|&id: &usize| {
             self.published
                 .get(id)
                 .is_some_and(|sent| sent.topic == topic && sent.payload(id).as_bytes() == payload)
@@ -165,8 +184,13 @@ impl History {
             at,
             life: *life,
             executed_before: executed.len(),
+            capacity: Capacity::Plain,
         });
         heard.iter_mut().for_each(|heard| heard.extend(id));
         id
     }
+}
+
+fn id_in(payload: &[u8]) -> Option<usize> {
+    str::from_utf8(payload).ok()?.split([':', ',']).nth(1)?.parse().ok()
 }

@@ -9,7 +9,7 @@ use tidings_protocol::topic::{Pattern, check_topic};
 use tidings_protocol::wire::parse_interest;
 use tidings_protocol::{Flow, Order, Priority, Reliability, Requested};
 
-use super::{Problem, Scenario, Span, require};
+use super::{Membership, Problem, Scenario, Span, require};
 
 /// A run keeps every sample and delivery in memory.
 const MOST_CLIENTS: usize = 20_000;
@@ -73,6 +73,9 @@ pub struct Publisher {
     pub period: Option<Span>,
     /// A name's only publisher numbers its samples, and after a crash retries those in doubt.
     pub name: Option<String>,
+    /// Its samples are retained, and this percentage of them are clears.
+    pub retain: bool,
+    pub clears: u8,
     /// It also subscribes, so its samples have a causal past.
     pub subscription: Option<Subscriber>,
 }
@@ -94,6 +97,8 @@ impl Default for Publisher {
             timeout: Span::millis(30_000),
             period: None,
             name: None,
+            retain: false,
+            clears: 0,
             subscription: None,
         }
     }
@@ -127,6 +132,9 @@ pub struct Subscriber {
     /// When it subscribes.
     pub at: Span,
     pub since_start: bool,
+    pub last: Option<u32>,
+    pub retained: bool,
+    pub member: Option<Membership>,
     /// How long each sample takes it.
     pub work: Span,
     /// It holds this many samples, and finishes them in a random order.
@@ -154,6 +162,9 @@ impl Default for Subscriber {
             latency_probability: 0.99,
             at: Span::default(),
             since_start: false,
+            last: None,
+            retained: false,
+            member: None,
             work: Span::default(),
             workers: 1,
             window: ByteSize::mib(4),
@@ -177,6 +188,15 @@ impl Subscriber {
             latest_only,
             latency_budget,
         }
+    }
+
+    /// Whether it begins with each topic's last or retained samples.
+    pub fn selects(&self) -> bool {
+        self.last.is_some() || self.retained
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.member.as_ref().is_some_and(|member| member.group.is_some())
     }
 
     /// Each payload has a `value` from 0 to 99.

@@ -20,6 +20,13 @@ pub enum Kind {
     /// The next write fails part-way, which stops the node.
     FailedWrite,
     SlowDisk,
+    /// In one file, which may be in use.
+    BitFlip,
+    Truncation,
+    /// The process is killed, and starts again with only its identity.
+    LostDisk,
+    /// Something else takes all the room that is left.
+    FullDisk,
     Partition,
     /// The targets' packets are lost, but they still hear.
     OneWayPartition,
@@ -44,7 +51,26 @@ impl Kind {
     /// Whether the rest of the cluster must do without its targets.
     pub fn is_outage(self) -> bool {
         use Kind::*;
-        matches!(self, Crash | Freeze | PowerLoss | FailedWrite | Partition | OneWayPartition)
+        matches!(
+            self,
+            Crash
+                | Freeze
+                | PowerLoss
+                | FailedWrite
+                | LostDisk
+                | FullDisk
+                | Partition
+                | OneWayPartition
+        )
+    }
+
+    pub fn is_damage(self) -> bool {
+        matches!(self, Self::BitFlip | Self::Truncation | Self::LostDisk)
+    }
+
+    /// Whether it is over at once.
+    pub fn is_instant(self) -> bool {
+        matches!(self, Self::Reset | Self::BitFlip | Self::Truncation)
     }
 
     pub fn takes_by(self) -> bool {
@@ -100,7 +126,7 @@ impl Fault {
 
     /// No fault outlasts the publishing.
     pub fn ends(&self, scenario: &Scenario) -> Duration {
-        if self.kind == Kind::Reset {
+        if self.kind.is_instant() {
             return self.at.0;
         }
         self.lasts.map_or(scenario.duration.0, |span| scenario.duration.0.min(self.at.0 + span.0))
@@ -119,7 +145,7 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
     let publishers = scenario.each_publisher().map(|(name, _)| name);
     let clients: BTreeSet<String> =
         publishers.chain(scenario.each_subscriber().map(|(name, _)| name)).collect();
-    let mut wrong_clocks = BTreeSet::new();
+    let (mut wrong_clocks, mut damaged) = (BTreeSet::new(), BTreeSet::new());
     for (n, fault) in scenario.faults.iter().enumerate() {
         let check =
             |holds, key: &str, reason: String| require(holds, format!("fault.{n}.{key}"), reason);
@@ -131,7 +157,7 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
         check(fault.at < scenario.duration, "at", "must be before the end".into())?;
         keyed("targets", !fault.targets.is_empty(), kind != Kind::CoordinatorLoss)?;
         keyed("others", !fault.others.is_empty() && !kind.is_on_paths(), false)?;
-        keyed("for", fault.lasts.is_some() && kind == Kind::Reset, false)?;
+        keyed("for", fault.lasts.is_some() && kind.is_instant(), false)?;
         check(fault.lasts != Some(Span::default()), "for", "must be above zero".into())?;
         check(!fault.is_on_no_path(), "others", "must name something besides the target".into())?;
         keyed("by", fault.by.is_some(), kind.takes_by())?;
@@ -155,6 +181,14 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
                     format!("{kind} happens only to nodes"),
                 )?;
             }
+        }
+        if kind.is_damage() {
+            damaged.extend(scenario.nodes_named(&fault.targets));
+            check(
+                2 * damaged.len() < scenario.nodes,
+                "targets",
+                "only a minority of nodes may have damaged disks".into(),
+            )?;
         }
         if kind.is_on_clocks() {
             wrong_clocks.extend(scenario.nodes_named(&fault.targets));

@@ -2,17 +2,19 @@
 
 mod clients;
 mod fault;
+mod history;
 mod variant;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidings_node::Timing;
+use tidings_node::{HistoryConfig, Timing};
 use tidings_protocol::Limits;
 
 pub use self::clients::{ClientSettings, Publisher, QosRule, Subscriber};
 pub use self::fault::{Fault, Kind};
+pub use self::history::{Membership, Policy};
 pub use self::variant::Variant;
 
 macro_rules! built_in {
@@ -33,6 +35,9 @@ built_in!(
     "zone-partition",
     "clock-step",
     "total-order",
+    "damaged-disk",
+    "full-disk",
+    "worker-crash",
     "detection-timeout",
     "client-count",
     "failover-path"
@@ -95,6 +100,8 @@ pub struct Scenario {
     pub links: Vec<Link>,
     pub machine: Machine,
     pub qos_rule: Option<QosRule>,
+    #[serde(rename = "policy")]
+    pub policies: Vec<Policy>,
     #[serde(rename = "publisher")]
     pub publishers: Vec<Publisher>,
     #[serde(rename = "subscriber")]
@@ -123,6 +130,7 @@ impl Default for Scenario {
             links: Vec::new(),
             machine: Machine::default(),
             qos_rule: None,
+            policies: Vec::new(),
             publishers: Vec::new(),
             subscribers: Vec::new(),
             faults: Vec::new(),
@@ -139,11 +147,17 @@ pub struct NodeSettings {
     pub lanes: u8,
     pub limits: Limits,
     pub failover: Timing,
+    pub history: HistoryConfig,
 }
 
 impl Default for NodeSettings {
     fn default() -> Self {
-        Self { lanes: 6, limits: Limits::default(), failover: Timing::default() }
+        Self {
+            lanes: 6,
+            limits: Limits::default(),
+            failover: Timing::default(),
+            history: HistoryConfig::default(),
+        }
     }
 }
 
@@ -301,6 +315,7 @@ impl Scenario {
             )?;
         }
         clients::validate(self)?;
+        history::validate(self)?;
         fault::validate(self)
     }
 

@@ -75,6 +75,9 @@ impl<'a> Engine<'a> {
             let reading = engine.history.add_reading(name, wants.clone(), Purpose::Subscriber);
             engine.add_reader(reading, if scenario.warm_up { at } else { wants.at.0 });
         }
+        if let Some(reading) = engine.history.add_dead_letter_reading() {
+            engine.add_reader(reading, settled);
+        }
         engine
     }
 
@@ -193,9 +196,9 @@ impl<'a> Engine<'a> {
             Event::Packet(packet) => self.network.handle(packet, &mut self.agenda),
             Event::Disk(host, job) => {
                 if let Role::Server(server) = &mut self.hosts[host].role
-                    && let Some((group, done)) = server.finish_disk_job(job, &mut self.random)
+                    && let Some(done) = server.finish_disk_job(job, &mut self.random)
                 {
-                    self.give(host, Input::Disk(group, done));
+                    self.give(host, done);
                 }
             }
             Event::Begin(fault) => self.change_fault(fault, true)?,
@@ -245,6 +248,7 @@ impl<'a> Engine<'a> {
                 match fault.kind {
                     Kind::PowerLoss if begins => server.lose_power(&mut self.random),
                     Kind::FailedWrite => server.is_doomed = begins,
+                    kind if kind.is_damage() && begins => server.damage(kind, &mut self.random),
                     _ => {}
                 }
             }
@@ -259,9 +263,14 @@ impl<'a> Engine<'a> {
         let total = |kind| {
             paths.faults_on(id, kind).filter_map(|fault| Some(fault.by?.0)).sum::<Duration>()
         };
-        let awaits_repair = !host.is_up() && suffers(Kind::FailedWrite);
-        let should_be_up =
-            host.has_booted && !suffers(Kind::Crash) && !suffers(Kind::PowerLoss) && !awaits_repair;
+        // A node cannot start without writing.
+        let awaits_repair =
+            !host.is_up() && (suffers(Kind::FailedWrite) || suffers(Kind::FullDisk));
+        let should_be_up = host.has_booted
+            && !suffers(Kind::Crash)
+            && !suffers(Kind::PowerLoss)
+            && !suffers(Kind::LostDisk)
+            && !awaits_repair;
         let is_running = should_be_up && !suffers(Kind::Freeze);
         let has_no_coordinator =
             paths.faults.values().any(|fault| fault.kind == Kind::CoordinatorLoss);
@@ -274,6 +283,7 @@ impl<'a> Engine<'a> {
                 total(Kind::ClockBack),
                 self.agenda.now,
             );
+            server.room.set(suffers(Kind::FullDisk).then(|| server.room.get().unwrap_or(0)));
             server.set_sync_time(
                 self.scenario.machine.sync.0 + total(Kind::SlowDisk),
                 &mut self.agenda,
@@ -356,10 +366,11 @@ impl<'a> Engine<'a> {
             match input {
                 Input::Net(event) => node.handle_net(event),
                 Input::Disk(group, done) => node.handle_disk(group, done),
+                Input::Chore(done) => node.handle_chore(*done),
             }
         }
         if let Err(failure) = node.advance(server.clocks.read(now)) {
-            if !server.has_failed {
+            if !(server.has_failed || server.is_damaged && failure.error.is_damage()) {
                 return Err(crashed(id, "stopped", failure));
             }
             self.stop(id);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tidings_client::core::{Config, Core};
-use tidings_node::Group;
+use tidings_node::{ChoreDone, Group};
 use tidings_protocol::Moment;
 use tidings_protocol::wire::NetEvent;
 use tidings_replication::DiskDone;
@@ -20,6 +20,7 @@ use crate::scenario::{Publisher, Scenario};
 pub enum Input {
     Net(NetEvent),
     Disk(Group, DiskDone),
+    Chore(Box<ChoreDone>),
 }
 
 /// It publishes, subscribes, or does both.

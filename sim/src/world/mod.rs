@@ -4,6 +4,7 @@ mod agenda;
 mod disk;
 mod engine;
 mod host;
+mod member;
 mod network;
 mod observer;
 mod paths;
@@ -61,7 +62,8 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     engine.note_heartbeat_rate();
     engine.run_until(scenario.duration.0)?;
 
-    let bound = engine.history.patience(scenario);
+    let bound = engine.history.patience(scenario)
+        + if scenario.trims() { scenario.trimming_time() } else { Duration::ZERO };
     let wait = |engine: &mut Engine<'_>, is_done: &dyn Fn(&Engine<'_>) -> bool| {
         while !is_done(engine) && engine.now() < scenario.duration.0 + bound {
             engine.run_until(engine.now() + LOOK_EVERY)?;
@@ -77,6 +79,11 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     }
     if !wait(engine, &|engine| engine.nodes_are_in_touch())? {
         return Err(stalled("a node still suspected another"));
+    }
+    if scenario.trims() {
+        engine.history.note_audited();
+        wait(engine, &|engine| !is_incomplete(&engine.history, scenario))?;
+        engine.run_until(engine.now() + scenario.trimming_time())?;
     }
     let audits = engine.start_audits();
     if !wait(engine, &|engine| {

@@ -53,6 +53,8 @@ impl Observer {
             Input::Disk(group, DiskDone::Written(result)) => {
                 (group.index(), result.is_ok()).hash(hasher)
             }
+            Input::Disk(group, DiskDone::Full(rest)) => (group.index(), rest.len()).hash(hasher),
+            Input::Chore(done) => format!("{done:?}").hash(hasher),
             Input::Disk(group, DiskDone::Read { result, .. }) => {
                 (group.index(), result.as_ref().ok()).hash(hasher)
             }

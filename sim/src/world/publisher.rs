@@ -7,7 +7,7 @@ use fastrand::Rng;
 use tidings_client::Error;
 use tidings_client::core::{Core, Draft, Reply, Ticket};
 use tidings_protocol::wire::Question;
-use tidings_protocol::{Advert, Attributes, Flow, Moment, Priority};
+use tidings_protocol::{Advert, Attributes, Flow, Moment, Priority, Retention, Setting};
 
 use crate::history::{Fate, History, Published};
 
@@ -18,6 +18,8 @@ pub struct Publishing {
     ends_at: Duration,
     /// Its request for the scenario's rule, which it makes as an operator would.
     rule_reply: Option<Reply>,
+    /// The same for each policy.
+    policy_replies: Vec<Reply>,
     has_begun: bool,
     /// If it owns a name, the ids in each flow, which are numbered from 1. They survive a crash.
     numbered: BTreeMap<Flow, Vec<usize>>,
@@ -27,8 +29,17 @@ pub struct Publishing {
 
 impl Publishing {
     pub fn new(identity: usize, first_at: Duration, ends_at: Duration) -> Self {
-        let (rule_reply, has_begun, numbered, awaited) = Default::default();
-        Self { identity, next_at: first_at, ends_at, rule_reply, has_begun, numbered, awaited }
+        let (rule_reply, policy_replies, has_begun, numbered, awaited) = Default::default();
+        Self {
+            identity,
+            next_at: first_at,
+            ends_at,
+            rule_reply,
+            policy_replies,
+            has_begun,
+            numbered,
+            awaited,
+        }
     }
 
     /// Starts again with what it had saved.
@@ -47,6 +58,7 @@ impl Publishing {
     ) -> Option<Duration> {
         if !self.has_begun {
             self.await_rule(core, history)?;
+            self.await_policies(core, history)?;
             self.begin(core, history, now, moment);
         }
         let speaker = &mut history.speakers[self.identity];
@@ -91,12 +103,26 @@ impl Publishing {
             return Some(());
         };
         if self.rule_reply.as_ref().is_none_or(|reply| matches!(reply.get(), Some(Err(_)))) {
-            self.rule_reply = Some(core.ask(Question::SetRule(rule.into())).1);
+            self.rule_reply = Some(core.ask(Question::Configure(Setting::Rule(rule.into()))).1);
         }
         None
     }
 
-    /// Advertises, and retries whatever an earlier life left in doubt.
+    /// `None` until they are all committed.
+    fn await_policies(&mut self, core: &mut Core, history: &History) -> Option<()> {
+        if self.policy_replies.is_empty()
+            || self.policy_replies.iter().any(|reply| matches!(reply.get(), Some(Err(_))))
+        {
+            self.policy_replies = history
+                .policies
+                .iter()
+                .map(|policy| core.ask(Question::Configure(Setting::Policy(policy.into()))).1)
+                .collect();
+        }
+        self.policy_replies.iter().all(|reply| reply.initialized()).then_some(())
+    }
+
+    /// Advertises, and retries whatever an earlier life was refused or left in doubt.
     fn begin(&mut self, core: &mut Core, history: &mut History, now: Duration, moment: Moment) {
         self.has_begun = true;
         let plan = &history.speakers[self.identity].plan;
@@ -113,7 +139,10 @@ impl Publishing {
         }
         for ids in self.numbered.clone().into_values() {
             for (sequence, id) in (1..).zip(ids) {
-                if matches!(history.published[id].fate, Fate::Pending | Fate::Unknown) {
+                if matches!(
+                    history.published[id].fate,
+                    Fate::Pending | Fate::Unknown | Fate::NotStored
+                ) {
                     (history.published[id].last_at, history.published[id].fate) =
                         (now, Fate::Pending);
                     self.publish(core, history, (id, Some(sequence)), now, moment);
@@ -132,7 +161,10 @@ impl Publishing {
         moment: Moment,
     ) -> bool {
         let (sample, plan) = (&history.published[id], &history.speakers[self.identity].plan);
-        let (payload, attributes) = (sample.payload(id), Attributes::default());
+        let (mut payload, mut attributes) = (sample.payload(id), Attributes::default());
+        if sample.is_clear {
+            attributes.insert(Published::CLEARS, std::mem::take(&mut payload));
+        }
         let draft = Draft {
             topic: &sample.topic,
             attributes: &attributes,
@@ -140,6 +172,7 @@ impl Publishing {
             flow: Flow::new(plan.reliability, plan.order, sample.called_with)
                 .expect("it was validated"),
             lifespan: plan.lifespan.map(|span| span.0),
+            retention: if sample.is_retained { Retention::Retained } else { Retention::None },
             sequence,
         };
         let is_full = || Err(Error::Unreachable("the buffer is full".into()));

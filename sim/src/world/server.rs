@@ -5,14 +5,15 @@ use std::io;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tidings_node::{Failure, Group, LogSizes, Node, NodeConfig};
+use tidings_node::{Caretaker, Chore, Failure, Group, LogSizes, Node, NodeConfig};
 use tidings_protocol::{ClusterId, Founding, Member, Moment, NodeId, Now, Timestamp};
-use tidings_replication::{Change, DiskDone, DiskJob};
+use tidings_replication::{DiskDone, DiskJob, found};
 
 use super::agenda::{Agenda, Event, HostId};
-use super::disk::SimulatedDisk;
+use super::disk::{Room, SimulatedDisk};
+use super::host::Input;
 use super::network::address_of;
-use crate::scenario::Scenario;
+use crate::scenario::{Kind, Scenario};
 
 /// The wall clock when a simulation begins, in 2027.
 const EPOCH: Timestamp = Timestamp(1_800_000_000_000_000_000);
@@ -63,6 +64,12 @@ impl Clocks {
     }
 }
 
+enum Job {
+    Disk(Group, DiskJob),
+    /// It is all done when it ends, so the node has moved on since it was given.
+    Chore(Chore),
+}
+
 pub struct Server {
     host: HostId,
     config: NodeConfig,
@@ -73,8 +80,12 @@ pub struct Server {
     pub is_doomed: bool,
     /// A write has failed, so it is right to stop.
     pub has_failed: bool,
+    /// Its files have been tampered with, so it may find that it must start again.
+    pub is_damaged: bool,
+    pub room: Room,
     disks: Vec<SimulatedDisk>,
-    jobs: BTreeMap<u64, (Group, DiskJob)>,
+    caretaker: Option<Caretaker>,
+    jobs: BTreeMap<u64, Job>,
     last_job: u64,
 }
 
@@ -84,15 +95,27 @@ impl Server {
             |(node, name)| Member { id: NodeId(node as u32 + 1), name, address: address_of(node) };
         let members = scenario.node_names().enumerate().map(member).collect();
         let config = NodeConfig {
-            founding: Founding { cluster: ClusterId(1), lanes: scenario.node.lanes, members },
+            founding: Founding {
+                cluster: ClusterId(1),
+                lanes: scenario.node.lanes,
+                members,
+                epochs: Vec::new(),
+            },
             me: NodeId(host as u32 + 1),
             zone: scenario.zone_of_node(host).cloned(),
             limits: scenario.node.limits,
             timing: scenario.node.failover,
+            history: scenario.node.history,
             sizes: if scenario.small_logs { SMALL_LOGS } else { LogSizes::default() },
             boot: 0,
         };
         let skew = scenario.machine.clock_skew.0 * host as u32 / (scenario.nodes as u32 - 1).max(1);
+        let room = Room::default();
+        let mut disks: Vec<_> =
+            Group::all(scenario.node.lanes).map(|_| SimulatedDisk::new(room.clone())).collect();
+        disks
+            .iter_mut()
+            .for_each(|disk| found(disk, &[], Vec::new()).expect("a new disk has room"));
         Self {
             host,
             config,
@@ -101,7 +124,10 @@ impl Server {
             sync_time: scenario.machine.sync.0,
             is_doomed: false,
             has_failed: false,
-            disks: Group::all(scenario.node.lanes).map(|_| SimulatedDisk::default()).collect(),
+            is_damaged: false,
+            room,
+            disks,
+            caretaker: None,
             jobs: BTreeMap::new(),
             last_job: 0,
         }
@@ -110,14 +136,16 @@ impl Server {
     pub fn start(&mut self, at: Duration, random: &mut Rng) -> Result<(), Failure> {
         let config = NodeConfig { boot: random.u64(..), ..self.config.clone() };
         self.node = Some(Node::open(config, &mut self.disks, self.clocks.read(at))?);
+        self.caretaker =
+            Some(Caretaker::new(self.config.founding.lanes, Box::new(BTreeMap::new())));
         self.has_failed = false;
         Ok(())
     }
 
     pub fn stop(&mut self, random: &mut Rng) {
         self.node = None;
-        for (group, job) in std::mem::take(&mut self.jobs).into_values() {
-            if let DiskJob::Write(changes) = job {
+        for job in std::mem::take(&mut self.jobs).into_values() {
+            if let Job::Disk(group, DiskJob::Write(changes)) = job {
                 self.disks[group.index()].apply_part(&changes, random);
             }
         }
@@ -125,6 +153,16 @@ impl Server {
 
     pub fn lose_power(&mut self, random: &mut Rng) {
         self.disks.iter_mut().for_each(|disk| disk.lose_power(random));
+    }
+
+    pub fn damage(&mut self, kind: Kind, random: &mut Rng) {
+        self.is_damaged = true;
+        let (place, bit) = (random.usize(..self.disks.len()), random.u8(..8));
+        match kind {
+            Kind::BitFlip => self.disks[place].damage(random, |bytes, at| bytes[at] ^= 1 << bit),
+            Kind::Truncation => self.disks[place].damage(random, Vec::truncate),
+            _ => self.disks.fill_with(|| SimulatedDisk::new(self.room.clone())),
+        }
     }
 
     /// When a disk recovers, so do the jobs that it is working on.
@@ -137,35 +175,41 @@ impl Server {
     }
 
     pub fn start_disk_jobs(&mut self, agenda: &mut Agenda, random: &mut Rng) {
-        while let Some((group, job)) = self.node.as_mut().and_then(Node::poll_disk) {
-            let is_sync =
-                |change: &&Change| matches!(change, Change::Sync { .. } | Change::SyncDirectory);
+        let next = |node: &mut Node| {
+            node.poll_disk()
+                .map(|(group, job)| Job::Disk(group, job))
+                .or_else(|| node.poll_chore().map(Job::Chore))
+        };
+        while let Some(job) = self.node.as_mut().and_then(next) {
             let usual = match &job {
-                DiskJob::Write(changes) => {
-                    self.sync_time * changes.iter().filter(is_sync).count().max(1) as u32
+                Job::Disk(_, DiskJob::Write(changes)) => {
+                    self.sync_time
+                        * changes.iter().filter(|change| change.is_sync()).count().max(1) as u32
                 }
-                DiskJob::Read { .. } => self.sync_time / 10,
+                Job::Disk(_, DiskJob::Read { .. }) => self.sync_time / 10,
+                Job::Chore(_) => 4 * self.sync_time,
             };
             self.last_job += 1;
             agenda.plan(
                 agenda.now + usual.mul_f64(0.5 + random.f64()),
                 Event::Disk(self.host, self.last_job),
             );
-            self.jobs.insert(self.last_job, (group, job));
+            self.jobs.insert(self.last_job, job);
         }
     }
 
     /// `None` if the job died with its process.
-    pub fn finish_disk_job(&mut self, number: u64, random: &mut Rng) -> Option<(Group, DiskDone)> {
-        let (group, job) = self.jobs.remove(&number)?;
-        let disk = &mut self.disks[group.index()];
-        match job {
-            DiskJob::Write(changes) if self.is_doomed => {
+    pub fn finish_disk_job(&mut self, number: u64, random: &mut Rng) -> Option<Input> {
+        Some(match self.jobs.remove(&number)? {
+            Job::Disk(group, DiskJob::Write(changes)) if self.is_doomed => {
                 (self.is_doomed, self.has_failed) = (false, true);
-                disk.apply_part(&changes, random);
-                Some((group, DiskDone::Written(Err(io::Error::other("an injected fault")))))
+                self.disks[group.index()].apply_part(&changes, random);
+                Input::Disk(group, DiskDone::Written(Err(io::Error::other("an injected fault"))))
             }
-            job => Some((group, job.run(disk))),
-        }
+            Job::Disk(group, job) => Input::Disk(group, job.run(&mut self.disks[group.index()])),
+            Job::Chore(chore) => {
+                Input::Chore(Box::new(self.caretaker.as_mut()?.run(chore, &mut self.disks)))
+            }
+        })
     }
 }

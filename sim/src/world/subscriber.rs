@@ -4,12 +4,13 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tidings_client::core::{Core, Handed, Item, Request};
-use tidings_client::{After, Cursor, Event, Timestamp};
+use tidings_client::core::{Capacity, Core, Handed, Item, Request};
+use tidings_client::{After, Attributes, Cursor, Error, Event, Timestamp, Value};
 use tidings_protocol::wire::{Start, Until};
-use tidings_protocol::{Moment, SubscriptionId};
+use tidings_protocol::{Moment, Pick, SubscriptionId};
 
-use crate::history::{Granted, History, Purpose, Reading};
+use super::member::{self, Unconfirmed};
+use crate::history::{Granted, History, Published, Purpose, Reading};
 
 pub struct Subscribing {
     pub reading: usize,
@@ -19,22 +20,35 @@ pub struct Subscribing {
     in_hand: Vec<(Option<usize>, Handed)>,
     /// When one of the samples in hand will be done.
     done_at: Option<Duration>,
+    unconfirmed: Unconfirmed,
 }
 
 impl Subscribing {
     pub fn new(reading: usize) -> Self {
-        Self { reading, id: None, saved: None, in_hand: Vec::new(), done_at: None }
+        Self {
+            reading,
+            id: None,
+            saved: None,
+            in_hand: Vec::new(),
+            done_at: None,
+            unconfirmed: Unconfirmed::default(),
+        }
     }
 
     pub fn crash(&mut self, history: &mut History) {
         *self = Self { saved: self.saved.take(), ..Self::new(self.reading) };
-        history.readings[self.reading].life += 1;
+        let reading = &mut history.readings[self.reading];
+        reading.life += 1;
+        reading.tenures.values_mut().for_each(|is_lost| *is_lost = true);
+        reading.ended.take_if(|ended| matches!(ended, Err(Error::Fenced(_))));
     }
 
     fn request(&self, reading: &Reading) -> Request {
         let wants = &reading.wants;
         let mut request = Request::new(wants.patterns.clone());
-        (request.filter, request.qos) = (wants.filter(), wants.qos());
+        request.membership = wants.member.as_ref().map(member::request);
+        request.most_open = wants.is_shared().then_some(2 * wants.workers);
+        (request.scope.filter, request.qos) = (wants.filter(), wants.qos());
         (request.window_bytes, request.cursor) = (wants.window.0 as u32, self.saved.clone());
         match &reading.purpose {
             Purpose::Resume { after: After::Cursor(cursor), .. } => {
@@ -44,9 +58,12 @@ impl Subscribing {
                 request.start = Start::AfterStamp(*stamp)
             }
             _ if wants.since_start => request.start = Start::Since(Timestamp::START),
+            _ if wants.selects() => {
+                request.start = Start::Select(wants.last.map_or(Pick::Retained, Pick::Last))
+            }
             _ => {}
         }
-        if !matches!(reading.purpose, Purpose::Subscriber) {
+        if !matches!(reading.purpose, Purpose::Subscriber | Purpose::DeadLetters) {
             request.until = Until::Now;
         }
         request
@@ -67,16 +84,27 @@ impl Subscribing {
             return Some(reading.wants.at.0);
         }
         let id = self.id.unwrap_or_else(|| {
-            if self.saved.is_none() {
+            if self.saved.is_none() && (reading.wants.member.is_none() || reading.life == 0) {
                 reading.requested_at = now;
             }
             core.subscribe(self.request(reading)).expect("the scenario was validated")
         });
         self.id = Some(id);
+        self.unconfirmed.review(core, id, &mut reading.acknowledgements);
         loop {
             while self.in_hand.len() < workers && history.readings[self.reading].ended.is_none() {
                 let Some(item) = core.next(id, || moment) else { break };
                 self.take(item, core, history, now);
+            }
+            let reading = &history.readings[self.reading];
+            let is_member = reading.wants.member.is_some();
+            // A standby group's member that was replaced joins again.
+            if matches!(reading.ended, Some(Err(Error::Fenced(_))))
+                && reading.wants.member.as_ref().is_some_and(|member| member.standby.is_some())
+            {
+                core.unsubscribe(id);
+                self.crash(history);
+                return Some(now);
             }
             if self.in_hand.is_empty() {
                 return None;
@@ -86,6 +114,18 @@ impl Subscribing {
                 return Some(done_at);
             }
             let (sample, handed) = self.in_hand.swap_remove(random.usize(..self.in_hand.len()));
+            if is_member {
+                sample.into_iter().for_each(|sample| {
+                    self.unconfirmed.finish(
+                        (core, id),
+                        (sample, &handed),
+                        (history, self.reading),
+                        now,
+                    )
+                });
+                self.done_at = None;
+                continue;
+            }
             handed.stamp.inspect(|&stamp| core.acknowledge(id, stamp, handed.track));
             // With one worker, the cursor that came with the sample is the one to save.
             let cursor = if workers == 1 {
@@ -102,6 +142,15 @@ impl Subscribing {
         match item {
             Item::Sample(handed) => {
                 let record = handed.record();
+                let attributes = Attributes::decode(record.attributes).unwrap_or_default();
+                let payload = match attributes.get(Published::CLEARS) {
+                    Some(Value::Text(payload)) => payload.as_bytes(),
+                    _ => record.payload,
+                };
+                if matches!(history.readings[self.reading].purpose, Purpose::DeadLetters) {
+                    history.bury(record.topic, payload);
+                    return self.in_hand.push((None, handed));
+                }
                 let granted = Granted {
                     reliability: handed.reliability,
                     order: handed.order,
@@ -109,20 +158,32 @@ impl Subscribing {
                 };
                 let sample = history.deliver(
                     self.reading,
-                    (record.topic, record.payload),
+                    (record.topic, payload),
                     handed.stamp,
                     granted,
                     now,
                 );
+                let reading = &mut history.readings[self.reading];
+                reading.deliveries.last_mut().expect("it was delivered").capacity = handed.capacity;
+                if let Capacity::Holder { fence } = handed.capacity {
+                    reading.tenures.entry(fence).or_default();
+                }
                 self.in_hand.push((sample, handed));
             }
             Item::Event(event) => {
-                if matches!(event, Event::Subscribed) {
+                let reading = &mut history.readings[self.reading];
+                // A hot standby starts over from the group's cursor.
+                reading.life += u32::from(matches!(event, Event::Active { .. }));
+                if matches!(event, Event::Subscribed) && reading.wants.member.is_none() {
                     self.saved = self.id.and_then(|id| core.cursor(id));
                 }
-                history.readings[self.reading].note(&event, now);
+                reading.note(&event, now);
             }
-            Item::End(end) => history.readings[self.reading].ended = Some(end.map(|()| now)),
+            Item::End(end) => {
+                let reading = &mut history.readings[self.reading];
+                reading.tenures.values_mut().for_each(|is_lost| *is_lost = true);
+                reading.ended = Some(end.map(|()| now));
+            }
         }
     }
 }

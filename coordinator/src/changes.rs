@@ -1,10 +1,11 @@
-//! Changes to the QoS rules. A node repeats a change until it is committed, so each is numbered.
+//! An operator's changes to the settings. A node repeats a change until it is committed, so each is numbered.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tidings_protocol::wire::{LinkId, QuestionId};
-use tidings_protocol::{NodeId, QosRule, Rules};
+use tidings_protocol::{NodeId, Rules, Setting, Settings};
 
 /// Further changes are refused while this many wait on one node.
 const MOST_WAITING: usize = 64;
@@ -14,19 +15,20 @@ pub struct Change {
     node: NodeId,
     boot: u64,
     number: u64,
-    rule: QosRule,
+    setting: Setting,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Rulebook {
-    rules: Rules,
+    pub rules: Rules,
+    pub settings: Arc<Settings>,
     /// The boot and number of each node's last change.
     applied: BTreeMap<NodeId, (u64, u64)>,
 }
 
 impl Rulebook {
-    pub fn rules(&self) -> &Rules {
-        &self.rules
+    pub fn new(rules: Rules, settings: Arc<Settings>) -> Self {
+        Self { rules, settings, applied: BTreeMap::new() }
     }
 
     /// `None` for a repeat.
@@ -36,7 +38,10 @@ impl Rulebook {
             return None;
         }
         *last = (change.boot, change.number);
-        Some(self.rules.set(change.rule.clone()))
+        Some(match change.setting.clone() {
+            Setting::Rule(rule) => self.rules.set(rule),
+            setting => Arc::make_mut(&mut self.settings).apply(setting),
+        })
     }
 }
 
@@ -54,14 +59,23 @@ impl Requests {
         Self { node, boot, numbered: 0, waiting: VecDeque::new() }
     }
 
-    pub fn push(&mut self, link: LinkId, id: QuestionId, rule: QosRule) -> Result<(), String> {
+    pub fn push(&mut self, link: LinkId, id: QuestionId, setting: Setting) -> Result<(), String> {
         if self.waiting.len() >= MOST_WAITING {
             return Err(format!("{MOST_WAITING} changes already wait for the coordinator"));
         }
         self.numbered += 1;
         let Self { node, boot, numbered: number, .. } = *self;
-        self.waiting.push_back((Change { node, boot, number, rule }, link, id));
+        self.waiting.push_back((Change { node, boot, number, setting }, link, id));
         Ok(())
+    }
+
+    /// Those that wait may have been applied unseen, with outcomes that are not known.
+    pub fn take_applied(&mut self, book: &Rulebook) -> Option<(LinkId, QuestionId)> {
+        let (change, ..) = self.waiting.front()?;
+        book.applied
+            .get(&self.node)
+            .filter(|&&(boot, number)| boot == self.boot && number >= change.number)?;
+        self.waiting.pop_front().map(|(_, link, id)| (link, id))
     }
 
     pub fn oldest(&self) -> Option<Change> {

@@ -1,0 +1,30 @@
+//! What a shared group stores in place of a sample that it has given up on.
+
+use tidings_protocol::format::encode;
+use tidings_protocol::wire::Sharing;
+use tidings_protocol::{Attributes, Batch, Flow, Order, PublisherId, Record, Retention, Timestamp};
+
+use super::backlog::Job;
+
+/// The group's `number`th. It keeps the payload, attributes and priority, and has no lifespan.
+pub fn dead_letter(group: &str, number: u64, job: &Job, now: Timestamp) -> Batch {
+    let (batch, topic) = (&job.run.batch, &Sharing::dead_topic(group));
+    let (record, _) = batch.records().next().expect("a job has a sample");
+    let mut attributes = Attributes::decode(record.attributes).unwrap_or_default();
+    attributes.insert("tidings-reason", job.failure.as_str());
+    attributes.insert("tidings-topic", record.topic);
+    attributes.insert("tidings-stamp", job.stamp().to_string());
+    attributes.insert("tidings-attempts", job.attempts);
+    let (attributes, mut body) = (&encode(&attributes), Vec::new());
+    Record { topic, attributes, expires_after_us: None, retention: Retention::None, ..record }
+        .append_to(&mut body);
+    let flow = Flow { order: Order::Publisher, ..batch.flow };
+    Batch {
+        publisher: PublisherId::named(topic),
+        flow,
+        sequence: number,
+        count: 1,
+        origin: now,
+        body: body.into(),
+    }
+}

@@ -1,0 +1,374 @@
+//! Shares a group's samples among its members. It reads them as any subscriber would.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use tidings_protocol::wire::{
+    Beat, Gap, GapReason, Notice, Refusal, Sharing, SkipReason, Start, Subscribe, ToClient, Until,
+    Verdict, Word,
+};
+use tidings_protocol::{
+    Limits, Moment, PerPriority, Priority, Run, Share, Stamp, SubscriptionId, Track,
+};
+
+use super::backlog::{Backlog, Turn};
+use super::losses::Losses;
+use super::{Name, OfficeOutput, Turnaround};
+
+const WINDOW_BYTES: u32 = 1 << 20;
+/// A member that holds this much gets no more.
+const HELD_BYTES: usize = 4 << 20;
+
+#[derive(Debug)]
+struct Held {
+    stamp: Stamp,
+    bytes: usize,
+    /// When it was given out, or else when the member last finished something given before it.
+    since: Moment,
+}
+
+#[derive(Debug, Default)]
+struct Worker {
+    room: usize,
+    /// By ticket.
+    held: BTreeMap<u64, Held>,
+    held_bytes: usize,
+    void_below: u64,
+    /// After a timeout, it has until then to say whether it is stuck.
+    rests_until: Moment,
+    /// Its acknowledgements that are not yet saved, by ticket.
+    unsettled: BTreeMap<u64, (Stamp, Track)>,
+}
+
+#[derive(Debug)]
+pub struct Dispatcher {
+    pub id: SubscriptionId,
+    pub edition: u64,
+    sharing: Sharing,
+    pub backlog: Backlog,
+    pub losses: Losses,
+    workers: BTreeMap<u64, Worker>,
+    last_ticket: u64,
+    share: Share,
+    /// Whether an acknowledgement or a failure is not yet saved.
+    pub has_news: bool,
+    /// For members, until the desk takes them.
+    pub words: Vec<(u64, Word)>,
+}
+
+impl Dispatcher {
+    pub fn start(
+        id: SubscriptionId,
+        name: &Name,
+        sharing: &Sharing,
+        turn: &mut Turnaround<'_>,
+    ) -> Self {
+        let (mut cursor, mut losses) = (name.cursor.clone(), Losses::default());
+        cursor
+            .enter(turn.epochs)
+            .into_iter()
+            .for_each(|span| losses.add_gap(Gap::new(GapReason::Epoch, span)));
+        turn.outputs.push(OfficeOutput::Read(Box::new(Subscribe {
+            id,
+            scope: name.terms.scope.clone(),
+            is_probe: false,
+            qos: sharing.requested(name.terms.order),
+            start: Start::After(cursor.position.clone()),
+            until: Until::Forever,
+            window_bytes: WINDOW_BYTES,
+            held_bytes: PerPriority::default(),
+        })));
+        let field = sharing.key_field(&Limits::CEILING).unwrap_or_default();
+        let backlog = Backlog::new(cursor, &name.attempts, field, sharing.max_attempts);
+        let (workers, share, has_news, words) = Default::default();
+        // Tickets start from the time, which puts them above those of an earlier office.
+        Self {
+            id,
+            edition: name.edition,
+            sharing: sharing.clone(),
+            backlog,
+            losses,
+            workers,
+            last_ticket: turn.time.0,
+            share,
+            has_news,
+            words,
+        }
+    }
+
+    pub fn void_below(&self, member: u64) -> u64 {
+        self.workers.get(&member).map_or(0, |worker| worker.void_below)
+    }
+
+    /// Takes what delivery sends to the group's subscription. An error ends the group's members.
+    pub fn handle_reading(
+        &mut self,
+        message: ToClient,
+        turn: &mut Turnaround<'_>,
+    ) -> Result<(), Refusal> {
+        match message {
+            ToClient::Deliver { run, .. } => match run.stamp_of(run.len() - 1) {
+                Some(last) => self.backlog.receive(run, last),
+                None => self.pass_on(&run, turn),
+            },
+            ToClient::Skipped { reason, count, .. } => self.losses.add_count(reason, count),
+            ToClient::Gone { gap, .. } | ToClient::Notice { notice: Notice::Gap(gap), .. } => {
+                self.losses.add_gap(gap)
+            }
+            ToClient::Notice { notice, .. } => self.tell_all(Word::Notice(notice)),
+            ToClient::Progress { position, .. } => self.backlog.ledger.advance(&position),
+            ToClient::Ended { refusal, .. } => return Err(refusal),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn tell_all(&mut self, word: Word) {
+        self.words.extend(self.workers.keys().map(|&member| (member, word.clone())));
+    }
+
+    /// Best-effort samples go to a member at once or never.
+    fn pass_on(&mut self, run: &Run, turn: &mut Turnaround<'_>) {
+        let (mut offset, priority) = (0, run.batch.flow.priority);
+        let members: Vec<u64> = self
+            .workers
+            .iter()
+            .filter(|(_, worker)| worker.room > 0)
+            .map(|(&member, _)| member)
+            .collect();
+        for nth in 0..run.len() {
+            let (run, key) = self.backlog.single(run, nth, offset);
+            offset += run.batch.body.len();
+            self.last_ticket += 1;
+            let next = || members.get(self.last_ticket as usize % members.len().max(1)).copied();
+            match key
+                .map_or_else(next, |key| owner(key, members.iter().copied()))
+                .filter(|_| turn.has_room)
+            {
+                Some(member) => self
+                    .words
+                    .push((member, Word::Work { run, ticket: self.last_ticket, attempt: 1 })),
+                None => self.losses.add_count(SkipReason::QueueFull, 1),
+            }
+        }
+        turn.outputs.push(OfficeOutput::Credit { id: self.id, priority, bytes: run.cost() });
+    }
+
+    /// A late beat still carries true verdicts, but says nothing else.
+    pub fn handle_beat(
+        &mut self,
+        member: u64,
+        beat: Beat,
+        is_late: bool,
+        name: &Name,
+        now: Moment,
+    ) {
+        self.last_ticket = self.last_ticket.max(beat.ticket);
+        self.losses.handle_told(beat.told);
+        let worker = self
+            .workers
+            .entry(member)
+            .or_insert_with(|| Worker { void_below: self.last_ticket + 1, ..Worker::default() });
+        let (mut settled, mut first) = (Vec::new(), u64::MAX);
+        for verdict in beat.outcomes {
+            let (stamp, ticket) = (verdict.stamp, verdict.ticket);
+            if verdict.refusal.is_some() || name.cursor.is_done(stamp, verdict.track) {
+                settled.push(ticket);
+            } else if worker.unsettled.len() < 2 * Sharing::MOST_ROOM as usize {
+                worker.unsettled.insert(ticket, (stamp, verdict.track));
+                self.has_news = true;
+            }
+            if verdict.refusal.is_none() {
+                self.backlog.finish(stamp, verdict.track);
+            }
+            if let Some(held) = worker.held.remove(&ticket) {
+                (worker.held_bytes, first) = (worker.held_bytes - held.bytes, first.min(ticket));
+                let why =
+                    |why: String| (member, why.chars().take(Verdict::REASON_CHARACTERS).collect());
+                self.has_news |= verdict.refusal.is_some();
+                self.backlog.release(held.stamp, verdict.refusal.map(why));
+            }
+        }
+        worker.held.range_mut(first..).for_each(|(_, held)| held.since = now);
+        self.words.extend((!settled.is_empty()).then_some((member, Word::Settled(settled))));
+        if !is_late {
+            worker.room =
+                if beat.is_leaving { 0 } else { beat.room.min(Sharing::MOST_ROOM) as usize };
+        }
+        if beat.is_leaving {
+            self.take_back(member, u64::MAX, None);
+        }
+    }
+
+    /// Takes back what a member holds through a ticket, with why it failed if it did.
+    fn take_back(&mut self, member: u64, through: u64, failure: Option<&str>) {
+        let Some(worker) = self.workers.get_mut(&member) else { return };
+        while let Some(first) = worker.held.first_entry().filter(|first| *first.key() <= through) {
+            let (ticket, held) = first.remove_entry();
+            (worker.held_bytes, worker.void_below) = (worker.held_bytes - held.bytes, ticket + 1);
+            self.backlog.release(held.stamp, failure.map(|why| (member, why.to_owned())));
+            self.has_news |= failure.is_some();
+        }
+    }
+
+    pub fn handle_silence(&mut self, member: u64) {
+        self.take_back(member, u64::MAX, Some("its member fell silent"));
+        self.workers.remove(&member);
+    }
+
+    /// The way to the member has changed, and work may have been lost on the old one.
+    pub fn resend(&mut self, member: u64) {
+        for (&ticket, held) in self.workers.get(&member).into_iter().flat_map(|worker| &worker.held)
+        {
+            let job = &self.backlog.jobs[&held.stamp];
+            self.words.push((
+                member,
+                Word::Work { run: job.run.clone(), ticket, attempt: job.attempts + 1 },
+            ));
+        }
+    }
+
+    pub fn handle_saved(&mut self, name: &Name) {
+        for (&member, worker) in &mut self.workers {
+            let mut settled = Vec::new();
+            worker.unsettled.retain(|&ticket, &mut (stamp, track)| {
+                settled.extend(name.cursor.is_done(stamp, track).then_some(ticket));
+                settled.last() != Some(&ticket)
+            });
+            self.words.extend((!settled.is_empty()).then_some((member, Word::Settled(settled))));
+        }
+    }
+
+    /// Called once a beat.
+    pub fn tick(&mut self, turn: &Turnaround<'_>) {
+        for member in self.workers.keys().copied().collect::<Vec<_>>() {
+            let worker = self.workers.get_mut(&member).expect("it is a member");
+            let overdue = worker
+                .held
+                .iter()
+                .take_while(|(_, held)| turn.now >= held.since + self.sharing.ack_timeout);
+            if let Some((&through, _)) = overdue.last() {
+                worker.rests_until = turn.now + turn.config.member_timeout;
+                self.take_back(member, through, Some("it was not acknowledged in time"));
+            }
+        }
+        self.offer_losses();
+    }
+
+    fn offer_losses(&mut self) {
+        self.last_ticket += 1;
+        self.losses.offer(self.last_ticket).into_iter().for_each(|word| self.tell_all(word));
+    }
+
+    pub fn dispatch(&mut self, turn: &mut Turnaround<'_>) {
+        if self.losses.is_due() {
+            self.offer_losses();
+        }
+        let is_willing =
+            |(_, worker): &(&u64, &Worker)| worker.room > 0 && turn.now >= worker.rests_until;
+        let willing: Vec<u64> =
+            self.workers.iter().filter(is_willing).map(|(&member, _)| member).collect();
+        let id = self.id;
+        self.backlog.open(|priority, bytes| {
+            turn.outputs.push(OfficeOutput::Credit { id, priority, bytes })
+        });
+        let mut free: BTreeSet<u64> = willing
+            .iter()
+            .copied()
+            .filter(|member| turn.has_room && self.workers[member].has_room())
+            .collect();
+        self.dispatch_retries(&willing, &mut free, turn.now);
+        let mut passed: PerPriority<Turn> = PerPriority::default();
+        while !free.is_empty() {
+            let next = |priority: Priority| {
+                self.backlog.fresh[priority]
+                    .range((Bound::Excluded(passed[priority]), Bound::Unbounded))
+                    .next()
+            };
+            let Some(priority) = self
+                .share
+                .pick(Priority::all().filter(|&priority| next(priority).is_some()).collect())
+            else {
+                break;
+            };
+            let (&place, &stamp) = next(priority).expect("it waits");
+            passed[priority] = place;
+            let member = match self.backlog.jobs[&stamp].key {
+                Some(key) => owner(key, willing.iter().copied()),
+                None => self.least_busy(free.iter().copied()),
+            };
+            if let Some(member) = member.filter(|member| free.contains(member))
+                && !self.give(stamp, member, turn.now)
+            {
+                free.remove(&member);
+            }
+        }
+    }
+
+    /// A retry goes to another member, once that one holds nothing else. So a sample that kills
+    /// whoever gets it does not use up the attempts of those that were queued beside it.
+    fn dispatch_retries(&mut self, willing: &[u64], free: &mut BTreeSet<u64>, now: Moment) {
+        for stamp in
+            self.backlog.retries.values().copied().take(4 * willing.len()).collect::<Vec<_>>()
+        {
+            let job = &self.backlog.jobs[&stamp];
+            let others = willing
+                .iter()
+                .copied()
+                .filter(|&member| willing.len() == 1 || Some(member) != job.failed_by);
+            let member = match job.key {
+                Some(key) => owner(key, others),
+                None => self.least_busy(others.filter(|member| free.contains(member))),
+            };
+            if let Some(member) =
+                member.filter(|member| free.remove(member) && self.workers[member].held.is_empty())
+            {
+                self.give(stamp, member, now);
+            }
+        }
+    }
+
+    /// Chance decides between equals, so that idle members all get some.
+    fn least_busy(&self, members: impl Iterator<Item = u64>) -> Option<u64> {
+        members
+            .min_by_key(|member| (self.workers[member].held.len(), mix(member ^ self.last_ticket)))
+    }
+
+    /// Returns whether the member has room for more.
+    fn give(&mut self, stamp: Stamp, member: u64, now: Moment) -> bool {
+        let (job, worker) =
+            (self.backlog.hold(stamp), self.workers.get_mut(&member).expect("it is a member"));
+        self.last_ticket += 1;
+        worker
+            .held
+            .insert(self.last_ticket, Held { stamp, bytes: job.run.batch.body.len(), since: now });
+        worker.held_bytes += job.run.batch.body.len();
+        self.words.push((
+            member,
+            Word::Work {
+                run: job.run.clone(),
+                ticket: self.last_ticket,
+                attempt: job.attempts + 1,
+            },
+        ));
+        worker.has_room()
+    }
+}
+
+impl Worker {
+    fn has_room(&self) -> bool {
+        self.held.len() < self.room && self.held_bytes < HELD_BYTES
+    }
+}
+
+/// Rendezvous hashing: a key moves only when its member leaves, or to one that joins.
+fn owner(key: u128, members: impl Iterator<Item = u64>) -> Option<u64> {
+    members.max_by_key(|member| mix(mix(key as u64 ^ (key >> 64) as u64) ^ member))
+}
+
+/// The finaliser of SplitMix64.
+fn mix(bits: u64) -> u64 {
+    let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}

@@ -1,0 +1,114 @@
+//! What a lane remembers of the durable subscriptions and groups whose home it is.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tidings_protocol::wire::{NameRecord, Terms};
+use tidings_protocol::{Cursor, Stamp, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Name {
+    pub terms: Terms,
+    pub cursor: Cursor,
+    /// The fencing number at which it was made, or its terms or cursor were last changed.
+    pub edition: u64,
+    pub fence: u64,
+    /// The caller for whom the fencing number was issued.
+    pub holder: u64,
+    /// The serial of the holder's last cursor that was saved.
+    pub saved: u64,
+    pub last_used: Timestamp,
+    /// It pins nothing, and stays only so that whoever returns can be told.
+    pub is_expired: bool,
+    /// What the holder missed because the name had expired.
+    pub lapse: Option<(Timestamp, Timestamp)>,
+    pub dead_letters: u64,
+    /// How often a shared group has failed at samples that are not done.
+    pub attempts: Vec<(Stamp, u32)>,
+}
+
+impl Name {
+    pub fn new(terms: Terms, cursor: Cursor, holder: u64) -> Self {
+        let (edition, fence, saved, last_used, is_expired, lapse, dead_letters, attempts) =
+            Default::default();
+        Self {
+            terms,
+            cursor,
+            edition,
+            fence,
+            holder,
+            saved,
+            last_used,
+            is_expired,
+            lapse,
+            dead_letters,
+            attempts,
+        }
+    }
+
+    /// As it is once it has passed to `holder`.
+    pub fn passed_to(&self, holder: u64) -> Self {
+        Self { holder, saved: 0, lapse: None, is_expired: false, ..self.clone() }
+    }
+
+    pub fn record(&self, name: &str) -> NameRecord {
+        let Self { fence, last_used, is_expired, dead_letters, .. } = *self;
+        let (name, terms, cursor) = (name.to_owned(), self.terms.clone(), self.cursor.clone());
+        NameRecord { name, terms, cursor, fence, last_used, is_expired, dead_letters }
+    }
+}
+
+/// A leader proposes one at a time for each name, so it applies to just the state that was judged.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Amendment {
+    /// Issues a fencing number, which is also the edition if that is zero.
+    Put(Box<Name>),
+    Save {
+        serial: u64,
+        cursor: Cursor,
+        attempts: Vec<(Stamp, u32)>,
+    },
+    Expire,
+    Remove,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Names {
+    pub all: BTreeMap<String, Name>,
+    /// One count serves all names, so that a name's numbers rise even if it is deleted in between.
+    pub last_fence: u64,
+}
+
+impl Names {
+    pub fn apply(
+        &mut self,
+        name: &str,
+        amendment: &Amendment,
+        time: Timestamp,
+        has_dead_letter: bool,
+    ) {
+        match (amendment, self.all.get_mut(name)) {
+            (Amendment::Put(new), _) => {
+                self.last_fence += 1;
+                let (fence, edition) =
+                    (self.last_fence, if new.edition == 0 { self.last_fence } else { new.edition });
+                self.all.insert(
+                    name.to_owned(),
+                    Name { fence, edition, last_used: time, ..Name::clone(new) },
+                );
+            }
+            (Amendment::Save { serial, cursor, attempts }, Some(name)) => {
+                (name.saved, name.cursor, name.attempts) =
+                    (*serial, cursor.clone(), attempts.clone());
+                name.last_used = time;
+                name.dead_letters += u64::from(has_dead_letter);
+            }
+            (Amendment::Expire, Some(name)) => {
+                (name.is_expired, name.attempts) = (true, Vec::new())
+            }
+            (Amendment::Remove, _) => drop(self.all.remove(name)),
+            // Only repair that has lost the name's making gets here.
+            (_, None) => {}
+        }
+    }
+}

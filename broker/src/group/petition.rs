@@ -1,0 +1,117 @@
+//! How an office rules on a call that would make, take, move or delete a name.
+
+use std::mem::discriminant;
+
+use tidings_protocol::wire::{Call, Errand, Kind, Refusal, Terms, Word};
+use tidings_protocol::{Cursor, LaneId, Limits, Order, Position};
+
+use super::{Amendment, Name, Names};
+
+pub enum Ruling {
+    /// The call is to be judged again once this is applied.
+    Amend(Amendment),
+    /// The name is as the caller wants it.
+    Granted,
+    Answer(Word),
+}
+
+pub fn rule(call: &Call, names: &Names, limits: &Limits) -> Ruling {
+    let (caller, title) = (call.caller, &call.name);
+    let refuse = |refusal| Ruling::Answer(Word::Ended(refusal));
+    let (amendment, replaces, name) = match (&call.errand, names.all.get(title)) {
+        (Errand::Beat(_), _) => unreachable!("a beat asks for no change"),
+        (Errand::Join { terms, start, .. }, None) => {
+            return match limits.check_names(names.all.len() + 1) {
+                Ok(()) => Ruling::Amend(Amendment::Put(
+                    Name::new(terms.clone(), start.clone(), caller).into(),
+                )),
+                Err(limit) => refuse(limit.into()),
+            };
+        }
+        (Errand::Delete { replaces: 1.. }, None) => return Ruling::Answer(Word::Deleted),
+        (_, None) => {
+            return refuse(Refusal::Invalid(format!(
+                "there is no durable subscription or group {title:?}"
+            )));
+        }
+        (Errand::Join { terms, start, .. }, Some(name)) if name.is_expired => {
+            let from = name.cursor.executed_through().time();
+            let lapse = Some((from, start.executed_through().time().max(from)));
+            let new = Name {
+                lapse,
+                dead_letters: name.dead_letters,
+                ..Name::new(terms.clone(), start.clone(), caller)
+            };
+            return Ruling::Amend(Amendment::Put(new.into()));
+        }
+        (Errand::Join { terms, update, replaces, .. }, Some(name)) => {
+            let mut new = name.passed_to(caller);
+            if discriminant(&terms.kind) != discriminant(&name.terms.kind) {
+                let (is, asked) = (name.terms.kind.title(), terms.kind.title());
+                return refuse(Refusal::Refused(format!(
+                    "{title:?} is a {is}, and cannot be used as a {asked}"
+                )));
+            } else if *terms != name.terms && !update {
+                let (kind, difference) = (terms.kind.title(), difference(&name.terms, terms));
+                return refuse(Refusal::Refused(format!(
+                    "the {kind} {title:?} has {difference}; ask to update it, or give the same"
+                )));
+            } else if *terms != name.terms {
+                (new.terms, new.cursor, new.edition) =
+                    (terms.clone(), under(terms.order, &name.cursor), 0);
+            } else if terms.kind != Kind::Durable || name.holder == caller {
+                return Ruling::Granted;
+            }
+            (Amendment::Put(new.into()), replaces, name)
+        }
+        (Errand::Seek { .. }, Some(name)) if name.holder == caller => return Ruling::Granted,
+        (Errand::Seek { to, replaces }, Some(name)) => {
+            let cursor = under(name.terms.order, to);
+            (
+                Amendment::Put(
+                    Name { cursor, edition: 0, attempts: Vec::new(), ..name.passed_to(caller) }
+                        .into(),
+                ),
+                replaces,
+                name,
+            )
+        }
+        (Errand::Delete { replaces }, Some(name)) => (Amendment::Remove, replaces, name),
+    };
+    if *replaces == name.fence {
+        Ruling::Amend(amendment)
+    } else {
+        Ruling::Answer(Word::Moved(name.fence))
+    }
+}
+
+/// Another order has other tracks, so of the cursor only each lane's floor still holds.
+fn under(order: Order, cursor: &Cursor) -> Cursor {
+    if cursor.order == order {
+        return cursor.clone();
+    }
+    let floors = LaneId::all(cursor.position.lanes()).map(|lane| cursor.position.floor(lane));
+    let mut new = Cursor::new(cursor.cluster, Position::from_floors(floors), order);
+    (new.past, new.epoch) = (cursor.past, cursor.epoch);
+    new
+}
+
+/// The first thing in which `asked` differs, as `own` has it.
+fn difference(own: &Terms, asked: &Terms) -> String {
+    let (scope, other) = (&own.scope, &asked.scope);
+    match &own.kind {
+        _ if (&scope.channel, &scope.params) != (&other.channel, &other.params) => {
+            match &scope.channel {
+                Some(channel) => format!("the channel {channel:?} with {:?}", scope.params),
+                None => "no channel".into(),
+            }
+        }
+        _ if scope.patterns != other.patterns => format!("the patterns {:?}", scope.patterns),
+        _ if scope.filter != other.filter => scope
+            .filter
+            .as_ref()
+            .map_or("no filter".into(), |filter| format!("the filter {filter:?}")),
+        Kind::Shared(sharing) if own.order == asked.order => format!("{sharing}"),
+        _ => format!("order {}", own.order),
+    }
+}

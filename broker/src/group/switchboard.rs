@@ -1,0 +1,67 @@
+//! A broker's side of its clients' calls to offices: it checks each, and knows who awaits a word.
+
+use std::collections::BTreeMap;
+
+use tidings_protocol::wire::{Call, Errand, Kind, LinkId, Refusal, Sharing, check_name};
+use tidings_protocol::{Cursor, Limits, SubscriptionId};
+
+/// For each link, the caller behind each id. The limit on subscriptions bounds them.
+#[derive(Debug, Default)]
+pub struct Switchboard(BTreeMap<LinkId, BTreeMap<SubscriptionId, u64>>);
+
+impl Switchboard {
+    /// Also puts the patterns in the one form in which offices compare them.
+    pub fn admit(
+        &mut self,
+        link: LinkId,
+        call: &mut Call,
+        lanes: u8,
+        limits: &Limits,
+    ) -> Result<(), Refusal> {
+        let check = |fits: bool| {
+            fits.then_some(())
+                .ok_or_else(|| Refusal::Invalid("the cursor is not of this cluster".into()))
+        };
+        let fits = |cursor: &Cursor| cursor.fits(lanes);
+        check_name("a durable subscription or group", &call.name)?;
+        match &mut call.errand {
+            Errand::Join { terms, start, .. } => {
+                check(fits(start) && start.order == terms.order)?;
+                let (patterns, _) = terms.scope.parse(limits)?;
+                terms.scope.patterns =
+                    patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
+                if let Kind::Shared(sharing) = &terms.kind {
+                    sharing.validate(&call.name, &patterns, limits)?;
+                }
+            }
+            Errand::Beat(beat) => {
+                check(
+                    beat.tenure.iter().all(|(.., cursor)| fits(cursor)) && beat.ticket < 1 << 63,
+                )?;
+                check(
+                    beat.outcomes.len() <= 2 * Sharing::MOST_ROOM as usize
+                        && beat.outcomes.iter().all(|verdict| verdict.stamp.lane().0 < lanes),
+                )?;
+            }
+            Errand::Seek { to, .. } => check(fits(to))?,
+            Errand::Delete { .. } => {}
+        }
+        let callers = self.0.entry(link).or_default();
+        limits.check_subscriptions(callers.len() + usize::from(!callers.contains_key(&call.id)))?;
+        callers.insert(call.id, call.caller);
+        Ok(())
+    }
+
+    /// A link's number may have been another client's before this broker last started.
+    pub fn awaits(&self, link: LinkId, id: SubscriptionId, caller: u64) -> bool {
+        self.0.get(&link).and_then(|callers| callers.get(&id)) == Some(&caller)
+    }
+
+    pub fn hang_up(&mut self, link: LinkId, id: SubscriptionId) {
+        self.0.entry(link).and_modify(|callers| _ = callers.remove(&id));
+    }
+
+    pub fn forget(&mut self, link: LinkId) {
+        self.0.remove(&link);
+    }
+}

@@ -1,0 +1,107 @@
+//! For each topic that needs it, which stamps are the retained value and the last N, over all
+//! lanes. It holds no payloads, is never the only copy of anything, and is built anew at each start.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use tidings_protocol::Stamp;
+use tidings_protocol::format::encode;
+
+/// A map that may outgrow memory.
+pub trait CatalogStore: Send {
+    fn get(&mut self, topic: &str) -> io::Result<Option<Vec<u8>>>;
+
+    /// `None` removes it.
+    fn set(&mut self, topic: &str, value: Option<Vec<u8>>) -> io::Result<()>;
+
+    fn clear(&mut self) -> io::Result<()>;
+}
+
+impl CatalogStore for BTreeMap<String, Vec<u8>> {
+    fn get(&mut self, topic: &str) -> io::Result<Option<Vec<u8>>> {
+        Ok(BTreeMap::get(self, topic).cloned())
+    }
+
+    fn set(&mut self, topic: &str, value: Option<Vec<u8>>) -> io::Result<()> {
+        match value {
+            Some(value) => self.insert(topic.to_owned(), value),
+            None => self.remove(topic),
+        };
+        Ok(())
+    }
+
+    fn clear(&mut self) -> io::Result<()> {
+        BTreeMap::clear(self);
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    pub retained: Option<Stamp>,
+    /// Oldest first.
+    last: Vec<Stamp>,
+}
+
+impl Card {
+    /// Gives the stamp that is no longer, or never was, the current value.
+    pub fn retain(&mut self, stamp: Stamp) -> Option<Stamp> {
+        let loser = self.retained.min(Some(stamp));
+        self.retained = self.retained.max(Some(stamp));
+        loser
+    }
+
+    /// Gives the stamp that is not among the last `most`.
+    pub fn add(&mut self, stamp: Stamp, most: u32) -> Option<Stamp> {
+        self.last.insert(self.last.partition_point(|&old| old < stamp), stamp);
+        (self.last.len() > most as usize).then(|| self.last.remove(0))
+    }
+
+    pub fn is_superseded(&self, stamp: Stamp, most: u32) -> bool {
+        self.last.len() >= most as usize && stamp < self.last[0]
+    }
+
+    /// Forgets a sample that compaction has dropped.
+    pub fn forget(&mut self, stamp: Stamp) {
+        self.last.retain(|&kept| kept != stamp);
+    }
+}
+
+/// Cards that are in use stay in memory until `flush`, so that a busy topic's is written once.
+pub struct Catalog {
+    store: Box<dyn CatalogStore>,
+    /// Each as it was read, and as it is.
+    in_use: BTreeMap<String, (Card, Card)>,
+}
+
+impl Catalog {
+    pub fn new(store: Box<dyn CatalogStore>) -> Self {
+        Self { store, in_use: BTreeMap::new() }
+    }
+
+    pub fn card(&mut self, topic: &str) -> io::Result<&mut Card> {
+        if !self.in_use.contains_key(topic) {
+            let stored =
+                self.store.get(topic)?.map(|bytes| postcard::from_bytes(&bytes)).transpose();
+            let card: Card = stored.map_err(io::Error::other)?.unwrap_or_default();
+            self.in_use.insert(topic.to_owned(), (card.clone(), card));
+        }
+        Ok(&mut self.in_use.get_mut(topic).expect("it is in use").1)
+    }
+
+    /// Call it after each block.
+    pub fn flush(&mut self) -> io::Result<()> {
+        for (topic, (_, card)) in
+            std::mem::take(&mut self.in_use).into_iter().filter(|(_, (read, card))| read != card)
+        {
+            self.store.set(&topic, (card != Card::default()).then(|| encode(&card)))?;
+        }
+        Ok(())
+    }
+
+    pub fn clear(&mut self) -> io::Result<()> {
+        self.in_use.clear();
+        self.store.clear()
+    }
+}

@@ -1,0 +1,80 @@
+//! A node's settings for history, and for the names that hold on to it.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum WhenFull {
+    #[default]
+    Evict,
+    Refuse,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct HistoryConfig {
+    /// For topics with no policy.
+    #[serde(with = "humantime_serde")]
+    pub keep: Duration,
+    /// The least time for which an acknowledged or expired sample stays. Space that is not worth
+    /// a rewrite comes back after ten times this.
+    #[serde(with = "humantime_serde")]
+    pub grace: Duration,
+    /// The most that the node's logs may take.
+    pub limit: Option<ByteSize>,
+    pub when_full: WhenFull,
+    /// With less than this free on its device, the node counts as full.
+    pub least_free: ByteSize,
+    /// Between rounds of trimming, compaction and scrubbing.
+    #[serde(with = "humantime_serde")]
+    pub upkeep: Duration,
+    /// A durable subscription or group that is unused this long expires.
+    #[serde(with = "humantime_serde")]
+    pub name_expiry: Duration,
+    /// A member of a group that is silent this long is replaced.
+    #[serde(with = "humantime_serde")]
+    pub member_timeout: Duration,
+}
+
+impl Default for HistoryConfig {
+    fn default() -> Self {
+        Self {
+            keep: Duration::from_secs(24 * 3600),
+            grace: Duration::from_secs(60),
+            limit: None,
+            when_full: WhenFull::Evict,
+            least_free: ByteSize::mib(64),
+            upkeep: Duration::from_secs(1),
+            name_expiry: Duration::from_secs(7 * 24 * 3600),
+            member_timeout: Duration::from_millis(500),
+        }
+    }
+}
+
+impl HistoryConfig {
+    pub fn validate(&self) -> Result<(), String> {
+        let (brief, hour) = (Duration::from_millis(10), Duration::from_secs(3600));
+        let spans = [
+            ("keep", self.keep, 1_000_000 * hour),
+            ("grace", self.grace, 24 * hour),
+            ("upkeep", self.upkeep, hour),
+            ("name-expiry", self.name_expiry, 1_000_000 * hour),
+            ("member-timeout", self.member_timeout, hour),
+        ];
+        if let Some((key, _, most)) =
+            spans.iter().find(|(_, span, most)| !(brief..=*most).contains(span))
+        {
+            return Err(format!("history.{key} must be from 10ms to {}h", most.as_secs() / 3600));
+        }
+        if self.limit.is_some_and(|limit| limit < ByteSize::kib(16)) {
+            return Err("history.limit must be at least 16KiB".into());
+        }
+        if self.least_free > ByteSize::gib(2) {
+            return Err("history.least-free must be at most 2GiB".into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,196 @@
+//! What has been removed from a lane's history. Each removal is an entry in the log, and readers
+//! apply it, so replicas agree on what exists whether or not they have compacted.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tidings_protocol::Timestamp;
+use tidings_protocol::topic::Pattern;
+use tidings_protocol::wire::{Gap, GapReason};
+
+/// Samples of a pattern that are stamped later than a time.
+pub type Spared = (Pattern, Timestamp);
+
+/// One policy's removals so far.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sieve {
+    pub id: SieveId,
+    pub from: Timestamp,
+    pub through: Timestamp,
+    /// What another policy governs, or a durable subscription or group still needs.
+    pub spared: Vec<Spared>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SieveId {
+    /// `None` is every topic.
+    pub pattern: Option<Pattern>,
+    pub reason: GapReason,
+    /// Tells the eviction of what is still awaited from that of the rest.
+    pub is_forced: bool,
+}
+
+impl Sieve {
+    /// Whether it only allows compaction to remove some of what it spans: replaced or expired values.
+    fn is_permit(&self) -> bool {
+        matches!(self.id.reason, GapReason::Superseded | GapReason::Expired)
+    }
+
+    fn spans(&self, topic: &str, time: Timestamp) -> bool {
+        time <= self.through
+            && self.id.pattern.as_ref().is_none_or(|pattern| pattern.matches(topic))
+            && !self.spared.iter().any(|(pattern, after)| time > *after && pattern.matches(topic))
+    }
+
+    /// The time through which it may have removed samples of the pattern.
+    fn reach(&self, wanted: &Pattern) -> Timestamp {
+        let covering = self.spared.iter().filter(|(pattern, _)| pattern.covers(wanted));
+        covering.map(|&(_, after)| after).fold(self.through, Timestamp::min)
+    }
+
+    /// Itself after `old`. Nothing that is gone comes back, and nothing goes that both spare.
+    fn following(self, old: Option<&Self>) -> Self {
+        let mut spared = BTreeMap::new();
+        let mut spare = |pattern: &Pattern, after: Timestamp| {
+            let earliest = spared.entry(pattern.clone()).or_insert(after);
+            *earliest = after.min(*earliest);
+        };
+        for (pattern, after) in &self.spared {
+            spare(pattern, old.map_or(*after, |old| old.reach(pattern).max(*after)));
+            let earlier = old.iter().flat_map(|old| &old.spared);
+            let in_part =
+                earlier.filter(|(part, _)| part.overlaps(pattern) && !part.covers(pattern));
+            in_part.for_each(|(part, since)| spare(part, *since.max(after)));
+        }
+        let (from, through) = old.map_or((self.from, self.through), |old| {
+            (old.from.min(self.from), old.through.max(self.through))
+        });
+        let spared = spared.into_iter().filter(|&(_, after)| after < through).collect();
+        Self { id: self.id, from, through, spared }
+    }
+}
+
+/// There is one for each pattern and reason that has ever removed something.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sieves(BTreeMap<SieveId, Sieve>);
+
+impl Sieves {
+    pub fn get(&self, id: &SieveId) -> Option<&Sieve> {
+        self.0.get(id)
+    }
+
+    pub fn apply(&mut self, cut: Sieve) {
+        let merged = cut.clone().following(self.0.get(&cut.id));
+        self.0.insert(cut.id, merged);
+    }
+
+    pub fn would_change(&self, cut: &Sieve) -> bool {
+        let old = self.0.get(&cut.id);
+        old != Some(&cut.clone().following(old))
+    }
+
+    /// The latest time that any of them reaches.
+    pub fn through(&self) -> Timestamp {
+        self.0.values().map(|sieve| sieve.through).max().unwrap_or_default()
+    }
+
+    pub fn removes(&self, topic: &str, time: Timestamp) -> bool {
+        self.0.values().any(|sieve| !sieve.is_permit() && sieve.spans(topic, time))
+    }
+
+    /// The latest time through which anything was removed for the reason.
+    pub fn reach_of(&self, reason: GapReason) -> Option<Timestamp> {
+        self.0.values().filter(|sieve| sieve.id.reason == reason).map(|sieve| sieve.through).max()
+    }
+
+    pub fn has_purged(&self, pattern: &Pattern, through: Timestamp) -> bool {
+        let covers =
+            |sieve: &Sieve| sieve.id.pattern.as_ref().is_some_and(|own| own.covers(pattern));
+        self.0.values().any(|sieve| {
+            sieve.id.reason == GapReason::Purged && sieve.through >= through && covers(sieve)
+        })
+    }
+
+    pub fn permits(&self, reason: GapReason, topic: &str, time: Timestamp) -> bool {
+        self.0.values().any(|sieve| sieve.id.reason == reason && sieve.spans(topic, time))
+    }
+
+    /// What a reader of the patterns may lack later than `after`.
+    pub fn gaps<'a>(
+        &'a self,
+        patterns: &'a [Pattern],
+        after: Timestamp,
+    ) -> impl Iterator<Item = (&'a SieveId, Gap)> {
+        self.0.values().filter(move |sieve| sieve.through > after).filter_map(move |sieve| {
+            let is_touched = |wanted: &&Pattern| {
+                sieve.id.pattern.as_ref().is_none_or(|own| own.overlaps(wanted))
+            };
+            let to = patterns.iter().filter(is_touched).map(|wanted| sieve.reach(wanted)).max()?;
+            let from = sieve.from.max(after.plus(1));
+            (from <= to).then(|| (&sieve.id, Gap::new(sieve.id.reason, (from, to))))
+        })
+    }
+
+    /// Spans, each later than its first time and through its second, outside which these remove
+    /// just what `old` did.
+    pub fn changes_since(&self, old: &Self) -> Vec<(Timestamp, Timestamp)> {
+        let mut spans = Vec::new();
+        for new in self.0.values().filter(|&new| old.get(&new.id) != Some(new)) {
+            let old = old.get(&new.id);
+            spans.push((old.map_or(Timestamp::START, |old| old.through), new.through));
+            let earlier = old.iter().flat_map(|old| &old.spared);
+            spans.extend(earlier.map(|(pattern, after)| (*after, new.reach(pattern))));
+        }
+        spans.retain(|(after, through)| after < through);
+        spans
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tidings_protocol::Limits;
+
+    use super::*;
+
+    fn pattern(text: &str) -> Pattern {
+        Pattern::parse(text, &Limits::default()).unwrap()
+    }
+
+    fn after_cuts(cuts: &[(u64, &[(&str, u64)])]) -> Sieves {
+        let mut sieves = Sieves::default();
+        for &(through, spared) in cuts {
+            let id = SieveId { pattern: None, reason: GapReason::Age, is_forced: false };
+            let spared =
+                spared.iter().map(|&(text, after)| (pattern(text), Timestamp(after))).collect();
+            sieves.apply(Sieve { id, from: Timestamp(1), through: Timestamp(through), spared });
+        }
+        sieves
+    }
+
+    #[test]
+    fn a_new_pin_brings_nothing_back() {
+        let sieves = after_cuts(&[(50, &[]), (90, &[("a/#", 10)])]);
+        assert_eq!([50, 51].map(|time| sieves.removes("a/b", Timestamp(time))), [true, false]);
+        assert!(sieves.removes("b", Timestamp(90)));
+    }
+
+    #[test]
+    fn a_wider_pin_inherits_what_a_narrower_one_held() {
+        let sieves = after_cuts(&[(50, &[("a/#", 10)]), (90, &[("#", 20)])]);
+        assert_eq!([20, 21].map(|time| sieves.removes("a/b", Timestamp(time))), [true, false]);
+        assert_eq!([50, 51].map(|time| sieves.removes("b", Timestamp(time))), [true, false]);
+    }
+
+    #[test]
+    fn only_readers_that_may_lack_something_get_a_gap() {
+        let sieves = after_cuts(&[(90, &[("a/#", 10)])]);
+        let gap = |text, after| {
+            sieves
+                .gaps(&[pattern(text)], Timestamp(after))
+                .map(|(_, gap)| (gap.from.0, gap.to.0))
+                .next()
+        };
+        assert_eq!([gap("a/b", 10), gap("b", 90)], [None, None]);
+        assert_eq!([gap("a/b", 4), gap("#", 10)], [Some((5, 10)), Some((11, 90))]);
+    }
+}

@@ -1,0 +1,252 @@
+//! Decides, from the census, what policies and the storage limit remove next.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tidings_protocol::planted::Bug;
+use tidings_protocol::topic::Pattern;
+use tidings_protocol::wire::GapReason;
+use tidings_protocol::{LaneId, Policy, Timestamp};
+
+use super::census::{Bucket, Census};
+use super::sieve::Spared;
+use super::{Brief, Sieve, SieveId, WhenFull};
+
+/// Past this many patterns that names pin, the rest hold back every topic.
+const MOST_PINS: usize = 256;
+
+pub struct Trimming<'a> {
+    pub brief: &'a Brief,
+    pub censuses: &'a [Census],
+    pub cuts: Vec<(LaneId, Sieve)>,
+}
+
+impl Trimming<'_> {
+    fn lanes(&self) -> impl Iterator<Item = LaneId> + use<> {
+        LaneId::all(self.censuses.len() as u8)
+    }
+
+    fn buckets(&self, lane: LaneId) -> impl Iterator<Item = &Bucket> {
+        self.censuses[lane.index()]
+            .tallies(&self.brief.lanes[lane.index()].archive)
+            .flat_map(|tally| &tally.buckets)
+    }
+
+    fn policy(&self, class: usize) -> Option<&(Pattern, Policy)> {
+        self.brief.settings.policies.get(class)
+    }
+
+    fn id(&self, class: usize, reason: GapReason) -> SieveId {
+        SieveId {
+            pattern: self.policy(class).map(|(pattern, _)| pattern.clone()),
+            reason,
+            is_forced: false,
+        }
+    }
+
+    /// The policies that take topics from a class.
+    fn exceptions(&self, class: usize) -> Vec<Spared> {
+        let own = self.policy(class).map(|(own, _)| own);
+        let earlier = self.brief.settings.policies[..class].iter().map(|(pattern, _)| pattern);
+        earlier
+            .filter(|pattern| own.is_none_or(|own| own.overlaps(pattern)))
+            .map(|pattern| (pattern.clone(), Timestamp::START))
+            .collect()
+    }
+
+    /// Notes a cut, unless the lane has made it already.
+    fn cut(
+        &mut self,
+        lane: LaneId,
+        id: SieveId,
+        (from, mut through): (Timestamp, Timestamp),
+        mut spared: Vec<Spared>,
+        heeds_pins: bool,
+    ) {
+        let state = &self.brief.lanes[lane.index()];
+        if heeds_pins && !Bug::NoPins.is_planted() {
+            let mut pins: Vec<_> = state
+                .pins
+                .iter()
+                .filter(|(pattern, _)| id.pattern.as_ref().is_none_or(|own| own.overlaps(pattern)))
+                .collect();
+            pins.sort_by_key(|&(_, floor)| floor);
+            through = pins.get(MOST_PINS).map_or(through, |&(_, &floor)| through.min(floor));
+            let old = state.sieves.get(&id).map_or(through, |old| old.through.max(through));
+            pins.retain(|&(_, &floor)| floor < old);
+            spared.extend(pins.into_iter().map(|(pattern, &floor)| (pattern.clone(), floor)));
+        }
+        let cut = Sieve { id, from, through, spared };
+        if from <= through && state.sieves.would_change(&cut) {
+            self.cuts.push((lane, cut));
+        }
+    }
+
+    /// Only once every lane and the coordinator are known to be up to date as of `settled`.
+    pub fn apply_policies(&mut self, settled: Timestamp, is_counted: bool) {
+        let (config, default) = (self.brief.config, self.brief.settings.policies.len());
+        self.by_age(default, settled, (config.keep, GapReason::Age), true);
+        for (class, (_, policy)) in self.brief.settings.policies.iter().enumerate() {
+            if let Some(keep) = policy.keep {
+                self.by_age(class, settled, (keep, GapReason::Age), false);
+            }
+            if policy.until_acked {
+                self.by_age(class, settled, (config.grace, GapReason::Acknowledged), true);
+            }
+            if let Some(most) = policy.max_bytes.filter(|_| is_counted) {
+                self.by_size(class, most);
+            }
+        }
+        for lane in self.lanes() {
+            self.permit(lane);
+            for (pattern, &through) in &self.brief.settings.purges {
+                let id = SieveId {
+                    pattern: Some(pattern.clone()),
+                    reason: GapReason::Purged,
+                    is_forced: false,
+                };
+                self.cut(lane, id, (Timestamp::START, through), Vec::new(), false);
+            }
+        }
+    }
+
+    fn by_age(
+        &mut self,
+        class: usize,
+        now: Timestamp,
+        (keep, reason): (Duration, GapReason),
+        heeds_pins: bool,
+    ) {
+        for lane in self.lanes() {
+            let own = self
+                .buckets(lane)
+                .take_while(|bucket| bucket.class != class || bucket.last <= now - keep);
+            let due = own
+                .filter(|bucket| bucket.class == class)
+                .map(|bucket| (bucket.first, bucket.last));
+            // The oldest is left a little overdue, so that cuts are few and large.
+            if let Some(span) = due
+                .reduce(|all, next| (all.0, next.1))
+                .filter(|span| span.0 <= now - keep - keep / 64)
+            {
+                self.cut(lane, self.id(class, reason), span, self.exceptions(class), heeds_pins);
+            }
+        }
+    }
+
+    fn permit(&mut self, lane: LaneId) {
+        let mut spans = BTreeMap::new();
+        for tally in self.censuses[lane.index()].tallies(&self.brief.lanes[lane.index()].archive) {
+            tally
+                .awaiting
+                .iter()
+                .for_each(|(&of, &span)| spans.entry(of).or_insert(span).1 = span.1);
+        }
+        for ((class, reason), span) in spans {
+            self.cut(lane, self.id(class, reason), span, self.exceptions(class), false);
+        }
+    }
+
+    /// The oldest buckets that pass `test`, of all lanes, until they hold `bytes`.
+    fn oldest(&self, bytes: u64, test: impl Fn(LaneId, &Bucket) -> bool) -> Vec<(LaneId, Bucket)> {
+        let mut all = Vec::new();
+        for lane in self.lanes() {
+            let mut sum = 0;
+            for tally in
+                self.censuses[lane.index()].tallies(&self.brief.lanes[lane.index()].archive)
+            {
+                let passing = tally.buckets.iter().filter(|bucket| test(lane, bucket));
+                all.extend(
+                    passing.inspect(|bucket| sum += bucket.bytes).map(|&bucket| (lane, bucket)),
+                );
+                if sum >= bytes {
+                    break;
+                }
+            }
+        }
+        all.sort_by_key(|(_, bucket)| bucket.last);
+        let mut sum = 0;
+        all.retain(|(_, bucket)| {
+            sum += bucket.bytes;
+            sum - bucket.bytes < bytes
+        });
+        all
+    }
+
+    fn cut_buckets(
+        &mut self,
+        buckets: &[(LaneId, Bucket)],
+        id: &SieveId,
+        spared: &[Spared],
+        heeds_pins: bool,
+    ) {
+        for lane in self.lanes() {
+            let own = buckets
+                .iter()
+                .filter(|(of, _)| *of == lane)
+                .map(|(_, bucket)| (bucket.first, bucket.last));
+            if let Some(span) = own.reduce(|all, next| (all.0.min(next.0), next.1)) {
+                self.cut(lane, id.clone(), span, spared.to_vec(), heeds_pins);
+            }
+        }
+    }
+
+    fn by_size(&mut self, class: usize, most: u64) {
+        let total: u64 = self
+            .lanes()
+            .flat_map(|lane| self.buckets(lane))
+            .filter(|bucket| bucket.class == class)
+            .map(|bucket| bucket.bytes)
+            .sum();
+        let mut oldest = self.oldest(total.saturating_sub(most), |_, bucket| bucket.class == class);
+        // The last bucket may hold samples that fit. It is counted again, more finely, once these are gone.
+        oldest.truncate(oldest.len().saturating_sub(1).max(1));
+        self.cut_buckets(&oldest, &self.id(class, GapReason::Size), &self.exceptions(class), false);
+    }
+
+    /// Brings what is kept down to four fifths of the limit, first by what nobody awaits. Returns
+    /// whether that, with compaction, can keep the node under it.
+    pub fn evict(&mut self, limit: u64, may_cut: bool) -> bool {
+        let is_safe =
+            |class| self.policy(class).is_some_and(|(_, policy)| policy.all || policy.until_acked);
+        let archives = self.brief.lanes.iter().map(|lane| &lane.archive);
+        let kept: u64 = self
+            .censuses
+            .iter()
+            .zip(archives)
+            .flat_map(|(census, archive)| census.tallies(archive))
+            .map(|tally| tally.kept_bytes)
+            .sum();
+        if self.brief.config.when_full == WhenFull::Refuse {
+            return false;
+        }
+        let mut id = SieveId { pattern: None, reason: GapReason::Evicted, is_forced: false };
+        let tried = |lane: LaneId| {
+            self.brief.lanes[lane.index()]
+                .sieves
+                .get(&id)
+                .map_or(Timestamp::START, |sieve| sieve.through)
+        };
+        let size = |buckets: &[(LaneId, Bucket)]| {
+            buckets.iter().map(|(_, bucket)| bucket.bytes).sum::<u64>()
+        };
+        // What an earlier cut passed over is awaited, or was until lately.
+        let excess = kept.saturating_sub(limit / 5 * 4);
+        let fresh =
+            self.oldest(excess, |lane, bucket| !is_safe(bucket.class) && bucket.last > tried(lane));
+        let rest = excess.saturating_sub(size(&fresh));
+        let passed =
+            self.oldest(rest, |lane, bucket| !is_safe(bucket.class) && bucket.last <= tried(lane));
+        let can_cope = kept.saturating_sub(size(&fresh) + size(&passed)) < limit / 20 * 19;
+        let safe = (0..self.brief.settings.policies.len()).filter(|&class| is_safe(class));
+        let spared: Vec<_> = safe
+            .filter_map(|class| Some((self.policy(class)?.0.clone(), Timestamp::START)))
+            .collect();
+        if may_cut && kept >= limit / 20 * 17 {
+            self.cut_buckets(&fresh, &id, &spared, true);
+            id.is_forced = true;
+            self.cut_buckets(&passed, &id, &spared, false);
+        }
+        can_cope
+    }
+}

@@ -1,0 +1,110 @@
+//! What `sub` does with each sample, and when that counts as done.
+
+use std::ffi::{OsStr, OsString};
+use std::process::{ExitStatus, Stdio};
+use std::time::Instant;
+
+use tidings_client::{Sample, Subscription};
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+use super::cursor_file::CursorFile;
+use super::output::Output;
+use crate::failure::{Failure, Outcome};
+use crate::terminal::note;
+
+/// A named subscription's output is flushed, and so acknowledged, at least once in so many samples.
+const MOST_UNFLUSHED: usize = 1024;
+
+pub struct Sink {
+    pub output: Output,
+    pub command: Option<OsString>,
+    pub is_named: bool,
+    pub file: Option<CursorFile>,
+    /// Written and not yet flushed: all of them under a name, and the last for a file.
+    pub unflushed: Vec<Sample>,
+    /// How many samples are done.
+    pub count: u64,
+}
+
+impl Sink {
+    pub async fn take(&mut self, sample: Sample) -> Outcome {
+        let counts = !sample.is_standby();
+        match &self.command {
+            None => self.output.sample(&sample)?,
+            Some(command) => {
+                self.output.flush()?;
+                let status = execute(command, &sample).await?;
+                if !status.success() {
+                    let problem = format!("the command failed on {:?} ({status})", sample.topic());
+                    if sample.attempt().is_none() {
+                        return Err(Failure::failed(format!(
+                            "{problem}, so that sample is not acknowledged"
+                        )));
+                    }
+                    note(problem);
+                    return Ok(sample.refuse(format!("its command failed ({status})")).await?);
+                }
+                if self.is_named {
+                    sample.ack().await?;
+                }
+            }
+        }
+        self.count += u64::from(counts);
+        if !self.is_named {
+            self.unflushed.clear();
+        }
+        self.unflushed.extend(
+            (self.file.is_some() || self.is_named && self.command.is_none()).then_some(sample),
+        );
+        let is_due = |file: &CursorFile| self.command.is_some() || Instant::now() >= file.due_at;
+        if self.unflushed.len() >= MOST_UNFLUSHED || self.file.as_ref().is_some_and(is_due) {
+            self.flush()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Writes out what is buffered, and only then acknowledges it.
+    pub fn flush(&mut self) -> Outcome {
+        self.output.flush()?;
+        for sample in self.unflushed.drain(..) {
+            match &mut self.file {
+                Some(file) => file.save(sample.cursor())?,
+                None => sample.send_ack()?,
+            }
+        }
+        Ok(())
+    }
+
+    /// For when the subscription has been asked for more, and so has every sample as done.
+    pub fn save(&mut self, from: &Subscription) -> Outcome {
+        self.output.flush()?;
+        if let Some((file, cursor)) = self.file.as_mut().zip(from.cursor()) {
+            self.unflushed.clear();
+            file.save(cursor)?;
+        }
+        self.flush()
+    }
+}
+
+async fn execute(script: &OsStr, sample: &Sample) -> Outcome<ExitStatus> {
+    let mut command = Command::new("/bin/sh");
+    command.arg("-c").arg(script).env("TIDINGS_TOPIC", sample.topic());
+    let facts = [
+        ("TIDINGS_STAMP", sample.stamp().map(|stamp| stamp.to_string())),
+        ("TIDINGS_ATTEMPT", sample.attempt().map(|attempt| attempt.to_string())),
+        ("TIDINGS_FENCE", sample.fence().map(|fence| fence.to_string())),
+        ("TIDINGS_STANDBY", sample.is_standby().then(|| "1".into())),
+    ];
+    command.envs(facts.map(|(name, value)| (name, value.unwrap_or_default())));
+    let mut child = command
+        .stdin(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
+        .map_err(|error| Failure::failed(error).at("/bin/sh"))?;
+    let mut stdin = child.stdin.take().expect("it is piped");
+    // A command need not read its input.
+    let feed = async move { stdin.write_all(sample.payload()).await.ok() };
+    Ok(tokio::join!(feed, child.wait()).1?)
+}

@@ -1,0 +1,220 @@
+//! `tidings subscriptions`
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use indicatif::{ProgressBar, ProgressIterator};
+use serde_json::{Value, json};
+use tidings_client::{After, Client, Error, Event, NameInfo, NameKind, Subscribe, Timestamp};
+
+use crate::connection::{administer, promptly};
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{or_dash, print_json, print_table};
+use crate::values::{self, show_duration};
+
+/// Lag is counted by reading what waits. A list gives each name this long, and `show` the other.
+const LIST_PATIENCE: Duration = Duration::from_secs(1);
+const SHOW_PATIENCE: Duration = Duration::from_secs(20);
+
+/// Look at, move and delete durable subscriptions and groups
+#[derive(clap::Subcommand)]
+#[command(
+    after_help = "Examples:\n  tidings subscriptions list\n  tidings subscriptions seek pager --since 1h"
+)]
+pub enum Subscriptions {
+    /// Show each with its lag: how many samples wait for it, and the age of the oldest
+    List {
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show all that is known of one
+    Show {
+        name: String,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Move its cursor, backward or forward. Its running members are fenced
+    #[command(group(clap::ArgGroup::new("place").required(true)))]
+    Seek {
+        name: String,
+        /// To the start of history, or a time, a date in UTC, or a duration ago
+        #[arg(long, group = "place", value_name = "start|TIME", value_parser = values::since)]
+        since: Option<Timestamp>,
+        /// To just after a stamp or a cursor
+        #[arg(long, group = "place", value_name = "STAMP|CURSOR")]
+        after: Option<After>,
+        /// Past all that has been stored
+        #[arg(long, group = "place")]
+        now: bool,
+    },
+    /// Delete it, and so free the history that it holds. Its running members are fenced
+    Delete { name: String },
+}
+
+/// What a name has yet to acknowledge.
+#[derive(Default)]
+struct Lag {
+    samples: u64,
+    oldest: Option<Timestamp>,
+    /// Whether they were all counted.
+    is_exact: bool,
+}
+
+impl Subscriptions {
+    pub async fn run(self, context: Option<PathBuf>) -> Outcome {
+        administer(context, async |client| self.perform(client).await).await
+    }
+
+    async fn perform(self, client: &Client) -> Outcome {
+        match self {
+            Self::Seek { name, since: Some(time), .. } => {
+                promptly(client.seek_to_time(name, time)).await
+            }
+            Self::Seek { name, after, .. } => promptly(client.seek(name, after)).await,
+            Self::Delete { name } => promptly(client.delete_name(name)).await,
+            Self::Show { name, json } => {
+                let found =
+                    promptly(client.names()).await?.into_iter().find(|one| one.name == name);
+                let found = found.ok_or_else(|| {
+                    Failure::invalid(format!("there is no durable subscription or group {name:?}"))
+                })?;
+                let object = describe(&found, &Lag::measure(client, &found, SHOW_PATIENCE).await);
+                let fields =
+                    object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+                let row = |(key, value): (&String, &Value)| {
+                    [
+                        key.replace('_', " "),
+                        value.as_str().map_or_else(|| value.to_string(), str::to_owned),
+                    ]
+                };
+                Ok(if json {
+                    print_json(&object)
+                } else {
+                    print_table(["FIELD", "VALUE"], fields.map(row))
+                }?)
+            }
+            Self::List { json } => {
+                let (names, mut all) = (promptly(client.names()).await?, Vec::new());
+                for name in names.iter().progress_with(ProgressBar::new(names.len() as u64)) {
+                    all.push((name, Lag::measure(client, name, LIST_PATIENCE).await));
+                }
+                Ok(match json {
+                    true => print_json(&Vec::from_iter(
+                        all.iter().map(|(name, lag)| describe(name, lag)),
+                    )),
+                    false => print_table(
+                        ["NAME", "KIND", "READS", "LAG", "OLDEST", "DEAD LETTERS"],
+                        all.iter().map(|(name, lag)| row(name, lag)),
+                    ),
+                }?)
+            }
+        }
+    }
+}
+
+impl Lag {
+    /// `None` for a name that has expired, or whose samples cannot be read, as when its channel is gone.
+    async fn measure(client: &Client, name: &NameInfo, patience: Duration) -> Option<Self> {
+        let request = match &name.channel {
+            Some(channel) => {
+                name.params.iter().fold(client.channel(channel), |request, (key, value)| {
+                    request.param(key, value.clone())
+                })
+            }
+            None => name.filter.iter().fold(
+                name.patterns[1..]
+                    .iter()
+                    .fold(client.subscribe(&name.patterns[0]), Subscribe::pattern),
+                Subscribe::filter,
+            ),
+        };
+        let (request, mut lag) = (
+            (!name.is_expired)
+                .then(|| request.order(name.order).after(name.cursor.clone()).until_now())?,
+            Self::default(),
+        );
+        let count = async {
+            let mut waiting = request.open()?;
+            while let Some(event) = waiting.next().await.transpose()? {
+                if let Event::Sample(sample) = event
+                    && let Some(stamp) = sample.stamp()
+                {
+                    lag.samples += 1;
+                    lag.oldest =
+                        Some(lag.oldest.map_or(stamp.time(), |oldest| oldest.min(stamp.time())));
+                }
+            }
+            Ok::<_, Error>(())
+        };
+        let is_exact = tokio::time::timeout(patience, count)
+            .await
+            .map_or(Ok(false), |counted| counted.map(|()| true))
+            .ok()?;
+        Some(Self { is_exact, ..lag })
+    }
+
+    fn age(&self) -> Option<Duration> {
+        self.oldest.map(|oldest| Timestamp::from(SystemTime::now()) - oldest)
+    }
+}
+
+fn kind(name: &NameInfo) -> &'static str {
+    match name.kind {
+        NameKind::Group { .. } => "group",
+        NameKind::Standby => "standby",
+        _ => "durable",
+    }
+}
+
+fn row(name: &NameInfo, lag: &Option<Lag>) -> [String; 6] {
+    let reads = name
+        .channel
+        .as_ref()
+        .map_or_else(|| name.patterns.join(" "), |channel| format!("channel {channel}"));
+    let count =
+        lag.as_ref().map(|lag| format!("{}{}", lag.samples, if lag.is_exact { "" } else { "+" }));
+    let age = lag
+        .as_ref()
+        .and_then(Lag::age)
+        .map(|age| show_duration(Duration::from_secs(age.as_secs())));
+    let dead = matches!(name.kind, NameKind::Group { .. }).then_some(name.dead_letters);
+    [
+        name.name.clone(),
+        kind(name).into(),
+        reads,
+        if name.is_expired { "expired".into() } else { or_dash(count) },
+        or_dash(age),
+        or_dash(dead),
+    ]
+}
+
+fn describe(name: &NameInfo, lag: &Option<Lag>) -> Value {
+    let params: BTreeMap<_, _> =
+        name.params.iter().map(|(key, value)| (key, values::as_json(value))).collect();
+    let mut object = json!({
+        "name": name.name,
+        "kind": kind(name),
+        "patterns": name.patterns,
+        "filter": name.filter,
+        "channel": name.channel,
+        "params": name.channel.as_ref().map(|_| params),
+        "order": name.order,
+        "lag": lag.as_ref().map(|lag| lag.samples),
+        "lag_is_exact": lag.as_ref().map(|lag| lag.is_exact),
+        "lag_ms": lag.as_ref().map(|lag| lag.age().unwrap_or_default().as_millis() as u64),
+        "cursor": name.cursor.to_string(),
+        "executed_through": name.cursor.executed_through().to_string(),
+        "fence": name.fence,
+        "last_used": name.last_used.to_string(),
+        "expired": name.is_expired,
+    });
+    if let NameKind::Group { key, max_attempts, ack_timeout, .. } = &name.kind {
+        (object["key"], object["max_attempts"]) = (json!(key), json!(max_attempts));
+        (object["ack_timeout"], object["dead_letters"]) =
+            (json!(show_duration(*ack_timeout)), json!(name.dead_letters));
+    }
+    object
+}

@@ -1,0 +1,241 @@
+//! What an administrator does to history, channels and names. Each call waits for as long as the
+//! coordinator or a lane has no leader, and is safe to cancel, though a change may then still be made.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tidings_protocol::wire::{Answer, BackupPart, Kind, NameRecord, Question, Start};
+use tidings_protocol::{Requested, Setting, Settings};
+
+use crate::core::{Membership, Purpose, Request};
+use crate::driver::Asked;
+use crate::{After, Channel, Client, Cursor, Error, Order, Policy, Subscription, Timestamp, Value};
+
+/// A durable subscription or group.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NameInfo {
+    /// What subscribers call it.
+    pub name: String,
+    /// Who receives.
+    pub kind: NameKind,
+    /// Its own, or its channel's as they were when it was made or last updated.
+    pub patterns: Vec<String>,
+    /// Likewise. It may hold parameters.
+    pub filter: Option<String>,
+    /// The channel that it uses, if any.
+    pub channel: Option<String>,
+    /// The values of that channel's parameters.
+    pub params: BTreeMap<String, Value>,
+    /// The order that it requests.
+    pub order: Order,
+    /// As it was last saved.
+    pub cursor: Cursor,
+    /// The latest fencing number.
+    pub fence: u64,
+    /// When the cursor was last saved. While the name is in use, that is an hour ago at most.
+    pub last_used: Timestamp,
+    /// It was unused for too long, and holds on to no history.
+    pub is_expired: bool,
+    /// How many samples it has given up on.
+    pub dead_letters: u64,
+}
+
+/// The kinds of subscription whose cursor the network keeps.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum NameKind {
+    /// The newest holder receives.
+    Durable,
+    /// One member receives each sample.
+    #[non_exhaustive]
+    Group {
+        /// What keeps samples together.
+        key: Option<String>,
+        /// Before a dead letter.
+        max_attempts: u32,
+        /// For one sample.
+        ack_timeout: Duration,
+    },
+    /// The active member receives.
+    Standby,
+}
+
+impl NameInfo {
+    fn new(
+        NameRecord { name, terms, cursor, fence, last_used, is_expired, dead_letters }: NameRecord,
+    ) -> Self {
+        let kind = match terms.kind {
+            Kind::Durable => NameKind::Durable,
+            Kind::Shared(sharing) => NameKind::Group {
+                key: sharing.key,
+                max_attempts: sharing.max_attempts,
+                ack_timeout: sharing.ack_timeout,
+            },
+            Kind::Standby => NameKind::Standby,
+        };
+        let (order, tidings_protocol::wire::Scope { patterns, filter, channel, params }) =
+            (terms.order, terms.scope);
+        Self {
+            name,
+            kind,
+            patterns,
+            filter,
+            channel,
+            params,
+            order,
+            cursor,
+            fence,
+            last_used,
+            is_expired,
+            dead_letters,
+        }
+    }
+}
+
+/// A backup that is being taken. Its parts, one after another, are the file.
+#[derive(Debug)]
+pub struct Backup<'a> {
+    client: &'a Client,
+    next: Option<BackupPart>,
+    total_bytes: u64,
+}
+
+impl Backup<'_> {
+    /// `None` after the last. A pause of 30 s between calls, or a failover, ends it with an error.
+    pub async fn next_part(&mut self) -> Result<Option<Bytes>, Error> {
+        let Some(part) = self.next else { return Ok(None) };
+        let Answer::Backup { bytes, total_bytes, next } =
+            self.client.ask(Question::Backup(part)).await?
+        else {
+            return Err(Error::misanswered());
+        };
+        (self.next, self.total_bytes) = (next, total_bytes);
+        Ok(Some(bytes))
+    }
+
+    /// About the size of the whole file, once a part has come.
+    pub fn total_bytes(&self) -> u64 {
+        self.total_bytes
+    }
+}
+
+impl Client {
+    async fn ask(&self, question: Question) -> Result<Answer, Error> {
+        Asked::new(&self.handle, question).answer().await
+    }
+
+    pub(crate) async fn configure(&self, setting: Setting) -> Result<(), Error> {
+        // So that what is far past a limit is refused, where sending it would close the link.
+        self.handle.with(|state| {
+            state.core.welcome().map_or(Ok(()), |welcome| setting.validate(&welcome.limits))
+        })?;
+        self.ask(Question::Configure(setting)).await.map(drop)
+    }
+
+    async fn settings(&self) -> Result<Settings, Error> {
+        if let Answer::Settings(settings) = self.ask(Question::Settings).await? {
+            Ok(settings)
+        } else {
+            Err(Error::misanswered())
+        }
+    }
+
+    /// Replaces the history policy for its pattern, or removes it if the new one sets nothing.
+    pub async fn set_policy(&self, policy: Policy) -> Result<(), Error> {
+        self.configure(Setting::Policy(policy)).await
+    }
+
+    /// The history policies, the most specific first.
+    pub async fn policies(&self) -> Result<Vec<Policy>, Error> {
+        Ok(self.settings().await?.policies.into_iter().map(|(_, policy)| policy).collect())
+    }
+
+    /// Removes the history of a pattern, whoever awaits it: that stamped through a time, or all so
+    /// far. Retained values stay current.
+    pub async fn purge(
+        &self,
+        pattern: impl Into<String>,
+        through: Option<Timestamp>,
+    ) -> Result<(), Error> {
+        self.configure(Setting::Purge(pattern.into(), through.unwrap_or(Timestamp::END))).await
+    }
+
+    /// Defines a channel. One that exists with another definition is refused.
+    pub async fn create_channel(&self, channel: Channel) -> Result<(), Error> {
+        self.configure(Setting::Channel(channel)).await
+    }
+
+    /// Its subscriptions go on until they next need a broker to look it up.
+    pub async fn delete_channel(&self, name: impl Into<String>) -> Result<(), Error> {
+        self.configure(Setting::NoChannel(name.into())).await
+    }
+
+    /// The channels, by name.
+    pub async fn channels(&self) -> Result<Vec<Channel>, Error> {
+        Ok(self.settings().await?.channels.into_values().collect())
+    }
+
+    /// The durable subscriptions and groups, by name.
+    pub async fn names(&self) -> Result<Vec<NameInfo>, Error> {
+        let (mut all, mut next) = (Vec::new(), Some(String::new()));
+        while let Some(from) = next {
+            let Answer::Names(records, more) = self.ask(Question::Names { from }).await? else {
+                return Err(Error::misanswered());
+            };
+            all.extend(records.into_iter().map(NameInfo::new));
+            next = more;
+        }
+        Ok(all)
+    }
+
+    /// Moves a name's cursor to just after a place, or with `None` to now. Its members are fenced.
+    pub async fn seek(&self, name: impl Into<String>, after: Option<After>) -> Result<(), Error> {
+        let mut request = Request::new(vec!["#".into()]);
+        match after {
+            Some(After::Stamp(stamp)) => request.start = Start::AfterStamp(stamp),
+            Some(After::Cursor(cursor)) => {
+                (request.qos.order, request.cursor) = (Some(cursor.order), Some(cursor))
+            }
+            None => {}
+        }
+        self.petition(request, name.into(), Purpose::Seek).await
+    }
+
+    /// Moves a name's cursor so that it goes on from `time`. Its members are fenced.
+    pub async fn seek_to_time(
+        &self,
+        name: impl Into<String>,
+        time: Timestamp,
+    ) -> Result<(), Error> {
+        self.petition(
+            Request { start: Start::Since(time), ..Request::new(vec!["#".into()]) },
+            name.into(),
+            Purpose::Seek,
+        )
+        .await
+    }
+
+    /// Deletes a durable subscription or group. Its members are fenced.
+    pub async fn delete_name(&self, name: impl Into<String>) -> Result<(), Error> {
+        self.petition(Request::new(vec!["#".into()]), name.into(), Purpose::Delete).await
+    }
+
+    async fn petition(
+        &self,
+        request: Request,
+        name: String,
+        purpose: Purpose,
+    ) -> Result<(), Error> {
+        let request = Request { membership: Some(Membership { name, purpose }), ..request };
+        let mut errand = Subscription::open(&self.handle, request, Requested::default(), true)?;
+        while errand.next().await.transpose()?.is_some() {}
+        Ok(())
+    }
+
+    /// Begins a backup of all that has been acknowledged so far, with cursors and settings.
+    pub fn backup(&self) -> Backup<'_> {
+        Backup { client: self, next: Some(BackupPart::Begin), total_bytes: 0 }
+    }
+}

@@ -1,0 +1,83 @@
+//! The two kinds of subscription behind one face.
+
+use std::collections::BTreeMap;
+
+use tidings_protocol::wire::{SkipReason, ToBroker, ToClient, Welcome};
+use tidings_protocol::{Cursor, Moment};
+
+use super::handover::Clocks;
+use super::inbox::{Inbox, Item, Readings};
+use super::member::Member;
+use crate::Event;
+
+#[derive(Debug)]
+pub enum Reading {
+    Plain(Box<Inbox>),
+    Named(Box<Member>),
+}
+
+/// Calls a method that both kinds have.
+macro_rules! either {
+    ($reading:expr, $one:ident => $call:expr) => {
+        match $reading {
+            Reading::Plain($one) => $call,
+            Reading::Named($one) => $call,
+        }
+    };
+}
+
+impl Reading {
+    pub fn member(&mut self) -> Option<&mut Member> {
+        if let Self::Named(member) = self { Some(member) } else { None }
+    }
+
+    pub fn cursor(&self) -> Option<Cursor> {
+        either!(self, one => one.cursor())
+    }
+
+    pub fn skipped(&self) -> BTreeMap<SkipReason, u64> {
+        either!(self, one => one.skipped())
+    }
+
+    pub fn leave_broker(&mut self, event: Event) {
+        either!(self, one => one.leave_broker(event))
+    }
+
+    pub fn next(&mut self, clocks: Clocks<'_>) -> Option<Item> {
+        either!(self, one => one.next(clocks))
+    }
+
+    /// When `next` is worth calling though nothing arrives.
+    pub fn deadline(&self) -> Moment {
+        either!(self, one => one.deadline())
+    }
+
+    /// Whether it has something to send.
+    pub fn has_news(&self) -> bool {
+        match self {
+            Self::Plain(inbox) => inbox.owes_credit(),
+            Self::Named(member) => member.has_news(),
+        }
+    }
+
+    /// Returns when it must talk again in any case.
+    pub fn talk(&mut self, now: Moment, send: &mut dyn FnMut(ToBroker)) -> Moment {
+        match self {
+            Self::Plain(inbox) => inbox.talk(send),
+            Self::Named(member) => member.talk(now, send),
+        }
+        self.member().map_or(Moment::NEVER, |member| member.talk_at())
+    }
+
+    pub fn handle(
+        &mut self,
+        message: ToClient,
+        readings: Readings,
+        welcome: &Welcome,
+    ) -> Result<(), &'static str> {
+        match self {
+            Self::Plain(inbox) => inbox.handle(message, readings),
+            Self::Named(member) => member.handle(message, readings, welcome),
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! A backup, and the node's part in taking one.
+//!
+//! The file is a series of frames, each a length in four bytes and then a sealed [`Frame`]: the head,
+//! each lane's state followed by its entries, and the end.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tidings_broker::lane::{Entry, Page, loss};
+use tidings_broker::{FIRST_NODE_TOKEN, Outlet};
+use tidings_protocol::format::{Format, encode};
+use tidings_protocol::wire::{Answer, BackupPart, LinkId, QuestionId, Refusal};
+use tidings_protocol::{ClusterId, Epoch, Founding, LaneId, Moment, Rules, Settings, Timestamp};
+use tidings_replication::Query;
+
+use crate::groups::Groups;
+use crate::outside::Outside;
+
+pub const FRAME: Format = Format { magic: b"TIDBAK", version: 1 };
+/// Compaction waits for a backup, so one whose client is silent this long is given up.
+const LEASE: Duration = Duration::from_secs(30);
+const MOST_BACKUPS: usize = 4;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Frame {
+    Head(Head),
+    /// The next lane begins. It has this state after its entries.
+    Lane(Bytes),
+    Entries(Vec<Bytes>),
+    /// With the number of entries, so that a missing frame is noticed.
+    End(u64),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Head {
+    pub cluster: ClusterId,
+    pub lanes: u8,
+    pub epochs: Vec<Epoch>,
+    /// The backup has every sample stamped at this time or before.
+    pub intact_through: Timestamp,
+    /// And none later than this.
+    pub latest: Timestamp,
+    pub rules: Rules,
+    pub settings: Settings,
+}
+
+impl Frame {
+    fn append_to(&self, bytes: &mut Vec<u8>) {
+        let sealed = FRAME.seal(self);
+        bytes.extend((sealed.len() as u32).to_le_bytes());
+        bytes.extend(sealed);
+    }
+}
+
+struct Backup {
+    number: u64,
+    /// Each lane's head and state, as of one moment.
+    lanes: Vec<(Timestamp, Bytes)>,
+    total_bytes: u64,
+    entries: u64,
+    /// What was last answered with, which is all that may be asked for.
+    next: Option<BackupPart>,
+    scan: Option<(u64, QuestionId)>,
+    until: Moment,
+}
+
+/// Those in progress, one for each link at most.
+#[derive(Default)]
+pub struct Backups {
+    open: BTreeMap<LinkId, Backup>,
+    serial: u64,
+}
+
+impl Backups {
+    pub fn is_idle(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    /// Every lane here has reached `intact_through`.
+    pub fn begin(
+        &mut self,
+        link: LinkId,
+        intact_through: Timestamp,
+        founding: &Founding,
+        groups: &Groups,
+        now: Moment,
+    ) -> Result<Answer, Refusal> {
+        if self.open.len() >= MOST_BACKUPS {
+            return Err(Refusal::Refused(format!("{MOST_BACKUPS} backups are in progress")));
+        }
+        let lanes: Vec<_> = groups
+            .broker
+            .lanes()
+            .iter()
+            .map(|lane| (lane.head(), encode(lane.state()).into()))
+            .collect();
+        let latest = lanes.iter().map(|&(head, _)| head).fold(intact_through, Timestamp::max);
+        let (rules, settings) =
+            (groups.coordinator.rules().clone(), Settings::clone(groups.coordinator.settings()));
+        let Founding { cluster, lanes: count, .. } = *founding;
+        let mut bytes = Vec::new();
+        Frame::Head(Head {
+            cluster,
+            lanes: count,
+            epochs: founding.epochs.clone(),
+            intact_through,
+            latest,
+            rules,
+            settings,
+        })
+        .append_to(&mut bytes);
+        self.serial += 1;
+        let total_bytes = groups.broker.stored_bytes();
+        let mut backup = Backup {
+            number: self.serial,
+            lanes,
+            total_bytes,
+            entries: 0,
+            next: None,
+            scan: None,
+            until: now + LEASE,
+        };
+        let answer = backup.answer(bytes, Some((LaneId(0), Timestamp::START)));
+        self.open.insert(link, backup);
+        Ok(answer)
+    }
+
+    pub fn handle_next(
+        &mut self,
+        (link, id): (LinkId, QuestionId),
+        part: BackupPart,
+        groups: &mut Groups,
+    ) -> Result<(), Refusal> {
+        let backup = self
+            .open
+            .get_mut(&link)
+            .filter(|backup| backup.next == Some(part) && backup.scan.is_none());
+        let (Some(backup), BackupPart::Next { lane, after, .. }) = (backup, part) else {
+            return Err(Refusal::Failed(
+                "the backup was interrupted, as by the loss of its broker; take it again".into(),
+            ));
+        };
+        self.serial += 1;
+        (backup.scan, backup.until) = (Some((FIRST_NODE_TOKEN + self.serial, id)), Moment::NEVER);
+        groups.broker.lane(lane).replica.scan(
+            FIRST_NODE_TOKEN + self.serial,
+            Query { track: None, keys: None, from: after, backward: false },
+        );
+        Ok(())
+    }
+
+    pub fn handle_lost_client(&mut self, link: LinkId) {
+        self.open.remove(&link);
+    }
+
+    /// Upkeep sees to it that this is called often enough for the lease.
+    pub fn advance(&mut self, groups: &mut Groups, out: &mut Outside) {
+        for (token, page) in std::mem::take(&mut groups.broker.pages) {
+            for (&link, backup) in &mut self.open {
+                if let Some((_, id)) = backup.scan.take_if(|(awaited, _)| *awaited == token) {
+                    let answer = page.as_ref().map(|page| backup.take_page(page));
+                    out.answer(
+                        (link, id),
+                        answer.map_err(|error| {
+                            Refusal::Failed(format!("history cannot be read: {error}"))
+                        }),
+                    );
+                    backup.until = out.now() + LEASE;
+                }
+            }
+        }
+        self.open.retain(|_, backup| backup.next.is_some() && out.now() < backup.until);
+    }
+}
+
+impl Backup {
+    fn take_page(&mut self, page: &Page) -> Answer {
+        let Some(BackupPart::Next { lane, after, .. }) = self.next else {
+            unreachable!("it was scanning")
+        };
+        let ((head, state), mut bytes) = (&self.lanes[lane.index()], Vec::new());
+        if after == Timestamp::START {
+            Frame::Lane(state.clone()).append_to(&mut bytes);
+        }
+        let batches = page.batches.iter().map(|stored| {
+            (
+                stored.stamp.time(),
+                Entry::kept(
+                    stored,
+                    (stored.stamp.time(), stored.last_time()),
+                    stored.batch.body.clone(),
+                )
+                .encode(),
+            )
+        });
+        let losses = page
+            .losses
+            .iter()
+            .map(|&(from, to)| (from.max(after.plus(1)), to.min(*head)))
+            .filter(|(from, to)| from <= to);
+        let all = batches
+            .filter(|&(time, _)| after < time && time <= *head)
+            .chain(losses.map(|(from, to)| (from, loss(from, to))));
+        let entries: Vec<_> = all.collect::<BTreeMap<_, _>>().into_values().collect();
+        self.entries += entries.len() as u64;
+        Frame::Entries(entries).append_to(&mut bytes);
+        let next = match (page.through < *head, lane.index() + 1 < self.lanes.len()) {
+            (true, _) => Some((lane, page.through)),
+            (false, true) => Some((LaneId(lane.0 + 1), Timestamp::START)),
+            (false, false) => None,
+        };
+        if next.is_none() {
+            Frame::End(self.entries).append_to(&mut bytes);
+        }
+        self.answer(bytes, next)
+    }
+
+    fn answer(&mut self, bytes: Vec<u8>, next: Option<(LaneId, Timestamp)>) -> Answer {
+        self.next = next.map(|(lane, after)| BackupPart::Next { backup: self.number, lane, after });
+        Answer::Backup { bytes: bytes.into(), total_bytes: self.total_bytes, next: self.next }
+    }
+}

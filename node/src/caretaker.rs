@@ -1,0 +1,74 @@
+//! The part of a node that waits for the disk: it scrubs, trims and compacts, one chore at a time.
+
+use tidings_broker::history::{Brief, CatalogStore, Findings, Keeper};
+use tidings_replication::{Archive, Disk, Scrub, tend_reserve};
+
+use crate::Group;
+
+/// How much of each group one chore scrubs: as a rule, for a survey, and until the first pass ends.
+const SCRUB_BYTES: u64 = 1 << 20;
+const HURRIED_BYTES: u64 = 16 << 20;
+const FIRST_PASS_BYTES: u64 = 16 << 20;
+
+#[derive(Debug)]
+pub struct Chore {
+    /// For each group, unless its files are being changed.
+    pub(crate) archives: Vec<Option<Archive>>,
+    pub(crate) brief: Option<Brief>,
+    pub(crate) is_hurried: bool,
+    pub(crate) least_free: u64,
+    /// Whether a write has found no room.
+    pub(crate) needs_reserve: bool,
+}
+
+#[derive(Debug)]
+pub struct ChoreDone {
+    pub(crate) free_bytes: u64,
+    pub(crate) damaged: Vec<(Group, String)>,
+    pub(crate) findings: Option<Findings>,
+    /// Whether every group's files have been read since the node started.
+    pub(crate) has_scrubbed_all: bool,
+}
+
+pub struct Caretaker {
+    keeper: Keeper,
+    scrubs: Vec<Scrub>,
+}
+
+impl Caretaker {
+    pub fn new(lanes: u8, catalog: Box<dyn CatalogStore>) -> Self {
+        Self {
+            keeper: Keeper::new(lanes, catalog),
+            scrubs: Group::all(lanes).map(|_| Scrub::default()).collect(),
+        }
+    }
+
+    /// Takes a disk for each group, in the order of [`Group::all`].
+    pub fn run(&mut self, chore: Chore, disks: &mut [impl Disk]) -> ChoreDone {
+        let free = tend_reserve(&mut disks[0], chore.least_free, chore.needs_reserve);
+        let free_bytes = free
+            .inspect_err(|error| tracing::warn!("cannot keep room in reserve: {error}"))
+            .unwrap_or(0);
+        let mut damaged = Vec::new();
+        for (group, (scrub, disk)) in
+            Group::all(u8::MAX).zip(self.scrubs.iter_mut().zip(&mut *disks))
+        {
+            let Some(archive) = &chore.archives[group.index()] else { continue };
+            let budget = if chore.is_hurried {
+                HURRIED_BYTES
+            } else if scrub.passes == 0 {
+                FIRST_PASS_BYTES
+            } else {
+                SCRUB_BYTES
+            };
+            damaged.extend(scrub.run(archive, disk, budget).into_iter().map(|file| (group, file)));
+        }
+        let findings = chore.brief.map(|brief| self.keeper.run(&brief, &mut disks[1..]));
+        ChoreDone {
+            free_bytes,
+            damaged,
+            findings,
+            has_scrubbed_all: self.scrubs.iter().all(|scrub| scrub.passes > 0),
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! Clients' requests that can be answered only once this node is known to be up to date.
+
+use std::time::Duration;
+
+use tidings_broker::Outlet;
+use tidings_protocol::format::encode;
+use tidings_protocol::topic::Pattern;
+use tidings_protocol::wire::{
+    Answer, Call, Errand, LinkId, QuestionId, Refusal, Scope, Stream, Subscribe, ToClient, Word,
+};
+use tidings_protocol::{Founding, LaneId, Moment, Priority, Settings, SubscriptionId, Timestamp};
+
+use crate::Group;
+use crate::backup::Backups;
+use crate::groups::{Barriers, Groups};
+use crate::outside::Outside;
+
+/// Further ones are refused while this many wait.
+const MOST_WAITING: usize = 4096;
+const NAMES_BYTES: usize = 1 << 20;
+const MARK_AGAIN: Duration = Duration::from_millis(100);
+
+pub enum Task {
+    Settings(QuestionId),
+    Names(QuestionId, String),
+    /// Once the coordinator has it, it waits for every lane to make its cut.
+    Purge {
+        id: QuestionId,
+        pattern: Pattern,
+        through: Timestamp,
+        is_committed: bool,
+    },
+    Backup(QuestionId, Timestamp),
+    /// These name a channel that this node does not know, or not yet.
+    Subscribe(Box<Subscribe>),
+    Call(Box<Call>),
+}
+
+impl Task {
+    fn subscription(&self) -> Option<SubscriptionId> {
+        match self {
+            Self::Subscribe(request) => Some(request.id),
+            Self::Call(call) => Some(call.id),
+            _ => None,
+        }
+    }
+
+    fn scope(&mut self) -> Option<&mut Scope> {
+        match self {
+            Self::Subscribe(request) => Some(&mut request.scope),
+            Self::Call(call) => {
+                if let Errand::Join { terms, .. } = &mut call.errand {
+                    Some(&mut terms.scope)
+                } else {
+                    None
+                }
+            }
+            _ => None,
+        }
+    }
+
+    fn refuse(&self, link: LinkId, refusal: Refusal, out: &mut Outside) {
+        let message = match *self {
+            Self::Settings(id)
+            | Self::Names(id, _)
+            | Self::Purge { id, .. }
+            | Self::Backup(id, _) => ToClient::Answer { id, answer: Err(refusal) },
+            Self::Subscribe(ref request) => ToClient::Ended { id: request.id, refusal },
+            Self::Call(ref call) => {
+                ToClient::Word { id: call.id, caller: call.caller, word: Word::Ended(refusal) }
+            }
+        };
+        out.send_client(link, Stream::Control, message);
+    }
+}
+
+pub struct Errands {
+    founding: Founding,
+    waiting: Vec<(LinkId, Barriers, Task)>,
+    pub backups: Backups,
+    mark_at: Moment,
+}
+
+impl Errands {
+    pub fn new(founding: Founding) -> Self {
+        Self { founding, waiting: Vec::new(), backups: Backups::default(), mark_at: Moment::NEVER }
+    }
+
+    /// Does it at once if it need not wait. Returns false if it was refused for want of room.
+    pub fn start(
+        &mut self,
+        link: LinkId,
+        mut task: Task,
+        groups: &mut Groups,
+        out: &mut Outside,
+    ) -> bool {
+        task.subscription().into_iter().for_each(|id| self.cancel(link, id));
+        let is_known = |name: &String| groups.coordinator.settings().channels.contains_key(name);
+        if task.subscription().is_some()
+            && task.scope().is_none_or(|scope| scope.channel.as_ref().is_none_or(is_known))
+        {
+            self.finish(link, task, groups, out);
+            return true;
+        }
+        if self.waiting.len() >= MOST_WAITING {
+            task.refuse(
+                link,
+                Refusal::Refused(format!(
+                    "{MOST_WAITING} requests already wait for this broker to catch up"
+                )),
+                out,
+            );
+            return false;
+        }
+        let barriers = groups.barriers(|group| match task {
+            Task::Names(..) => group != Group::Coordinator,
+            Task::Backup(..) => true,
+            _ => group == Group::Coordinator,
+        });
+        self.mark_at = Moment(0);
+        self.waiting.push((link, barriers, task));
+        true
+    }
+
+    pub fn cancel(&mut self, link: LinkId, id: SubscriptionId) {
+        self.waiting.retain(|(of, _, task)| (*of, task.subscription()) != (link, Some(id)));
+    }
+
+    pub fn handle_credit(
+        &mut self,
+        link: LinkId,
+        id: SubscriptionId,
+        priority: Priority,
+        bytes: u32,
+    ) {
+        for (of, _, task) in &mut self.waiting {
+            if let Task::Subscribe(request) = task
+                && (*of, request.id) == (link, id)
+            {
+                request.held_bytes[priority] = request.held_bytes[priority].saturating_sub(bytes);
+            }
+        }
+    }
+
+    pub fn handle_lost_client(&mut self, link: LinkId) {
+        self.waiting.retain(|(of, ..)| *of != link);
+        self.backups.handle_lost_client(link);
+    }
+
+    pub fn handle_configured(
+        &mut self,
+        asker: (LinkId, QuestionId),
+        result: Result<(), String>,
+        out: &mut Outside,
+    ) {
+        let is_asked = |(link, _, task): &(LinkId, _, Task)| matches!(task, Task::Purge { id, .. } if (*link, *id) == asker);
+        match self.waiting.iter_mut().find(|waiting| is_asked(waiting)) {
+            Some((_, _, Task::Purge { is_committed, .. })) if result.is_ok() => {
+                *is_committed = true
+            }
+            _ => {
+                self.waiting.retain(|waiting| !is_asked(waiting));
+                out.answer(asker, result.map(|()| Answer::Done).map_err(Refusal::Refused));
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Moment {
+        self.mark_at
+    }
+
+    pub fn advance(&mut self, groups: &mut Groups, out: &mut Outside) {
+        self.backups.advance(groups, out);
+        let should_mark = out.now() >= self.mark_at;
+        if should_mark {
+            self.mark_at =
+                if self.waiting.is_empty() { Moment::NEVER } else { out.now() + MARK_AGAIN };
+        }
+        for (link, barriers, task) in std::mem::take(&mut self.waiting) {
+            let mut lanes = groups.broker.lanes().iter();
+            let is_ready = match &task {
+                Task::Purge { pattern, through, is_committed, .. } => {
+                    *is_committed
+                        && lanes.all(|lane| lane.state().sieves.has_purged(pattern, *through))
+                }
+                Task::Backup(_, time) => lanes.all(|lane| lane.head() >= *time),
+                _ => true,
+            };
+            if is_ready && groups.has_reached(&barriers) {
+                self.finish(link, task, groups, out);
+                self.mark_at = Moment(0);
+                continue;
+            }
+            if let (Task::Backup(_, time), true) = (&task, should_mark) {
+                LaneId::all(self.founding.lanes)
+                    .for_each(|lane| groups.broker.ask_for_mark(lane, *time, out));
+            }
+            self.waiting.push((link, barriers, task));
+        }
+    }
+
+    fn finish(&mut self, link: LinkId, mut task: Task, groups: &mut Groups, out: &mut Outside) {
+        if let Some(Err(refusal)) =
+            task.scope().map(|scope| resolve(scope, groups.coordinator.settings()))
+        {
+            return task.refuse(link, refusal, out);
+        }
+        let (id, answer) = match task {
+            Task::Subscribe(request) => return groups.broker.handle_subscribe(link, *request, out),
+            Task::Call(call) => return groups.broker.handle_call(link, *call, out),
+            Task::Settings(id) => {
+                (id, Ok(Answer::Settings(Settings::clone(groups.coordinator.settings()))))
+            }
+            Task::Names(id, from) => (id, Ok(names(from, groups))),
+            Task::Purge { id, .. } => (id, Ok(Answer::Done)),
+            Task::Backup(id, time) => {
+                (id, self.backups.begin(link, time, &self.founding, groups, out.now()))
+            }
+        };
+        out.answer((link, id), answer);
+    }
+}
+
+/// Fills in a channel's pattern and filter.
+fn resolve(scope: &mut Scope, settings: &Settings) -> Result<(), Refusal> {
+    if let Some(name) = &scope.channel {
+        let channel = settings
+            .channels
+            .get(name)
+            .ok_or_else(|| Refusal::Invalid(format!("there is no channel {name:?}")))?;
+        *scope = channel.bind(scope.params.clone())?;
+    }
+    Ok(())
+}
+
+fn names(from: String, groups: &Groups) -> Answer {
+    let mut all: Vec<_> = groups
+        .broker
+        .lanes()
+        .iter()
+        .flat_map(|lane| lane.state().names.all.range(from.clone()..))
+        .collect();
+    all.sort_by_key(|&(title, _)| title);
+    let (mut records, mut bytes) = (Vec::new(), 0);
+    for (title, name) in all {
+        if bytes >= NAMES_BYTES {
+            return Answer::Names(records, Some(title.clone()));
+        }
+        let record = name.record(title);
+        bytes += encode(&record).len();
+        records.push(record);
+    }
+    Answer::Names(records, None)
+}

@@ -1,0 +1,153 @@
+//! Makes a cluster of one from whatever can be read of a stopped node's files.
+
+use tidings_broker::lane::{Entry, State, loss};
+use tidings_coordinator::replay_settings;
+use tidings_protocol::{Epoch, Founding, LaneId, Member, NodeId, Rules, Settings, Timestamp};
+use tidings_replication::{FileDisk, LogSizes, Piece, Salvage};
+
+use super::rebuild::{LaneWork, Rebuild, Rebuilt};
+use super::{Directory, Error, Identity};
+use crate::{Failure, Group};
+
+/// The files of one group, read piece by piece.
+pub(super) struct Remains<'a> {
+    directory: &'a Directory,
+    group: Group,
+    disk: FileDisk,
+    pub salvage: Salvage,
+}
+
+impl<'a> Remains<'a> {
+    pub fn open(
+        directory: &'a Directory,
+        founding: &Founding,
+        group: Group,
+    ) -> Result<Self, Error> {
+        let mut disk = FileDisk::new(directory.folder(group));
+        let salvage =
+            Salvage::begin(&mut disk, group.layout(founding.cluster, LogSizes::default()));
+        Ok(Self {
+            directory,
+            group,
+            disk,
+            salvage: salvage.map_err(|error| directory.explain(Failure { group, error }))?,
+        })
+    }
+
+    pub fn next_segment(&mut self) -> Result<Option<(String, Vec<Piece>)>, Error> {
+        self.salvage.next_segment(&mut self.disk).map_err(|error| self.explain(error))
+    }
+
+    fn explain(&self, error: tidings_replication::StorageError) -> Error {
+        self.directory.explain(Failure { group: self.group, error })
+    }
+
+    /// Also says whether some may be missing.
+    fn settings(mut self) -> Result<((Rules, Settings), bool), Error> {
+        let mut is_partial = self.salvage.state.is_none() || self.salvage.is_blank;
+        let ((applied, state), mut entries) =
+            (self.salvage.state.take().unwrap_or_default(), Vec::new());
+        while let Some((_, pieces)) = self.next_segment()? {
+            for piece in pieces {
+                match piece {
+                    Piece::Entry { index, data } => {
+                        entries.extend((index > applied).then_some(data))
+                    }
+                    Piece::Hole { through } => is_partial |= through > applied,
+                }
+            }
+        }
+        Ok((replay_settings(&state, &entries).map_err(|error| self.explain(error))?, is_partial))
+    }
+
+    /// Returns whether the lane's end may be missing.
+    fn copy_lane(
+        mut self,
+        rebuild: &mut Rebuild<'_>,
+        progress: &dyn Fn(u64),
+    ) -> Result<bool, Error> {
+        let (_, state) = self.salvage.state.clone().unwrap_or_default();
+        let lane = rebuild.add_lane(State::decode(&state).map_err(|error| self.explain(error))?)?;
+        lane.summary.lost_state = self.salvage.state.is_none() || self.salvage.is_blank;
+        // The time of the last entry that was read, and whether something unreadable follows it.
+        let (mut reached, mut is_in_hole) = (Timestamp::START, false);
+        while let Some((_, pieces)) = self.next_segment()? {
+            for piece in pieces {
+                let Piece::Entry { data, .. } = piece else {
+                    is_in_hole = true;
+                    continue;
+                };
+                progress(data.len() as u64);
+                let entry = Entry::decode(&data).map_err(|error| self.explain(error))?;
+                if std::mem::take(&mut is_in_hole) {
+                    fill(lane, (reached.plus(1), entry.time.previous()))?;
+                }
+                reached = entry.last_time();
+                if entry.time > lane.state.head {
+                    lane.state.apply(&entry);
+                }
+                if entry.stored_batch().is_some() || entry.loss().is_some() {
+                    lane.push(&entry, data)?;
+                }
+            }
+        }
+        if is_in_hole {
+            fill(lane, (reached.plus(1), lane.state.head))?;
+        }
+        Ok(is_in_hole || lane.summary.lost_state)
+    }
+}
+
+fn fill(lane: &mut LaneWork, (from, to): (Timestamp, Timestamp)) -> Result<(), Error> {
+    let data = loss(from, to);
+    if from > to {
+        Ok(())
+    } else {
+        lane.push(&Entry::decode(&data).expect("it was just made"), data)
+    }
+}
+
+/// Makes a survivor the only member of a new epoch, under a new authority that shuts the others out.
+/// `progress` is told of bytes as they are read.
+pub fn recover(directory: &Directory, progress: &dyn Fn(u64)) -> Result<Rebuilt, Error> {
+    rebuild(directory, true, progress)
+}
+
+/// Rebuilds the node of a cluster of one from what is intact. Its credentials stay good.
+pub fn repair(directory: &Directory, progress: &dyn Fn(u64)) -> Result<Rebuilt, Error> {
+    rebuild(directory, false, progress)
+}
+
+fn rebuild(
+    directory: &Directory,
+    is_survivor: bool,
+    progress: &dyn Fn(u64),
+) -> Result<Rebuilt, Error> {
+    let mut identity = directory.identity()?;
+    let founding = &identity.founding;
+    directory.make_folders(founding.lanes)?;
+    let (settings, lost_settings) =
+        Remains::open(directory, founding, Group::Coordinator)?.settings()?;
+    let (mut rebuild, mut ends) = (Rebuild::begin(directory, founding.cluster)?, Vec::new());
+    for id in LaneId::all(founding.lanes) {
+        let lost_end = Remains::open(directory, founding, Group::Lane(id))?
+            .copy_lane(&mut rebuild, progress)?;
+        let lane = &rebuild.lanes()[id.index()];
+        // A survivor cannot know what the others committed after it.
+        ends.extend((lost_end || is_survivor).then_some(if lane.summary.lost_state {
+            Timestamp::START
+        } else {
+            lane.state.head
+        }));
+    }
+    let (began, intact_through) = (rebuild.new_beginning(), ends.into_iter().min());
+    identity
+        .founding
+        .epochs
+        .extend(intact_through.map(|intact_through| Epoch { intact_through, began }));
+    if is_survivor {
+        let members = vec![Member { id: NodeId(1), ..identity.member().clone() }];
+        identity = Identity::issue(Founding { members, ..identity.founding }).remove(0);
+    }
+    Ok(Rebuilt { lost_settings, intact_through, ..rebuild.finish(identity, began, settings)? })
+}

@@ -1,0 +1,308 @@
+//! Gives the caretaker its chores, acts on what it finds, and knows whether there is room.
+
+use std::collections::BTreeMap;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+use tidings_broker::history::{Brief, Findings, HistoryConfig, LaneBrief, WhenFull};
+use tidings_broker::lane::Lane;
+use tidings_broker::{Outlet, Room};
+use tidings_protocol::topic::Pattern;
+use tidings_protocol::wire::GapReason;
+use tidings_protocol::{LaneId, Limits, Moment, Timestamp};
+
+use crate::caretaker::{Chore, ChoreDone};
+use crate::groups::{Barriers, Groups};
+use crate::outside::Outside;
+use crate::{Group, NodeConfig};
+
+/// Between chores when more is waiting, as a share of the usual time.
+const HURRY: u32 = 20;
+/// A barrier is trusted for this many of the usual times.
+const SETTLED_LASTS: u32 = 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fullness {
+    #[default]
+    Room,
+    /// It is well past its storage limit, though enough can be evicted.
+    Behind,
+    AtLimit,
+    DiskFull,
+}
+
+pub struct Upkeep {
+    config: HistoryConfig,
+    name: String,
+    /// Numbers the chores, from a start that differs each time that the node does.
+    begun: u64,
+    pub finished: u64,
+    last_ended: Moment,
+    due_at: Moment,
+    is_hurried: bool,
+    pub chore: Option<Chore>,
+    asked: Option<(Barriers, Timestamp)>,
+    settled: Option<Timestamp>,
+    free_bytes: u64,
+    can_cope: bool,
+    clean_through: Timestamp,
+    has_scrubbed_all: bool,
+    pub fullness: Fullness,
+}
+
+impl Upkeep {
+    pub fn new(config: &NodeConfig, now: Moment) -> Self {
+        let (begun, (chore, asked, settled, clean_through, fullness)) =
+            (config.boot >> 1, Default::default());
+        Self {
+            config: config.history,
+            name: config.founding.name(config.me),
+            begun,
+            finished: begun,
+            last_ended: now,
+            due_at: now,
+            is_hurried: false,
+            chore,
+            asked,
+            settled,
+            free_bytes: u64::MAX,
+            can_cope: true,
+            clean_through,
+            has_scrubbed_all: false,
+            fullness,
+        }
+    }
+
+    /// Has a chore begin soon.
+    pub fn hurry(&mut self) {
+        self.due_at = self.due_at.min(self.last_ended + self.config.upkeep / HURRY);
+    }
+
+    /// Has the newest files scrubbed soon, and gives what `finished` will be once they are.
+    pub fn want_scrub(&mut self) -> u64 {
+        self.is_hurried = true;
+        self.hurry();
+        self.begun + 1
+    }
+
+    pub fn deadline(&self) -> Moment {
+        if self.begun == self.finished { self.due_at } else { Moment::NEVER }
+    }
+
+    /// What to tell the peers. A replica that is being repaired may yet fetch older values.
+    pub fn clean_through(&self, groups: &mut Groups) -> Timestamp {
+        if groups.replicas().any(|replica| replica.trouble().is_some()) {
+            Timestamp::START
+        } else {
+            self.clean_through
+        }
+    }
+
+    /// `may_rewrite` is false while a backup reads the files.
+    pub fn advance(&mut self, groups: &mut Groups, may_rewrite: bool, out: &mut Outside) {
+        if let Some((_, time)) = self.asked.take_if(|(barriers, _)| groups.has_reached(barriers)) {
+            self.settled = Some(time);
+        }
+        let (stored_bytes, needs_reserve) =
+            (groups.broker.stored_bytes(), groups.replicas().any(|replica| replica.is_full()));
+        self.review_room(stored_bytes, needs_reserve, groups, out);
+        if out.now() < self.deadline() {
+            return;
+        }
+        if self.asked.is_none() && out.knows_time() {
+            self.asked = Some((groups.barriers(|_| true), out.time()));
+        }
+        (self.begun, self.due_at) = (self.begun + 1, out.now() + self.config.upkeep);
+        let archives: Vec<_> =
+            groups.replicas().map(|replica| replica.archive().cloned()).collect();
+        let lanes = groups.broker.lanes();
+        let lane = |(lane, id): (&Lane, LaneId)| {
+            Some(LaneBrief {
+                archive: lane.replica.archive()?.clone(),
+                sieves: lane.state().sieves.clone(),
+                pins: pins(lanes, id),
+            })
+        };
+        let lanes = lanes.iter().zip(LaneId::all(u8::MAX)).map(lane).collect::<Option<Vec<_>>>();
+        let peers = out.peers.heartbeats().map(|(_, heartbeat, _)| heartbeat.clean_through);
+        let agreed = peers.fold(self.clean_through(groups), Timestamp::min);
+        let brief = lanes.filter(|_| out.knows_time()).map(|lanes| Brief {
+            config: self.config,
+            settings: groups.coordinator.settings().clone(),
+            lanes,
+            time: out.time(),
+            settled: self
+                .settled
+                .filter(|&settled| out.time() - settled <= SETTLED_LASTS * self.config.upkeep),
+            agreed,
+            stored_bytes,
+            may_rewrite,
+            nonce: self.begun,
+        });
+        let (is_hurried, least_free) =
+            (std::mem::take(&mut self.is_hurried), self.config.least_free.0);
+        self.chore = Some(Chore { archives, brief, is_hurried, least_free, needs_reserve });
+    }
+
+    fn review_room(
+        &mut self,
+        stored: u64,
+        needs_reserve: bool,
+        groups: &mut Groups,
+        out: &Outside,
+    ) {
+        let limit = self.config.limit.map_or(u64::MAX, |limit| limit.0);
+        let fullness = match () {
+            _ if needs_reserve || self.free_bytes < self.config.least_free.0 => Fullness::DiskFull,
+            _ if stored >= limit
+                && (!self.can_cope || self.config.when_full == WhenFull::Refuse) =>
+            {
+                Fullness::AtLimit
+            }
+            _ if stored >= limit.saturating_add(limit / 4) => Fullness::Behind,
+            _ => Fullness::Room,
+        };
+        if std::mem::replace(&mut self.fullness, fullness) != fullness {
+            match self.warning() {
+                Some(warning) => tracing::warn!("this node {warning}"),
+                None => tracing::info!("this node has room again"),
+            }
+        }
+        if needs_reserve || stored >= limit && fullness != Fullness::AtLimit {
+            self.hurry();
+        }
+        let peers = || {
+            out.peers.heartbeats().map(|(name, heartbeat, is_up)| (name, heartbeat.fullness, is_up))
+        };
+        let nodes = || [(self.name.as_str(), fullness, true)].into_iter().chain(peers());
+        let first = |wanted| {
+            nodes().find(|&(_, fullness, is_up)| {
+                fullness == wanted && (is_up || wanted == Fullness::DiskFull)
+            })
+        };
+        let writable =
+            nodes().filter(|&(_, fullness, is_up)| is_up && fullness != Fullness::DiskFull).count();
+        let refuse = |cause: String| {
+            Room::None(format!("not stored: {cause}; publishing resumes once there is room"))
+        };
+        groups.broker.room = match (
+            first(Fullness::DiskFull).filter(|_| 2 * writable <= nodes().count()),
+            first(Fullness::AtLimit),
+        ) {
+            (Some((name, ..)), _) => refuse(format!("the disk of {name} is full")),
+            (_, Some((name, ..))) => {
+                refuse(format!("{name} is at its storage limit (setting history.limit)"))
+            }
+            _ if first(Fullness::Behind).is_some() => Room::Coming,
+            _ => Room::Enough,
+        };
+    }
+
+    fn warning(&self) -> Option<String> {
+        let limit = self.config.limit.unwrap_or_default();
+        match self.fullness {
+            Fullness::Room => None,
+            Fullness::Behind => Some(format!(
+                "is past its storage limit of {limit}, and publishers wait for eviction"
+            )),
+            Fullness::AtLimit => {
+                Some(format!("is at its storage limit of {limit}, and publishes are refused"))
+            }
+            Fullness::DiskFull => Some(format!(
+                "has a full disk: {} is free, and history.least-free is {}",
+                ByteSize(self.free_bytes),
+                self.config.least_free
+            )),
+        }
+    }
+
+    /// What makes the node unhealthy, and what else an operator should know. Each follows its name.
+    pub fn news(&self, groups: &mut Groups, time: Timestamp) -> (Vec<String>, Vec<String>) {
+        let trouble = |(replica, group): (&mut tidings_replication::Replica, Group)| {
+            Some(format!("cannot vouch for {}: {}", group.title(), replica.trouble()?))
+        };
+        let mut problems: Vec<_> =
+            groups.replicas().zip(Group::all(u8::MAX)).filter_map(trouble).collect();
+        let mut warnings = Vec::new();
+        if self.fullness == Fullness::Behind { &mut warnings } else { &mut problems }
+            .extend(self.warning());
+        let evictions = groups
+            .broker
+            .lanes()
+            .iter()
+            .flat_map(|lane| lane.state().sieves.reach_of(GapReason::Evicted));
+        let is_near = |limit: ByteSize| groups.broker.stored_bytes() >= limit.0 / 2;
+        if let Some(through) = evictions.max().filter(|&through| time - through < self.config.keep)
+            && self.config.limit.is_some_and(is_near)
+        {
+            warnings.push(format!(
+                "has evicted samples through {through} to stay within its storage limit"
+            ));
+        }
+        warnings.extend(
+            (!self.has_scrubbed_all)
+                .then(|| "is still checking its history since it started".to_owned()),
+        );
+        (problems, warnings)
+    }
+
+    pub fn handle_done(&mut self, done: ChoreDone, groups: &mut Groups, out: &mut Outside) {
+        (self.finished, self.last_ended) = (self.begun, out.now());
+        (self.free_bytes, self.has_scrubbed_all) = (done.free_bytes, done.has_scrubbed_all);
+        done.damaged.iter().for_each(|(group, file)| groups.replica(*group).handle_damage(file));
+        let Some(Findings {
+            cuts,
+            rolls,
+            rewrites,
+            damaged,
+            tombstone,
+            clean_through,
+            can_cope,
+            has_more,
+        }) = done.findings
+        else {
+            return;
+        };
+        if has_more || self.is_hurried || !self.has_scrubbed_all {
+            self.hurry();
+        }
+        self.can_cope = can_cope.unwrap_or(self.can_cope);
+        self.clean_through = clean_through.unwrap_or(self.clean_through);
+        damaged
+            .iter()
+            .for_each(|(lane, file)| groups.replica(Group::Lane(*lane)).handle_damage(file));
+        rolls.into_iter().for_each(|lane| groups.replica(Group::Lane(lane)).roll());
+        rewrites
+            .into_iter()
+            .for_each(|(lane, old, new)| groups.replica(Group::Lane(lane)).replace(&old, new));
+        for id in LaneId::all(groups.broker.lanes().len() as u8) {
+            let lane = groups.broker.lane(id);
+            lane.handle_cuts(cuts.iter().filter(|(of, _)| *of == id).map(|(_, cut)| cut.clone()));
+            if lane.head() < tombstone {
+                groups.broker.ask_for_mark(id, tombstone, out);
+            }
+        }
+    }
+}
+
+/// What the names of all lanes still need of one.
+fn pins(lanes: &[Lane], of: LaneId) -> BTreeMap<Pattern, Timestamp> {
+    let mut floors = BTreeMap::new();
+    for name in lanes
+        .iter()
+        .flat_map(|lane| lane.state().names.all.values())
+        .filter(|name| !name.is_expired)
+    {
+        let floor = name.cursor.position.floor(of);
+        for text in &name.terms.scope.patterns {
+            floors
+                .entry(text)
+                .and_modify(|lowest: &mut Timestamp| *lowest = floor.min(*lowest))
+                .or_insert(floor);
+        }
+    }
+    floors
+        .into_iter()
+        .filter_map(|(text, floor)| Some((Pattern::parse(text, &Limits::CEILING).ok()?, floor)))
+        .collect()
+}

@@ -1,0 +1,122 @@
+//! Named patterns and filters with parameters.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::filter::Filter;
+use crate::wire::{Refusal, Scope, check_name};
+use crate::{Limits, Value};
+
+/// The values of a channel's parameters, by name.
+pub type Params = BTreeMap<String, Value>;
+
+/// A pattern and a filter that subscribers use by name. A whole level of the pattern, or any value
+/// in the filter, may be a `:parameter`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Channel {
+    /// What subscribers ask for.
+    pub name: String,
+    /// Such as `quakes/:net`.
+    pub pattern: String,
+    /// Such as `mag >= :least`.
+    pub filter: Option<String>,
+}
+
+impl Channel {
+    /// A channel with no filter yet.
+    pub fn new(name: impl Into<String>, pattern: impl Into<String>) -> Self {
+        Self { name: name.into(), pattern: pattern.into(), filter: None }
+    }
+
+    /// The names of the values that a subscriber must give.
+    pub fn parameters(&self) -> BTreeSet<String> {
+        let levels =
+            self.pattern.split('/').filter_map(|level| level.strip_prefix(':')).map(str::to_owned);
+        levels
+            .chain(self.filter.iter().flat_map(|text| Filter::parameters(text).unwrap_or_default()))
+            .collect()
+    }
+
+    #[doc(hidden)]
+    pub fn validate(&self, limits: &Limits) -> Result<(), Refusal> {
+        check_name("a channel", &self.name)?;
+        let is_word = |name: &String| {
+            !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_')
+        };
+        if let Some(name) = self.parameters().iter().find(|name| !is_word(name)) {
+            return Err(Refusal::Invalid(format!(
+                "the parameter {name:?} is not letters, digits and '_'"
+            )));
+        }
+        // Text suits every place where a value may stand, unless that must be true or false.
+        let try_with = |value: Value| {
+            let params = self.parameters().into_iter().map(|name| (name, value.clone())).collect();
+            self.bind(params)?.parse(limits).map(drop)
+        };
+        try_with("x".into()).or_else(|refusal| try_with(true.into()).map_err(|_| refusal))
+    }
+
+    /// What a subscriber with these values gets. A value in the pattern is one plain level.
+    #[doc(hidden)]
+    pub fn bind(&self, params: Params) -> Result<Scope, Refusal> {
+        let (wanted, channel) = (self.parameters(), &self.name);
+        if !wanted.iter().eq(params.keys()) {
+            let list = |names: Vec<String>| {
+                if names.is_empty() { "none".into() } else { names.join(", ") }
+            };
+            let (wanted, given) =
+                (list(wanted.into_iter().collect()), list(params.into_keys().collect()));
+            return Err(Refusal::Invalid(format!(
+                "channel {channel:?} takes the parameters {wanted}, and was given {given}"
+            )));
+        }
+        let level = |(place, level): (usize, &str)| {
+            let Some(name) = level.strip_prefix(':') else { return Ok(level.to_owned()) };
+            let text = match &params[name] {
+                Value::Text(text) => text.clone(),
+                Value::Integer(value) => value.to_string(),
+                Value::Float(value) => value.to_string(),
+                Value::Boolean(value) => value.to_string(),
+            };
+            match text.contains(['/', '+', '#']) || (place == 0 && text.starts_with('$')) {
+                true => Err(Refusal::Invalid(format!(
+                    "{name} is one level of a topic, so it cannot be {text:?}"
+                ))),
+                false => Ok(text),
+            }
+        };
+        let levels: Vec<_> =
+            self.pattern.split('/').enumerate().map(level).collect::<Result<_, _>>()?;
+        Ok(Scope {
+            patterns: vec![levels.join("/")],
+            filter: self.filter.clone(),
+            channel: Some(channel.clone()),
+            params,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bind(net: &str) -> Result<Scope, Refusal> {
+        Channel::new("by-net", ":net/quakes").bind([("net".to_owned(), net.into())].into())
+    }
+
+    #[test]
+    fn a_value_cannot_widen_the_pattern() {
+        assert_eq!(bind("ak").unwrap().patterns, ["ak/quakes"]);
+        assert!(["#", "+", "a/b", "$dead"].iter().all(|net| bind(net).is_err()));
+    }
+
+    #[test]
+    fn a_missing_value_is_named() {
+        let Err(Refusal::Invalid(problem)) = Channel::new("c", "a/:net").bind(Params::new()) else {
+            panic!()
+        };
+        assert!(problem.ends_with("takes the parameters net, and was given none"), "{problem}");
+    }
+}

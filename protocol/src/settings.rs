@@ -1,0 +1,171 @@
+//! What operators set for a whole cluster, besides QoS rules: history policies and channels.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::topic::Pattern;
+use crate::wire::{Refusal, parse_interest};
+use crate::{Channel, Limits, QosRule, Timestamp};
+
+/// How long samples on matching topics are kept. Of several that match, the most specific applies.
+///
+/// `keep`, `max_bytes` and `last` combine, and a sample goes when any of them says so.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Policy {
+    /// The topics that it is for.
+    pub pattern: String,
+    /// For this long.
+    pub keep: Option<Duration>,
+    /// The newest samples that fit in this, all topics together.
+    pub max_bytes: Option<u64>,
+    /// The newest so many of each topic.
+    pub last: Option<u32>,
+    /// For ever, even at the storage limit.
+    pub all: bool,
+    /// Until every durable subscription and group has acknowledged it, even at the storage limit.
+    pub until_acked: bool,
+}
+
+impl Policy {
+    /// The most that `last` may be.
+    pub const MOST_LAST: u32 = 1000;
+
+    /// A policy that sets nothing yet.
+    pub fn new(pattern: impl Into<String>) -> Self {
+        Self { pattern: pattern.into(), ..Self::default() }
+    }
+
+    /// Whether it sets nothing.
+    pub fn is_empty(&self) -> bool {
+        !(self.has_bound() || self.all || self.until_acked)
+    }
+
+    fn has_bound(&self) -> bool {
+        self.keep.is_some() || self.max_bytes.is_some() || self.last.is_some()
+    }
+
+    fn validate(&self) -> Result<(), Refusal> {
+        let problem =
+            if u8::from(self.has_bound()) + u8::from(self.all) + u8::from(self.until_acked) > 1 {
+                "`all` and `until-acked` each stand alone".into()
+            } else if self.keep == Some(Duration::ZERO) || self.max_bytes == Some(0) {
+                "`keep` and `max-bytes` must be above zero".into()
+            } else if self.last.is_some_and(|last| !(1..=Self::MOST_LAST).contains(&last)) {
+                format!("`last` must be from 1 to {}", Self::MOST_LAST)
+            } else {
+                return Ok(());
+            };
+        Err(Refusal::Invalid(problem))
+    }
+}
+
+/// One change by an operator. Making it twice does no harm.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Setting {
+    /// An empty one is removed.
+    Rule(QosRule),
+    /// So is an empty one of these.
+    Policy(Policy),
+    Channel(Channel),
+    NoChannel(String),
+    /// Removes the history of a pattern through a time.
+    Purge(String, Timestamp),
+}
+
+impl Setting {
+    pub fn validate(&self, limits: &Limits) -> Result<(), Refusal> {
+        let check = |pattern| parse_interest(std::slice::from_ref(pattern), None, limits).map(drop);
+        match self {
+            Self::Rule(QosRule { pattern, .. }) | Self::Purge(pattern, _) => check(pattern),
+            Self::Policy(policy) => check(&policy.pattern).and(policy.validate()),
+            Self::Channel(channel) => channel.validate(limits),
+            Self::NoChannel(_) => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// The most specific first.
+    pub policies: Vec<(Pattern, Policy)>,
+    /// For each pattern, the time through which it was last purged.
+    pub purges: BTreeMap<Pattern, Timestamp>,
+    pub channels: BTreeMap<String, Channel>,
+}
+
+impl Settings {
+    /// Of policies, and again of purged patterns. Upkeep looks through them for each sample.
+    pub const MOST_PATTERNS: usize = 256;
+    /// They travel in one frame.
+    const MOST_CHANNEL_BYTES: usize = 512 << 10;
+
+    /// The change has been validated, and is not of a QoS rule.
+    pub fn apply(&mut self, setting: Setting) -> Result<(), String> {
+        let parse =
+            |text: &str| Pattern::parse(text, &Limits::CEILING).map_err(|error| error.to_string());
+        let most = Self::MOST_PATTERNS;
+        match setting {
+            Setting::Rule(_) => unreachable!("rules are kept apart"),
+            Setting::Policy(policy) => {
+                let pattern = parse(&policy.pattern)?;
+                match (self.policies.iter().position(|(old, _)| *old == pattern), policy.is_empty())
+                {
+                    (Some(place), true) => drop(self.policies.remove(place)),
+                    (Some(place), false) => self.policies[place].1 = policy,
+                    (None, true) => {
+                        return Err(format!("there is no policy for {:?}", policy.pattern));
+                    }
+                    (None, false) if self.policies.len() >= most => {
+                        return Err(format!("there may be {most} policies at most"));
+                    }
+                    (None, false) => self.policies.push((pattern, policy)),
+                }
+                self.policies
+                    .sort_by_cached_key(|(pattern, _)| (pattern.generality(), pattern.clone()));
+            }
+            Setting::Purge(text, through) => {
+                let pattern = parse(&text)?;
+                self.purges.retain(|old, time| !(pattern.covers(old) && *time <= through));
+                if self.purges.len() >= most {
+                    return Err(format!(
+                        "{most} patterns have been purged, which is the most that is remembered; purge one that covers some of them"
+                    ));
+                }
+                self.purges.entry(pattern).or_insert(through);
+            }
+            Setting::Channel(channel) => {
+                let bytes = |one: &Channel| {
+                    16 + one.name.len()
+                        + one.pattern.len()
+                        + one.filter.as_ref().map_or(0, String::len)
+                };
+                match self.channels.get(&channel.name) {
+                    Some(same) if *same == channel => {}
+                    Some(_) => {
+                        return Err(format!(
+                            "channel {:?} exists, and differs; delete it first",
+                            channel.name
+                        ));
+                    }
+                    None if self.channels.values().chain([&channel]).map(bytes).sum::<usize>()
+                        > Self::MOST_CHANNEL_BYTES =>
+                    {
+                        return Err(
+                            "the definitions of all channels may take 512 KiB at most".into()
+                        );
+                    }
+                    None => drop(self.channels.insert(channel.name.clone(), channel)),
+                }
+            }
+            Setting::NoChannel(name) => {
+                self.channels
+                    .remove(&name)
+                    .ok_or_else(|| format!("there is no channel {name:?}"))?;
+            }
+        }
+        Ok(())
+    }
+}

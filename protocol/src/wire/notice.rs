@@ -1,0 +1,129 @@
+//! What a subscriber is told of samples that it does not get.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{LaneId, Mismatch, Timestamp};
+
+/// Something that a subscriber must be told.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notice {
+    Gap(Gap),
+    Mismatch(Mismatch),
+    /// The subscription's confirmation, or its ordered samples, wait while this lane has no leader.
+    Waiting {
+        lane: LaneId,
+    },
+}
+
+/// Why samples that matched a subscription were not delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum SkipReason {
+    /// Their lifespan had ended.
+    Expired,
+    /// They were best-effort, and the subscriber's queue was full.
+    QueueFull,
+    /// They were best-effort, and later samples of their flow had arrived by another broker.
+    Overtaken,
+    /// They were older than the subscription's freshness.
+    Stale,
+    /// A newer sample of their topic took their place, under min-interval or latest-only.
+    Conflated,
+    /// They offered less than a strict subscription requested.
+    Withheld,
+}
+
+impl fmt::Display for SkipReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Expired => "their lifespan had ended",
+            Self::QueueFull => "they were best-effort and the subscriber's queue was full",
+            Self::Stale => "they were no longer fresh",
+            Self::Conflated => "newer samples of their topics took their place",
+            Self::Withheld => "they offered less than the strict subscription requested",
+            Self::Overtaken => "they were best-effort and later ones had arrived first",
+        })
+    }
+}
+
+/// A span of cluster time in which samples may be missing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Gap {
+    /// Why.
+    pub reason: GapReason,
+    /// Its start.
+    pub from: Timestamp,
+    /// Its end.
+    pub to: Timestamp,
+}
+
+impl Gap {
+    #[doc(hidden)]
+    pub fn new(reason: GapReason, (from, to): (Timestamp, Timestamp)) -> Self {
+        Self { reason, from, to }
+    }
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "samples from {} to {} may be missing: {}", self.from, self.to, self.reason)
+    }
+}
+
+/// Why an unknown number of samples may be missing over a span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum GapReason {
+    /// A link between brokers was down or full. Only best-effort samples are affected.
+    BestEffortLink,
+    /// The subscriber was between brokers. Only best-effort samples are affected.
+    BestEffortFailover,
+    /// They were older than history is kept.
+    Age,
+    /// They did not fit the size that their policy allows.
+    Size,
+    /// Their policy keeps only the last samples of each topic.
+    Superseded,
+    /// Their policy kept them only until durable subscriptions and groups had acknowledged them.
+    Acknowledged,
+    /// They were retained, and their lifespan had ended.
+    Expired,
+    /// The storage limit was reached.
+    Evicted,
+    /// An operator purged them.
+    Purged,
+    /// Every copy of them was damaged.
+    Damaged,
+    /// The cluster was rebuilt from a backup or a survivor.
+    Epoch,
+    /// The durable subscription or group had expired, and has been made anew.
+    NameExpired,
+}
+
+impl fmt::Display for GapReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Age => "they were older than history is kept",
+            Self::Size => "they did not fit the size that their policy allows",
+            Self::Superseded => "their policy keeps only the last samples of each topic",
+            Self::Acknowledged => "their policy kept them only until they were acknowledged",
+            Self::Expired => "they were retained, and their lifespan had ended",
+            Self::Evicted => "the storage limit was reached",
+            Self::Purged => "an operator purged them",
+            Self::Damaged => "every copy of them was damaged",
+            Self::Epoch => "the cluster was rebuilt from a backup or a survivor",
+            Self::NameExpired => "the name had expired, and has been made anew",
+            Self::BestEffortFailover => {
+                "the subscriber was between brokers, which affects only best-effort samples"
+            }
+            Self::BestEffortLink => {
+                "a link between brokers was down or full, which affects only best-effort samples"
+            }
+        })
+    }
+}

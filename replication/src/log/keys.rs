@@ -1,0 +1,49 @@
+//! The keys that a block's entries have, as a Bloom filter.
+
+use bloomfilter::Bloom;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// About 13 bits for each distinct key.
+const FALSE_POSITIVES: f64 = 0.002;
+/// Its halves key two hashes, so they must differ.
+const SEED: &[u8; 32] = b"Tidings block keys, version one.";
+
+pub struct Keys(Bloom<[u8; 4]>);
+
+impl Keys {
+    pub fn of(mut keys: Vec<u32>) -> Self {
+        keys.sort_unstable();
+        keys.dedup();
+        let mut filter =
+            Bloom::new_for_fp_rate_with_seed(keys.len().max(16), FALSE_POSITIVES, SEED)
+                .expect("the size and the rate are positive");
+        keys.iter().for_each(|key| filter.set(&key.to_le_bytes()));
+        Self(filter)
+    }
+
+    pub fn may_have(&self, key: u32) -> bool {
+        self.0.check(&key.to_le_bytes())
+    }
+}
+
+impl std::fmt::Debug for Keys {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} bits", self.0.len())
+    }
+}
+
+impl Serialize for Keys {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(self.0.as_slice())
+    }
+}
+
+impl<'de> Deserialize<'de> for Keys {
+    /// The crate accepts an empty bitmap, and then panics on the first question.
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let filter =
+            Bloom::from_bytes(serde_bytes::deserialize(from)?).map_err(de::Error::custom)?;
+        let is_usable = !filter.is_empty() && (1..=64).contains(&filter.number_of_hash_functions());
+        is_usable.then_some(Self(filter)).ok_or_else(|| de::Error::custom("an unusable filter"))
+    }
+}

@@ -1,0 +1,238 @@
+//! Durable subscriptions and groups, each judged over all who used its name.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tidings_client::Error;
+use tidings_client::core::Capacity;
+
+use super::{Evidence, Findings, Rule, flow_of};
+use crate::history::{Fate, Reading};
+use crate::scenario::Membership;
+
+struct Name<'a> {
+    evidence: &'a Evidence<'a>,
+    terms: &'a Membership,
+    members: Vec<&'a Reading>,
+    /// When each sample was first acknowledged.
+    done: BTreeMap<usize, Duration>,
+    dead: Vec<Option<usize>>,
+}
+
+fn names<'a>(evidence: &'a Evidence<'a>) -> impl Iterator<Item = Name<'a>> {
+    let mut all = BTreeMap::new();
+    for reading in &evidence.history.readings {
+        let Some(terms) = &reading.wants.member else { continue };
+        let dead = || {
+            evidence
+                .history
+                .dead_letters
+                .iter()
+                .filter(|(group, _)| group == terms.name())
+                .map(|&(_, id)| id)
+                .collect()
+        };
+        let name = all.entry(terms.name()).or_insert_with(|| Name {
+            evidence,
+            terms,
+            members: Vec::new(),
+            done: BTreeMap::new(),
+            dead: dead(),
+        });
+        name.members.push(reading);
+        for acknowledgement in &reading.acknowledgements {
+            let first = name.done.entry(acknowledgement.id).or_insert(acknowledgement.at);
+            *first = acknowledgement.at.min(*first);
+        }
+    }
+    all.into_values()
+}
+
+pub(super) fn check_what_came(evidence: &Evidence<'_>, findings: &mut Findings) {
+    for name in names(evidence) {
+        if name.terms.group.is_some() {
+            name.check_attempts(findings)
+        } else {
+            name.check_holders(findings)
+        }
+    }
+}
+
+pub(super) fn check_what_is_owed(evidence: &Evidence<'_>, findings: &mut Findings) {
+    for name in names(evidence) {
+        name.check_ends(findings);
+        name.check_completeness(findings);
+        if name.terms.keyed {
+            name.check_key_order(findings);
+        }
+    }
+}
+
+impl Name<'_> {
+    fn title(&self) -> &str {
+        self.terms.name()
+    }
+
+    fn confirmed_at(&self) -> Duration {
+        self.members.iter().filter_map(|member| member.confirmed_at).min().unwrap_or(Duration::MAX)
+    }
+
+    /// A confirmed acknowledgement holds for every later holder, and no two have one number.
+    fn check_holders(&self, findings: &mut Findings) {
+        let acknowledgements = self
+            .members
+            .iter()
+            .flat_map(|member| &member.acknowledgements)
+            .filter(|one| one.is_confirmed);
+        let fence =
+            |capacity| if let Capacity::Holder { fence } = capacity { Some(fence) } else { None };
+        let (confirmed, mut holders): (BTreeMap<_, _>, _) =
+            (acknowledgements.map(|one| (one.id, fence(one.capacity))).collect(), BTreeMap::new());
+        for member in &self.members {
+            for (delivery, id) in member.samples() {
+                let Some(number) = fence(delivery.capacity) else { continue };
+                findings.require(confirmed.get(&id).is_none_or(|&under| Some(number) <= under), Rule::Cursor, || {
+                    format!("{} got sample {id}, though an earlier holder of {:?} had its acknowledgement confirmed", member.name, self.title())
+                });
+                let holder = (&member.name, delivery.life);
+                findings.require(
+                    *holders.entry(number).or_insert(holder) == holder,
+                    Rule::Fencing,
+                    || format!("two holders of {:?} had the number {number}", self.title()),
+                );
+            }
+        }
+    }
+
+    fn check_attempts(&self, findings: &mut Findings) {
+        let (history, terms) = (self.evidence.history, self.terms);
+        // With no fault and no slow member, an attempt fails only by being refused.
+        let is_quick = |member: &&Reading| {
+            4 * member.wants.workers as u32 * member.wants.work.0 + self.evidence.spreading_time
+                < terms.ack_timeout.0
+                && member.wants.workers == 1
+        };
+        let is_exact = self.evidence.is_smooth && self.members.iter().all(is_quick);
+        let (mut seen, mut buried) = (BTreeSet::new(), BTreeSet::new());
+        for (delivery, id) in self.members.iter().flat_map(|member| member.samples()) {
+            let Capacity::Worker { attempt, .. } = delivery.capacity else { continue };
+            let most = if is_exact {
+                terms.max_attempts.min(terms.refusals(history.published[id].value) + 1)
+            } else {
+                terms.max_attempts
+            };
+            findings.require(
+                attempt <= most && (seen.insert((id, attempt)) || !is_exact),
+                Rule::Attempts,
+                || format!("{:?} made an attempt too many at sample {id}", self.title()),
+            );
+        }
+        for &id in &self.dead {
+            let is_due = id.is_some_and(|id| {
+                !is_exact || terms.refusals(history.published[id].value) >= terms.max_attempts
+            });
+            findings.require(is_due && buried.insert(id), Rule::Attempts, || {
+                format!("{:?} has a dead letter too many for sample {id:?}", self.title())
+            });
+        }
+    }
+
+    /// Only a rival fences a member, and then it is told.
+    fn check_ends(&self, findings: &mut Findings) {
+        for member in &self.members {
+            let may_be_fenced = self.terms.durable.is_some() && self.members.len() > 1;
+            let problem = match &member.ended {
+                Some(Err(Error::Fenced(_))) if may_be_fenced => None,
+                Some(ended) => Some(format!("ended with {ended:?}")),
+                None => member.confirmed_at.is_none().then(|| "was never confirmed".into()),
+            };
+            findings.require(problem.is_none(), Rule::Stalled, || {
+                format!("{} {}", member.name, problem.unwrap_or_default())
+            });
+        }
+        let tenures = || self.members.iter().flat_map(|member| &member.tenures);
+        let latest = tenures().map(|(&fence, _)| fence).max();
+        for (fence, _) in tenures().filter(|&(&fence, &is_lost)| !is_lost && Some(fence) != latest)
+        {
+            findings.require(false, Rule::Fencing, || format!("the holder of {:?} with the number {fence} was never told that it was replaced", self.title()));
+        }
+    }
+
+    /// The stored samples that it must deal with. One of those is excused if it had no need to.
+    fn owed(&self) -> impl Iterator<Item = (usize, Option<bool>)> {
+        let (evidence, first, confirmed_at) = (self.evidence, self.members[0], self.confirmed_at());
+        let is_owed = move |&id: &usize| {
+            let sample = &evidence.history.published[id];
+            let is_audited = evidence.stamps[id]
+                .map_or(sample.fate == Fate::StoredBefore, |stamp| {
+                    Some(stamp) <= evidence.history.audited_through
+                });
+            is_audited
+                && evidence.is_matched(first, id)
+                && (first.wants.since_start || sample.at > confirmed_at)
+        };
+        (0..evidence.stamps.len()).filter(is_owed).map(move |id| {
+            let (ended_at, gaps) =
+                (evidence.history.ended_at, self.members.iter().flat_map(|member| &member.gaps));
+            if self.done.contains_key(&id)
+                || self.dead.contains(&Some(id))
+                || evidence.may_have_expired(&evidence.history.published[id], ended_at)
+            {
+                return (id, Some(true));
+            }
+            // A shared group's gap is told to a member, which may die before it reads of it.
+            let may_be_untold =
+                self.terms.group.is_some() && self.members.iter().any(|member| member.life > 0);
+            let untold = || may_be_untold.then(|| evidence.may_be_gone_at_all(id, ended_at));
+            (
+                id,
+                evidence
+                    .is_rightly_in(id, gaps, ended_at, confirmed_at)
+                    .filter(|&is_right| is_right || !may_be_untold)
+                    .or_else(untold),
+            )
+        })
+    }
+
+    fn check_completeness(&self, findings: &mut Findings) {
+        for (id, is_accounted) in self.owed() {
+            let rule = if is_accounted.is_some() { Rule::RemovedEarly } else { Rule::Lost };
+            findings.require(is_accounted == Some(true), rule, || {
+                format!("no member of {:?} has executed sample {id}", self.title())
+            });
+        }
+    }
+
+    /// A sample is not handed over until the one before it with its key is done.
+    fn check_key_order(&self, findings: &mut Findings) {
+        let mut handed = BTreeMap::new();
+        for (delivery, id) in self.members.iter().flat_map(|member| member.samples()) {
+            handed
+                .entry(id)
+                .and_modify(|first: &mut Duration| *first = delivery.at.min(*first))
+                .or_insert(delivery.at);
+        }
+        let mut last_done = BTreeMap::new();
+        for (id, _) in self.owed() {
+            let sample = &self.evidence.history.published[id];
+            let before =
+                last_done.entry((&sample.topic, flow_of(sample))).or_insert((id, Duration::ZERO));
+            findings.require(
+                handed.get(&id).is_none_or(|&at| at >= before.1),
+                Rule::KeyOrder,
+                || {
+                    format!(
+                        "{:?} handed over sample {id} before sample {} was done",
+                        self.title(),
+                        before.0
+                    )
+                },
+            );
+            // One that was given up on may still have been finished, late.
+            let is_certain = !self.dead.contains(&Some(id))
+                && sample.lifespan.is_none()
+                && !self.evidence.may_be_gone_at_all(id, self.evidence.history.ended_at);
+            *before = self.done.get(&id).filter(|_| is_certain).map_or(*before, |&at| (id, at));
+        }
+    }
+}

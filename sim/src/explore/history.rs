@@ -1,0 +1,126 @@
+//! Draws policies, retained samples, durable subscriptions and groups, and faults of the disk.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use tidings_client::{Order, Reliability};
+use tidings_node::WhenFull;
+
+use super::{Dice, PATTERNS, draw_fault, draw_subscriber};
+use crate::scenario::{Kind, Membership, Policy, Scenario, Span, Subscriber};
+
+pub fn mix_in(dice: &mut Dice, scenario: &mut Scenario) {
+    if dice.one_in(6) {
+        scenario.faults.clear();
+        (scenario.warm_up, scenario.network.loss) = (true, 0.0);
+    }
+    scenario.machine.clock_skew = Span::millis(dice.pick(&[0, 5, 90]));
+    let config = &mut scenario.node.history;
+    (config.grace, config.upkeep) = (
+        Duration::from_millis(dice.pick(&[30, 150])),
+        Duration::from_millis(dice.pick(&[60, 200])),
+    );
+    config.keep = dice.maybe(2, &[100, 700].map(Duration::from_millis)).unwrap_or(config.keep);
+    config.limit = dice.maybe(6, &[24, 100].map(ByteSize::kib));
+    config.when_full = dice.pick(&[WhenFull::Evict, WhenFull::Evict, WhenFull::Refuse]);
+    for pattern in PATTERNS[1..].iter().filter(|_| dice.one_in(4)).collect::<Vec<_>>() {
+        scenario.policies.push(draw_policy(dice, pattern));
+    }
+    for plan in
+        scenario.publishers.iter_mut().filter(|plan| plan.reliability != Reliability::BestEffort)
+    {
+        plan.retain = dice.one_in(2);
+        plan.clears = if plan.retain { dice.pick(&[0, 20, 60]) } else { 0 };
+        plan.name = dice.maybe(6, &["one", "other"].map(String::from));
+    }
+    let orders = [Order::None, Order::Total];
+    for wants in scenario.subscribers.iter_mut().filter(|wants| wants.reliability.is_none()) {
+        wants.order = dice.maybe(3, &orders);
+        (wants.last, wants.retained) = if wants.since_start {
+            (None, false)
+        } else {
+            dice.pick(&[(None, false), (Some(1), false), (Some(3), false), (None, true)])
+        };
+    }
+    for number in 0..dice.0.usize(1..=2) {
+        draw_name(dice, format!("name-{number}"), scenario);
+    }
+    // Members take turns at dying, and at seeming dead.
+    let clients: Vec<_> = scenario
+        .each_subscriber()
+        .filter(|(_, wants)| wants.member.is_some())
+        .map(|(name, _)| name)
+        .collect();
+    for _ in 0..if scenario.faults.is_empty() { 0 } else { dice.0.usize(..4) } {
+        let fault = draw_fault(dice, &[Kind::Crash, Kind::Freeze], scenario);
+        scenario.faults.extend(
+            fault.map(|fault| crate::scenario::Fault { targets: dice.some(&clients, 1), ..fault }),
+        );
+    }
+}
+
+fn draw_policy(dice: &mut Dice, pattern: &str) -> Policy {
+    let mut policy = Policy { pattern: pattern.into(), ..Policy::default() };
+    match dice.0.u8(..6) {
+        0 => policy.all = true,
+        1 => policy.until_acked = true,
+        2 => policy.keep = Some(Span::millis(dice.pick(&[100, 700]))),
+        3 => policy.max_bytes = Some(dice.pick(&[2000, 20_000])),
+        4 => policy.last = Some(dice.pick(&[1, 4])),
+        _ => (policy.last, policy.keep) = (Some(2), Some(Span::millis(1500))),
+    }
+    policy
+}
+
+fn draw_name(dice: &mut Dice, name: String, scenario: &mut Scenario) {
+    let mut member = Membership::default();
+    match dice.0.u8(..4) {
+        0 => member.durable = Some(name),
+        1 => member.standby = Some(name),
+        _ => {
+            (member.group, member.keyed, member.refuses) =
+                (Some(name), dice.one_in(2), dice.pick(&[0, 5]));
+            (member.max_attempts, member.ack_timeout) =
+                (dice.pick(&[1, 3, 5]), Span::millis(dice.pick(&[300, 2000])));
+        }
+    }
+    let order = dice.maybe(3, &[Order::Total]).filter(|_| member.group.is_none() || member.keyed);
+    let Subscriber { patterns, percent, since_start, .. } = draw_subscriber(dice, scenario);
+    for _ in 0..dice.0.usize(1..=3) {
+        let member =
+            Some(Membership { hot: member.standby.is_some() && dice.one_in(2), ..member.clone() });
+        let own = draw_subscriber(dice, scenario);
+        scenario.subscribers.push(Subscriber {
+            patterns: patterns.clone(),
+            percent,
+            since_start,
+            order,
+            member,
+            reliability: None,
+            ..own
+        });
+    }
+}
+
+/// Only one node is damaged, which three or more survive.
+pub fn add_disk_faults(dice: &mut Dice, scenario: &mut Scenario) {
+    if scenario.faults.is_empty() || dice.one_in(2) {
+        return;
+    }
+    let nodes: Vec<_> = scenario.node_names().collect();
+    let (victim, kinds) = (
+        dice.pick(&nodes),
+        [Kind::FullDisk, Kind::BitFlip, Kind::BitFlip, Kind::Truncation, Kind::LostDisk],
+    );
+    let kinds = dice.some(&kinds[..if nodes.len() < 3 { 1 } else { kinds.len() }], 3);
+    for _ in 0..dice.0.usize(1..=5) {
+        let Some(mut fault) = draw_fault(dice, &kinds, scenario) else { continue };
+        fault.targets = match fault.kind {
+            Kind::FullDisk if dice.one_in(3) => nodes.clone(),
+            Kind::FullDisk => fault.targets,
+            _ => vec![victim.clone()],
+        };
+        scenario.faults.push(fault);
+    }
+    scenario.faults.sort_by_key(|fault| fault.at);
+}

@@ -1,0 +1,80 @@
+//! What a simulated subscriber does differently when the network keeps its cursor.
+
+use std::time::Duration;
+
+use tidings_client::core::{self, Awaited, Capacity, Core, Handed, Purpose};
+use tidings_protocol::SubscriptionId;
+use tidings_protocol::wire::{Kind, Sharing};
+
+use crate::history::{Acknowledgement, History};
+use crate::scenario::Membership;
+
+pub fn request(member: &Membership) -> core::Membership {
+    let (key, max_attempts, ack_timeout) =
+        (member.keyed.then(|| "$topic".into()), member.max_attempts, member.ack_timeout.0);
+    let kind = match (&member.durable, &member.group) {
+        (Some(_), _) => Kind::Durable,
+        (_, Some(_)) => Kind::Shared(Sharing {
+            key,
+            max_attempts,
+            ack_timeout,
+            reliability: None,
+            strict: false,
+            freshness: None,
+        }),
+        _ => Kind::Standby,
+    };
+    core::Membership {
+        name: member.name().to_owned(),
+        purpose: Purpose::Join { kind, is_hot: member.hot, update: false },
+    }
+}
+
+/// Acknowledgements that the network has yet to confirm, each with its place in its reading.
+#[derive(Default)]
+pub struct Unconfirmed(Vec<(usize, Awaited)>);
+
+impl Unconfirmed {
+    /// Acknowledges or refuses a sample that the subscriber has finished with.
+    pub fn finish(
+        &mut self,
+        (core, id): (&mut Core, SubscriptionId),
+        (sample, handed): (usize, &Handed),
+        (history, reading): (&mut History, usize),
+        at: Duration,
+    ) {
+        let (reading, capacity) = (&mut history.readings[reading], handed.capacity);
+        let refusals = reading
+            .wants
+            .member
+            .as_ref()
+            .map_or(0, |member| member.refusals(history.published[sample].value));
+        let is_refused =
+            matches!(capacity, Capacity::Worker { attempt, .. } if attempt <= refusals);
+        let awaited = core
+            .judge(id, handed, is_refused.then(|| "it is unwelcome".into()))
+            .expect("it is subscribed");
+        if !is_refused && capacity != Capacity::HotStandby {
+            self.0.extend(awaited.map(|awaited| (reading.acknowledgements.len(), awaited)));
+            reading.acknowledgements.push(Acknowledgement {
+                id: sample,
+                capacity,
+                at,
+                is_confirmed: false,
+            });
+        }
+    }
+
+    pub fn review(
+        &mut self,
+        core: &mut Core,
+        id: SubscriptionId,
+        acknowledgements: &mut [Acknowledgement],
+    ) {
+        self.0.retain(|&(place, awaited)| {
+            let outcome = core.outcome(id, awaited);
+            acknowledgements[place].is_confirmed = outcome == Some(Ok(()));
+            outcome.is_none()
+        });
+    }
+}
