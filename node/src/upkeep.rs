@@ -40,6 +40,8 @@ pub struct Upkeep {
     last_ended: Moment,
     due_at: Moment,
     is_hurried: bool,
+    /// Whether the keeper had more to do when it last ran.
+    has_more: bool,
     pub chore: Option<Chore>,
     asked: Option<(Barriers, Timestamp)>,
     settled: Option<Timestamp>,
@@ -62,6 +64,7 @@ impl Upkeep {
             last_ended: now,
             due_at: now,
             is_hurried: false,
+            has_more: false,
             chore,
             asked,
             settled,
@@ -250,6 +253,10 @@ impl Upkeep {
         (self.finished, self.last_ended) = (self.begun, out.now());
         (self.free_bytes, self.has_scrubbed_all) = (done.free_bytes, done.has_scrubbed_all);
         done.damaged.iter().for_each(|(group, file)| groups.replica(*group).handle_damage(file));
+        self.has_more = done.findings.as_ref().map_or(self.has_more, |findings| findings.has_more);
+        if self.has_more || self.is_hurried || !self.has_scrubbed_all {
+            self.hurry();
+        }
         let Some(Findings {
             cuts,
             rolls,
@@ -257,16 +264,12 @@ impl Upkeep {
             damaged,
             tombstone,
             clean_through,
-            can_cope,
-            has_more,
+            can_cope, ..
         }) = done.findings
         else {
             return;
         };
-        if has_more || self.is_hurried || !self.has_scrubbed_all {
-            self.hurry();
-        }
-        self.can_cope = can_cope.unwrap_or(self.can_cope);
+        self.can_cope = can_cope.unwrap_or(self.can_cope || self.fullness == Fullness::Room);
         self.clean_through = clean_through.unwrap_or(self.clean_through);
         damaged
             .iter()

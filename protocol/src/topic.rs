@@ -73,17 +73,29 @@ impl Pattern {
 
     /// Whether some topic matches both.
     pub fn overlaps(&self, other: &Self) -> bool {
+        self.meet(other, |_| {})
+    }
+
+    /// The pattern of the topics that match both, if any do.
+    pub fn intersection(&self, other: &Self) -> Option<Self> {
+        let mut levels = Vec::new();
+        self.meet(other, |level| levels.push(level)).then(|| Self(levels.join("/")))
+    }
+
+    /// Gives each level of the intersection, and returns whether there is one.
+    fn meet<'a>(&'a self, other: &'a Self, mut each: impl FnMut(&'a str)) -> bool {
         let hides = |a: &Self, b: &Self| a.0.starts_with(['+', '#']) && b.0.starts_with('$');
         let (mut ours, mut theirs) = (self.levels(), other.levels());
-        !hides(self, other)
-            && !hides(other, self)
-            && loop {
-                match (ours.next(), theirs.next()) {
-                    (Some("#"), _) | (_, Some("#")) | (None, None) => break true,
-                    (Some(a), Some(b)) if a == b || a == "+" || b == "+" => {}
-                    _ => break false,
-                }
+        let (next, rest) = loop {
+            match (ours.next(), theirs.next()) {
+                (Some("#"), next) => break (next, theirs),
+                (next, Some("#")) | (next @ None, None) => break (next, ours),
+                (Some(a), Some(b)) if a == b || a == "+" || b == "+" => each(if a == "+" { b } else { a }),
+                _ => return false,
             }
+        };
+        next.into_iter().chain(rest).for_each(each);
+        !hides(self, other) && !hides(other, self)
     }
 
     /// Whether it matches one topic only.

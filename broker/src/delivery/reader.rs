@@ -87,15 +87,19 @@ impl Reader {
         out: &mut dyn Outlet,
     ) -> Step {
         let track = self.track;
-        for (source, lane) in self.lanes.iter().zip(LaneId::all(u8::MAX)) {
-            if subscription.is_behind(lane, track) {
+        for (source, lane) in self.lanes.iter_mut().zip(LaneId::all(u8::MAX)) {
+            // A selection takes the track past batches of which nothing was picked.
+            while subscription.is_behind(lane, track) {
                 let before_next = source.batches.front().map(|next| next.stamp.time().previous());
-                subscription.read_through(
-                    lane,
-                    track,
-                    before_next.unwrap_or(source.through),
-                    heads[lane.index()],
-                );
+                subscription.read_through(lane, track, before_next.unwrap_or(source.through), heads[lane.index()]);
+                let sent = subscription.sent_through(lane, track);
+                let passed = source.batches.partition_point(|stored| stored.last_time() <= sent);
+                if source.batches.drain(..passed).count() == 0 {
+                    break;
+                }
+            }
+            if !subscription.is_behind(lane, track) {
+                source.batches.clear();
             }
         }
         subscription.release(heads, out);

@@ -37,7 +37,7 @@ impl Sieve {
     }
 
     fn spans(&self, topic: &str, time: Timestamp) -> bool {
-        time <= self.through
+        (self.from..=self.through).contains(&time)
             && self.id.pattern.as_ref().is_none_or(|pattern| pattern.matches(topic))
             && !self.spared.iter().any(|(pattern, after)| time > *after && pattern.matches(topic))
     }
@@ -50,17 +50,19 @@ impl Sieve {
 
     /// Itself after `old`. Nothing that is gone comes back, and nothing goes that both spare.
     fn following(self, old: Option<&Self>) -> Self {
-        let mut spared = BTreeMap::new();
-        let mut spare = |pattern: &Pattern, after: Timestamp| {
-            let earliest = spared.entry(pattern.clone()).or_insert(after);
-            *earliest = after.min(*earliest);
-        };
+        let mut all = Vec::new();
         for (pattern, after) in &self.spared {
-            spare(pattern, old.map_or(*after, |old| old.reach(pattern).max(*after)));
+            all.push((old.map_or(*after, |old| old.reach(pattern).max(*after)), pattern.clone()));
             let earlier = old.iter().flat_map(|old| &old.spared);
-            let in_part =
-                earlier.filter(|(part, _)| part.overlaps(pattern) && !part.covers(pattern));
-            in_part.for_each(|(part, since)| spare(part, *since.max(after)));
+            all.extend(earlier.filter_map(|(part, since)| Some((*since.max(after), part.intersection(pattern)?))));
+        }
+        all.sort_unstable();
+        let mut spared: Vec<Spared> = Vec::new();
+        for (after, pattern) in all {
+            if !spared.iter().any(|(wider, _)| wider.covers(&pattern)) {
+                spared.retain(|(narrower, since)| *since < after || !pattern.covers(narrower));
+                spared.push((pattern, after));
+            }
         }
         let (from, through) = old.map_or((self.from, self.through), |old| {
             (old.from.min(self.from), old.through.max(self.through))
@@ -138,6 +140,7 @@ impl Sieves {
         for new in self.0.values().filter(|&new| old.get(&new.id) != Some(new)) {
             let old = old.get(&new.id);
             spans.push((old.map_or(Timestamp::START, |old| old.through), new.through));
+            spans.extend(old.map(|old| (new.from.previous(), old.from.previous())));
             let earlier = old.iter().flat_map(|old| &old.spared);
             spans.extend(earlier.map(|(pattern, after)| (*after, new.reach(pattern))));
         }

@@ -43,7 +43,8 @@ impl<'de> Deserialize<'de> for Keys {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let filter =
             Bloom::from_bytes(serde_bytes::deserialize(from)?).map_err(de::Error::custom)?;
-        let is_usable = !filter.is_empty() && (1..=64).contains(&filter.number_of_hash_functions());
+        let bits = filter.len();
+        let is_usable = bits > 0 && (1..=64).contains(&filter.number_of_hash_functions());
         is_usable.then_some(Self(filter)).ok_or_else(|| de::Error::custom("an unusable filter"))
     }
 }

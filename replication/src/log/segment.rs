@@ -159,6 +159,11 @@ impl Segment {
         ]
     }
 
+    /// Whether it was written in one go, of what was kept.
+    pub fn is_rewritten(&self) -> bool {
+        files::is_history(&self.extent.file)
+    }
+
     /// The changes that remove its files.
     pub fn removal(&self) -> [Change; 2] {
         [self.extent.file.clone(), files::index_file(&self.extent.file)]

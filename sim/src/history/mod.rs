@@ -122,7 +122,7 @@ impl History {
         }
         for of in 0..first.min(SUBSCRIBERS_PROBED) {
             let Reading { name, wants, cursors, .. } = self.readings[of].clone();
-            if wants.selects() {
+            if wants.selects() || matches!(self.readings[of].purpose, Purpose::DeadLetters) {
                 continue;
             }
             let order = Some(wants.qos().order());

@@ -70,7 +70,7 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
         }
         Ok(is_done(engine))
     };
-    let stalled = |what| Violation {
+    let stalled = |what: &str| Violation {
         rule: Rule::Stalled,
         detail: format!("{what} {bound:?} after the publishing ended"),
     };
@@ -89,7 +89,8 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     if !wait(engine, &|engine| {
         engine.history.readings[audits.clone()].iter().all(|audit| audit.ended.is_some())
     })? {
-        return Err(stalled("a replay had not ended"));
+        let open = engine.history.readings[audits].iter().find(|audit| audit.ended.is_none());
+        return Err(stalled(&format!("{} had not ended", open.map_or("", |audit| &audit.name))));
     }
     // Whatever is missing after this, the checkers name.
     wait(engine, &|engine| !is_incomplete(&engine.history, scenario))?;
