@@ -89,18 +89,21 @@ async fn low_priority_keeps_one_turn_in_eight_behind_an_urgent_backlog() {
 }
 
 #[tokio::test]
-async fn history_joins_live_delivery_without_a_seam() {
+async fn history_joins_live_delivery_a_thousand_times_without_a_seam() {
     let cluster = Cluster::start(3);
     let (publisher, subscriber) = (cluster.client().await, cluster.client().await);
     let mut joined = Vec::new();
-    for number in 0..500u32 {
+    for number in 0..1000u32 {
         publisher.publish("n").json(&number).unwrap().send().await.unwrap();
-        if number % 10 == 0 {
-            joined.push(subscriber.subscribe("n").since(Timestamp::START).await.unwrap());
-        }
+        let request = subscriber.subscribe("n");
+        joined.push(
+            if number % 2 == 0 { request.since(Timestamp::START) } else { request.last(1000) }
+                .await
+                .unwrap(),
+        );
     }
     for subscription in &mut joined {
-        for number in 0..500u32 {
+        for number in 0..1000u32 {
             assert_eq!(next_sample(subscription).await.json(), Ok(number));
         }
     }

@@ -1,14 +1,21 @@
 //! Whole-system tests: real `tidings` processes on loopback, and the client library.
 
 mod agreement;
+mod backups;
+mod channels;
 mod commands;
+mod damage;
+mod durables;
 mod failover;
 mod filters;
 mod frames;
+mod groups;
+mod history;
 mod library;
 mod nodes;
 mod options;
 mod order;
 mod rig;
 mod simulator;
+mod sqlite;
 mod timing;

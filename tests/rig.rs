@@ -25,6 +25,24 @@ pub fn wait_for(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// Upkeep in moments, where it would take minutes.
+pub const BRISK: &str = "upkeep = '50ms'\ngrace = '100ms'\n";
+
+/// Each number on a line.
+pub fn lines(numbers: std::ops::Range<u32>) -> String {
+    numbers.map(|number| format!("{number}\n")).collect()
+}
+
+/// The log and history files of a node's lanes.
+pub fn segments(dir: &Path) -> Vec<PathBuf> {
+    let files = (0..6)
+        .flat_map(|lane| dir.join(format!("lane-{lane}")).read_dir().unwrap())
+        .map(|entry| entry.unwrap().path());
+    files
+        .filter(|file| file.extension().is_some_and(|kind| kind == "log" || kind == "history"))
+        .collect()
+}
+
 /// The binary, with `home` in place of the user's files.
 pub fn tidings(home: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tidings"));
@@ -123,6 +141,46 @@ impl Cluster {
         let mut cluster = Self { nodes: Vec::new(), dev: None, home: TempDir::new().unwrap() };
         cluster.open(&["--brokers", &brokers.to_string(), "--any-port"]);
         cluster
+    }
+
+    /// `history` is the text of each node's `[history]` table.
+    pub fn with_history(brokers: u8, history: &str) -> Self {
+        let mut cluster = Self { nodes: Vec::new(), dev: None, home: TempDir::new().unwrap() };
+        std::fs::write(cluster.file("config.toml"), format!("[history]\n{history}")).unwrap();
+        cluster.open(&[
+            "--brokers",
+            &brokers.to_string(),
+            "--any-port",
+            "--config",
+            &cluster.file("config.toml"),
+        ]);
+        cluster
+    }
+
+    /// A path for the test's own use.
+    pub fn file(&self, name: &str) -> String {
+        self.home.path().join(name).to_str().unwrap().to_owned()
+    }
+
+    /// Publishes each line, and waits until all are stored.
+    pub fn publish(&self, topic: &str, lines: &str, flags: &[&str]) {
+        self.spawn(&[&["pub", topic, "--lines"], flags].concat())
+            .feed(lines.as_bytes())
+            .end()
+            .succeeded();
+    }
+
+    /// What a command prints with `--json`.
+    pub fn json(&self, arguments: &[&str]) -> serde_json::Value {
+        serde_json::from_str(&self.run(&[arguments, &["--json"]].concat()).succeeded()).unwrap()
+    }
+
+    /// The size of the node's segments.
+    pub fn stored_bytes(&self, node: usize) -> u64 {
+        segments(&self.nodes[node].dir)
+            .iter()
+            .filter_map(|file| Some(file.metadata().ok()?.len()))
+            .sum()
     }
 
     pub fn open(&mut self, flags: &[&str]) {
@@ -231,6 +289,17 @@ pub async fn next_sample(subscription: &mut Subscription) -> Sample {
     match next_event(subscription).await {
         Some(Event::Sample(sample)) => sample,
         other => panic!("expected a sample, not {other:?}"),
+    }
+}
+
+/// Publishes each number, and waits until all are stored.
+pub async fn store(client: &Client, topic: impl Fn(u32) -> String, numbers: std::ops::Range<u32>) {
+    let mut receipts = Vec::new();
+    for number in numbers {
+        receipts.push(client.publish(topic(number)).json(&number).unwrap().send().await.unwrap());
+    }
+    for receipt in receipts {
+        receipt.await.unwrap();
     }
 }
 

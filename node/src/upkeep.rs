@@ -140,7 +140,8 @@ impl Upkeep {
             agreed,
             stored_bytes,
             may_rewrite,
-            nonce: self.begun,
+            // Replicas number their own drafts from the lower half.
+            nonce: !self.begun,
         });
         let (is_hurried, least_free) =
             (std::mem::take(&mut self.is_hurried), self.config.least_free.0);
@@ -264,7 +265,8 @@ impl Upkeep {
             damaged,
             tombstone,
             clean_through,
-            can_cope, ..
+            can_cope,
+            ..
         }) = done.findings
         else {
             return;

@@ -90,7 +90,9 @@ impl Pattern {
             match (ours.next(), theirs.next()) {
                 (Some("#"), next) => break (next, theirs),
                 (next, Some("#")) | (next @ None, None) => break (next, ours),
-                (Some(a), Some(b)) if a == b || a == "+" || b == "+" => each(if a == "+" { b } else { a }),
+                (Some(a), Some(b)) if a == b || a == "+" || b == "+" => {
+                    each(if a == "+" { b } else { a })
+                }
                 _ => return false,
             }
         };

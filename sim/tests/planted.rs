@@ -39,6 +39,12 @@ caught! {
     stamping_without_the_causal_past_puts_effects_first: NoCausalWait breaks Causal,
     not_waiting_for_other_lanes_puts_effects_first: NoWatermark breaks Causal,
     not_waiting_for_other_lanes_breaks_the_one_sequence: NoWatermark breaks Total,
+    ignoring_pins_removes_what_a_name_needs: NoPins breaks RemovedEarly,
+    a_gap_that_is_not_told_is_a_loss: SilentGap breaks Lost,
+    dropping_a_tombstone_early_brings_an_older_value_back: EarlyTombstone breaks Selection,
+    working_on_one_key_at_once_breaks_its_order: NoKeyOrder breaks KeyOrder,
+    an_unfenced_holder_is_never_told: NoHolderFencing breaks Fencing,
+    unchecked_history_serves_damage: NoChecksums breaks Unwanted,
     an_unfenced_name_has_two_holders: NoNameFencing breaks Fencing,
 }
 

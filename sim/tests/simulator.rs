@@ -71,6 +71,27 @@ fn a_sample_whose_append_failed_is_stored_once_when_it_is_resent() {
 }
 
 #[test]
+fn a_node_whose_files_are_damaged_or_lost_is_mended_and_nothing_is_lost() {
+    loses_nothing("damaged-disk", 10);
+}
+
+#[test]
+fn full_disks_refuse_publishes_serve_reads_and_recover_by_themselves() {
+    let run = study(built_in("full-disk"), 1).shown;
+    let (published, late_reader) = (&run.history.published, &run.history.readings[1]);
+    assert_eq!(run.violations, []);
+    assert!(published.iter().filter(|sample| sample.was_refused).count() > 200);
+    assert!(matches!(published.last().unwrap().fate, Fate::Stored(_)));
+    assert_eq!(late_reader.deliveries[0].at.as_secs(), 3);
+}
+
+#[test]
+fn a_dead_members_work_goes_to_another_within_a_second() {
+    let summary = study(built_in("worker-crash"), 3).summary;
+    assert!(summary.passed && summary.latency_ms.unwrap().max < 1000.0, "{summary:?}");
+}
+
+#[test]
 fn restarting_each_node_in_turn_leaves_no_gap_and_no_repeat() {
     loses_nothing("rolling-restart", 2);
 }

@@ -91,7 +91,12 @@ impl Reader {
             // A selection takes the track past batches of which nothing was picked.
             while subscription.is_behind(lane, track) {
                 let before_next = source.batches.front().map(|next| next.stamp.time().previous());
-                subscription.read_through(lane, track, before_next.unwrap_or(source.through), heads[lane.index()]);
+                subscription.read_through(
+                    lane,
+                    track,
+                    before_next.unwrap_or(source.through),
+                    heads[lane.index()],
+                );
                 let sent = subscription.sent_through(lane, track);
                 let passed = source.batches.partition_point(|stored| stored.last_time() <= sent);
                 if source.batches.drain(..passed).count() == 0 {

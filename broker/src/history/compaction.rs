@@ -65,8 +65,10 @@ impl Compaction {
                 })
                 .sum();
             let share = if brief.is_near_limit() { 16 } else { 4 };
-            let is_worthwhile =
-                waste >= length / share && waste >= least && (dead > 0 || !segment.is_rewritten() && (brief.is_near_limit() || waste >= length / 2));
+            let is_worthwhile = waste >= length / share
+                && waste >= least
+                && (dead > 0
+                    || !segment.is_rewritten() && (brief.is_near_limit() || waste >= length / 2));
             let is_overdue = brief.time - since >= if is_in_the_way { grace } else { 10 * grace };
             if is_worthwhile || is_overdue && (dead > 0 || is_in_the_way) {
                 plans.push(place);

@@ -112,8 +112,13 @@ impl Keeper {
                 self.compact(lane, brief, disk, findings)?;
             }
             // Publishers must not wait for room that nothing is making.
-            let is_at_rest = brief.settled.is_some() && findings.cuts.is_empty() && !findings.has_more;
-            findings.can_cope = findings.can_cope.map(|can_cope| can_cope && !(is_at_rest && brief.config.limit.is_some_and(|limit| brief.stored_bytes >= limit.0)));
+            let is_at_rest =
+                brief.settled.is_some() && findings.cuts.is_empty() && !findings.has_more;
+            findings.can_cope = findings.can_cope.map(|can_cope| {
+                can_cope
+                    && !(is_at_rest
+                        && brief.config.limit.is_some_and(|limit| brief.stored_bytes >= limit.0))
+            });
         }
         Ok(())
     }

@@ -54,7 +54,9 @@ impl Sieve {
         for (pattern, after) in &self.spared {
             all.push((old.map_or(*after, |old| old.reach(pattern).max(*after)), pattern.clone()));
             let earlier = old.iter().flat_map(|old| &old.spared);
-            all.extend(earlier.filter_map(|(part, since)| Some((*since.max(after), part.intersection(pattern)?))));
+            all.extend(earlier.filter_map(|(part, since)| {
+                Some((*since.max(after), part.intersection(pattern)?))
+            }));
         }
         all.sort_unstable();
         let mut spared: Vec<Spared> = Vec::new();

@@ -142,7 +142,13 @@ impl<'a> Evidence<'a> {
         let losses = scenario.links.iter().filter_map(|link| link.loss).chain([network.loss]);
         let clock_error = Duration::from_millis(100) + 4 * one_way + scenario.machine.clock_skew.0;
         let bytes = history.published.iter().map(|sample| 256 + sample.size as u64).sum();
-        let is_light = bytes as f64 / scenario.duration.0.as_secs_f64() < 2e6;
+        // A small segment ends every 16 KiB, and that takes eight syncs.
+        let most = if scenario.small_logs {
+            1e3 / scenario.machine.sync.0.as_secs_f64()
+        } else {
+            f64::MAX
+        };
+        let is_light = bytes as f64 / scenario.duration.0.as_secs_f64() < most.min(2e6);
         // At the storage limit, publishers are made to wait.
         let is_calm = scenario.faults.is_empty() && scenario.node.history.limit.is_none();
         Self {

@@ -15,6 +15,8 @@ pub fn mix_in(dice: &mut Dice, scenario: &mut Scenario) {
         (scenario.warm_up, scenario.network.loss) = (true, 0.0);
     }
     scenario.machine.clock_skew = Span::millis(dice.pick(&[0, 5, 90]));
+    // Upkeep goes a few segments at a time, so it cannot keep up if each sample is several.
+    scenario.small_logs &= scenario.publishers[0].size < ByteSize::kib(16);
     let config = &mut scenario.node.history;
     (config.grace, config.upkeep) = (
         Duration::from_millis(dice.pick(&[30, 150])),

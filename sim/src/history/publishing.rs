@@ -130,7 +130,7 @@ impl History {
             topic,
             // No filter takes a sample that has no value.
             value: if is_clear { 100 } else { value },
-            size: plan.size.0 as usize,
+            size: if is_clear { 0 } else { plan.size.0 as usize },
             is_retained: plan.retain,
             is_clear,
             called_with,

@@ -1,0 +1,154 @@
+//! Backups, and recovery from a survivor.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::rig::{Cluster, Ended, Process, lines, tidings};
+
+/// A node by itself, in a directory that a test has rebuilt.
+struct Rebuilt<'a> {
+    cluster: &'a Cluster,
+    context: String,
+    _server: Process,
+}
+
+impl<'a> Rebuilt<'a> {
+    fn serve(cluster: &'a Cluster, dir: &str, flags: &[&str]) -> Self {
+        let server = Process::start(tidings(
+            cluster.home.path(),
+            &[&["serve", "--dir", dir], flags].concat(),
+        ));
+        Self {
+            cluster,
+            context: format!("{dir}/context.toml"),
+            _server: server.once_it_says("is listening"),
+        }
+    }
+
+    fn run(&self, arguments: &[&str]) -> Ended {
+        self.cluster.run(&[arguments, &["--context", &self.context]].concat())
+    }
+}
+
+/// Each sample's stamp and payload.
+fn stamped(json: &str) -> Vec<(String, String)> {
+    let objects = json.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    objects
+        .filter_map(|object| {
+            Some((object["stamp"].as_str()?.to_owned(), object["payload"].as_str()?.to_owned()))
+        })
+        .collect()
+}
+
+#[test]
+fn a_backup_taken_under_load_restores_with_its_samples_stamps_cursors_and_settings() {
+    let cluster = Cluster::start(3);
+    let (file, dir, cursor) =
+        (cluster.file("backup"), cluster.file("restored"), cluster.file("cursor"));
+    for setting in [
+        "history set a --all",
+        "channel create c a",
+        "qos set alarm --priority 9",
+        "pub value 42 --retain",
+    ] {
+        cluster.run(&Vec::from_iter(setting.split(' '))).succeeded();
+    }
+    cluster.publish("a", &lines(0..50_000), &["--broker", "n1"]);
+    let keepers = [["--durable", "d"], ["--group", "g"], ["--cursor", &cursor]];
+    keepers.iter().for_each(|keeper| {
+        _ = cluster
+            .run(&[&["sub", "a", "--since", "start", "--count", "10"], &keeper[..]].concat())
+            .succeeded()
+    });
+    let watcher = cluster.spawn(&["sub", "load", "--count", "100"]).once_it_says("subscribed");
+    let load = cluster
+        .spawn(&["pub", "load", "--lines", "--rate", "1000", "--broker", "n2"])
+        .feed(lines(0..10_000).as_bytes());
+    watcher.end().succeeded();
+    cluster.run(&["backup", &file]).succeeded();
+    drop(load);
+
+    assert!(
+        cluster
+            .run(&["restore", &file, "--dir", &dir])
+            .succeeded()
+            .contains("2 durable subscriptions and groups, 1 policies, 1 channels, 1 QoS rules")
+    );
+    cluster.run(&["restore", &file, "--dir", &dir]).failed(1, "holds a node already");
+    let restored = Rebuilt::serve(&cluster, &dir, &["--listen", "127.0.0.1:0"]);
+    let replay = ["sub", "#", "--since", "start", "--until", "now", "--order", "total", "--json"];
+    let (old, new) =
+        (stamped(&cluster.run(&replay).succeeded()), stamped(&restored.run(&replay).succeeded()));
+    assert!(new.len() >= 50_101 && old.starts_with(&new), "{} of {}", new.len(), old.len());
+    for keeper in keepers {
+        let resumed = restored.run(&[&["sub", "a", "--count", "2"], &keeper[..]].concat());
+        assert!(
+            resumed.stdout == lines(10..12) && resumed.stderr.contains("rebuilt from a backup"),
+            "{resumed:?}"
+        );
+    }
+    for listing in ["history", "channel", "qos"] {
+        assert_eq!(
+            restored.run(&[listing, "list"]).succeeded(),
+            cluster.run(&[listing, "list"]).succeeded()
+        );
+    }
+    restored.run(&["pub", "a", "new"]).succeeded();
+    assert_eq!(
+        restored.run(&["sub", "a", "value", "--last", "1", "--until", "now"]).succeeded(),
+        "42\nnew\n"
+    );
+}
+
+#[test]
+fn a_backup_that_is_damaged_cut_short_or_no_backup_restores_nothing() {
+    let cluster = Cluster::start(1);
+    let (file, dir) = (cluster.file("backup"), cluster.file("restored"));
+    cluster.publish("a", &lines(0..1000), &[]);
+    cluster.run(&["backup", &file]).succeeded();
+    let whole = fs::read(&file).unwrap();
+    let mut flipped = whole.clone();
+    flipped[whole.len() / 2] ^= 1;
+    for (bytes, cause) in [
+        (&flipped[..], "damaged"),
+        (&whole[..whole.len() - 1], "cut short"),
+        (b"hello, world", "not a Tidings backup"),
+    ] {
+        fs::write(&file, bytes).unwrap();
+        cluster.run(&["restore", &file, "--dir", &dir]).failed(1, cause);
+        assert_eq!(
+            Vec::from_iter(fs::read_dir(&dir).unwrap().map(|entry| entry.unwrap().file_name())),
+            ["lock"]
+        );
+    }
+}
+
+#[test]
+fn recover_says_what_survived_shuts_the_old_nodes_out_and_tells_older_cursors_of_the_gap() {
+    let mut cluster = Cluster::start(3);
+    let (dir, cursor) = (cluster.nodes[2].dir.to_str().unwrap().to_owned(), cluster.file("cursor"));
+    cluster.publish("a", &lines(0..100), &[]);
+    cluster.await_health();
+    cluster.run(&["recover", &dir, "--accept-loss"]).failed(1, "another process");
+    cluster.kill(2);
+    cluster.publish("a", &lines(100..200), &[]);
+    cluster
+        .run(&["sub", "a", "--since", "start", "--until", "now", "--cursor", &cursor])
+        .succeeded();
+    cluster.run(&["recover", &dir]).failed(2, "--accept-loss");
+    assert_eq!(cluster.json(&["recover", &dir, "--accept-loss"])["samples"], 100);
+
+    let survivor = Rebuilt::serve(&cluster, &dir, &[]);
+    survivor.run(&["pub", "a", "new"]).succeeded();
+    let resumed = survivor.run(&["sub", "a", "--until", "now", "--cursor", &cursor]);
+    assert!(
+        resumed.stdout == "new\n" && resumed.stderr.contains("rebuilt from a backup or a survivor"),
+        "{resumed:?}"
+    );
+    assert_eq!(
+        survivor.run(&["sub", "a", "--since", "start", "--until", "now"]).succeeded(),
+        lines(0..100) + "new\n"
+    );
+    assert_eq!(cluster.json(&["cluster", "status"])["nodes"][2]["up"], false);
+}

@@ -1,0 +1,208 @@
+//! Shared groups.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use rustix::process::Signal;
+use tidings_client::{Client, Event, Reliability, Sample, Subscription, Timestamp, Value};
+
+use crate::rig::{Cluster, PATIENCE, lines, next_sample, store};
+
+/// Far longer than a test may take, so that nothing is put down to it.
+const NEVER: Duration = Duration::from_secs(3600);
+
+async fn join(client: &Client) -> Subscription {
+    client
+        .subscribe("jobs/+")
+        .group("g")
+        .key("$topic")
+        .ack_timeout(NEVER)
+        .since(Timestamp::START)
+        .await
+        .unwrap()
+}
+
+/// The next sample for any of them, and whose it is.
+async fn next_of(members: &mut [Subscription; 2]) -> (usize, Sample) {
+    let [first, second] = members;
+    tokio::select! {
+        sample = next_sample(first) => (0, sample),
+        sample = next_sample(second) => (1, sample),
+    }
+}
+
+#[tokio::test]
+async fn members_share_the_keys_and_each_key_stays_in_order_across_the_loss_of_each_broker() {
+    let mut cluster = Cluster::start(3);
+    let (one, other) = (cluster.client_of(0).await, cluster.client_of(1).await);
+    let (mut members, mut busy) = ([join(&one).await, join(&other).await], BTreeSet::new());
+    let (mut done, mut latest) = (BTreeSet::new(), BTreeMap::new());
+    for node in 0..3 {
+        let numbers = 600 * node as u32..600 * (node as u32 + 1);
+        store(&one, |number| format!("jobs/{}", number % 40), numbers.clone()).await;
+        for turn in 0.. {
+            if done.len() == numbers.end as usize {
+                break;
+            } else if turn == 200 {
+                cluster.kill(node);
+            }
+            let (member, sample) = next_of(&mut members).await;
+            let number: u32 = sample.json().unwrap();
+            assert!(
+                !done.insert(number)
+                    || latest.insert(number % 40, number) == number.checked_sub(40),
+                "{number} came early"
+            );
+            busy.insert(member);
+            sample.send_ack().unwrap();
+        }
+        cluster.restart(node);
+    }
+    assert_eq!(busy.len(), 2);
+}
+
+#[tokio::test]
+async fn when_the_first_of_five_with_one_key_is_refused_the_other_four_wait_for_it() {
+    let cluster = Cluster::start(1);
+    let client = cluster.client().await;
+    let (mut members, mut seen) = ([join(&client).await, join(&client).await], Vec::new());
+    store(&client, |_| "jobs/one".into(), 0..5).await;
+    let (refuser, first) = next_of(&mut members).await;
+    first.refuse("not now").await.unwrap();
+    while seen.len() < 5 {
+        let (member, sample) = next_of(&mut members).await;
+        seen.push((sample.json::<u32>().unwrap(), sample.attempt().unwrap(), member == refuser));
+        sample.ack().await.unwrap();
+    }
+    assert_eq!(seen, [(0, 2, false), (1, 1, true), (2, 1, true), (3, 1, true), (4, 1, true)]);
+}
+
+async fn a_member_that_holds_samples_suffers(signal: Signal) {
+    let cluster = Cluster::start(3);
+    cluster.publish("jobs/one", &lines(0..3), &[]);
+    let flags = [
+        "--group",
+        "g",
+        "--key",
+        "$topic",
+        "--ack-timeout",
+        "1h",
+        "--since",
+        "start",
+        "--exec",
+        "echo holding >&2; exec sleep 5",
+    ];
+    let victim = cluster.spawn(&[&["sub", "jobs/+"], &flags[..]].concat()).once_it_says("holding");
+    let mut survivor = join(&cluster.client().await).await;
+    victim.signal(signal);
+    for expected in [(0, 2), (1, 1), (2, 1)] {
+        let sample = next_sample(&mut survivor).await;
+        assert_eq!((sample.json::<u32>().unwrap(), sample.attempt().unwrap()), expected);
+        sample.ack().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn the_samples_of_a_killed_member_are_reassigned_on_detection_and_not_after_the_ack_timeout()
+{
+    a_member_that_holds_samples_suffers(Signal::KILL).await;
+}
+
+#[tokio::test]
+async fn the_others_get_the_samples_of_a_member_whose_session_falls_silent() {
+    a_member_that_holds_samples_suffers(Signal::STOP).await;
+}
+
+#[tokio::test]
+async fn a_sample_that_times_out_and_is_then_refused_becomes_a_dead_letter_with_the_reason() {
+    let cluster = Cluster::start(1);
+    let client = cluster.client().await;
+    let mut dead = client.subscribe("$dead/g").await.unwrap();
+    let mut member = client
+        .subscribe("jobs")
+        .group("g")
+        .max_attempts(2)
+        .ack_timeout(Duration::from_secs(1))
+        .await
+        .unwrap();
+    let stamp =
+        client.publish("jobs").payload("poison").attribute("site", "leeds").await.unwrap().unwrap();
+    assert_eq!(next_sample(&mut member).await.attempt(), Some(1));
+    next_sample(&mut member).await.refuse("it is poison").await.unwrap();
+
+    let letter = next_sample(&mut dead).await;
+    let attributes = letter.attributes();
+    let expected: [(_, Value); 5] = [
+        ("site", "leeds".into()),
+        ("tidings-attempts", 2.into()),
+        ("tidings-reason", "it is poison".into()),
+        ("tidings-stamp", stamp.to_string().into()),
+        ("tidings-topic", "jobs".into()),
+    ];
+    assert!(
+        letter.payload() == b"poison"
+            && attributes.iter().eq(expected.iter().map(|(name, value)| (*name, value))),
+        "{attributes:?}"
+    );
+    member.close().await.unwrap();
+    let shown = cluster.json(&["subscriptions", "show", "g"]);
+    assert_eq!([&shown["lag"], &shown["dead_letters"]], [0, 1]);
+}
+
+#[test]
+fn members_that_exit_after_a_count_leave_exactly_the_rest_to_the_group() {
+    let cluster = Cluster::start(1);
+    let take = |count: &str| {
+        cluster
+            .run(&["sub", "jobs", "--group", "g", "--since", "start", "--count", count])
+            .succeeded()
+    };
+    cluster.publish("jobs", &lines(0..200), &[]);
+    assert_eq!([take("3"), take("100"), take("97")].concat(), lines(0..200));
+}
+
+#[tokio::test]
+async fn a_best_effort_sample_goes_to_one_member() {
+    let cluster = Cluster::start(1);
+    let client = cluster.client().await;
+    let mut members = [join(&client).await, join(&client).await];
+    // Once a member has had work, the group knows of it.
+    store(&client, |_| "jobs/one".into(), 0..1).await;
+    next_of(&mut members).await.1.ack().await.unwrap();
+    client.publish("jobs/one").payload("1").reliability(Reliability::BestEffort).await.unwrap();
+    store(&client, |_| "jobs/one".into(), 2..3).await;
+    assert_eq!(
+        [next_of(&mut members).await.1, next_of(&mut members).await.1]
+            .map(|sample| sample.stamp().is_some()),
+        [false, true]
+    );
+    let mut plain =
+        client.subscribe("jobs/one").since(Timestamp::START).explicit_ack().await.unwrap();
+    let Ok(Some(Ok(Event::Sample(sample)))) = tokio::time::timeout(PATIENCE, plain.next()).await
+    else {
+        panic!("nothing came")
+    };
+    assert!(sample.refuse("no").await.is_err());
+}
+
+#[test]
+fn what_a_group_cannot_honour_is_refused_with_the_reason() {
+    let cluster = Cluster::start(1);
+    let cases = [
+        ("a --group g --order total", 4, "name a key"),
+        ("a --group g --reliability exactly-once", 4, "at least once"),
+        ("a --group g --latest-only", 4, "sees only some samples"),
+        ("a --group g --until now", 4, "has no end"),
+        ("$dead/# --group g", 4, "its own dead letters"),
+        ("a --group g --key x>1", 2, "bad key"),
+        ("a --group g --max-attempts 0", 2, "above zero"),
+        ("a --group g/h", 2, "no '/'"),
+        ("a --durable d --key x", 2, "need --group"),
+        ("a --durable d --hot", 2, "needs --standby"),
+    ];
+    for (arguments, status, cause) in cases {
+        cluster
+            .run(&[&["sub"], &Vec::from_iter(arguments.split(' '))[..]].concat())
+            .failed(status, cause);
+    }
+}

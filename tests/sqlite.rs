@@ -1,0 +1,46 @@
+//! The example that writes to SQLite.
+
+#[path = "../client/examples/sqlite.rs"]
+mod example;
+
+use std::process::Command;
+
+use rusqlite::Connection;
+
+use crate::rig::{Cluster, Process, lines, wait_for};
+
+/// The test runs itself, with `IS_THE_WRITER` set, as the process to kill.
+#[test]
+fn each_sample_is_written_exactly_once_however_often_the_writer_is_killed() {
+    if std::env::var_os("IS_THE_WRITER").is_some() {
+        return example::main().unwrap();
+    }
+    let (cluster, mut random) = (Cluster::start(3), fastrand::Rng::with_seed(1));
+    let start = || {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", std::thread::current().name().unwrap()]).env("IS_THE_WRITER", "1");
+        command
+            .env("DATABASE", cluster.file("db"))
+            .env("TIDINGS_CONTEXT", cluster.file("context.toml"));
+        Process::start(command)
+    };
+    let count = |query: &str| {
+        Connection::open(cluster.file("db"))
+            .and_then(|database| database.query_row(query, [], |row| row.get(0)))
+            .unwrap_or(0u32)
+    };
+    let rows = || count("SELECT count(*) FROM readings");
+    for round in 0..20 {
+        let (broker, priority) = (format!("n{}", 1 + round % 3), (round % 10).to_string());
+        let (_writer, enough) = (start(), rows() + random.u32(1..50));
+        cluster.publish(
+            "sensors/a",
+            &lines(200 * round..200 * (round + 1)),
+            &["--broker", &broker, "--priority", &priority],
+        );
+        wait_for("more rows", || rows() >= enough);
+    }
+    let _writer = start();
+    wait_for("every row", || count("SELECT count(DISTINCT payload) FROM readings") == 4000);
+    assert_eq!(rows(), 4000);
+}
