@@ -6,13 +6,13 @@ use tidings_protocol::wire::{
     Call, LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, Stream, Subscribe, ToClient,
     Word, home_lane,
 };
-use tidings_protocol::{Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId};
+use tidings_protocol::{Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp};
 use tidings_replication::{Disk, Replica, ReplicaConfig, Round, StorageError};
 
 use crate::agreement::{Agreements, Inquiry};
 use crate::delivery::{Delivery, LaneRequest};
 use crate::group::{OFFICE_LINK, OfficeOutput, Offices, Switchboard};
-use crate::history::HistoryConfig;
+use crate::history::{HistoryConfig, Sieve};
 use crate::lane::{Claim, Lane, LaneOutput, Page, Request, Route, outcome_of};
 use crate::past::{Doubts, Finding};
 use crate::relay::{Relay, Relayed};
@@ -254,11 +254,19 @@ impl Broker {
         }
     }
 
+    /// A leader as a rule finds the same cuts by itself, so another is asked only if it `is_overdue`.
+    pub fn ask_for_cut(&mut self, lane: LaneId, cut: Sieve, is_overdue: bool, out: &mut dyn Outlet) {
+        match self.lanes[lane.index()].led_by().filter(|&leader| leader != self.me && is_overdue) {
+            Some(leader) => out.send_peer(leader, Stream::Control, BrokerMessage::Cut { lane, cut: cut.into() }),
+            None => self.lanes[lane.index()].handle_cut(cut),
+        }
+    }
+
     /// Has the lane's leader move it on to `time`. Whoever wants that asks again until it has.
     pub fn ask_for_mark(
         &mut self,
         lane: LaneId,
-        time: tidings_protocol::Timestamp,
+        time: Timestamp,
         out: &mut dyn Outlet,
     ) {
         self.ask_lane(lane, LaneRequest::Mark(time), out);
@@ -324,6 +332,10 @@ impl Broker {
             BrokerMessage::Mark { lane, time } => {
                 let Some(lane) = self.lanes.get_mut(lane.index()) else { return false };
                 lane.handle_mark_request(time);
+            }
+            BrokerMessage::Cut { lane, cut } => {
+                let Some(lane) = self.lanes.get_mut(lane.index()) else { return false };
+                lane.handle_cut(*cut);
             }
             BrokerMessage::Claim(claim) => {
                 let Some(lane) = self.lanes.get_mut(claim.name.lane.index()) else { return false };

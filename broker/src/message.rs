@@ -7,6 +7,7 @@ use tidings_protocol::{Batch, LaneId, Timestamp};
 use tidings_replication::RaftMessage;
 
 use crate::agreement::AgreementMessage;
+use crate::history::Sieve;
 use crate::lane::{Claim, Request};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +28,8 @@ pub enum BrokerMessage {
         lane: LaneId,
         time: Timestamp,
     },
+    /// A cut that the sender's files need, and the leader's may not.
+    Cut { lane: LaneId, cut: Box<Sieve> },
     Claim(Claim),
     /// From the client on this link of the sender, for an office.
     Call {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
-use tidings_broker::history::{Brief, Findings, HistoryConfig, LaneBrief, WhenFull};
+use tidings_broker::history::{Brief, Findings, HistoryConfig, LaneBrief, SieveId, WhenFull};
 use tidings_broker::lane::Lane;
 use tidings_broker::{Outlet, Room};
 use tidings_protocol::topic::Pattern;
@@ -20,6 +20,8 @@ use crate::{Group, NodeConfig};
 const HURRY: u32 = 20;
 /// A barrier is trusted for this many of the usual times.
 const SETTLED_LASTS: u32 = 10;
+/// A lane's leader is asked for a cut that it has not made by itself after this many.
+const OVERDUE_AFTER: u32 = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fullness {
@@ -45,6 +47,8 @@ pub struct Upkeep {
     pub chore: Option<Chore>,
     asked: Option<(Barriers, Timestamp)>,
     settled: Option<Timestamp>,
+    /// Since when each cut of the last round has been wanted.
+    unmade: BTreeMap<(LaneId, SieveId, Timestamp), Moment>,
     free_bytes: u64,
     can_cope: bool,
     clean_through: Timestamp,
@@ -68,6 +72,7 @@ impl Upkeep {
             chore,
             asked,
             settled,
+            unmade: BTreeMap::new(),
             free_bytes: u64::MAX,
             can_cope: true,
             clean_through,
@@ -280,11 +285,17 @@ impl Upkeep {
         rewrites
             .into_iter()
             .for_each(|(lane, old, new)| groups.replica(Group::Lane(lane)).replace(&old, new));
-        for id in LaneId::all(groups.broker.lanes().len() as u8) {
-            let lane = groups.broker.lane(id);
-            lane.handle_cuts(cuts.iter().filter(|(of, _)| *of == id).map(|(_, cut)| cut.clone()));
-            if lane.head() < tombstone {
-                groups.broker.ask_for_mark(id, tombstone, out);
+        let mut earlier = std::mem::take(&mut self.unmade);
+        for (lane, cut) in cuts {
+            let key = (lane, cut.id.clone(), cut.from);
+            let since = earlier.remove(&key).unwrap_or(out.now());
+            let is_overdue = out.now() - since >= OVERDUE_AFTER * self.config.upkeep;
+            self.unmade.insert(key, if is_overdue { out.now() } else { since });
+            groups.broker.ask_for_cut(lane, cut, is_overdue, out);
+        }
+        for lane in LaneId::all(groups.broker.lanes().len() as u8) {
+            if groups.broker.lane(lane).head() < tombstone {
+                groups.broker.ask_for_mark(lane, tombstone, out);
             }
         }
     }

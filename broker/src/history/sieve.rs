@@ -48,9 +48,10 @@ impl Sieve {
         covering.map(|&(_, after)| after).fold(self.through, Timestamp::min)
     }
 
-    /// Itself after `old`. Nothing that is gone comes back, and nothing goes that both spare.
+    /// Itself after `old`. It removes what either does, so cuts may come in any order.
     fn following(self, old: Option<&Self>) -> Self {
-        let mut all = Vec::new();
+        let beyond = old.iter().flat_map(|old| &old.spared).map(|(part, since)| (self.through.max(*since), part.clone()));
+        let mut all: Vec<_> = beyond.collect();
         for (pattern, after) in &self.spared {
             all.push((old.map_or(*after, |old| old.reach(pattern).max(*after)), pattern.clone()));
             let earlier = old.iter().flat_map(|old| &old.spared);

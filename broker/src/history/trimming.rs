@@ -72,8 +72,7 @@ impl Trimming<'_> {
                 .collect();
             pins.sort_by_key(|&(_, floor)| floor);
             through = pins.get(MOST_PINS).map_or(through, |&(_, &floor)| through.min(floor));
-            let old = state.sieves.get(&id).map_or(through, |old| old.through.max(through));
-            pins.retain(|&(_, &floor)| floor < old);
+            pins.retain(|&(_, &floor)| floor < through);
             spared.extend(pins.into_iter().map(|(pattern, &floor)| (pattern.clone(), floor)));
         }
         let cut = Sieve { id, from, through, spared };

@@ -41,7 +41,7 @@ pub struct Leader {
     slots: Slots,
     last_time: Timestamp,
     mark_wanted: Option<Timestamp>,
-    /// Cuts and amendments. A round of upkeep replaces the former, and each name has few of the latter.
+    /// Cuts and amendments. There is one at most for each sieve and each name.
     pub notes: Vec<Content>,
 }
 

@@ -151,11 +151,11 @@ impl Lane {
         self.leader.notes.push(content);
     }
 
-    /// Each round of upkeep finds them again until they are made, so a follower has nothing to do.
-    pub fn handle_cuts(&mut self, cuts: impl Iterator<Item = Sieve>) {
-        if self.led_by == Some(self.me) {
-            self.leader.notes.retain(|note| !matches!(note, Content::Cut(_)));
-            self.leader.notes.extend(cuts.map(Content::Cut));
+    /// Each round of upkeep finds it again until it is made, so a follower has nothing to do.
+    pub fn handle_cut(&mut self, cut: Sieve) {
+        if self.led_by == Some(self.me) && self.state.sieves.would_change(&cut) {
+            self.leader.notes.retain(|note| !matches!(note, Content::Cut(waiting) if waiting.id == cut.id));
+            self.leader.notes.push(Content::Cut(cut));
         }
     }
 
