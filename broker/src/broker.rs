@@ -6,7 +6,9 @@ use tidings_protocol::wire::{
     Call, LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, Stream, Subscribe, ToClient,
     Word, home_lane,
 };
-use tidings_protocol::{Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp};
+use tidings_protocol::{
+    Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp,
+};
 use tidings_replication::{Disk, Replica, ReplicaConfig, Round, StorageError};
 
 use crate::agreement::{Agreements, Inquiry};
@@ -255,20 +257,23 @@ impl Broker {
     }
 
     /// A leader as a rule finds the same cuts by itself, so another is asked only if it `is_overdue`.
-    pub fn ask_for_cut(&mut self, lane: LaneId, cut: Sieve, is_overdue: bool, out: &mut dyn Outlet) {
+    pub fn ask_for_cut(
+        &mut self,
+        lane: LaneId,
+        cut: Sieve,
+        is_overdue: bool,
+        out: &mut dyn Outlet,
+    ) {
         match self.lanes[lane.index()].led_by().filter(|&leader| leader != self.me && is_overdue) {
-            Some(leader) => out.send_peer(leader, Stream::Control, BrokerMessage::Cut { lane, cut: cut.into() }),
+            Some(leader) => {
+                out.send_peer(leader, Stream::Control, BrokerMessage::Cut { lane, cut: cut.into() })
+            }
             None => self.lanes[lane.index()].handle_cut(cut),
         }
     }
 
     /// Has the lane's leader move it on to `time`. Whoever wants that asks again until it has.
-    pub fn ask_for_mark(
-        &mut self,
-        lane: LaneId,
-        time: Timestamp,
-        out: &mut dyn Outlet,
-    ) {
+    pub fn ask_for_mark(&mut self, lane: LaneId, time: Timestamp, out: &mut dyn Outlet) {
         self.ask_lane(lane, LaneRequest::Mark(time), out);
     }
 

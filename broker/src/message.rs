@@ -29,7 +29,10 @@ pub enum BrokerMessage {
         time: Timestamp,
     },
     /// A cut that the sender's files need, and the leader's may not.
-    Cut { lane: LaneId, cut: Box<Sieve> },
+    Cut {
+        lane: LaneId,
+        cut: Box<Sieve>,
+    },
     Claim(Claim),
     /// From the client on this link of the sender, for an office.
     Call {

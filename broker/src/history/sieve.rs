@@ -50,7 +50,10 @@ impl Sieve {
 
     /// Itself after `old`. It removes what either does, so cuts may come in any order.
     fn following(self, old: Option<&Self>) -> Self {
-        let beyond = old.iter().flat_map(|old| &old.spared).map(|(part, since)| (self.through.max(*since), part.clone()));
+        let beyond = old
+            .iter()
+            .flat_map(|old| &old.spared)
+            .map(|(part, since)| (self.through.max(*since), part.clone()));
         let mut all: Vec<_> = beyond.collect();
         for (pattern, after) in &self.spared {
             all.push((old.map_or(*after, |old| old.reach(pattern).max(*after)), pattern.clone()));

@@ -154,7 +154,9 @@ impl Lane {
     /// Each round of upkeep finds it again until it is made, so a follower has nothing to do.
     pub fn handle_cut(&mut self, cut: Sieve) {
         if self.led_by == Some(self.me) && self.state.sieves.would_change(&cut) {
-            self.leader.notes.retain(|note| !matches!(note, Content::Cut(waiting) if waiting.id == cut.id));
+            self.leader
+                .notes
+                .retain(|note| !matches!(note, Content::Cut(waiting) if waiting.id == cut.id));
             self.leader.notes.push(Content::Cut(cut));
         }
     }

@@ -80,7 +80,7 @@ pub(crate) struct Log {
     /// The Raft ids of the members, which only the start of a Raft node reads.
     pub voters: Vec<u64>,
     pub vote: Vote,
-    /// Some history came from a replica that had applied this entry, and may have removed what
+    /// Some history was rewritten by a replica that had applied this entry, and may have removed what
     /// the entry lets go. So nothing is read from it before that entry is applied here.
     pub trusted_from: u64,
     /// That of the last checkpoint.
@@ -302,6 +302,8 @@ impl Log {
     /// Puts `new` in place of some sealed segments, whose files go once that is durable. A file
     /// that holds the last trace of something is kept.
     pub fn replace(&mut self, old: Range<usize>, new: Vec<Segment>, keep_as_damaged: bool) {
+        // They may lack what an entry since the last checkpoint let go.
+        self.trusted_from = self.trusted_from.max(self.applied());
         self.archive.sealed = self.archive.sealed + new.len() - old.len();
         let old: Vec<_> =
             self.archive.segments.splice(old, new.into_iter().map(Arc::new)).collect();

@@ -82,7 +82,9 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     }
     if scenario.trims() {
         engine.history.note_audited();
-        wait(engine, &|engine| !is_incomplete(&engine.history, scenario))?;
+        if !wait(engine, &|engine| !is_incomplete(&engine.history, scenario))? {
+            return Ok(());
+        }
         engine.run_until(engine.now() + scenario.trimming_time())?;
     }
     let audits = engine.start_audits();
