@@ -37,7 +37,9 @@ fn each_policy_keeps_what_it_says_and_a_reader_is_told_of_the_rest() {
     wait_for("superseded samples to go", || {
         cluster.replay("t/last/+", &[]) == lines(498..500).repeat(2)
     });
-    wait_for("the size to be kept", || cluster.replay("t/size", &[]).len() < 2048 / 4);
+    wait_for("the size to be kept", || {
+        cluster.replay("t/size", &[]).lines().count() * "t/size 499".len() <= 2048
+    });
     assert!(cluster.replay("t/size", &[]).ends_with(&lines(490..500)));
     assert_eq!(
         [

@@ -159,6 +159,22 @@ mod tests {
     }
 
     #[test]
+    fn an_intersection_matches_just_the_topics_that_both_do() {
+        let patterns = ["#", "a", "a/#", "a/+", "+/b", "+/#", "a/b/#", "$s/#", "+/+/c"]
+            .map(|text| Pattern::parse(text, &Limits::default()).unwrap());
+        for (a, b) in patterns.iter().flat_map(|a| patterns.iter().map(move |b| (a, b))) {
+            for topic in ["a", "a/b", "b/b", "a/c", "a/b/c", "$s/b", "a/b/d"] {
+                let is_in_both = a.matches(topic) && b.matches(topic);
+                assert_eq!(
+                    a.intersection(b).is_some_and(|both| both.matches(topic)),
+                    is_in_both,
+                    "{a:?} {b:?} {topic}"
+                );
+            }
+        }
+    }
+
+    #[test]
     fn a_pattern_covers_only_those_whose_every_topic_it_matches() {
         let covers = |[a, b]: [&str; 2]| {
             let [a, b] = [a, b].map(|text| Pattern::parse(text, &Limits::default()).unwrap());

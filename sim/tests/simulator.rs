@@ -60,6 +60,22 @@ fn seeds_that_once_failed_pass() {
 }
 
 #[test]
+fn history_seeds_that_once_failed_pass() {
+    let (pins_under_an_exception, expiry_before_a_permit, a_cut_that_only_a_follower_needs) =
+        (73, 288, 589);
+    let (waiting_for_room_in_vain, two_drafts_with_one_name, old_cuts_over_new_files) =
+        (1549, 1928, 6138);
+    explore([
+        pins_under_an_exception,
+        expiry_before_a_permit,
+        a_cut_that_only_a_follower_needs,
+        waiting_for_room_in_vain,
+        two_drafts_with_one_name,
+        old_cuts_over_new_files,
+    ]);
+}
+
+#[test]
 fn power_loss_on_all_nodes_loses_nothing_that_was_acknowledged() {
     loses_nothing("power-loss", 10);
 }

@@ -177,6 +177,29 @@ mod tests {
     }
 
     #[test]
+    fn merged_cuts_remove_just_what_any_one_of_them_does() {
+        let (mut random, patterns) =
+            (fastrand::Rng::with_seed(1), ["#", "a/#", "+/b", "a/b", "b/+"]);
+        for _ in 0..500 {
+            let spared = [1, 2, 2].map(|count| {
+                Vec::from_iter((0..count).map(|_| (patterns[random.usize(..5)], random.u64(..12))))
+            });
+            let cuts = spared.each_ref().map(|spared| (random.u64(1..10), &spared[..]));
+            for (topic, time) in ["a", "a/b", "b/b", "b/c"]
+                .into_iter()
+                .flat_map(|topic| (1..10).map(move |time| (topic, Timestamp(time))))
+            {
+                let by_any = cuts.iter().any(|&cut| after_cuts(&[cut]).removes(topic, time));
+                assert_eq!(
+                    after_cuts(&cuts).removes(topic, time),
+                    by_any,
+                    "{cuts:?} {topic} {time:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
     fn a_new_pin_brings_nothing_back() {
         let sieves = after_cuts(&[(50, &[]), (90, &[("a/#", 10)])]);
         assert_eq!([50, 51].map(|time| sieves.removes("a/b", Timestamp(time))), [true, false]);

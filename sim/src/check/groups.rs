@@ -158,7 +158,23 @@ impl Name<'_> {
         }
     }
 
-    /// The stored samples that it must deal with. One of those is excused if it had no need to.
+    /// `None` if no member was told of a gap that covers the sample, or could have missed one.
+    fn is_rightly_gone(&self, id: usize) -> Option<bool> {
+        let (evidence, gaps) = (self.evidence, self.members.iter().flat_map(|member| &member.gaps));
+        let told = evidence.is_rightly_in(id, gaps, evidence.history.ended_at, self.confirmed_at());
+        // A shared group's gap is told to a member, which may die before it reads of it.
+        let may_be_untold =
+            self.terms.group.is_some() && self.members.iter().any(|member| member.life > 0);
+        if may_be_untold
+            && evidence.may_be_gone_at_all(id, evidence.history.ended_at, self.confirmed_at())
+        {
+            Some(true)
+        } else {
+            told
+        }
+    }
+
+    /// The stored samples that it must deal with. Each has whether it is accounted for, as above.
     fn owed(&self) -> impl Iterator<Item = (usize, Option<bool>)> {
         let (evidence, first, confirmed_at) = (self.evidence, self.members[0], self.confirmed_at());
         let is_owed = move |&id: &usize| {
@@ -172,25 +188,11 @@ impl Name<'_> {
                 && (first.wants.since_start || sample.at > confirmed_at)
         };
         (0..evidence.stamps.len()).filter(is_owed).map(move |id| {
-            let (ended_at, gaps) =
-                (evidence.history.ended_at, self.members.iter().flat_map(|member| &member.gaps));
-            if self.done.contains_key(&id)
-                || self.dead.contains(&Some(id))
-                || evidence.may_have_expired(&evidence.history.published[id], ended_at)
-            {
-                return (id, Some(true));
-            }
-            // A shared group's gap is told to a member, which may die before it reads of it.
-            let may_be_untold =
-                self.terms.group.is_some() && self.members.iter().any(|member| member.life > 0);
-            let untold = || may_be_untold.then(|| evidence.may_be_gone_at_all(id, ended_at));
-            (
-                id,
-                evidence
-                    .is_rightly_in(id, gaps, ended_at, confirmed_at)
-                    .filter(|&is_right| is_right || !may_be_untold)
-                    .or_else(untold),
-            )
+            let has_expired = evidence
+                .may_have_expired(&evidence.history.published[id], evidence.history.ended_at);
+            let is_done =
+                self.done.contains_key(&id) || self.dead.contains(&Some(id)) || has_expired;
+            (id, if is_done { Some(true) } else { self.is_rightly_gone(id) })
         })
     }
 
@@ -228,10 +230,10 @@ impl Name<'_> {
                     )
                 },
             );
-            // One that was given up on may still have been finished, late.
+            // One that the group gave up on, or found gone, may still have been finished, late.
             let is_certain = !self.dead.contains(&Some(id))
-                && sample.lifespan.is_none()
-                && !self.evidence.may_be_gone_at_all(id, self.evidence.history.ended_at);
+                && !self.evidence.may_have_expired(sample, self.evidence.history.ended_at)
+                && self.is_rightly_gone(id) != Some(true);
             *before = self.done.get(&id).filter(|_| is_certain).map_or(*before, |&at| (id, at));
         }
     }

@@ -95,12 +95,12 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    pub(super) fn may_be_gone_at_all(&self, id: usize, at: Duration) -> bool {
+    pub(super) fn may_be_gone_at_all(&self, id: usize, at: Duration, pinned_at: Duration) -> bool {
         use GapReason::*;
         self.scenario.trims()
             && [Age, Acknowledged, Superseded, Size, Evicted]
                 .into_iter()
-                .any(|reason| self.may_be_gone(id, reason, at, at))
+                .any(|reason| self.may_be_gone(id, reason, at, pinned_at))
     }
 
     /// `None` if no gap covers the sample, or else whether one of those that do has a right to it.

@@ -31,7 +31,7 @@ pub(super) fn check_what_came(evidence: &Evidence<'_>, reading: &Reading, findin
         );
         // What is retained and has expired may be gone as well.
         let stays = |&other: &usize| {
-            !evidence.may_be_gone_at_all(other, delivery.at)
+            !evidence.may_be_gone_at_all(other, delivery.at, Duration::MAX)
                 && !evidence.may_have_expired(&evidence.history.published[other], delivery.at)
         };
         let is_selected = match reading.wants.last {
@@ -77,7 +77,7 @@ pub(super) fn check_what_is_owed(
             .is_some();
         let is_gone = || {
             !(is_value && evidence.rivals(reading, id).next().is_none())
-                && evidence.may_be_gone_at_all(id, ended_at)
+                && evidence.may_be_gone_at_all(id, ended_at, Duration::MAX)
         };
         findings.require(is_pushed_out || is_gone(), Rule::Selection, || {
             format!("{} lacks sample {id}, which was current on {:?}", reading.name, sample.topic)
