@@ -16,8 +16,8 @@ use crate::delivery::{Delivery, LaneRequest};
 use crate::group::{OFFICE_LINK, OfficeOutput, Offices, Switchboard};
 use crate::history::{HistoryConfig, Sieve};
 use crate::lane::{Claim, Lane, LaneOutput, Page, Request, Route, outcome_of};
+use crate::overlay::{Relay, Relayed};
 use crate::past::{Doubts, Finding};
-use crate::relay::{Relay, Relayed};
 use crate::{BrokerMessage, Outlet};
 
 /// With this much waiting for a lane's leader, further batches are turned away, and their
@@ -357,6 +357,7 @@ impl Broker {
                 Relayed::Samples(batch) => self.delivery.handle_best_effort(&batch, out),
                 Relayed::Gap(span) => self.delivery.handle_best_effort_gap(span, out),
                 Relayed::Nothing => {}
+                Relayed::Malformed => return false,
             },
         }
         true
@@ -395,7 +396,7 @@ impl Broker {
 
     pub fn handle_new_peer_link(&mut self, peer: NodeId, out: &mut dyn Outlet) {
         self.replicas().for_each(|replica| replica.handle_new_link(peer));
-        self.relay.handle_new_link(peer, out);
+        self.relay.handle_new_link(peer, &self.delivery.summary, out);
         self.agreements.handle_new_link(peer, out);
         self.offices.handle_trouble(peer, out.now());
         self.ask_to_resend(|lane| self.lanes[lane.index()].led_by() == Some(peer), out);
@@ -434,10 +435,10 @@ impl Broker {
                     break;
                 }
             }
-            self.relay.set_wanted(self.delivery.subscriptions() > 0, out);
+            let announced = self.relay.announce(&mut self.delivery.summary, out);
             // A subscription needs best-effort samples to come here, and a time to judge expiry by.
             self.delivery.advance(
-                self.relay.is_announced() && out.knows_time(),
+                Some(announced).filter(|_| out.knows_time()),
                 &self.agreements,
                 out,
             );

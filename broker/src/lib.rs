@@ -1,5 +1,5 @@
 //! Internal to Tidings: the broker's core. Lanes store samples, history trims them, delivery
-//! matches and sends them, offices keep durable subscriptions and groups, and the relay carries best-effort samples between brokers.
+//! matches and sends them, offices keep durable subscriptions and groups, and the overlay carries best-effort samples between brokers.
 //!
 //! It does no I/O, and reaches clients, peers and disks only through an [`Outlet`].
 
@@ -11,8 +11,9 @@ pub mod history;
 pub mod lane;
 mod message;
 mod outlet;
+mod overlay;
 mod past;
-mod relay;
+mod trie;
 
 pub use agreement::Inquiry;
 pub use broker::{Broker, BrokerConfig, FIRST_NODE_TOKEN, LaneFailure, Room};

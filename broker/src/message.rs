@@ -9,6 +9,7 @@ use tidings_replication::RaftMessage;
 use crate::agreement::AgreementMessage;
 use crate::history::Sieve;
 use crate::lane::{Claim, Request};
+use crate::overlay::Update;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum BrokerMessage {
@@ -46,11 +47,8 @@ pub enum BrokerMessage {
 /// About best-effort samples.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RelayMessage {
-    /// Whether the sender has subscribers. Answered by `Noted`.
-    Interest {
-        version: u64,
-        wanted: bool,
-    },
+    /// Answered by `Noted`.
+    Interest(Update),
     Noted {
         version: u64,
     },

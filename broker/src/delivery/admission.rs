@@ -23,6 +23,8 @@ pub struct Applicant {
     pub interest: Interest,
     /// The barrier of each lane that tells where "now" is. Empty if the request does not need it.
     rounds: Vec<Round>,
+    /// That of the broker's summary which has what it wants.
+    pub version: u64,
     notice_at: Moment,
 }
 
@@ -52,7 +54,7 @@ impl Applicant {
             || request.until == Until::Now;
         let asked = lanes.iter_mut().filter(|_| needs_now && !Bug::NoReadFencing.is_planted());
         let rounds = asked.map(|lane| lane.replica.barrier()).collect();
-        Ok(Self { request, interest, rounds, notice_at: now + NOTICE_AFTER })
+        Ok(Self { request, interest, rounds, version: 0, notice_at: now + NOTICE_AFTER })
     }
 
     fn lanes_awaited(&self, reached: &[Round]) -> impl Iterator<Item = LaneId> {
@@ -90,11 +92,17 @@ pub struct Admission {
     pub reached: Vec<Round>,
     /// Whether an applicant may have become ready.
     stirred: bool,
+    announced: u64,
 }
 
 impl Admission {
     pub fn new(lanes: usize) -> Self {
-        Self { applicants: BTreeMap::new(), reached: vec![Round::default(); lanes], stirred: false }
+        Self {
+            applicants: BTreeMap::new(),
+            reached: vec![Round::default(); lanes],
+            stirred: false,
+            announced: 0,
+        }
     }
 
     pub fn insert(&mut self, key: Key, applicant: Applicant) {
@@ -107,12 +115,14 @@ impl Admission {
         self.stirred = true;
     }
 
-    pub fn take_ready(&mut self) -> Vec<(Key, Applicant)> {
+    pub fn take_ready(&mut self, announced: u64) -> Vec<(Key, Applicant)> {
+        self.stirred |= std::mem::replace(&mut self.announced, announced) != announced;
         if !std::mem::take(&mut self.stirred) {
             return Vec::new();
         }
         let is_ready = |(_, applicant): &(Key, Applicant)| {
-            applicant.lanes_awaited(&self.reached).next().is_none()
+            applicant.version <= announced
+                && applicant.lanes_awaited(&self.reached).next().is_none()
         };
         let (ready, waiting): (Vec<_>, _) =
             std::mem::take(&mut self.applicants).into_iter().partition(is_ready);

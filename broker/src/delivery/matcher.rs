@@ -11,8 +11,8 @@ use tidings_protocol::wire::{Refusal, Scope};
 use tidings_protocol::{Batch, Limits, Record};
 
 use super::Key;
-use super::trie::Trie;
 use crate::history::keys::keys_of;
+use crate::trie::Trie;
 
 /// What a subscription asks for. Subscriptions that ask for the same share one.
 #[derive(Debug)]
@@ -29,6 +29,10 @@ impl Interest {
         let (patterns, filter) = scope.parse(limits)?;
         let filter = filter.map(|filter| (encode(&(&scope.filter, &scope.params)), filter));
         Ok(Self { keys: keys_of(&patterns), patterns, filter })
+    }
+
+    fn filter(&self) -> Option<&Filter> {
+        self.filter.as_ref().map(|(_, filter)| filter)
     }
 
     fn name(&self) -> Name {
@@ -131,7 +135,10 @@ impl Matcher {
                 self.audiences.push(None);
                 self.audiences.len() - 1
             });
-            interest.patterns.iter().for_each(|pattern| self.trie.insert(pattern, slot));
+            interest
+                .patterns
+                .iter()
+                .for_each(|pattern| self.trie.insert(pattern, interest.filter(), slot));
             let (interest, members, picked) = (Arc::new(interest), Vec::new(), Ok(Vec::new()));
             self.audiences[slot] = Some(Audience { interest, members, picked });
             slot
@@ -147,7 +154,10 @@ impl Matcher {
         let members = &mut self.audience(slot).members;
         members.remove(members.binary_search(&key).expect("the subscription was inserted"));
         if members.is_empty() {
-            interest.patterns.iter().for_each(|pattern| self.trie.remove(pattern, slot));
+            interest
+                .patterns
+                .iter()
+                .for_each(|pattern| self.trie.remove(pattern, interest.filter(), slot));
             self.by_name.remove(&name);
             self.audiences[slot] = None;
             self.vacant.push(slot);
@@ -169,19 +179,15 @@ impl Matcher {
         samples: &Samples<'_>,
         mut each: impl FnMut(Key, Result<&[u32], TooCostly>),
     ) -> usize {
-        let (mut topic, mut slots, mut touched) = ("", Vec::new(), Vec::new());
+        let (mut search, mut touched) = (self.trie.search(), Vec::new());
         let mut effort = samples.effort();
         for (&(record, _), place) in samples.records.iter().zip(0..) {
             if !record.is_history() {
                 continue;
             }
-            if record.topic != topic {
-                topic = record.topic;
-                self.trie.find(topic, &mut slots);
-            }
             let subject = Subject::new(samples.batch, record);
-            for &slot in &slots {
-                let audience = self.audience(slot);
+            for &slot in search.candidates(record.topic, &subject) {
+                let audience = self.audiences[slot].as_mut().expect("the slot is in use");
                 let Ok(picked) = &mut audience.picked else { continue };
                 effort += audience.interest.effort();
                 let passes = audience.interest.passes(&subject);

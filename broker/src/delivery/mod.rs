@@ -12,7 +12,6 @@ mod progress;
 mod reader;
 mod selection;
 mod subscription;
-mod trie;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
@@ -40,7 +39,7 @@ use crate::Outlet;
 use crate::agreement::{Agreements, Standing};
 use crate::group::OFFICE_LINK;
 use crate::lane::{Lane, Page, Stored};
-use crate::relay::Span;
+use crate::overlay::{Span, Summary, Want};
 
 /// About how many nanoseconds of matching one turn spends on the tail, and again on history.
 const EFFORT_PER_TURN: usize = 4_000_000;
@@ -82,6 +81,9 @@ pub struct Delivery {
     /// How many subscriptions each link has, confirmed or not.
     counts: BTreeMap<LinkId, usize>,
     matcher: Matcher,
+    /// What they all want, confirmed or not, and each one's part in that.
+    pub summary: Summary,
+    wants: BTreeMap<Key, Vec<Want>>,
     catch_up: CatchUp,
     walks: Walks,
     progress: Progress,
@@ -116,6 +118,8 @@ impl Delivery {
             subscriptions: BTreeMap::new(),
             counts: BTreeMap::new(),
             matcher: Matcher::default(),
+            summary: Summary::default(),
+            wants: BTreeMap::new(),
             catch_up: CatchUp::default(),
             walks: Walks::default(),
             progress: Progress::default(),
@@ -150,8 +154,15 @@ impl Delivery {
             .and_then(|()| Interest::parse(&request.scope, limits))
             .and_then(|interest| Applicant::new(request, interest, lanes, out.now()));
         match applicant {
-            Ok(applicant) => {
+            Ok(mut applicant) => {
                 *count += 1;
+                if !applicant.request.is_probe {
+                    self.wants.insert(
+                        key,
+                        self.summary.claim(&applicant.interest.patterns, &applicant.request.scope),
+                    );
+                    applicant.version = self.summary.next_version();
+                }
                 self.admission.insert(key, applicant);
             }
             Err(refusal) => key.refuse(refusal, out),
@@ -171,6 +182,7 @@ impl Delivery {
     }
 
     fn remove(&mut self, key: Key) {
+        self.summary.release(self.wants.remove(&key).unwrap_or_default());
         if let Some(subscription) = self.subscriptions.remove(&key) {
             self.mismatches.extend(subscription.outflow.mismatches);
             self.ordering.remove(&key);
@@ -342,9 +354,11 @@ impl Delivery {
         self.requests.pop_front()
     }
 
-    pub fn advance(&mut self, may_confirm: bool, adverts: &Agreements, out: &mut dyn Outlet) {
-        if may_confirm {
-            for (key, applicant) in self.admission.take_ready() {
+    /// `announced` is the version of the summary that the other brokers have. Without one, no
+    /// subscription is confirmed.
+    pub fn advance(&mut self, announced: Option<u64>, adverts: &Agreements, out: &mut dyn Outlet) {
+        if let Some(announced) = announced {
+            for (key, applicant) in self.admission.take_ready(announced) {
                 self.confirm(key, applicant, adverts, out);
             }
         }

@@ -15,7 +15,7 @@ const MOST_PATTERNS: usize = 64;
 
 /// FNV-1a, which beats a checksum on text this short. A first level and a topic of that one level
 /// share their key.
-fn key(text: &str) -> u32 {
+pub fn key(text: &str) -> u32 {
     text.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 

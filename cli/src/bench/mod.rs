@@ -2,6 +2,7 @@
 
 mod backlog;
 mod failover;
+mod filters;
 mod history;
 mod latency;
 mod load;
@@ -16,6 +17,7 @@ use tidings_client::{Context, Order, Reliability};
 
 use self::backlog::Backlog;
 use self::failover::{Blow, Gaps, Trial};
+use self::filters::Filters;
 use self::history::History;
 use self::latency::Latency;
 use self::load::Load;
@@ -73,6 +75,13 @@ enum Workload {
         #[arg(long, value_name = "SIZE", default_value = "2GiB")]
         behind: ByteSize,
     },
+    /// A hundred distinct filters on one topic against very many, each sample matching one
+    Filters {
+        #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u64).range(1..=100_000))]
+        filters: u64,
+        #[arg(long, value_name = "N", default_value_t = 2_000_000, value_parser = value_parser!(u64).range(1..=20_000_000))]
+        samples: u64,
+    },
     /// Replay, seeking, last values, a restart and memory, with many samples over many topics stored
     History {
         /// There is a topic for every ten
@@ -106,6 +115,7 @@ impl Bench {
             (Workload::Failover { rounds }, None) => self.failover(rounds).await,
             (Workload::Latency, None) => self.latency().await,
             (Workload::Backlog { behind }, None) => self.backlog(behind).await,
+            (Workload::Filters { filters, samples }, None) => self.filters(filters, samples).await,
             (Workload::History { samples, retain }, None) => self.history(samples, retain).await,
         }
     }
@@ -197,6 +207,35 @@ impl Bench {
         Ok(match self.json {
             true => print_json(&json!({ "cases": cases })),
             false => print_table(["CASE", "MEDIAN", "P99"], cases.iter().map(row)),
+        }?)
+    }
+
+    async fn filters(&self, most: u64, samples: u64) -> Outcome {
+        let mut runs = Vec::new();
+        for filters in [100, most] {
+            note(format_args!("publishing {samples} samples to {filters} filters"));
+            runs.push(
+                Filters::measure(
+                    &mut self.cluster().await?,
+                    filters,
+                    samples,
+                    self.size.0 as usize,
+                )
+                .await?,
+            );
+        }
+        let row = |run: &Filters| {
+            [
+                run.filters.to_string(),
+                run.delivered_per_second.to_string(),
+                ByteSize(run.peak_node_bytes).to_string(),
+            ]
+        };
+        Ok(match self.json {
+            true => print_json(&json!({ "runs": runs })),
+            false => {
+                print_table(["FILTERS", "DELIVERED/S", "BROKER'S MEMORY"], runs.iter().map(row))
+            }
         }?)
     }
 

@@ -2,6 +2,9 @@
 
 mod budget;
 mod eval;
+mod guard;
+mod index;
+mod intervals;
 mod json;
 mod lexer;
 mod like;
@@ -10,6 +13,7 @@ mod scalar;
 mod subject;
 mod syntax;
 
+pub use index::FilterIndex;
 pub use subject::Subject;
 
 use self::lexer::Token;

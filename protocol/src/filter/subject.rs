@@ -25,6 +25,10 @@ impl<'a> Subject<'a> {
         Self { batch, record, attributes, json, publisher }
     }
 
+    pub fn topic(&self) -> &'a str {
+        self.record.topic
+    }
+
     pub(super) fn publisher(&self) -> &str {
         self.publisher.get_or_init(|| self.batch.publisher.to_string())
     }

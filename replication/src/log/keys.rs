@@ -1,4 +1,4 @@
-//! The keys that a block's entries have, as a Bloom filter.
+//! A set of keys, such as a block's entries have, as a Bloom filter.
 
 use bloomfilter::Bloom;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -14,11 +14,21 @@ impl Keys {
     pub fn of(mut keys: Vec<u32>) -> Self {
         keys.sort_unstable();
         keys.dedup();
-        let mut filter =
-            Bloom::new_for_fp_rate_with_seed(keys.len().max(16), FALSE_POSITIVES, SEED)
-                .expect("the size and the rate are positive");
-        keys.iter().for_each(|key| filter.set(&key.to_le_bytes()));
-        Self(filter)
+        let mut filter = Self::with_room(keys.len());
+        keys.into_iter().for_each(|key| filter.add(key));
+        filter
+    }
+
+    /// Past that many keys, it errs more often.
+    pub fn with_room(keys: usize) -> Self {
+        Self(
+            Bloom::new_for_fp_rate_with_seed(keys.max(16), FALSE_POSITIVES, SEED)
+                .expect("the size and the rate are positive"),
+        )
+    }
+
+    pub fn add(&mut self, key: u32) {
+        self.0.set(&key.to_le_bytes());
     }
 
     pub fn may_have(&self, key: u32) -> bool {

@@ -28,6 +28,7 @@ pub use self::archive::{Archive, Query};
 pub use self::draft::Draft;
 use self::files::{Checkpoint, log_file};
 pub(crate) use self::files::{Snapshot, Vote};
+pub use self::keys::Keys;
 use self::record::record_bytes;
 pub use self::recovery::found;
 pub use self::salvage::{Piece, Salvage};

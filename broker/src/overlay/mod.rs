@@ -1,11 +1,18 @@
-//! Best-effort samples skip the lanes, and go straight to the brokers that have subscribers.
+//! Best-effort samples skip the lanes, and go straight to the brokers whose interest they match.
 
+mod interest;
+mod summary;
+
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use tidings_protocol::filter::Subject;
 use tidings_protocol::wire::Stream;
 use tidings_protocol::{Batch, NodeId, Timestamp};
 
+use self::interest::Interest;
+pub use self::summary::{Summary, Update, Want};
 use crate::message::RelayMessage;
 use crate::{BrokerMessage, Outlet};
 
@@ -20,14 +27,12 @@ pub type Span = (Timestamp, Timestamp);
 #[derive(Debug)]
 pub struct Relay {
     peers: BTreeMap<NodeId, Peer>,
-    wanted: bool,
-    version: u64,
 }
 
 #[derive(Debug, Default)]
 struct Peer {
     trusted: bool,
-    wants: bool,
+    interest: Interest,
     /// The version of our interest that it has noted.
     noted: u64,
     last_sent: Option<Timestamp>,
@@ -41,38 +46,41 @@ pub enum Relayed {
     Samples(Batch),
     Gap(Span),
     Nothing,
+    /// No broker would send it.
+    Malformed,
 }
 
 impl Relay {
     pub fn new(peers: impl Iterator<Item = NodeId>) -> Self {
-        // A peer that has not yet been heard may have subscribers.
-        let peers = peers.map(|id| (id, Peer { wants: true, ..Peer::default() })).collect();
-        Self { peers, wanted: false, version: 1 }
+        Self { peers: peers.map(|id| (id, Peer::default())).collect() }
     }
 
-    /// Says whether this broker has subscribers.
-    pub fn set_wanted(&mut self, wanted: bool, out: &mut dyn Outlet) {
-        if std::mem::replace(&mut self.wanted, wanted) != wanted {
-            self.version += 1;
-            self.peers.keys().for_each(|&id| self.announce(id, out));
+    /// Tells the peers what has changed, and gives the version that every live one has noted.
+    pub fn announce(&mut self, summary: &mut Summary, out: &mut dyn Outlet) -> u64 {
+        if let Some(update) = summary.take_update() {
+            self.peers.keys().for_each(|&id| send(id, RelayMessage::Interest(update.clone()), out));
         }
-    }
-
-    fn announce(&self, to: NodeId, out: &mut dyn Outlet) {
-        send(to, RelayMessage::Interest { version: self.version, wanted: self.wanted }, out);
-    }
-
-    /// Whether every live peer knows that this broker wants samples.
-    pub fn is_announced(&self) -> bool {
-        self.wanted && self.peers.values().all(|peer| !peer.trusted || peer.noted == self.version)
+        self.peers
+            .values()
+            .filter(|peer| peer.trusted)
+            .map(|peer| peer.noted)
+            .fold(u64::MAX, u64::min)
     }
 
     pub fn spread(&mut self, batch: &Batch, out: &mut dyn Outlet) {
-        let (stream, time) = (Stream::Samples(batch.flow.priority), out.time());
-        for (&id, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.wants) {
+        let (stream, time, subjects) =
+            (Stream::Samples(batch.flow.priority), out.time(), OnceCell::new());
+        let subjects = || {
+            subjects.get_or_init(|| {
+                Vec::from_iter(
+                    batch.records().map(|(record, encoded)| (Subject::new(batch, record), encoded)),
+                )
+            })
+        };
+        for (&id, peer) in self.peers.iter_mut() {
+            let Some(batch) = peer.interest.select(batch, subjects()) else { continue };
             if out.peer_backlog(id, stream).is_some_and(|bytes| bytes < BACKLOG_BYTES) {
-                let message = BrokerMessage::Relay(RelayMessage::Samples(batch.clone()));
-                out.send_peer(id, stream, message);
+                out.send_peer(id, stream, BrokerMessage::Relay(RelayMessage::Samples(batch)));
                 peer.last_sent = Some(time);
             } else {
                 peer.miss((time, time));
@@ -100,9 +108,12 @@ impl Relay {
     ) -> Relayed {
         let peer = self.peers.entry(from).or_default();
         match message {
-            RelayMessage::Interest { version, wanted } => {
-                peer.wants = wanted;
-                send(from, RelayMessage::Noted { version }, out);
+            RelayMessage::Interest(update) => {
+                send(from, RelayMessage::Noted { version: update.version }, out);
+                return peer
+                    .interest
+                    .apply(update)
+                    .map_or(Relayed::Malformed, |()| Relayed::Nothing);
             }
             RelayMessage::Noted { version } => peer.noted = version,
             RelayMessage::Samples(batch) => {
@@ -118,14 +129,16 @@ impl Relay {
         self.peers.entry(peer).or_default().trusted = !suspected;
     }
 
-    pub fn handle_new_link(&mut self, peer: NodeId, out: &mut dyn Outlet) {
-        self.announce(peer, out);
+    pub fn handle_new_link(&mut self, peer: NodeId, summary: &Summary, out: &mut dyn Outlet) {
+        send(peer, RelayMessage::Interest(summary.whole()), out);
     }
 
     /// Returns the gap that this broker's subscribers may have. Both ends judge it, since either
     /// may be the one that died.
     pub fn handle_lost_link(&mut self, peer: NodeId, time: Timestamp) -> Option<Span> {
         let peer = self.peers.entry(peer).or_default();
+        // It may take on subscribers meanwhile, and may have forgotten ours.
+        (peer.interest, peer.noted) = Default::default();
         let lately = |last: &Timestamp| time - *last < IN_FLIGHT;
         if let Some(last) = peer.last_sent.take().filter(lately) {
             peer.miss((last - IN_FLIGHT, last));

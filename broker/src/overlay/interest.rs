@@ -1,0 +1,187 @@
+//! Another broker's summary, by which this one decides what to send it.
+
+use std::collections::BTreeMap;
+
+use tidings_protocol::filter::{Filter, Subject};
+use tidings_protocol::{Batch, Limits, Record};
+use tidings_replication::Keys;
+
+use super::summary::{Update, Want, decode_filter};
+use crate::history::keys::key;
+use crate::trie::Trie;
+
+/// A broker that has said nothing may want anything.
+#[derive(Debug)]
+pub struct Interest {
+    wants_everything: bool,
+    topics: Option<Keys>,
+    /// Both hold keys of `filters`.
+    listed: BTreeMap<Want, u64>,
+    trie: Trie<u64>,
+    filters: BTreeMap<u64, Filter>,
+    last_number: u64,
+}
+
+impl Default for Interest {
+    fn default() -> Self {
+        let (topics, listed, trie, filters, last_number) = Default::default();
+        Self { wants_everything: true, topics, listed, trie, filters, last_number }
+    }
+}
+
+impl Interest {
+    /// `None` for an update that no broker would send.
+    pub fn apply(&mut self, Update { is_whole, topics, changes, .. }: Update) -> Option<()> {
+        if is_whole {
+            *self = Self { wants_everything: false, ..Self::default() };
+        }
+        if let Some(encoded) = topics {
+            self.topics = Some(postcard::from_bytes(&encoded).ok()?);
+        }
+        changes.into_iter().try_for_each(|(want, is_wanted)| self.change(want, is_wanted))
+    }
+
+    fn change(&mut self, want: Want, is_wanted: bool) -> Option<()> {
+        match &want {
+            Want::Everything => self.wants_everything = is_wanted,
+            Want::Topic(key) => self.topics.as_mut()?.add(*key),
+            Want::Listed(pattern, _) if !is_wanted => {
+                self.listed.remove(&want).into_iter().for_each(|number| {
+                    self.trie.remove(pattern, self.filters.remove(&number).as_ref(), number)
+                });
+            }
+            Want::Listed(..) if self.listed.contains_key(&want) => {}
+            Want::Listed(pattern, encoded) => {
+                // A filter that this release cannot read lets everything through.
+                let filter = decode_filter(encoded)
+                    .and_then(|(text, params)| Filter::bind(&text, &params, &Limits::CEILING).ok());
+                self.last_number += 1;
+                self.trie.insert(pattern, filter.as_ref(), self.last_number);
+                self.filters.extend(filter.map(|filter| (self.last_number, filter)));
+                self.listed.insert(want, self.last_number);
+            }
+        }
+        Some(())
+    }
+
+    /// The batch with only the samples that may be wanted, which keep their numbers. `subjects` has
+    /// each sample with the bytes that encode it.
+    pub fn select<'a, 'b: 'a>(
+        &'a self,
+        batch: &Batch,
+        subjects: &[(Subject<'b>, &[u8])],
+    ) -> Option<Batch> {
+        let (mut search, mut last) = (self.trie.search(), ("", false));
+        let mut is_wanted = |subject: &Subject<'b>| {
+            let topic = subject.topic();
+            if topic != last.0 {
+                last = (
+                    topic,
+                    self.wants_everything
+                        || self.topics.as_ref().is_some_and(|topics| topics.may_have(key(topic))),
+                );
+            }
+            let passes = |number| {
+                self.filters.get(number).is_none_or(|filter| filter.matches(subject) != Ok(false))
+            };
+            !topic.is_empty() && (last.1 || search.candidates(topic, subject).iter().any(passes))
+        };
+        let wanted: Vec<bool> = subjects.iter().map(|(subject, _)| is_wanted(subject)).collect();
+        if !wanted.contains(&false) {
+            return Some(batch.clone());
+        }
+        let (first, last) = (wanted.iter().position(|&is| is)?, wanted.iter().rposition(|&is| is)?);
+        let mut body = Vec::new();
+        for place in first..=last {
+            if wanted[place] {
+                body.extend(subjects[place].1)
+            } else {
+                Record::WITHDRAWN.append_to(&mut body)
+            }
+        }
+        Some(Batch {
+            sequence: batch.sequence + first as u64,
+            count: (last - first) as u32 + 1,
+            body: body.into(),
+            ..*batch
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tidings_protocol::wire::Scope;
+    use tidings_protocol::{Flow, PublisherId};
+
+    use super::super::Summary;
+    use super::*;
+
+    fn claim(summary: &mut Summary, pattern: &str, filter: Option<&str>) -> Vec<Want> {
+        let scope = Scope {
+            patterns: vec![pattern.into()],
+            filter: filter.map(String::from),
+            ..Scope::default()
+        };
+        summary.claim(&scope.parse(&Limits::default()).unwrap().0, &scope)
+    }
+
+    fn sends(interest: &Interest, topic: &str, payload: &str) -> bool {
+        let (flow, (origin, body)) =
+            (Flow::new(Default::default(), None, Default::default()).unwrap(), Default::default());
+        let batch = Batch { publisher: PublisherId(1), flow, sequence: 1, count: 1, origin, body };
+        let subjects = [(
+            Subject::new(
+                &batch,
+                Record { topic, payload: payload.as_bytes(), ..Record::WITHDRAWN },
+            ),
+            &[][..],
+        )];
+        interest.select(&batch, &subjects).is_some()
+    }
+
+    fn linked() -> (Summary, Interest) {
+        let (summary, mut interest) = (Summary::default(), Interest::default());
+        interest.apply(summary.whole()).unwrap();
+        (summary, interest)
+    }
+
+    #[test]
+    fn topics_that_come_and_go_are_all_sent_and_few_others() {
+        let ((mut summary, mut interest), mut claims) = (linked(), Vec::new());
+        for number in 0..20_000 {
+            claims.push(claim(&mut summary, &format!("t/{number}"), None));
+            if number >= 10_000 {
+                summary.release(std::mem::take(&mut claims[number - 10_000]));
+            }
+            summary.take_update().into_iter().for_each(|update| interest.apply(update).unwrap());
+        }
+        let sent = |numbers: std::ops::Range<u32>| {
+            numbers.filter(|number| sends(&interest, &format!("t/{number}"), "")).count()
+        };
+        assert_eq!(sent(10_000..20_000), 10_000);
+        assert!(sent(20_000..120_000) < 300, "{} false positives", sent(20_000..120_000));
+        summary.release(claims.concat());
+        interest.apply(summary.take_update().unwrap()).unwrap();
+        assert!(!sends(&interest, "t/19999", ""));
+    }
+
+    #[test]
+    fn a_filter_is_applied_by_the_sender_until_the_list_is_long_and_nothing_wanted_is_ever_held_back()
+     {
+        let (mut summary, mut interest) = linked();
+        claim(&mut summary, "a/+", Some("n = 0"));
+        interest.apply(summary.take_update().unwrap()).unwrap();
+        assert_eq!(
+            [r#"{"n": 0}"#, r#"{"n": 1}"#].map(|payload| sends(&interest, "a/b", payload)),
+            [true, false]
+        );
+        (1..10_000).for_each(|n| drop(claim(&mut summary, "a/+", Some(&format!("n = {n}")))));
+        interest.apply(summary.take_update().unwrap()).unwrap();
+        assert!(sends(&interest, "a/b", r#"{"n": 9999}"#) && !sends(&interest, "b", ""));
+        (0..10_000).for_each(|n| drop(claim(&mut summary, &format!("{n}/+"), None)));
+        let whole = summary.whole();
+        assert!(tidings_protocol::format::encode(&whole).len() < 512 << 10);
+        interest.apply(whole).unwrap();
+        assert!(sends(&interest, "9999/x", ""));
+    }
+}
