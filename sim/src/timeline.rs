@@ -1,5 +1,6 @@
 //! What happened inside the cluster. Reports use it, and checkers never do.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// Nodes and lanes count from 0.
@@ -13,12 +14,18 @@ pub enum Happening {
     Leads { node: usize, lane: usize, leads: bool },
 }
 
+/// For each node and each other, the bytes that it wrote: for control, for replication, and of samples
+/// on their way to a leader or a subscriber. Those of QUIC itself are not counted.
+pub type Traffic = BTreeMap<(usize, usize), [u64; 3]>;
+
 #[derive(Debug, Default)]
 pub struct Timeline {
     /// In order. What came before time zero is at zero.
     pub happenings: Vec<(Duration, Happening)>,
     /// From each node, each second. A live run does not count them.
     pub heartbeat_rate: Option<f64>,
+    /// Nor this, which is from time zero until the publishing ends.
+    pub traffic: Traffic,
 }
 
 impl Timeline {

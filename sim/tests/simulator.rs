@@ -168,6 +168,38 @@ fn scenario(text: &str) -> Scenario {
 }
 
 #[test]
+fn best_effort_samples_cross_only_the_links_behind_which_they_are_wanted() {
+    let text = "nodes = 5
+        publisher = [{ broker = 'n1', reliability = 'best-effort', topics = ['a/b'], size = 1000 }]
+        subscriber = [
+            { broker = 'n2', patterns = ['a/b'], count = 20 },
+            { broker = 'n3', patterns = ['a/+'], percent = 10 },
+            { broker = 'n4', patterns = ['a/c', 'b/#'] },
+        ]";
+    let summary = study(scenario(text), 3).summary;
+    let from_first = summary.link_bytes_per_second.iter().filter(|link| link.from == "n1");
+    let tenths_of_a_copy = Vec::from_iter(from_first.map(|link| (link.samples + 5300) / 10_600));
+    assert!(summary.passed && tenths_of_a_copy == [10, 1, 0, 0], "{summary:?}");
+}
+
+#[test]
+fn a_node_with_a_recurring_pause_stops_causing_failovers_while_a_steady_one_is_caught_fast() {
+    let pauses = (1..=8).map(|second| {
+        format!("{{ at = '{second}s', kind = 'freeze', targets = ['n1'], for = '250ms' }}, ")
+    });
+    let text = format!(
+        "duration = '10s'\nfault = [{}{{ at = '9500ms', kind = 'crash', targets = ['n2'] }}]\n[[publisher]]\n[[subscriber]]",
+        pauses.collect::<String>()
+    );
+    let run = simulate(&Scenario::parse(&text).unwrap(), 1);
+    let suspected = |wanted| {
+        let of_wanted = run.timeline.happenings.iter().filter(move |(_, what)| matches!(what, Happening::Suspected { node, by: 2, .. } if *node == wanted));
+        Vec::from_iter(of_wanted.map(|(at, _)| at.as_millis() / 200 * 200))
+    };
+    assert_eq!((run.violations.len(), suspected(0), suspected(1)), (0, vec![1000], vec![9600]));
+}
+
+#[test]
 fn time_zero_waits_for_distant_clients_and_the_end_for_slow_ones() {
     let summary = study(
         scenario("network.delay = '300ms'\n[[publisher]]\n[[subscriber]]\nwork = '200ms'"),

@@ -3,20 +3,23 @@
 mod failover;
 mod page;
 mod plots;
+mod traffic;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use serde::Serialize;
 
 use self::failover::Spans;
 pub use self::page::page;
 pub use self::plots::sweep_plot;
+pub use self::traffic::LinkTraffic;
 use crate::Run;
 use crate::check::{Rule, Violation};
 use crate::history::{Fate, Purpose};
 use crate::scenario::{Scenario, Span};
-use crate::timeline::Happening;
+use crate::timeline::{Happening, Traffic};
 
 /// Milliseconds, by nearest rank.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -47,6 +50,7 @@ pub struct Tally {
     spans: Spans,
     latencies: Vec<Duration>,
     heartbeat_rates: Option<f64>,
+    traffic: Traffic,
     trace: Option<DefaultHasher>,
     /// The first that broke a rule, or else the first.
     shown: Option<Run>,
@@ -74,6 +78,8 @@ pub struct Summary {
     pub reconnect_ms: Option<Percentiles>,
     pub false_suspicions: Option<u64>,
     pub heartbeats_per_node_per_second: Option<f64>,
+    pub control_bytes_per_node_per_second: Option<u64>,
+    pub link_bytes_per_second: Vec<LinkTraffic>,
     pub trace_hash: Option<String>,
     pub violations: Vec<Violation>,
 }
@@ -113,6 +119,14 @@ impl Tally {
         run.timeline
             .heartbeat_rate
             .inspect(|rate| *self.heartbeat_rates.get_or_insert(0.0) += rate);
+        for (&link, bytes) in &run.timeline.traffic {
+            self.traffic
+                .entry(link)
+                .or_default()
+                .iter_mut()
+                .zip(bytes)
+                .for_each(|(total, more)| *total += more);
+        }
         let is_first_failure = summary.violations.is_empty() && !run.violations.is_empty();
         let seeded = |v: &Violation| Violation {
             rule: v.rule,
@@ -128,8 +142,15 @@ impl Tally {
     pub fn finish(self, scenario: Scenario, variant: Option<String>) -> Study {
         let Spans { failover, detection, election, resume, reconnect, unmeasured } = self.spans;
         let runs = self.summary.runs as f64;
+        let links = LinkTraffic::all(&self.traffic, &scenario, runs);
         let mut summary = Summary {
             variant,
+            control_bytes_per_node_per_second: links
+                .iter()
+                .map(|link| link.control)
+                .reduce(|sum, more| sum + more)
+                .map(|sum| sum / scenario.nodes as u64),
+            link_bytes_per_second: links,
             latency_ms: Percentiles::of(self.latencies),
             failover_ms: Percentiles::of(failover),
             failovers_not_measured: unmeasured,
@@ -217,6 +238,16 @@ impl Summary {
         {
             text +=
                 &format!(" False suspicions: {wrong}. Heartbeats from each node: {rate} a second.");
+        }
+        if let Some((control, busiest)) = self
+            .control_bytes_per_node_per_second
+            .zip(self.link_bytes_per_second.iter().map(LinkTraffic::total).max())
+        {
+            text += &format!(
+                " Control traffic from each: {}/s. The busiest link: {}/s.",
+                ByteSize(control),
+                ByteSize(busiest)
+            );
         }
         text
     }

@@ -2,7 +2,7 @@
 
 use html_escape::encode_text;
 
-use super::{Percentiles, Study, Summary, plots};
+use super::{LinkTraffic, Percentiles, Study, Summary, plots};
 
 const STYLE: &str = "body{font:16px/1.5 sans-serif;max-width:920px;margin:2em auto;padding:0 1em;color:#222;background:#fff}\
     table{border-collapse:collapse}th,td{padding:.2em .8em;text-align:right;border-bottom:1px solid #ddd}\
@@ -57,6 +57,13 @@ fn section(study: &Study) -> String {
     html += &plots::timeline(study);
     html +=
         &format!("<h3>Rate</h3>{}<h3>Latency</h3>{}", plots::rate(study), plots::latency(study));
+    if !summary.link_bytes_per_second.is_empty() {
+        html += "<h3>Links between nodes</h3>";
+        html += &table(
+            LinkTraffic::COLUMNS,
+            summary.link_bytes_per_second.iter().map(LinkTraffic::row),
+        );
+    }
     html + &format!(
         "<details><summary>The scenario</summary><pre>{}</pre></details>",
         encode_text(&scenario.to_toml())

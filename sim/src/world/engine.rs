@@ -145,6 +145,11 @@ impl<'a> Engine<'a> {
             Some(self.observer.heartbeats as f64 / node_seconds);
     }
 
+    /// Notes what has been written since the last call.
+    pub fn note_traffic(&mut self) {
+        self.observer.timeline.traffic = std::mem::take(&mut self.network.traffic);
+    }
+
     pub fn publishers_have_settled(&self) -> bool {
         self.hosts.iter().all(Host::has_settled)
     }

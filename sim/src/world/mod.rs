@@ -57,10 +57,13 @@ pub fn simulate(scenario: &Scenario, seed: u64) -> Run {
 
 fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     engine.warm_up()?;
+    engine.run_until(Duration::ZERO)?;
+    engine.note_traffic();
     // A node that is down sends no heartbeats, so they are counted before any fault if possible.
     engine.run_until(if scenario.warm_up { Duration::ZERO } else { scenario.duration.0 })?;
     engine.note_heartbeat_rate();
     engine.run_until(scenario.duration.0)?;
+    engine.note_traffic();
 
     let bound = engine.history.patience(scenario)
         + if scenario.trims() { scenario.trimming_time() } else { Duration::ZERO };

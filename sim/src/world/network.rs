@@ -13,6 +13,7 @@ use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream};
 use super::agenda::{Agenda, End, HostId, Packet};
 use super::paths::{Path, Paths};
 use crate::scenario::Fault;
+use crate::timeline::Traffic;
 
 /// These four are as in `tidings-transport`.
 const WINDOW_BYTES: usize = 4 << 20;
@@ -65,12 +66,13 @@ pub struct Network<'a> {
     pub is_running: Vec<bool>,
     /// For the hosts. The world drains it after every call.
     pub events: Vec<(HostId, NetEvent)>,
+    pub traffic: Traffic,
 }
 
 impl<'a> Network<'a> {
     pub fn new(paths: Paths<'a>, nodes: usize, random: Rng) -> Self {
-        let (connections, open_ends, is_running, events) = Default::default();
-        Self { paths, nodes, random, connections, open_ends, is_running, events }
+        let (connections, open_ends, is_running, events, traffic) = Default::default();
+        Self { paths, nodes, random, connections, open_ends, is_running, events, traffic }
     }
 
     fn side(&mut self, end: End) -> &mut Side {
@@ -114,6 +116,14 @@ impl<'a> Network<'a> {
             NetAction::Write { link, stream, chunks } => {
                 let end = *self.open_ends.get(&(host, link))?;
                 let bytes: usize = chunks.iter().map(Bytes::len).sum();
+                let other = self.side(end.other()).host;
+                if host.max(other) < self.nodes {
+                    let kind = [Stream::Control, Stream::Replication]
+                        .iter()
+                        .position(|&kind| kind == stream);
+                    self.traffic.entry((host, other)).or_default()[kind.unwrap_or(2)] +=
+                        bytes as u64;
+                }
                 // A gigabyte a second.
                 let due = agenda.now + self.latency(end) + Duration::from_nanos(bytes as u64);
                 let side = self.side(end);
