@@ -156,6 +156,16 @@ fn a_node_starts_with_its_newest_segment_cut_to_any_length() {
 }
 
 #[test]
+fn a_changed_identity_is_refused() {
+    let mut cluster = Cluster::start(1);
+    cluster.kill(0);
+    let (dir, file) = (&cluster.nodes[0].dir, cluster.nodes[0].dir.join("node.toml"));
+    fs::write(&file, fs::read_to_string(&file).unwrap().replace("lanes = 6", "lanes = 4")).unwrap();
+    cluster.serve(0).end().failed(1, "it is damaged");
+    cluster.run(&["check", dir.to_str().unwrap()]).failed(1, "it is damaged");
+}
+
+#[test]
 fn a_sole_node_stops_untouched_until_it_is_repaired_and_then_tells_what_was_lost() {
     let mut cluster = Cluster::start(1);
     let job = |cluster: &Cluster, number: u32| {

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rustix::process::Signal;
-use tidings_client::{Client, Event, Reliability, Sample, Subscription, Timestamp, Value};
+use tidings_client::{
+    Client, Event, GapReason, Reliability, Sample, Subscription, Timestamp, Value,
+};
 
-use crate::rig::{Cluster, PATIENCE, lines, next_sample, store};
+use crate::rig::{Cluster, PATIENCE, lines, next_event, next_sample, store};
 
 /// Far longer than a test may take, so that nothing is put down to it.
 const NEVER: Duration = Duration::from_secs(3600);
@@ -147,6 +149,51 @@ async fn a_sample_that_times_out_and_is_then_refused_becomes_a_dead_letter_with_
     member.close().await.unwrap();
     let shown = cluster.json(&["subscriptions", "show", "g"]);
     assert_eq!([&shown["lag"], &shown["dead_letters"]], [0, 1]);
+}
+
+#[tokio::test]
+async fn samples_that_are_purged_while_they_wait_in_a_group_become_a_gap() {
+    let cluster = Cluster::start(1);
+    let client = cluster.client().await;
+    let mut member = join(&client).await;
+    store(&client, |_| "jobs/one".into(), 0..5).await;
+    let first = next_sample(&mut member).await;
+    client.purge("jobs/#", None).await.unwrap();
+    first.ack().await.unwrap();
+    assert!(
+        matches!(next_event(&mut member).await, Some(Event::Gap(gap)) if gap.reason == GapReason::Purged)
+    );
+    store(&client, |_| "jobs/one".into(), 5..6).await;
+    assert_eq!(next_sample(&mut member).await.json(), Ok(5));
+}
+
+#[test]
+fn a_command_that_hangs_is_killed_with_its_children_at_the_ack_timeout() {
+    let cluster = Cluster::start(1);
+    cluster.publish("jobs", "hang\nwork", &[]);
+    // The output would stay open for as long as the inner shell lived.
+    let command =
+        r#"read -r x; [ "$x" = work ] && echo done || { sh -c 'sleep 30; echo late'; true; }"#;
+    let flags = [
+        "--since",
+        "start",
+        "--ack-timeout",
+        "500ms",
+        "--max-attempts",
+        "1",
+        "--count",
+        "1",
+        "--exec",
+        command,
+    ];
+    assert_eq!(
+        cluster.run(&[&["sub", "jobs", "--group", "g"], &flags[..]].concat()).succeeded(),
+        "done\n"
+    );
+    assert_eq!(
+        cluster.run(&["sub", "$dead/g", "--since", "start", "--count", "1"]).succeeded(),
+        "hang\n"
+    );
 }
 
 #[test]

@@ -177,7 +177,10 @@ async fn the_space_of_100000_retained_samples_that_expire_unread_comes_back() {
 async fn at_the_limit_what_nobody_awaits_goes_first_and_what_is_kept_for_ever_never() {
     let cluster = Cluster::with_history(1, &format!("{BRISK}limit = '2MiB'"));
     let (client, filler) = (cluster.client().await, format!("{}\n", "x".repeat(999)).repeat(3000));
-    cluster.run(&["history", "set", "vault", "--all"]).succeeded();
+    cluster.run(&["history", "set", "#", "--all"]).succeeded();
+    for pattern in ["awaited/#", "free", "filler"] {
+        cluster.run(&["history", "set", pattern, "--keep", "1h"]).succeeded();
+    }
     client.subscribe("awaited/#").durable("d").await.unwrap().close().await.unwrap();
     for topic in ["vault", "awaited/old", "free"] {
         cluster.publish(topic, &lines(0..100), &[]);

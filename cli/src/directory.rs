@@ -33,7 +33,11 @@ impl Restore {
             progress.set_position(bytes)
         });
         progress.finish_and_clear();
-        report(&rebuilt?, &self.dir, self.json)
+        report(&rebuilt?, &self.dir, self.json)?;
+        note(
+            "once it runs, samples past their time are trimmed as usual; to keep those that have no policy, first raise history.keep",
+        );
+        Ok(())
     }
 }
 

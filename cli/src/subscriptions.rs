@@ -70,6 +70,11 @@ impl Subscriptions {
 
     async fn perform(self, client: &Client) -> Outcome {
         match self {
+            Self::Seek { since: Some(time), .. } if time > SystemTime::now().into() => {
+                Err(Failure::invalid(
+                    "that time is in the future, so samples until then would be skipped; see --now",
+                ))
+            }
             Self::Seek { name, since: Some(time), .. } => {
                 promptly(client.seek_to_time(name, time)).await
             }

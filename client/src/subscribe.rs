@@ -11,9 +11,6 @@ use crate::client::BoxFuture;
 use crate::core::{Membership, Purpose, Request};
 use crate::{Client, Error, Event, Subscription};
 
-const USUAL_ATTEMPTS: u32 = 5;
-const USUAL_ACK_TIMEOUT: Duration = Duration::from_secs(30);
-
 /// A place to resume after. It parses from the text of either kind.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -86,8 +83,10 @@ impl Naming {
             return invalid("hot() is for a standby group");
         }
         let Requested { reliability, strict, freshness, .. } = *qos;
-        let (max_attempts, ack_timeout) =
-            (max_attempts.unwrap_or(USUAL_ATTEMPTS), ack_timeout.unwrap_or(USUAL_ACK_TIMEOUT));
+        let (max_attempts, ack_timeout) = (
+            max_attempts.unwrap_or(Sharing::USUAL_ATTEMPTS),
+            ack_timeout.unwrap_or(Sharing::USUAL_ACK_TIMEOUT),
+        );
         let (name, kind) = match (durable, group, standby) {
             (None, None, None) if update => {
                 return invalid("update() is for a durable subscription or group");

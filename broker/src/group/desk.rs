@@ -322,6 +322,9 @@ impl Desk {
             }
             return;
         };
+        while let Some(&stamp) = dispatcher.backlog.doomed.front()
+            && dispatcher.drop_if_removed(stamp, turn)
+        {}
         if dispatcher.losses.has_untold_gap() {
             return;
         }

@@ -260,10 +260,36 @@ impl Dispatcher {
         self.losses.offer(self.last_ticket).into_iter().for_each(|word| self.tell_all(word));
     }
 
+    /// A sample may leave history while it waits here. Returns whether this one has, and is done with.
+    pub fn drop_if_removed(&mut self, stamp: Stamp, turn: &Turnaround<'_>) -> bool {
+        let (job, sieves) =
+            (&self.backlog.jobs[&stamp], &turn.lanes[stamp.lane().index()].state().sieves);
+        // What a selection picked may be a retained value, which outlasts history.
+        let is_picked = self
+            .backlog
+            .ledger
+            .executed()
+            .position
+            .selection()
+            .is_some_and(|selection| stamp.time() <= selection.as_of[stamp.lane().index()]);
+        let reason = job
+            .run
+            .batch
+            .records()
+            .next()
+            .filter(|(record, _)| !(is_picked && record.retention.is_candidate()));
+        let Some(reason) =
+            reason.and_then(|(record, _)| sieves.removal(record.topic, stamp.time()))
+        else {
+            return false;
+        };
+        self.backlog.finish(stamp, job.track);
+        self.losses.add_gap(Gap::new(reason, (stamp.time(), stamp.time())));
+        self.has_news = true;
+        true
+    }
+
     pub fn dispatch(&mut self, turn: &mut Turnaround<'_>) {
-        if self.losses.is_due() {
-            self.offer_losses();
-        }
         let is_willing =
             |(_, worker): &(&u64, &Worker)| worker.room > 0 && turn.now >= worker.rests_until;
         let willing: Vec<u64> =
@@ -277,7 +303,7 @@ impl Dispatcher {
             .copied()
             .filter(|member| turn.has_room && self.workers[member].has_room())
             .collect();
-        self.dispatch_retries(&willing, &mut free, turn.now);
+        self.dispatch_retries(&willing, &mut free, turn);
         let mut passed: PerPriority<Turn> = PerPriority::default();
         while !free.is_empty() {
             let next = |priority: Priority| {
@@ -293,6 +319,9 @@ impl Dispatcher {
             };
             let (&place, &stamp) = next(priority).expect("it waits");
             passed[priority] = place;
+            if self.drop_if_removed(stamp, turn) {
+                continue;
+            }
             let member = match self.backlog.jobs[&stamp].key {
                 Some(key) => owner(key, willing.iter().copied()),
                 None => self.least_busy(free.iter().copied()),
@@ -303,14 +332,25 @@ impl Dispatcher {
                 free.remove(&member);
             }
         }
+        if self.losses.is_due() {
+            self.offer_losses();
+        }
     }
 
     /// A retry goes to another member, once that one holds nothing else. So a sample that kills
     /// whoever gets it does not use up the attempts of those that were queued beside it.
-    fn dispatch_retries(&mut self, willing: &[u64], free: &mut BTreeSet<u64>, now: Moment) {
+    fn dispatch_retries(
+        &mut self,
+        willing: &[u64],
+        free: &mut BTreeSet<u64>,
+        turn: &Turnaround<'_>,
+    ) {
         for stamp in
             self.backlog.retries.values().copied().take(4 * willing.len()).collect::<Vec<_>>()
         {
+            if self.drop_if_removed(stamp, turn) {
+                continue;
+            }
             let job = &self.backlog.jobs[&stamp];
             let others = willing
                 .iter()
@@ -323,7 +363,7 @@ impl Dispatcher {
             if let Some(member) =
                 member.filter(|member| free.remove(member) && self.workers[member].held.is_empty())
             {
-                self.give(stamp, member, now);
+                self.give(stamp, member, turn.now);
             }
         }
     }

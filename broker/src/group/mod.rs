@@ -47,6 +47,7 @@ pub enum OfficeOutput {
 /// What a desk is given for the length of one call.
 struct Turnaround<'a> {
     lane: LaneId,
+    lanes: &'a [Lane],
     now: Moment,
     time: Timestamp,
     config: &'a HistoryConfig,
@@ -126,6 +127,7 @@ impl Offices {
         let (now, time, has_room) = (out.now(), out.time(), self.has_room);
         let mut turn = Turnaround {
             lane,
+            lanes,
             now,
             time,
             config,

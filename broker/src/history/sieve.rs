@@ -103,7 +103,15 @@ impl Sieves {
     }
 
     pub fn removes(&self, topic: &str, time: Timestamp) -> bool {
-        self.0.values().any(|sieve| !sieve.is_permit() && sieve.spans(topic, time))
+        self.removal(topic, time).is_some()
+    }
+
+    /// Why the sample has been removed, if it has.
+    pub fn removal(&self, topic: &str, time: Timestamp) -> Option<GapReason> {
+        self.0
+            .values()
+            .find(|sieve| !sieve.is_permit() && sieve.spans(topic, time))
+            .map(|sieve| sieve.id.reason)
     }
 
     /// The latest time through which anything was removed for the reason.

@@ -172,20 +172,21 @@ impl Trimming<'_> {
         all
     }
 
+    /// Cuts those of the buckets that are of the class.
     fn cut_buckets(
         &mut self,
         buckets: &[(LaneId, Bucket)],
-        id: &SieveId,
-        spared: &[Spared],
+        class: usize,
+        id: SieveId,
         heeds_pins: bool,
     ) {
         for lane in self.lanes() {
             let own = buckets
                 .iter()
-                .filter(|(of, _)| *of == lane)
+                .filter(|(of, bucket)| (*of, bucket.class) == (lane, class))
                 .map(|(_, bucket)| (bucket.first, bucket.last));
             if let Some(span) = own.reduce(|all, next| (all.0.min(next.0), next.1)) {
-                self.cut(lane, id.clone(), span, spared.to_vec(), heeds_pins);
+                self.cut(lane, id.clone(), span, self.exceptions(class), heeds_pins);
             }
         }
     }
@@ -200,7 +201,7 @@ impl Trimming<'_> {
         let mut oldest = self.oldest(total.saturating_sub(most), |_, bucket| bucket.class == class);
         // The last bucket may hold samples that fit. It is counted again, more finely, once these are gone.
         oldest.truncate(oldest.len().saturating_sub(1).max(1));
-        self.cut_buckets(&oldest, &self.id(class, GapReason::Size), &self.exceptions(class), false);
+        self.cut_buckets(&oldest, class, self.id(class, GapReason::Size), false);
     }
 
     /// Brings what is kept down to four fifths of the limit, first by what nobody awaits. Returns
@@ -219,32 +220,34 @@ impl Trimming<'_> {
         if self.brief.config.when_full == WhenFull::Refuse {
             return false;
         }
-        let mut id = SieveId { pattern: None, reason: GapReason::Evicted, is_forced: false };
-        let tried = |lane: LaneId| {
-            self.brief.lanes[lane.index()]
-                .sieves
-                .get(&id)
-                .map_or(Timestamp::START, |sieve| sieve.through)
+        let tried = |(lane, class): (LaneId, usize)| {
+            let sieve =
+                self.brief.lanes[lane.index()].sieves.get(&self.id(class, GapReason::Evicted));
+            ((lane, class), sieve.map_or(Timestamp::START, |sieve| sieve.through))
+        };
+        let classes: Vec<_> =
+            (0..=self.brief.settings.policies.len()).filter(|&class| !is_safe(class)).collect();
+        let tried: BTreeMap<_, _> = self
+            .lanes()
+            .flat_map(|lane| classes.iter().map(move |&class| (lane, class)))
+            .map(tried)
+            .collect();
+        let is_fresh = |lane, bucket: &Bucket| {
+            tried.get(&(lane, bucket.class)).map(|&through| bucket.last > through)
         };
         let size = |buckets: &[(LaneId, Bucket)]| {
             buckets.iter().map(|(_, bucket)| bucket.bytes).sum::<u64>()
         };
         // What an earlier cut passed over is awaited, or was until lately.
         let excess = kept.saturating_sub(limit / 5 * 4);
-        let fresh =
-            self.oldest(excess, |lane, bucket| !is_safe(bucket.class) && bucket.last > tried(lane));
+        let fresh = self.oldest(excess, |lane, bucket| is_fresh(lane, bucket) == Some(true));
         let rest = excess.saturating_sub(size(&fresh));
-        let passed =
-            self.oldest(rest, |lane, bucket| !is_safe(bucket.class) && bucket.last <= tried(lane));
+        let passed = self.oldest(rest, |lane, bucket| is_fresh(lane, bucket) == Some(false));
         let can_cope = kept.saturating_sub(size(&fresh) + size(&passed)) < limit / 20 * 19;
-        let safe = (0..self.brief.settings.policies.len()).filter(|&class| is_safe(class));
-        let spared: Vec<_> = safe
-            .filter_map(|class| Some((self.policy(class)?.0.clone(), Timestamp::START)))
-            .collect();
-        if may_cut && kept >= limit / 20 * 17 {
-            self.cut_buckets(&fresh, &id, &spared, true);
-            id.is_forced = true;
-            self.cut_buckets(&passed, &id, &spared, false);
+        for class in classes.into_iter().filter(|_| may_cut && kept >= limit / 20 * 17) {
+            let id = self.id(class, GapReason::Evicted);
+            self.cut_buckets(&fresh, class, id.clone(), true);
+            self.cut_buckets(&passed, class, SieveId { is_forced: true, ..id }, false);
         }
         can_cope
     }

@@ -25,6 +25,8 @@ pub struct History {
     /// From the request to the sample: the median and the worst.
     first_after_time_ms: [f64; 2],
     last_value_ms: [f64; 2],
+    /// To read the last value of every topic.
+    all_last_values_ms: u64,
     /// From starting a killed node until it has given a client a last value.
     restart_ms: u64,
     /// The highest that any node reached, from the first publish until its upkeep after the restart.
@@ -63,6 +65,19 @@ impl History {
             lookups.push(started.elapsed());
         }
 
+        let (started, mut values) = (Instant::now(), 0);
+        let mut all = client.subscribe(&pattern).last(1).until_now().await?;
+        while let Some(event) = all.next().await.transpose()? {
+            values += u64::from(matches!(event, Event::Sample(_)));
+        }
+        let all_last_values_ms = started.elapsed().as_millis() as u64;
+        if values != load.topics {
+            return Err(Failure::failed(format!(
+                "{values} of {} topics had a last value",
+                load.topics
+            )));
+        }
+
         let mut peaks = cluster.nodes.iter().map(peak_memory).collect::<Outcome<Vec<_>>>()?;
         cluster.nodes[0].kill()?;
         let (name, started) = (cluster.nodes[0].name.clone(), Instant::now());
@@ -86,18 +101,20 @@ impl History {
             replayed_per_second,
             first_after_time_ms: median_and_worst(seeks),
             last_value_ms: median_and_worst(lookups),
+            all_last_values_ms,
             restart_ms,
             peak_node_bytes: peaks.into_iter().max().unwrap_or_default(),
             findings: received.audit.findings(load.samples),
         })
     }
 
-    pub fn rows(&self) -> [[String; 2]; 5] {
+    pub fn rows(&self) -> [[String; 2]; 6] {
         let spread = |[median, worst]: [f64; 2]| format!("{median} ms median, {worst} ms worst");
         [
             ["replay".into(), format!("{}/s", self.replayed_per_second)],
             ["first sample after a time".into(), spread(self.first_after_time_ms)],
             ["last value of a topic".into(), spread(self.last_value_ms)],
+            ["last value of every topic".into(), format!("{} ms", self.all_last_values_ms)],
             ["a killed node serves again".into(), format!("{} ms", self.restart_ms)],
             ["peak memory of a node".into(), ByteSize(self.peak_node_bytes).to_string()],
         ]

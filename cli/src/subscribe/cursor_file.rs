@@ -32,6 +32,9 @@ impl CursorFile {
             _ if path.exists() && !path.is_file() => {
                 return Err(complain("it is not a plain file".into()));
             }
+            Err(_) if !std::path::absolute(path)?.parent().is_some_and(Path::is_dir) => {
+                return Err(complain("its folder does not exist".into()));
+            }
             _ => {}
         }
         let saved = Some(text.trim_start_matches('\u{feff}').trim())

@@ -114,9 +114,19 @@ impl Sub {
             (false, false) => Format::Payload,
         });
         let (command, is_named) = (self.exec.clone(), self.naming.is_named());
-        let mut sink = Sink { output, command, is_named, file, unflushed: Vec::new(), count: 0 };
-        // A plain subscription has nothing to save, so a signal may just end it.
-        let signal = (is_named || sink.file.is_some()).then(signalled).transpose()?;
+        let mut sink = Sink {
+            output,
+            command,
+            patience: self.naming.patience(),
+            is_named,
+            file,
+            unflushed: Vec::new(),
+            count: 0,
+        };
+        // A plain subscription has nothing to save or to stop, so a signal may just end it.
+        let signal = (is_named || sink.file.is_some() || sink.command.is_some())
+            .then(signalled)
+            .transpose()?;
         let (stop, stopped) = tokio::sync::oneshot::channel();
         let watchdog = tokio::spawn(async move {
             let status = tokio::select! {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tidings_client::Subscribe;
+use tidings_protocol::wire::Sharing;
 
 use crate::values;
 
@@ -39,6 +40,13 @@ pub struct NamingFlags {
 impl NamingFlags {
     pub fn is_named(&self) -> bool {
         self.durable.is_some() || self.group.is_some() || self.standby.is_some()
+    }
+
+    /// How long a sample stays this subscriber's.
+    pub fn patience(&self) -> Duration {
+        self.group
+            .as_ref()
+            .map_or(Duration::MAX, |_| self.ack_timeout.unwrap_or(Sharing::USUAL_ACK_TIMEOUT))
     }
 
     /// clap waives a requirement that conflicts with a flag which is given.

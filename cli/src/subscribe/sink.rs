@@ -2,11 +2,12 @@
 
 use std::ffi::{OsStr, OsString};
 use std::process::{ExitStatus, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use tidings_client::{Sample, Subscription};
 use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 
 use super::cursor_file::CursorFile;
 use super::output::Output;
@@ -19,6 +20,8 @@ const MOST_UNFLUSHED: usize = 1024;
 pub struct Sink {
     pub output: Output,
     pub command: Option<OsString>,
+    /// How long the command may take.
+    pub patience: Duration,
     pub is_named: bool,
     pub file: Option<CursorFile>,
     /// Written and not yet flushed: all of them under a name, and the last for a file.
@@ -34,8 +37,14 @@ impl Sink {
             None => self.output.sample(&sample)?,
             Some(command) => {
                 self.output.flush()?;
-                let status = execute(command, &sample).await?;
-                if !status.success() {
+                let failure =
+                    match tokio::time::timeout(self.patience, execute(command, &sample)).await {
+                        Ok(status) => Some(status?)
+                            .filter(|status| !status.success())
+                            .map(|status| status.to_string()),
+                        Err(_) => Some("killed at the ack timeout".into()),
+                    };
+                if let Some(status) = failure {
                     let problem = format!("the command failed on {:?} ({status})", sample.topic());
                     if sample.attempt().is_none() {
                         return Err(Failure::failed(format!(
@@ -88,6 +97,17 @@ impl Sink {
     }
 }
 
+/// A command that is cut short takes its children with it, so that no sample is worked on twice at once.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // There is an id only until it has been waited for, so the group is still its own.
+        let group = self.0.id().and_then(|id| Pid::from_raw(id as i32));
+        group.inspect(|&group| _ = kill_process_group(group, Signal::KILL));
+    }
+}
+
 async fn execute(script: &OsStr, sample: &Sample) -> Outcome<ExitStatus> {
     let mut command = Command::new("/bin/sh");
     command.arg("-c").arg(script).env("TIDINGS_TOPIC", sample.topic());
@@ -98,13 +118,14 @@ async fn execute(script: &OsStr, sample: &Sample) -> Outcome<ExitStatus> {
         ("TIDINGS_STANDBY", sample.is_standby().then(|| "1".into())),
     ];
     command.envs(facts.map(|(name, value)| (name, value.unwrap_or_default())));
-    let mut child = command
+    let child = command
         .stdin(Stdio::piped())
-        .kill_on_drop(true)
+        .process_group(0)
         .spawn()
         .map_err(|error| Failure::failed(error).at("/bin/sh"))?;
-    let mut stdin = child.stdin.take().expect("it is piped");
+    let mut child = Running(child);
+    let mut stdin = child.0.stdin.take().expect("it is piped");
     // A command need not read its input.
     let feed = async move { stdin.write_all(sample.payload()).await.ok() };
-    Ok(tokio::join!(feed, child.wait()).1?)
+    Ok(tokio::join!(feed, child.0.wait()).1?)
 }

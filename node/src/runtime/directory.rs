@@ -21,6 +21,8 @@ pub(super) const IDENTITY_FILE: &str = "node.toml";
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Identity {
     format: u32,
+    /// Of all the other values, so that line ends and spacing do not matter.
+    checksum: u32,
     pub id: NodeId,
     /// Only the first founder holds the authority's key.
     authority_key: Option<String>,
@@ -44,6 +46,7 @@ impl Identity {
         let authority = Authority::generate(founding.cluster);
         let identity = |id: NodeId| Self {
             format: FORMAT,
+            checksum: 0,
             id,
             authority_key: (id.0 == 1).then(|| authority.key()),
             founding: founding.clone(),
@@ -68,10 +71,15 @@ impl Identity {
             return Err(Error::at(path)(problem));
         }
         let identity: Self = table.try_into().map_err(complain)?;
-        if identity.founding.member(identity.id).is_none() || identity.founding.lanes == 0 {
-            return Err(Error::at(path)("it is damaged"));
+        if identity.checksum != identity.sealed().checksum {
+            return Err(Error::at(path)("it is damaged, or has been edited; put back a copy"));
         }
         Ok(Some(identity))
+    }
+
+    fn sealed(&self) -> Self {
+        let blank = Self { checksum: 0, ..self.clone() };
+        Self { checksum: crc32fast::hash(&tidings_protocol::format::encode(&blank)), ..blank }
     }
 
     pub fn member(&self) -> &Member {
@@ -146,7 +154,7 @@ impl Directory {
     }
 
     pub(super) fn write_identity(&self, identity: &Identity) -> Result<(), Error> {
-        let text = toml::to_string(identity).expect("an identity is a TOML table");
+        let text = toml::to_string(&identity.sealed()).expect("an identity is a TOML table");
         let path = self.path.join(IDENTITY_FILE);
         write_private(&path, &text).map_err(Error::at(path))?;
         // The directory may itself be new.

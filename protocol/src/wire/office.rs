@@ -80,6 +80,8 @@ impl fmt::Display for Sharing {
 impl Sharing {
     /// The most that a member may hold at once.
     pub const MOST_ROOM: u32 = 4096;
+    pub const USUAL_ATTEMPTS: u32 = 5;
+    pub const USUAL_ACK_TIMEOUT: Duration = Duration::from_secs(30);
 
     /// The topic of a group's dead letters.
     pub fn dead_topic(group: &str) -> String {
