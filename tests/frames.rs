@@ -80,6 +80,7 @@ async fn the_broker_itself_refuses_a_bad_filter_and_keeps_the_connection() {
                 ..Scope::default()
             },
             is_probe: false,
+            is_resumed: false,
             qos: Default::default(),
             start: Start::Now,
             until: Until::Forever,

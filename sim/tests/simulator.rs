@@ -200,6 +200,15 @@ fn a_node_with_a_recurring_pause_stops_causing_failovers_while_a_steady_one_is_c
 }
 
 #[test]
+fn a_crowded_link_that_fills_catches_up_with_no_gap_and_no_repeat() {
+    let text = "fault = [{ at = '200ms', kind = 'freeze', targets = ['s1'], for = '900ms' }, { at = '1110ms', kind = 'crash', targets = ['n1'] }]
+        publisher = [{ count = 2, size = '100KiB', priorities = [4, 4, 4, 9] }]
+        subscriber = [{ count = 2, broker = 'n1', window = '64MiB', idle-subscriptions = 8 }]";
+    let summary = study(scenario(text), 2).summary;
+    assert!(summary.passed && summary.delivered == 2 * summary.published, "{summary:?}");
+}
+
+#[test]
 fn time_zero_waits_for_distant_clients_and_the_end_for_slow_ones() {
     let summary = study(
         scenario("network.delay = '300ms'\n[[publisher]]\n[[subscriber]]\nwork = '200ms'"),

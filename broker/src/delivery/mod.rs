@@ -3,6 +3,7 @@
 
 mod admission;
 mod catch_up;
+mod convoy;
 mod delays;
 mod gaps;
 mod marks;
@@ -10,11 +11,13 @@ mod matcher;
 mod outflow;
 mod progress;
 mod reader;
+mod replay;
 mod selection;
 mod subscription;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
@@ -24,25 +27,29 @@ use tidings_protocol::wire::{
 use tidings_protocol::{
     Batch, LaneId, Limits, Mismatch, Moment, Priority, Stamp, SubscriptionId, Timestamp, Track,
 };
-use tidings_replication::{Query, Round, StorageError};
+use tidings_replication::{Query, Round};
 
 use self::admission::{Admission, Applicant};
 use self::catch_up::CatchUp;
+use self::convoy::{Convoy, Convoys};
 use self::delays::Delays;
 use self::marks::Marks;
 use self::matcher::{Interest, Matcher, Samples};
 use self::progress::Progress;
-use self::reader::Step;
-use self::selection::{Stride, Walk, Walks};
+use self::selection::Walks;
 use self::subscription::{Report, Subscription};
 use crate::Outlet;
 use crate::agreement::{Agreements, Standing};
 use crate::group::OFFICE_LINK;
-use crate::lane::{Lane, Page, Stored};
+use crate::lane::{Lane, Stored};
 use crate::overlay::{Span, Summary, Want};
 
 /// About how many nanoseconds of matching one turn spends on the tail, and again on history.
 const EFFORT_PER_TURN: usize = 4_000_000;
+/// How many subscriptions of clients that have gone one turn removes.
+const REMOVALS_PER_TURN: usize = 1024;
+/// A subscription that resumes from further back would hold up the others on its link for too long.
+const CONVOY_REACH: Duration = Duration::from_secs(30);
 
 /// A subscription within a broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -85,6 +92,11 @@ pub struct Delivery {
     pub summary: Summary,
     wants: BTreeMap<Key, Vec<Want>>,
     catch_up: CatchUp,
+    /// Those that are behind and could take no more when their readers ended.
+    stalled: BTreeSet<Key>,
+    convoys: Convoys,
+    /// Links that have closed, and still have subscriptions to remove.
+    departed: BTreeSet<LinkId>,
     walks: Walks,
     progress: Progress,
     /// Subscriptions whose ordered samples wait, each with whether it has been told for which lanes.
@@ -121,6 +133,9 @@ impl Delivery {
             summary: Summary::default(),
             wants: BTreeMap::new(),
             catch_up: CatchUp::default(),
+            stalled: BTreeSet::new(),
+            convoys: Convoys::default(),
+            departed: BTreeSet::new(),
             walks: Walks::default(),
             progress: Progress::default(),
             requests: VecDeque::new(),
@@ -174,11 +189,23 @@ impl Delivery {
     }
 
     pub fn handle_lost_client(&mut self, link: LinkId) {
-        let confirmed = self.subscriptions.range(Key::all_of(link)).map(|(&key, _)| key);
-        let waiting = self.admission.applicants.range(Key::all_of(link)).map(|(&key, _)| key);
-        let keys: Vec<Key> = confirmed.chain(waiting).collect();
-        keys.into_iter().rev().for_each(|key| self.remove(key));
-        self.counts.remove(&link);
+        self.departed.insert(link);
+    }
+
+    fn remove_departed(&mut self) {
+        let mut left = REMOVALS_PER_TURN;
+        while let Some(&link) = self.departed.first().filter(|_| left > 0) {
+            let confirmed = self.subscriptions.range(Key::all_of(link)).map(|(&key, _)| key);
+            let waiting = self.admission.applicants.range(Key::all_of(link)).map(|(&key, _)| key);
+            let keys: Vec<Key> = confirmed.chain(waiting).rev().take(left).collect();
+            left -= keys.len();
+            keys.into_iter().for_each(|key| self.remove(key));
+            if left > 0 {
+                self.departed.remove(&link);
+                self.counts.remove(&link);
+                self.convoys.forget(link);
+            }
+        }
     }
 
     fn remove(&mut self, key: Key) {
@@ -190,6 +217,7 @@ impl Delivery {
             self.progress.moving.remove(&key);
             self.catch_up.abandon(key);
             self.walks.abandon(key);
+            self.stalled.remove(&key);
         } else if self.admission.applicants.remove(&key).is_none() {
             return;
         }
@@ -211,8 +239,12 @@ impl Delivery {
 
     pub fn handle_room(&mut self, link: LinkId) {
         self.ordering_is_stirred = true;
-        for (&key, subscription) in self.subscriptions.range(Key::all_of(link)) {
-            subscription.tracks_behind().iter().for_each(|of| self.catch_up.enrol(key, of));
+        while let Some(&key) = self.stalled.range(Key::all_of(link)).next() {
+            self.stalled.remove(&key);
+            self.subscriptions[&key]
+                .tracks_behind()
+                .iter()
+                .for_each(|of| self.catch_up.enrol(key, of));
         }
     }
 
@@ -236,12 +268,12 @@ impl Delivery {
         }
         self.progress.lanes_moved = true;
         let Some(Stored { stamp, batch }) = stored else { return };
-        self.route(&batch, Some(stamp), out);
+        self.tail_effort += self.route(&batch, Some(stamp), None, out).0;
     }
 
     pub fn handle_leap(&mut self, lane: LaneId, head: Timestamp) {
         for (&key, subscription) in &mut self.subscriptions {
-            subscription.fall_behind(lane, &self.heads, head);
+            subscription.fall_behind(lane, &self.heads, self.convoys.holds_of(key.link), head);
             subscription.tracks_behind().iter().for_each(|track| self.catch_up.enrol(key, track));
             self.progress.moving.insert(key);
         }
@@ -251,18 +283,53 @@ impl Delivery {
     pub fn handle_best_effort(&mut self, batch: &Batch, out: &mut dyn Outlet) {
         self.delays.record(batch.origin, out.time());
         if !self.matcher.is_empty() {
-            self.route(batch, None, out);
+            self.tail_effort += self.route(batch, None, None, out).0;
         }
     }
 
-    fn route(&mut self, batch: &Batch, stamp: Option<Stamp>, out: &mut dyn Outlet) {
-        let (samples, mut failed) = (Samples::of(batch), Vec::new());
-        self.tail_effort += self.matcher.route(&samples, |key, picked| {
+    /// Offers a batch from the tail, or for one convoy from history. Returns about how many nanoseconds
+    /// that took, and whether the convoy's link took all of it.
+    fn route(
+        &mut self,
+        batch: &Batch,
+        stamp: Option<Stamp>,
+        only: Option<Convoy>,
+        out: &mut dyn Outlet,
+    ) -> (usize, bool) {
+        let (samples, mut failed, mut is_taken) = (Samples::of(batch), Vec::new(), true);
+        let effort = self.matcher.route(&samples, |key, picked| {
+            if only.is_some_and(|convoy| convoy.link != key.link) {
+                return;
+            }
             let subscription = self.subscriptions.get_mut(&key).expect("it is in the matcher");
             match (picked, stamp) {
                 (Ok(picked), Some(stamp)) => {
+                    let convoy = Convoy {
+                        link: key.link,
+                        track: subscription.track_of(batch),
+                        lane: stamp.lane(),
+                    };
+                    let is_convoyed = subscription.is_convoyed(convoy.track);
+                    let is_full =
+                        || !out.client_has_room(key.link, Stream::Samples(convoy.track.priority()));
+                    match only {
+                        Some(_) if !is_convoyed => return,
+                        Some(_) if is_full() => return is_taken = false,
+                        None if is_convoyed && self.convoys.held_at(convoy).is_some() => return,
+                        None if is_convoyed
+                            && is_full()
+                            && self.counts[&key.link] >= convoy::LEAST_SUBSCRIPTIONS =>
+                        {
+                            return self.convoys.hold(
+                                convoy,
+                                stamp.time().previous(),
+                                self.heads.len(),
+                            );
+                        }
+                        _ => {}
+                    }
                     if subscription.offer_live(&samples, stamp, picked, out) {
-                        self.catch_up.enrol(key, subscription.track_of(batch));
+                        self.catch_up.enrol(key, convoy.track);
                     }
                     if subscription.time_awaited().is_some() {
                         self.ordering.entry(key).or_default();
@@ -278,6 +345,7 @@ impl Delivery {
         for (key, error) in failed {
             self.end(key, Refusal::Refused(error.to_string()), out);
         }
+        (effort, is_taken)
     }
 
     fn end(&mut self, key: Key, refusal: Refusal, out: &mut dyn Outlet) {
@@ -291,39 +359,9 @@ impl Delivery {
         }
     }
 
-    pub fn handle_page(
-        &mut self,
-        token: u64,
-        lane: LaneId,
-        page: Result<Page, StorageError>,
-        out: &mut dyn Outlet,
-    ) {
-        let (page, failure) =
-            page.map_or_else(|error| (None, Some(error)), |page| (Some(page), None));
-        self.history_effort += 1000 + 100 * page.as_ref().map_or(0, |page| page.batches.len());
-        let (key, is_abandoned) = if let Some(walk) = self.walks.running.get_mut(&token) {
-            walk.handle_page(lane, page);
-            (walk.key, walk.is_abandoned)
-        } else if let Some(reader) = self.catch_up.readers.get_mut(&token) {
-            reader.end_scan(lane);
-            if let Some(page) = page.filter(|_| !reader.is_abandoned) {
-                let subscription =
-                    self.subscriptions.get_mut(&reader.key).expect("it is confirmed");
-                reader.handle_page(lane, page, subscription, out);
-            }
-            (reader.key, reader.is_abandoned)
-        } else {
-            return;
-        };
-        if let Some(error) = failure.filter(|_| !is_abandoned) {
-            let problem = format!("the history of lane {lane} cannot be read: {error}");
-            tracing::error!("{problem}");
-            self.end(key, Refusal::Failed(problem), out);
-        }
-    }
-
     pub fn begin_turn(&mut self) {
         (self.tail_effort, self.history_effort) = (0, 0);
+        self.remove_departed();
     }
 
     /// Whether this turn should take no more from the lanes.
@@ -332,7 +370,7 @@ impl Delivery {
     }
 
     pub fn deadline(&self) -> Moment {
-        if self.is_spent() || self.history_effort >= EFFORT_PER_TURN {
+        if self.is_spent() || self.history_effort >= EFFORT_PER_TURN || !self.departed.is_empty() {
             return Moment(0);
         }
         self.progress.deadline(!self.admission.applicants.is_empty()).min(self.marks.deadline())
@@ -365,12 +403,7 @@ impl Delivery {
         if std::mem::take(&mut self.ordering_is_stirred) {
             self.release_ordered(out);
         }
-        self.run_walks(out);
-        let tokens: Vec<u64> = self.catch_up.readers.keys().copied().collect();
-        tokens.into_iter().for_each(|token| self.run_reader(token, out));
-        while let Some(token) = self.catch_up.start_reader(self.heads.len()) {
-            self.run_reader(token, out);
-        }
+        self.read_history(out);
         if out.now() >= self.progress.deadline(!self.admission.applicants.is_empty()) {
             self.admission.tell_who_waits(out);
             self.report_round(out);
@@ -438,6 +471,11 @@ impl Delivery {
         adverts
             .standing()
             .for_each(|advert| self.mismatches.extend(new.check_against(advert, out)));
+        if applicant.request.is_resumed && self.counts[&key.link] >= convoy::LEAST_SUBSCRIPTIONS {
+            for (lane, track, time) in new.join_convoys(out.time() - CONVOY_REACH) {
+                self.convoys.hold(Convoy { link: key.link, track, lane }, time, self.heads.len());
+            }
+        }
         self.walks.waiting.extend(new.selection_awaited().map(|_| key));
         let behind = new.tracks_behind();
         behind.iter().for_each(|track| self.catch_up.enrol(key, track));
@@ -445,110 +483,6 @@ impl Delivery {
             self.progress.moving.insert(key);
         }
         self.subscriptions.insert(key, new);
-        self.report_if_at_end(key, out);
-    }
-
-    fn run_walks(&mut self, out: &mut dyn Outlet) {
-        self.walks
-            .running
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|token| self.run_walk(token, out));
-        while let Some(key) = self.walks.next_to_start(&self.limits) {
-            let (subscription, token) = (&self.subscriptions[&key], self.catch_up.next_token());
-            let (selection, order) = (
-                subscription.selection_awaited().expect("it waited").clone(),
-                subscription.outflow.qos.order(),
-            );
-            self.walks.running.insert(
-                token,
-                Walk::new(key, subscription.interest.clone(), order, selection, &self.heads),
-            );
-            self.run_walk(token, out);
-        }
-    }
-
-    fn run_walk(&mut self, token: u64, out: &mut dyn Outlet) {
-        let walk = self.walks.running.get_mut(&token).expect("the walk is running");
-        let key = walk.key;
-        while !walk.is_abandoned {
-            if self.history_effort >= EFFORT_PER_TURN {
-                return;
-            }
-            match walk.step(&self.limits, out.time(), &mut self.history_effort) {
-                Ok(Stride::Moved) => {}
-                Ok(Stride::Scan(lane, query)) => {
-                    self.requests.push_back((lane, LaneRequest::Scan { token, query }))
-                }
-                Ok(Stride::Waits) => return,
-                Ok(Stride::Done) => break,
-                Err(limit) => {
-                    self.end(key, limit.into(), out);
-                    return self.run_walk(token, out);
-                }
-            }
-        }
-        if !walk.is_scanning()
-            && let Some(Walk { picks, is_abandoned: false, .. }) = self.walks.running.remove(&token)
-        {
-            let (subscription, count) =
-                (self.subscriptions.get_mut(&key).expect("it is confirmed"), picks.count);
-            subscription.handle_picks(picks, &self.heads, out);
-            self.walks.held.extend((!subscription.drop_picks_if_read()).then_some((key, count)));
-            subscription.tracks_behind().iter().for_each(|track| self.catch_up.enrol(key, track));
-            self.ordering_is_stirred = true;
-            self.report_if_at_end(key, out);
-        }
-    }
-
-    fn run_reader(&mut self, token: u64, out: &mut dyn Outlet) {
-        let gives_way = self.catch_up.should_give_way(token, self.heads.len());
-        let reader = self.catch_up.readers.get_mut(&token).expect("the reader is running");
-        let (key, track) = (reader.key, reader.track);
-        let mut subscription = self.subscriptions.get_mut(&key);
-        while !reader.is_abandoned
-            && !gives_way
-            && let Some(subscription) = &mut subscription
-        {
-            if subscription.time_awaited().is_some() {
-                self.ordering.entry(key).or_default();
-            }
-            if self.history_effort >= EFFORT_PER_TURN {
-                return;
-            }
-            match reader.step(subscription, &self.heads, &mut self.history_effort, out) {
-                Step::Moved => {}
-                Step::Scan(lane, after) => {
-                    let query = Query {
-                        track: Some(track),
-                        keys: subscription.interest.keys.clone(),
-                        from: after,
-                        backward: false,
-                    };
-                    self.requests.push_back((lane, LaneRequest::Scan { token, query }));
-                }
-                Step::Stop => break,
-                Step::Failed(error) => {
-                    self.end(key, Refusal::Refused(error.to_string()), out);
-                    return self.run_reader(token, out);
-                }
-            }
-        }
-        if reader.is_scanning() {
-            return;
-        }
-        self.catch_up.end_reader(token);
-        let Some(subscription) = subscription else { return };
-        if subscription.drop_picks_if_read() {
-            self.walks.held.remove(&key);
-        }
-        if subscription.tracks_behind().contains(track)
-            && subscription.can_read(track, &self.heads, out)
-        {
-            self.catch_up.enrol(key, track);
-        }
         self.report_if_at_end(key, out);
     }
 
@@ -565,7 +499,7 @@ impl Delivery {
     fn report(&mut self, key: Key, out: &mut dyn Outlet) {
         let subscription = self.subscriptions.get_mut(&key).expect("it is confirmed");
         self.mismatches.append(&mut subscription.outflow.mismatches);
-        match subscription.report(&self.heads, out) {
+        match subscription.report(&self.heads, self.convoys.holds_of(key.link), out) {
             Report::Complete => self.remove(key),
             Report::Settled => drop(self.progress.moving.remove(&key)),
             Report::Moving => {}

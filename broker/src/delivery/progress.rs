@@ -2,6 +2,7 @@
 //! execution timestamps can advance.
 
 use std::collections::BTreeSet;
+use std::ops::Bound;
 use std::time::Duration;
 
 use tidings_protocol::{Moment, Timestamp};
@@ -10,8 +11,8 @@ use super::Key;
 
 /// For subscriptions that are being sent samples.
 const REPORT_EVERY: Duration = Duration::from_millis(100);
-/// Or this long for each of them, so that reports stay a small part of a crowded broker's work.
-const PAUSE_PER_REPORT: Duration = Duration::from_micros(100);
+/// Past this many they take turns, so that reports stay a small part of a crowded broker's work.
+const MOST_PER_ROUND: usize = 1024;
 /// For the rest, if any lane has moved.
 const REPORT_ALL_EVERY: Duration = Duration::from_secs(5);
 const MARK_EVERY: Duration = Duration::from_secs(1);
@@ -20,6 +21,8 @@ const MARK_EVERY: Duration = Duration::from_secs(1);
 pub struct Progress {
     /// Subscriptions with news for their clients.
     pub moving: BTreeSet<Key>,
+    /// The last one of the last round.
+    reported: Option<Key>,
     report_at: Moment,
     /// Whether a lane has moved since all subscriptions were last told.
     pub lanes_moved: bool,
@@ -42,13 +45,21 @@ impl Progress {
     }
 
     /// Starts a round of reports, and returns who is in it.
-    pub fn begin_round(&mut self, now: Moment, all: impl Iterator<Item = Key>) -> BTreeSet<Key> {
+    pub fn begin_round(&mut self, now: Moment, all: impl Iterator<Item = Key>) -> Vec<Key> {
         if self.lanes_moved && now >= self.report_all_at {
             (self.lanes_moved, self.report_all_at) = (false, now + REPORT_ALL_EVERY);
             self.moving.extend(all);
         }
-        self.report_at = now + REPORT_EVERY.max(PAUSE_PER_REPORT * self.moving.len() as u32);
-        self.moving.clone()
+        let later = self
+            .moving
+            .range((self.reported.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        let round: Vec<_> = later
+            .chain(&self.moving)
+            .take(self.moving.len().min(MOST_PER_ROUND))
+            .copied()
+            .collect();
+        (self.report_at, self.reported) = (now + REPORT_EVERY, round.last().copied());
+        round
     }
 
     /// Whether lanes that are behind the last delivery should be marked now.

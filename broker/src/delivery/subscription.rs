@@ -162,11 +162,17 @@ impl Subscription {
         }
     }
 
-    /// The lane's tail has leapt ahead of `heads`, so what lies between must be read.
-    pub fn fall_behind(&mut self, lane: LaneId, heads: &[Timestamp], new_head: Timestamp) {
+    /// What lies between where it has been offered the lane and `new_head` is its own to read.
+    pub fn fall_behind(
+        &mut self,
+        lane: LaneId,
+        heads: &[Timestamp],
+        holds: Option<&Position>,
+        new_head: Timestamp,
+    ) {
         let order = self.outflow.qos.order();
         for track in Track::all().filter(|&track| is_used(track, order)) {
-            self.read_through(lane, track, self.scanned(lane, track, heads), new_head);
+            self.read_through(lane, track, self.offered(lane, track, heads, holds), new_head);
         }
     }
 
@@ -198,6 +204,42 @@ impl Subscription {
             true => self.sent[lane][track],
             false => self.sent[lane][track].max(heads[lane.index()].min(self.until(lane))),
         }
+    }
+
+    /// Whether the track goes with its link's convoy. Ordered samples wait for each other instead,
+    /// and a best-effort subscriber would rather skip than wait.
+    pub fn is_convoyed(&self, track: Track) -> bool {
+        track != Track::ORDERED && self.outflow.qos.reliability() != Reliability::BestEffort
+    }
+
+    /// As far as the track has been scanned, and its link's convoy has come.
+    fn offered(
+        &self,
+        lane: LaneId,
+        track: Track,
+        heads: &[Timestamp],
+        holds: Option<&Position>,
+    ) -> Timestamp {
+        let held = holds
+            .filter(|_| self.is_convoyed(track))
+            .map_or(Timestamp::END, |holds| holds[lane][track]);
+        self.scanned(lane, track, heads).min(held.max(self.sent[lane][track]))
+    }
+
+    /// Leaves the tracks that are only a little behind to its link's convoys, and gives where each
+    /// of those must be held.
+    pub fn join_convoys(&mut self, since: Timestamp) -> Vec<(LaneId, Track, Timestamp)> {
+        let may_join = |&(lane, track): &(LaneId, Track)| {
+            self.is_behind(lane, track)
+                && self.is_convoyed(track)
+                && self.sent[lane][track] >= since
+        };
+        let joining =
+            self.sent.tracks().filter(may_join).filter(|_| self.sent.selection().is_none());
+        let joining: Vec<_> =
+            joining.map(|(lane, track)| (lane, track, self.sent[lane][track])).collect();
+        joining.iter().for_each(|&(lane, track, _)| self.behind[lane.index()].set(track, false));
+        joining
     }
 
     /// The lanes that the first ordered batch waits for.
@@ -264,6 +306,8 @@ impl Subscription {
         };
         if has_room {
             self.take_stored(samples, stamp, picked, out);
+            // A convoy may bring the batch round again.
+            self.sent.raise(lane, track, stamp.time().plus(picked[picked.len() - 1]));
         } else if self.outflow.qos.reliability() == Reliability::BestEffort {
             self.outflow.skip(track.priority(), SkipReason::QueueFull, picked.len());
         } else {
@@ -331,13 +375,18 @@ impl Subscription {
     }
 
     /// Tells the client what was skipped and how far every track has come, and returns that.
-    pub fn report(&mut self, heads: &[Timestamp], out: &mut dyn Outlet) -> Report {
+    pub fn report(
+        &mut self,
+        heads: &[Timestamp],
+        holds: Option<&Position>,
+        out: &mut dyn Outlet,
+    ) -> Report {
         self.outflow.report_skipped(out);
         let unsent =
             self.waiting.keys().next().map_or(Timestamp::END, |first| first.time().previous());
         let (mut position, mut complete) = (self.sent.clone(), true);
         for (lane, track) in position.tracks() {
-            let scanned = self.scanned(lane, track, heads);
+            let scanned = self.offered(lane, track, heads, holds);
             position[lane][track] =
                 if track == Track::ORDERED { scanned.min(unsent) } else { scanned };
             complete &= position[lane][track] >= self.until(lane);

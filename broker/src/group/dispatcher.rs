@@ -72,6 +72,7 @@ impl Dispatcher {
             id,
             scope: name.terms.scope.clone(),
             is_probe: false,
+            is_resumed: false,
             qos: sharing.requested(name.terms.order),
             start: Start::After(cursor.position.clone()),
             until: Until::Forever,

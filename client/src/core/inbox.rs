@@ -111,8 +111,17 @@ impl Inbox {
     pub fn new(id: SubscriptionId, request: Request, welcome: &Welcome) -> Result<Self, Error> {
         let Request { scope, qos, start, mut cursor, until, window_bytes, most_open, .. } = request;
         let held_bytes = PerPriority::default();
-        let subscribe =
-            Subscribe { id, scope, is_probe: false, qos, start, until, window_bytes, held_bytes };
+        let subscribe = Subscribe {
+            id,
+            scope,
+            is_probe: false,
+            is_resumed: false,
+            qos,
+            start,
+            until,
+            window_bytes,
+            held_bytes,
+        };
         subscribe.validate().and(subscribe.scope.validate(&welcome.limits))?;
         cursor.iter().try_for_each(|cursor| check_cursor(cursor, &qos, welcome))?;
         if most_open == Some(0) {
@@ -187,7 +196,8 @@ impl Inbox {
         if !self.session.requested {
             self.session =
                 Session { requested: true, early: Some(Vec::new()), ..Session::default() };
-            self.subscribe.held_bytes = self.handover.held_bytes();
+            (self.subscribe.held_bytes, self.subscribe.is_resumed) =
+                (self.handover.held_bytes(), self.is_confirmed);
             if let Some(ledger) = &self.ledger {
                 self.subscribe.start = Start::After(ledger.received().clone());
             }

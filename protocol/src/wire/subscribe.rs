@@ -25,6 +25,8 @@ pub struct Subscribe {
     pub scope: Scope,
     /// It only asks where it would start, and ends with its confirmation.
     pub is_probe: bool,
+    /// It was running on another broker until just now.
+    pub is_resumed: bool,
     pub qos: Requested,
     pub start: Start,
     pub until: Until,

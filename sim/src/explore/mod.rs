@@ -99,6 +99,15 @@ pub fn draw(seed: u64) -> Scenario {
         history::mix_in(dice, &mut scenario)
     }
     history::add_disk_faults(dice, &mut scenario);
+    // The subscriptions of a crowded link catch up together, which a wide window lets it need.
+    for wants in scenario.subscribers.iter_mut().filter(|_| dice.one_in(4)) {
+        wants.idle_subscriptions = 8;
+        wants.window = if scenario.publishers[0].size > ByteSize::kib(16) {
+            ByteSize::mib(64)
+        } else {
+            wants.window
+        };
+    }
     scenario
 }
 

@@ -135,6 +135,8 @@ pub struct Subscriber {
     pub last: Option<u32>,
     pub retained: bool,
     pub member: Option<Membership>,
+    /// Its client has this many more subscriptions, which match nothing.
+    pub idle_subscriptions: u8,
     /// How long each sample takes it.
     pub work: Span,
     /// It holds this many samples, and finishes them in a random order.
@@ -165,6 +167,7 @@ impl Default for Subscriber {
             last: None,
             retained: false,
             member: None,
+            idle_subscriptions: 0,
             work: Span::default(),
             workers: 1,
             window: ByteSize::mib(4),

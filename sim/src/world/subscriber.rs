@@ -87,6 +87,9 @@ impl Subscribing {
             if self.saved.is_none() && (reading.wants.member.is_none() || reading.life == 0) {
                 reading.requested_at = now;
             }
+            let idle = (0..reading.wants.idle_subscriptions)
+                .map(|number| Request::new(vec![format!("$idle/{number}")]));
+            idle.for_each(|request| _ = core.subscribe(request).expect("it is within the limits"));
             core.subscribe(self.request(reading)).expect("the scenario was validated")
         });
         self.id = Some(id);
