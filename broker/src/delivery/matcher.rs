@@ -14,6 +14,9 @@ use super::Key;
 use crate::history::keys::keys_of;
 use crate::trie::Trie;
 
+/// In nanoseconds. Were it less, a turn could make more small runs than their link writes in one.
+const EFFORT_PER_RUN: usize = 8000;
+
 /// What a subscription asks for. Subscriptions that ask for the same share one.
 #[derive(Debug)]
 pub struct Interest {
@@ -201,7 +204,7 @@ impl Matcher {
         for slot in touched {
             let audience = self.audience(slot);
             let picked = std::mem::replace(&mut audience.picked, Ok(Vec::new()));
-            effort += 1000 * audience.members.len();
+            effort += EFFORT_PER_RUN * audience.members.len();
             audience
                 .members
                 .iter()

@@ -84,7 +84,7 @@ pub struct Delivery {
     /// The time through which each lane's tail has been matched.
     heads: Vec<Timestamp>,
     admission: Admission,
-    subscriptions: BTreeMap<Key, Subscription>,
+    subscriptions: BTreeMap<Key, Box<Subscription>>,
     /// How many subscriptions each link has, confirmed or not.
     counts: BTreeMap<LinkId, usize>,
     matcher: Matcher,
@@ -482,7 +482,7 @@ impl Delivery {
         if new.has_end() || !behind.is_empty() {
             self.progress.moving.insert(key);
         }
-        self.subscriptions.insert(key, new);
+        self.subscriptions.insert(key, new.into());
         self.report_if_at_end(key, out);
     }
 

@@ -1,6 +1,7 @@
 //! Finds the filters that may match a sample, without looking at the others.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::budget::Budget;
 use super::guard::{self, Route, Term};
@@ -10,53 +11,96 @@ use super::{Filter, Subject};
 /// Values, each filed under a filter's equalities and then under one of its ranges.
 #[derive(Debug)]
 pub struct FilterIndex<T> {
+    root: Node<T>,
+    /// Branches share these, since a large index is as slow as the memory that a search touches.
+    terms: BTreeSet<Arc<Term>>,
+}
+
+#[derive(Debug)]
+struct Node<T> {
     /// Those with no further guard.
     here: BTreeSet<T>,
-    branches: BTreeMap<Term, Branch<T>>,
+    /// In the order of their terms.
+    branches: Vec<Branch<T>>,
 }
 
 #[derive(Debug)]
 struct Branch<T> {
-    by_key: BTreeMap<u64, FilterIndex<T>>,
+    term: Arc<Term>,
+    by_key: BTreeMap<u64, Node<T>>,
     ranges: Intervals<T>,
+}
+
+impl<T> Default for Node<T> {
+    fn default() -> Self {
+        Self { here: BTreeSet::new(), branches: Vec::new() }
+    }
 }
 
 impl<T> Default for FilterIndex<T> {
     fn default() -> Self {
-        Self { here: BTreeSet::new(), branches: BTreeMap::new() }
+        Self { root: Node::default(), terms: BTreeSet::new() }
     }
 }
 
 impl<T: Copy + Ord> FilterIndex<T> {
     pub fn is_empty(&self) -> bool {
-        self.here.is_empty() && self.branches.is_empty()
+        self.root.is_empty() && self.terms.is_empty()
     }
 
     /// Whether it finds the same for every sample.
     pub fn is_constant(&self) -> bool {
-        self.branches.is_empty()
+        self.root.branches.is_empty()
     }
 
     /// Files a value, or takes it out. With no filter, every sample finds it.
     pub fn set(&mut self, filter: Option<&Filter>, value: T, is_present: bool) {
         let routes =
             filter.map_or_else(|| vec![Route::default()], |filter| guard::routes(&filter.0));
-        routes.iter().for_each(|route| self.follow(route, 0, value, is_present));
+        routes
+            .iter()
+            .for_each(|route| self.root.follow((route, 0), (value, is_present), &mut self.terms));
     }
 
-    fn follow(&mut self, route: &Route, depth: usize, value: T, is_present: bool) {
+    /// Adds the value of every filter that matches, some of them twice, and maybe of others.
+    pub fn find(&self, subject: &Subject<'_>, found: &mut Vec<T>) {
+        self.root.find(subject, found);
+    }
+}
+
+impl<T: Copy + Ord> Node<T> {
+    fn is_empty(&self) -> bool {
+        self.here.is_empty() && self.branches.is_empty()
+    }
+
+    fn follow(
+        &mut self,
+        (route, depth): (&Route, usize),
+        (value, is_present): (T, bool),
+        terms: &mut BTreeSet<Arc<Term>>,
+    ) {
         let (equality, range) = (route.equalities.get(depth), route.range.as_ref());
         let Some(term) = equality.map(|(term, _)| term).or(range.map(|(term, _)| term)) else {
             _ = if is_present { self.here.insert(value) } else { self.here.remove(&value) };
             return;
         };
-        let branch = self
+        let place = self
             .branches
-            .entry(term.clone())
-            .or_insert_with(|| Branch { by_key: BTreeMap::new(), ranges: Intervals::default() });
+            .binary_search_by(|branch| Term::cmp(&branch.term, term))
+            .unwrap_or_else(|place| {
+                let term = terms.get(term).cloned().unwrap_or_else(|| term.clone().into());
+                terms.insert(term.clone());
+                self.branches.reserve_exact(1);
+                self.branches.insert(
+                    place,
+                    Branch { term, by_key: BTreeMap::new(), ranges: Intervals::default() },
+                );
+                place
+            });
+        let branch = &mut self.branches[place];
         for &key in equality.into_iter().flat_map(|(_, keys)| keys) {
             let below = branch.by_key.entry(key).or_default();
-            below.follow(route, depth + 1, value, is_present);
+            below.follow((route, depth + 1), (value, is_present), terms);
             if below.is_empty() {
                 branch.by_key.remove(&key);
             }
@@ -64,15 +108,18 @@ impl<T: Copy + Ord> FilterIndex<T> {
         if let (None, Some(&(_, span))) = (equality, range) {
             branch.ranges.set(span, value, is_present);
         }
-        if branch.by_key.is_empty() && branch.ranges.is_empty() {
-            self.branches.remove(term);
+        // The set's own is the other reference.
+        if branch.by_key.is_empty()
+            && branch.ranges.is_empty()
+            && Arc::strong_count(&self.branches.remove(place).term) == 2
+        {
+            terms.remove(term);
         }
     }
 
-    /// Adds the value of every filter that matches, some of them twice, and maybe of others.
-    pub fn find(&self, subject: &Subject<'_>, found: &mut Vec<T>) {
+    fn find(&self, subject: &Subject<'_>, found: &mut Vec<T>) {
         found.extend(&self.here);
-        for (term, Branch { by_key, ranges }) in &self.branches {
+        for Branch { term, by_key, ranges } in &self.branches {
             let budget = Budget::for_payload(subject.record.payload.len());
             let value = term.value(subject, &budget);
             // Its filters must then each find out that they are too costly.
@@ -94,7 +141,7 @@ impl<T: Copy + Ord> FilterIndex<T> {
 
     fn find_all(&self, found: &mut Vec<T>) {
         found.extend(&self.here);
-        for Branch { by_key, ranges } in self.branches.values() {
+        for Branch { by_key, ranges, .. } in &self.branches {
             by_key.values().for_each(|below| below.find_all(found));
             found.extend(ranges.values());
         }
