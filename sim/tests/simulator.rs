@@ -65,7 +65,9 @@ fn history_seeds_that_once_failed_pass() {
         (73, 288, 589);
     let (waiting_for_room_in_vain, two_drafts_with_one_name, old_cuts_over_new_files) =
         (1549, 1928, 6138);
+    let counts_after_a_convoy_disbands = 754;
     explore([
+        counts_after_a_convoy_disbands,
         pins_under_an_exception,
         expiry_before_a_permit,
         a_cut_that_only_a_follower_needs,

@@ -113,6 +113,7 @@ impl Delivery {
                 self.heads[convoy.lane.index()],
             );
             subscription.tracks_behind().iter().for_each(|track| self.catch_up.enrol(key, track));
+            self.progress.moving.insert(key);
         }
         self.convoys.end_leg(token, None);
     }
