@@ -123,6 +123,8 @@ fn a_cursor_file_resumes_exactly_however_it_was_saved_and_after_a_signal() {
         (first.status, first.stdout + &take(&["--until", "now"]).end().succeeded()),
         (130, lines(3..10))
     );
+    fs::write(&file, "").unwrap();
+    take(&["--count", "1"]).end().failed(0, "holds no cursor");
     fs::write(&file, "nonsense").unwrap();
     take(&[]).end().failed(2, "not a usable cursor");
 }

@@ -9,6 +9,7 @@ use tidings_client::Cursor;
 use tidings_node::runtime::write_private;
 
 use crate::failure::{Failure, Outcome};
+use crate::terminal::note;
 
 /// Each save is synced, so while samples flow it is made no more often than this.
 const SAVE_EVERY: Duration = Duration::from_millis(100);
@@ -40,6 +41,9 @@ impl CursorFile {
         let saved = Some(text.trim_start_matches('\u{feff}').trim())
             .filter(|text| !text.is_empty())
             .map(str::parse::<Cursor>);
+        if saved.is_none() && path.exists() {
+            note(format_args!("{} holds no cursor, so this is a fresh start", path.display()));
+        }
         Ok(Self {
             path: path.to_owned(),
             saved: saved.transpose().map_err(|error| complain(error.to_string()))?,
