@@ -90,8 +90,9 @@ pub(crate) struct Log {
     pub damaged: BTreeSet<String>,
     /// How many more writes must finish before every file that the archive names is on disk.
     writes_awaited: u8,
-    /// The archive's base.
+    /// The archive's base, and the size of its sealed segments.
     base: u64,
+    sealed_bytes: u64,
     /// The first entry of each term, and that term.
     terms: Vec<(u64, u64)>,
     /// Those of the block that is growing.
@@ -120,6 +121,7 @@ impl Log {
             damaged: BTreeSet::new(),
             writes_awaited: 0,
             base: 0,
+            sealed_bytes: 0,
             terms: Vec::new(),
             keys: Vec::new(),
             cache: VecDeque::new(),
@@ -133,6 +135,12 @@ impl Log {
 
     pub fn applied(&self) -> u64 {
         self.archive.last().index
+    }
+
+    /// It is asked at every turn, so it does not walk the whole archive.
+    pub fn stored_bytes(&self) -> u64 {
+        let growing = &self.archive.segments[self.archive.sealed..];
+        self.sealed_bytes + growing.iter().map(|segment| segment.extent.length).sum::<u64>()
     }
 
     pub fn unapplied_bytes(&self) -> usize {
@@ -288,6 +296,7 @@ impl Log {
             .iter()
             .map(|segment| segment.extent.clone())
             .collect();
+        self.sealed_bytes = sealed.iter().map(|extent| extent.length).sum();
         let end = sealed.last().map_or(0, |extent| extent.last.index);
         let terms = self.terms.iter().copied().filter(|&(first, _)| first <= end).collect();
         let checkpoint = Checkpoint {

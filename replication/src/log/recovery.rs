@@ -116,6 +116,7 @@ impl Log {
             (terms, trusted_from, snapshot, vote);
         sealed.into_iter().try_for_each(|extent| log.load_sealed(directory, extent))?;
         (log.base, log.tail.last_index) = (log.archive.base(), log.applied());
+        log.sealed_bytes = log.archive.stored_bytes();
 
         // Power loss may tear it, and then it promises nothing.
         let promise =

@@ -96,6 +96,7 @@ fn appends_replacements_checkpoints_and_restarts_agree_with_a_list() {
                 log = open(directory.path()).unwrap();
             }
             assert_eq!(read_all(&mut log, directory.path()), list, "seed {seed}");
+            assert_eq!(log.stored_bytes(), log.archive.stored_bytes(), "seed {seed}");
             assert!(
                 list.iter().all(|entry| log.term(entry.index) == Ok(entry.term)),
                 "seed {seed}"

@@ -268,7 +268,7 @@ impl Replica {
     }
 
     pub fn stored_bytes(&self) -> u64 {
-        self.raw.store().archive.stored_bytes()
+        self.raw.store().stored_bytes()
     }
 
     /// Returns false for a message that no replica would send.
