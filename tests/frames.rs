@@ -24,7 +24,10 @@ impl Raw {
         let mut raw =
             Self { network: Network::new(cluster.context().credential()).unwrap(), links, link };
         assert!(matches!(raw.next().await, LinkEvent::Opened { .. }));
-        assert!(matches!(raw.ask(ToBroker::Hello { zone: None }).await, ToClient::Welcome(_)));
+        assert!(matches!(
+            raw.ask(ToBroker::Hello { zone: None, broker: None }).await,
+            ToClient::Welcome(_)
+        ));
         raw
     }
 

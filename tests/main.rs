@@ -12,6 +12,7 @@ mod frames;
 mod groups;
 mod history;
 mod library;
+mod members;
 mod nodes;
 mod options;
 mod order;

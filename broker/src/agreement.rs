@@ -69,7 +69,6 @@ struct Own {
 #[derive(Debug)]
 pub struct Agreements {
     me: NodeId,
-    peers: Vec<NodeId>,
     trusted: BTreeSet<NodeId>,
     standing: BTreeMap<(NodeId, Origin), Standing>,
     own: BTreeMap<Origin, Own>,
@@ -79,10 +78,10 @@ pub struct Agreements {
 }
 
 impl Agreements {
-    pub fn new(me: NodeId, members: &[NodeId]) -> Self {
+    pub fn new(me: NodeId) -> Self {
         let (trusted, standing, own, awaited, publishers) = Default::default();
-        let peers = members.iter().copied().filter(|&id| id != me).collect();
-        Self { me, peers, trusted, standing, own, awaited, publishers }
+
+        Self { me, trusted, standing, own, awaited, publishers }
     }
 
     pub fn standing(&self) -> impl Iterator<Item = &Standing> {
@@ -119,7 +118,7 @@ impl Agreements {
         self.broadcast(AgreementMessage::Inquire { origin, inquiry: inquiry.clone() }, out);
         let has_listener = self.check(self.me, origin, inquiry.clone(), delivery, out);
         self.own.insert(origin, Own { inquiry, has_listener });
-        self.awaited.insert(origin, self.peers.iter().copied().collect());
+        self.awaited.insert(origin, self.peers(out).collect());
         Ok(())
     }
 
@@ -167,7 +166,12 @@ impl Agreements {
     }
 
     fn broadcast(&self, message: AgreementMessage, out: &mut dyn Outlet) {
-        self.peers.iter().for_each(|&peer| send(peer, message.clone(), out));
+        self.peers(out).for_each(|peer| send(peer, message.clone(), out));
+    }
+
+    fn peers(&self, out: &dyn Outlet) -> impl Iterator<Item = NodeId> + use<> {
+        Vec::from_iter(out.map().members.iter().map(|member| member.id).filter(|&id| id != self.me))
+            .into_iter()
     }
 
     pub fn handle_message(

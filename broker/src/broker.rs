@@ -9,14 +9,15 @@ use tidings_protocol::wire::{
 use tidings_protocol::{
     Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp,
 };
-use tidings_replication::{Disk, Replica, ReplicaConfig, Round, StorageError};
+use tidings_replication::{Disk, Query, Replica, ReplicaConfig, StorageError};
 
 use crate::agreement::{Agreements, Inquiry};
-use crate::delivery::{Delivery, LaneRequest};
-use crate::group::{OFFICE_LINK, OfficeOutput, Offices, Switchboard};
+use crate::delivery::Delivery;
+use crate::feed::{self, FeedMessage, Feeder, Intake, Item, Scan, Source};
+use crate::group::{Offices, Switchboard};
 use crate::history::{HistoryConfig, Sieve};
-use crate::lane::{Claim, Lane, LaneOutput, Page, Request, Route, outcome_of};
-use crate::overlay::{Relay, Relayed};
+use crate::lane::{Claim, Lane, Page, Request, Route, outcome_of};
+use crate::overlay::{Relay, Relayed, Summary};
 use crate::past::{Doubts, Finding};
 use crate::{BrokerMessage, Outlet};
 
@@ -34,7 +35,10 @@ pub struct LaneFailure {
 #[derive(Clone, Debug)]
 pub struct BrokerConfig {
     pub me: NodeId,
-    pub members: Vec<NodeId>,
+    /// Different each time the node starts.
+    pub boot: u64,
+    /// Whether it begins by reading its own replicas.
+    pub is_store: bool,
     pub epochs: Vec<Epoch>,
     pub limits: Limits,
     pub history: HistoryConfig,
@@ -50,29 +54,34 @@ pub enum Room {
     None(String),
 }
 
-/// Delivery's scans have lower tokens than this, and the node's own have it or higher.
+/// The broker's scans have lower tokens than this, and the node's own have it or higher.
 pub const FIRST_NODE_TOKEN: u64 = 1 << 63;
 
 /// Call the `handle_` methods in any order, then [`advance`](Self::advance).
 pub struct Broker {
     me: NodeId,
     limits: Limits,
-    lanes: Vec<Lane>,
+    /// They are blank unless the node has been given replicas.
+    pub(crate) lanes: Vec<Lane>,
+    pub(crate) intake: Intake,
+    pub(crate) feeder: Feeder,
     /// The lane of each link that has published reliably.
     publishers: BTreeMap<LinkId, LaneId>,
-    delivery: Delivery,
-    relay: Relay,
-    agreements: Agreements,
+    pub(crate) delivery: Delivery,
+    pub(crate) relay: Relay,
+    pub(crate) agreements: Agreements,
     doubts: Doubts,
-    offices: Offices,
+    pub(crate) offices: Offices,
     switchboard: Switchboard,
     pub room: Room,
     /// The pages of the node's own scans, until it takes them.
-    pub pages: Vec<(u64, Result<Page, StorageError>)>,
+    pub pages: Vec<(u64, Result<Page, String>)>,
     /// Rotates new publishers over the lanes.
     suggested: usize,
     /// Rotates the lane that is served first, which matters when a turn's work runs out.
-    first_lane: usize,
+    pub(crate) first_lane: usize,
+    /// How many samples have come in the tails of feeds.
+    pub fed_samples: u64,
 }
 
 impl Broker {
@@ -82,21 +91,30 @@ impl Broker {
         config: BrokerConfig,
         now: Moment,
     ) -> Result<Self, LaneFailure> {
-        let (count, me, limits, members) =
-            (lanes.len() as u8, config.me, config.limits, &config.members);
+        let (count, BrokerConfig { me, boot, limits, is_store, .. }) =
+            (lanes.len() as u8, config.clone());
         let open = |((disk, config), lane): ((&mut dyn Disk, ReplicaConfig), LaneId)| {
             Lane::open(lane, count, disk, &config, now).map_err(|error| LaneFailure { lane, error })
         };
         let lanes: Vec<_> = lanes.zip(LaneId::all(u8::MAX)).map(open).collect::<Result<_, _>>()?;
+        let heads: Vec<_> = lanes.iter().map(Lane::head).collect();
         Ok(Self {
             me,
+            intake: Intake::new(
+                me,
+                boot,
+                if is_store { Source::Own } else { Source::None },
+                &heads,
+            ),
+            feeder: Feeder::default(),
+            fed_samples: 0,
             limits,
             publishers: BTreeMap::new(),
-            delivery: Delivery::new(lanes.iter().map(Lane::head).collect(), limits),
-            relay: Relay::new(members.iter().copied().filter(|&id| id != me)),
-            agreements: Agreements::new(me, members),
+            delivery: Delivery::new(heads.clone(), limits, Summary::new(boot)),
+            relay: Relay::new(me),
+            agreements: Agreements::new(me),
             doubts: Doubts::default(),
-            offices: Offices::new(config, lanes.iter().map(Lane::head).collect()),
+            offices: Offices::new(config, heads),
             switchboard: Switchboard::default(),
             room: Room::Enough,
             pages: Vec::new(),
@@ -124,12 +142,43 @@ impl Broker {
     }
 
     pub fn leaders(&self) -> impl Iterator<Item = Option<NodeId>> {
-        self.lanes.iter().map(Lane::led_by)
+        LaneId::all(self.lanes.len() as u8).map(|lane| self.leader(lane))
     }
 
-    /// For each lane, the latest [`Replica::barrier`] that was reached.
-    pub fn reached(&self) -> &[Round] {
-        self.delivery.reached()
+    fn leader(&self, lane: LaneId) -> Option<NodeId> {
+        let own = self.lanes[lane.index()].led_by();
+        match self.intake.source() == Source::Own || own == Some(self.me) {
+            true => own,
+            false => self.intake.leader(lane).filter(|&leader| leader != self.me),
+        }
+    }
+
+    fn leader_elsewhere(&self, lane: LaneId) -> Option<NodeId> {
+        self.leader(lane).filter(|&leader| leader != self.me)
+    }
+
+    /// The lane's leader or term has changed.
+    pub(crate) fn handle_leader(&mut self, lane: LaneId, out: &mut dyn Outlet) {
+        self.feeder.handle_leader(lane, self.leader(lane), out);
+        self.leader(lane).iter().for_each(|_| self.ask_to_resend(|of| of == lane, out));
+    }
+
+    pub fn source(&self) -> Source {
+        self.intake.source()
+    }
+
+    pub fn set_source(&mut self, source: Source, out: &mut dyn Outlet) {
+        let has_readers = self.subscriptions() > 0 || self.feeder.followers().next().is_some();
+        self.intake.switch(source, has_readers, &self.lanes, out);
+        LaneId::all(self.lanes.len() as u8).for_each(|lane| self.handle_leader(lane, out));
+    }
+
+    /// Its page comes in `pages`.
+    pub fn scan(&mut self, token: u64, lane: LaneId, query: Query) {
+        self.intake.scan(
+            token,
+            Scan { lane, query, patterns: None, least: self.lanes[lane.index()].head() },
+        );
     }
 
     pub fn subscriptions(&self) -> usize {
@@ -140,7 +189,7 @@ impl Broker {
     pub fn suggest_lane(&mut self) -> LaneId {
         let count = self.lanes.len();
         let mut turns = (1..=count).map(|step| (self.suggested + step) % count);
-        let led_here = turns.find(|&lane| self.lanes[lane].led_by() == Some(self.me));
+        let led_here = turns.find(|&lane| self.leader(LaneId(lane as u8)) == Some(self.me));
         self.suggested = led_here.unwrap_or((self.suggested + 1) % count);
         LaneId(self.suggested as u8)
     }
@@ -165,13 +214,7 @@ impl Broker {
         }
         let stream = Stream::Samples(batch.flow.priority);
         if let Some(past) = publish.past {
-            match self.doubts.examine(
-                link,
-                past,
-                &mut self.lanes,
-                self.delivery.reached(),
-                out.time(),
-            ) {
+            match self.doubts.examine(link, past, &mut self.intake, out.time()) {
                 Finding::Credible => {}
                 Finding::Awaited => {
                     out.send_client(
@@ -188,7 +231,9 @@ impl Broker {
                 }
             }
         }
-        let lane = self.lanes.get_mut(publish.lane.index()).ok_or("there is no such lane")?;
+        let lane = Some(publish.lane)
+            .filter(|lane| lane.index() < self.lanes.len())
+            .ok_or("there is no such lane")?;
         self.publishers.insert(link, publish.lane);
         match &self.room {
             Room::Enough => {}
@@ -203,8 +248,8 @@ impl Broker {
             Room::None(reason) => refusal = refusal.or(Some(reason.clone())),
         }
         let request = Request { route: Route { broker: self.me, link }, publish, refusal };
-        match lane.led_by().map(|leader| (leader, out.peer_backlog(leader, stream))) {
-            Some((leader, _)) if leader == self.me => lane.handle_request(request),
+        match self.leader(lane).map(|leader| (leader, out.peer_backlog(leader, stream))) {
+            Some((leader, _)) if leader == self.me => self.lane(lane).handle_request(request),
             Some((leader, Some(..FORWARD_BYTES))) => {
                 out.send_peer(leader, stream, BrokerMessage::Forward(request));
             }
@@ -222,15 +267,14 @@ impl Broker {
         name: NameClaim,
         out: &mut dyn Outlet,
     ) -> Result<(), Refusal> {
-        let home = self
-            .lanes
-            .get_mut(name.lane.index())
+        self.lanes
+            .get(name.lane.index())
             .ok_or_else(|| Refusal::Invalid("there is no such lane".into()))?;
         let claim = Claim { route: Route { broker: self.me, link }, id, name };
         self.publishers.insert(link, name.lane);
-        match home.led_by().filter(|&leader| leader != self.me) {
+        match self.leader_elsewhere(name.lane) {
             Some(leader) => out.send_peer(leader, Stream::Control, BrokerMessage::Claim(claim)),
-            None => home.handle_claim(claim),
+            None => self.lane(name.lane).handle_claim(claim),
         }
         Ok(())
     }
@@ -243,10 +287,7 @@ impl Broker {
                 ToClient::Word { id: call.id, caller: call.caller, word: Word::Ended(refusal) };
             return out.send_client(link, Stream::Control, word);
         }
-        match self.lanes[home_lane(&call.name, count).index()]
-            .led_by()
-            .filter(|&leader| leader != self.me)
-        {
+        match self.leader_elsewhere(home_lane(&call.name, count)) {
             Some(leader) => out.send_peer(
                 leader,
                 Stream::Control,
@@ -264,7 +305,7 @@ impl Broker {
         is_overdue: bool,
         out: &mut dyn Outlet,
     ) {
-        match self.lanes[lane.index()].led_by().filter(|&leader| leader != self.me && is_overdue) {
+        match self.leader_elsewhere(lane).filter(|_| is_overdue) {
             Some(leader) => {
                 out.send_peer(leader, Stream::Control, BrokerMessage::Cut { lane, cut: cut.into() })
             }
@@ -274,7 +315,13 @@ impl Broker {
 
     /// Has the lane's leader move it on to `time`. Whoever wants that asks again until it has.
     pub fn ask_for_mark(&mut self, lane: LaneId, time: Timestamp, out: &mut dyn Outlet) {
-        self.ask_lane(lane, LaneRequest::Mark(time), out);
+        match (self.intake.source(), self.leader_elsewhere(lane)) {
+            (Source::Peer(_), _) => self.intake.request(feed::Request::Mark(lane, time), out),
+            (_, Some(leader)) => {
+                out.send_peer(leader, Stream::Control, BrokerMessage::Mark { lane, time })
+            }
+            (_, None) => self.lane(lane).handle_mark_request(time),
+        }
     }
 
     pub fn handle_inquiry(
@@ -291,7 +338,7 @@ impl Broker {
     }
 
     pub fn handle_subscribe(&mut self, link: LinkId, request: Subscribe, out: &mut dyn Outlet) {
-        self.delivery.handle_subscribe(link, request, &mut self.lanes, out);
+        self.delivery.handle_subscribe(link, request, &mut self.intake, out);
     }
 
     pub fn handle_credit(&mut self, link: LinkId, id: SubscriptionId, of: Priority, bytes: u32) {
@@ -324,6 +371,9 @@ impl Broker {
         out: &mut dyn Outlet,
     ) -> bool {
         match message {
+            // It promises nothing while it may be about to discard its replicas.
+            BrokerMessage::Raft { .. } if !out.map().placement.holders.contains(&self.me) => {}
+            BrokerMessage::Feed(message) => return self.handle_feed(from, message, out),
             BrokerMessage::Raft { lane, message } => {
                 let lane = self.lanes.get_mut(lane.index());
                 return lane.is_some_and(|lane| lane.replica.handle_message(from, message));
@@ -363,6 +413,30 @@ impl Broker {
         true
     }
 
+    fn handle_feed(&mut self, from: NodeId, message: FeedMessage, out: &mut dyn Outlet) -> bool {
+        match message {
+            FeedMessage::Up(feed, request) => {
+                if let feed::Request::Mark(lane, time) = request
+                    && lane.index() < self.lanes.len()
+                    && self.intake.head(lane) < time
+                {
+                    self.ask_for_mark(lane, time, out);
+                }
+                let leaders: Vec<_> = self.leaders().collect();
+                self.feeder.handle_request((from, feed), request, (&mut self.intake, &leaders), out)
+            }
+            FeedMessage::Down(feed, item) => {
+                if let Item::Commit { stored: Some(stored), .. } = &item {
+                    self.fed_samples += stored.samples().count() as u64;
+                }
+                let changed = self.intake.handle_fed(from, feed, item);
+                changed
+                    .map(|lane| lane.into_iter().for_each(|lane| self.handle_leader(lane, out)))
+                    .is_ok()
+            }
+        }
+    }
+
     /// The link may have closed since it asked.
     fn answer(&self, link: LinkId, message: ToClient, out: &mut dyn Outlet) {
         let is_awaited = match message {
@@ -374,7 +448,12 @@ impl Broker {
         }
     }
 
-    fn send_back(&self, Route { broker, link }: Route, message: ToClient, out: &mut dyn Outlet) {
+    pub(crate) fn send_back(
+        &self,
+        Route { broker, link }: Route,
+        message: ToClient,
+        out: &mut dyn Outlet,
+    ) {
         match broker == self.me {
             true => self.answer(link, message, out),
             false => out.send_peer(
@@ -385,13 +464,19 @@ impl Broker {
         }
     }
 
-    pub fn handle_suspicion(&mut self, peer: NodeId, suspected: bool, now: Moment) {
+    pub fn handle_suspicion(&mut self, peer: NodeId, suspected: bool, out: &dyn Outlet) {
+        let now = out.now();
         self.replicas().for_each(|replica| replica.handle_suspicion(peer, suspected, now));
         self.relay.handle_suspicion(peer, suspected);
+        self.handle_map(out);
         self.agreements.handle_suspicion(peer, suspected);
         if suspected {
             self.offices.handle_trouble(peer, now);
         }
+    }
+
+    pub fn handle_map(&mut self, out: &dyn Outlet) {
+        self.relay.review_routes(out.map(), out.time());
     }
 
     pub fn handle_new_peer_link(&mut self, peer: NodeId, out: &mut dyn Outlet) {
@@ -399,11 +484,15 @@ impl Broker {
         self.relay.handle_new_link(peer, &self.delivery.summary, out);
         self.agreements.handle_new_link(peer, out);
         self.offices.handle_trouble(peer, out.now());
-        self.ask_to_resend(|lane| self.lanes[lane.index()].led_by() == Some(peer), out);
+        self.ask_to_resend(|lane| self.leader(lane) == Some(peer), out);
     }
 
     pub fn handle_lost_peer_link(&mut self, peer: NodeId, out: &mut dyn Outlet) {
         self.agreements.handle_lost_link(peer);
+        self.feeder.forget(peer);
+        if self.source() == Source::Peer(peer) {
+            self.set_source(Source::None, out);
+        }
         if let Some(span) = self.relay.handle_lost_link(peer, out.time()) {
             self.delivery.handle_best_effort_gap(span, out);
         }
@@ -413,112 +502,5 @@ impl Broker {
         for (&link, _) in self.publishers.iter().filter(|&(_, &lane)| affected(lane)) {
             out.send_client(link, Stream::Control, ToClient::Resend { attempt: None });
         }
-    }
-
-    /// When [`advance`](Self::advance) must next be called, if nothing else happens.
-    pub fn deadline(&self) -> Moment {
-        let lanes = self.lanes.iter().map(|lane| lane.replica.deadline());
-        lanes.fold(self.delivery.deadline().min(self.offices.deadline()), Moment::min)
-    }
-
-    /// Does a bounded amount of work. If more remains, the deadline is now.
-    pub fn advance(&mut self, out: &mut dyn Outlet) -> Result<(), LaneFailure> {
-        self.relay.report_missed(out);
-        self.agreements.advance(out);
-        self.delivery.begin_turn();
-        loop {
-            for step in 0..self.lanes.len() {
-                let lane = (self.first_lane + step) % self.lanes.len();
-                self.advance_lane(LaneId(lane as u8), out)?;
-                if self.delivery.is_spent() {
-                    self.first_lane = lane + 1;
-                    break;
-                }
-            }
-            let announced = self.relay.announce(&mut self.delivery.summary, out);
-            // A subscription needs best-effort samples to come here, and a time to judge expiry by.
-            self.delivery.advance(
-                Some(announced).filter(|_| out.knows_time()),
-                &self.agreements,
-                out,
-            );
-            self.agreements.spread(std::mem::take(&mut self.delivery.mismatches), out);
-            let mut asked = self.advance_offices(out);
-            while let Some((lane, request)) = self.delivery.poll_request() {
-                self.ask_lane(lane, request, out);
-                asked = true;
-            }
-            if !asked || self.delivery.is_spent() {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Returns whether they left work for the lanes or for delivery.
-    fn advance_offices(&mut self, out: &mut dyn Outlet) -> bool {
-        self.offices.advance(&self.lanes, out);
-        let outputs = std::mem::take(&mut self.offices.outputs);
-        let has_work = outputs.iter().any(|output| !matches!(output, OfficeOutput::Tell(..)));
-        for output in outputs {
-            match output {
-                OfficeOutput::Tell(route, message) => self.send_back(route, message, out),
-                OfficeOutput::Note(lane, content) => self.lanes[lane.index()].note(content),
-                OfficeOutput::Read(request) => self.handle_subscribe(OFFICE_LINK, *request, out),
-                OfficeOutput::Credit { id, priority, bytes } => {
-                    self.handle_credit(OFFICE_LINK, id, priority, bytes)
-                }
-                OfficeOutput::Stop(id) => self.handle_unsubscribe(OFFICE_LINK, id),
-            }
-        }
-        has_work
-    }
-
-    fn ask_lane(&mut self, id: LaneId, request: LaneRequest, out: &mut dyn Outlet) {
-        let lane = &mut self.lanes[id.index()];
-        match (request, lane.led_by()) {
-            (LaneRequest::Scan { token, query }, _) => lane.replica.scan(token, query),
-            (LaneRequest::Mark(time), Some(leader)) if leader != self.me => {
-                out.send_peer(leader, Stream::Control, BrokerMessage::Mark { lane: id, time });
-            }
-            (LaneRequest::Mark(time), _) => lane.handle_mark_request(time),
-        }
-    }
-
-    fn advance_lane(&mut self, lane: LaneId, out: &mut dyn Outlet) -> Result<(), LaneFailure> {
-        while !self.delivery.is_spent()
-            && let Some(output) = self.lanes[lane.index()].poll(out.now(), out.time())
-        {
-            match output {
-                LaneOutput::Send { to, message } => {
-                    out.send_peer(to, Stream::Replication, BrokerMessage::Raft { lane, message });
-                }
-                LaneOutput::Disk(job) => out.start_disk_job(lane, job),
-                LaneOutput::Answer { route, message } => self.send_back(route, message, out),
-                LaneOutput::Committed { head, stored, amended } => {
-                    stored.iter().for_each(|_| self.offices.handle_stored(lane, head));
-                    self.delivery.handle_commit(lane, head, stored, out);
-                    amended
-                        .iter()
-                        .for_each(|name| self.offices.handle_amended(name, &self.lanes, out));
-                }
-                LaneOutput::Leapt { head } => {
-                    self.offices.handle_stored(lane, head);
-                    self.delivery.handle_leap(lane, head);
-                }
-                LaneOutput::LeaderChanged(leader) => {
-                    self.offices.handle_leader(lane, out.now());
-                    leader.iter().for_each(|_| self.ask_to_resend(|of| of == lane, out));
-                }
-                LaneOutput::Scanned { token: token @ FIRST_NODE_TOKEN.., result } => {
-                    self.pages.push((token, result))
-                }
-                LaneOutput::Reached(round) => self.delivery.handle_reached(lane, round),
-                LaneOutput::Scanned { token, result } => {
-                    self.delivery.handle_page(token, lane, result, out);
-                }
-                LaneOutput::Failed(error) => return Err(LaneFailure { lane, error }),
-            }
-        }
-        Ok(())
     }
 }

@@ -1,11 +1,14 @@
 //! Internal to Tidings: the broker's core. Lanes store samples, history trims them, delivery
-//! matches and sends them, offices keep durable subscriptions and groups, and the overlay carries best-effort samples between brokers.
+//! matches and sends them, offices keep durable subscriptions and groups, feeds
+//! carry the lanes to brokers that have no replicas, and the overlay carries best-effort samples.
 //!
 //! It does no I/O, and reaches clients, peers and disks only through an [`Outlet`].
 
 mod agreement;
 mod broker;
 mod delivery;
+mod feed;
+mod flow;
 mod group;
 pub mod history;
 pub mod lane;
@@ -17,6 +20,7 @@ mod trie;
 
 pub use agreement::Inquiry;
 pub use broker::{Broker, BrokerConfig, FIRST_NODE_TOKEN, LaneFailure, Room};
+pub use feed::Source;
 pub use group::{Name, Names, OFFICE_LINK};
 pub use message::BrokerMessage;
 pub use outlet::Outlet;

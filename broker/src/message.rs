@@ -3,10 +3,11 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::wire::{Call, LinkId, Message, ToClient};
-use tidings_protocol::{Batch, LaneId, Timestamp};
+use tidings_protocol::{Batch, LaneId, NodeId, Timestamp};
 use tidings_replication::RaftMessage;
 
 use crate::agreement::AgreementMessage;
+use crate::feed::FeedMessage;
 use crate::history::Sieve;
 use crate::lane::{Claim, Request};
 use crate::overlay::Update;
@@ -42,6 +43,7 @@ pub enum BrokerMessage {
     },
     Agreement(AgreementMessage),
     Relay(RelayMessage),
+    Feed(FeedMessage),
 }
 
 /// About best-effort samples.
@@ -52,7 +54,12 @@ pub enum RelayMessage {
     Noted {
         version: u64,
     },
-    Samples(Batch),
+    /// The receiver passes them on to the others that they are for.
+    Samples {
+        batch: Batch,
+        origin: NodeId,
+        to: Vec<NodeId>,
+    },
     /// The sender dropped samples that were meant for the receiver.
     Missed {
         from: Timestamp,
@@ -67,7 +74,8 @@ impl BrokerMessage {
             Self::Raft { message, .. } => message.bodies(visit),
             Self::Forward(request) => visit(&mut request.publish.batch.body),
             Self::Reply { message, .. } => message.bodies(visit),
-            Self::Relay(RelayMessage::Samples(batch)) => visit(&mut batch.body),
+            Self::Relay(RelayMessage::Samples { batch, .. }) => visit(&mut batch.body),
+            Self::Feed(message) => message.bodies(visit),
             _ => {}
         }
     }

@@ -1,7 +1,9 @@
 //! The broker's view of the world outside it.
 
+use std::sync::Arc;
+
 use tidings_protocol::wire::{LinkId, Stream, ToClient};
-use tidings_protocol::{LaneId, Moment, NodeId, Timestamp};
+use tidings_protocol::{ClusterMap, LaneId, Moment, NodeId, Timestamp};
 use tidings_replication::DiskJob;
 
 use crate::BrokerMessage;
@@ -15,6 +17,8 @@ pub trait Outlet {
 
     /// Whether `time` can be trusted, which it cannot just after a start.
     fn knows_time(&self) -> bool;
+
+    fn map(&self) -> &Arc<ClusterMap>;
 
     fn send_client(&mut self, link: LinkId, stream: Stream, message: ToClient);
 

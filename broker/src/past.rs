@@ -6,7 +6,7 @@ use tidings_protocol::wire::LinkId;
 use tidings_protocol::{Stamp, Timestamp};
 use tidings_replication::Round;
 
-use crate::lane::Lane;
+use crate::feed::Intake;
 
 pub enum Finding {
     Credible,
@@ -20,25 +20,26 @@ pub enum Finding {
 pub struct Doubts(BTreeMap<LinkId, (Stamp, Round)>);
 
 impl Doubts {
-    /// `reached` has each lane's latest barrier.
     pub fn examine(
         &mut self,
         link: LinkId,
         past: Stamp,
-        lanes: &mut [Lane],
-        reached: &[Round],
+        intake: &mut Intake,
         now: Timestamp,
     ) -> Finding {
-        let Some(source) = lanes.get_mut(past.lane().index()) else { return Finding::NeverIssued };
-        if past.time() <= now.max(source.head()) {
+        let source = past.lane();
+        if source.index() >= intake.lanes() {
+            return Finding::NeverIssued;
+        }
+        if past.time() <= now.max(intake.head(source)) {
             return Finding::Credible;
         }
         match self.0.get(&link) {
-            Some(&(doubted, round)) if doubted == past && reached[past.lane().index()] >= round => {
+            Some(&(doubted, round)) if doubted == past && intake.reached(source) >= round => {
                 return Finding::NeverIssued;
             }
             Some(&(doubted, _)) if doubted == past => {}
-            _ => _ = self.0.insert(link, (past, source.replica.barrier())),
+            _ => _ = self.0.insert(link, (past, intake.barrier(source))),
         }
         Finding::Awaited
     }

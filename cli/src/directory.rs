@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
+use tidings_node::Group;
 use tidings_node::runtime::{self, Directory, Finding, Identity, LaneSummary, Rebuilt};
 
 use crate::failure::{Failure, Outcome};
@@ -69,7 +70,7 @@ impl Check {
         };
         let problems: Vec<_> = findings.iter().flat_map(problems).collect();
         let (members, samples) = (
-            identity.founding.members.len(),
+            identity.map.members.len(),
             findings.iter().map(|finding| finding.samples).sum::<u64>(),
         );
         if self.repair && members == 1 && !problems.is_empty() {
@@ -89,8 +90,8 @@ impl Check {
         let remedy = match members {
             _ if problems.is_empty() => return Ok(()),
             1 => "`tidings check --repair` rebuilds it from what is intact",
-            2 => {
-                "start it to mend old history from its peer; if it will not start, run `tidings recover` on the peer"
+            _ if !Group::all(1).all(|group| group.can_replace(identity.id, &identity.map)) => {
+                "start it to mend old history from a peer; if it will not start, run `tidings recover` on a node that has the lanes"
             }
             _ => "start it, and it mends itself from its peers",
         };

@@ -5,6 +5,7 @@ use std::io;
 use std::process::ExitCode;
 
 use tidings_client::Error;
+use tidings_node::JoinError;
 
 use crate::terminal::note;
 
@@ -79,6 +80,11 @@ impl From<io::Error> for Failure {
 
 impl From<tidings_node::runtime::Error> for Failure {
     fn from(error: tidings_node::runtime::Error) -> Self {
-        Self::failed(error)
+        let status = match &error {
+            tidings_node::runtime::Error::Join(JoinError::Refused(_)) => Status::Refused,
+            tidings_node::runtime::Error::Join(JoinError::Unreachable(_)) => Status::Unreachable,
+            _ => Status::Failed,
+        };
+        Self::new(status, error)
     }
 }

@@ -13,6 +13,7 @@ use tempfile::TempDir;
 use tidings_client::status::ClusterStatus;
 use tidings_client::{Client, Context};
 use tidings_node::runtime::{Directory, Identity};
+use tidings_protocol::{Member, NodeId};
 
 use crate::cluster::survey;
 use crate::connection::Connection;
@@ -114,26 +115,33 @@ impl LocalCluster {
             Some(first) => first,
             None => found(&dir, brokers.unwrap_or(3), DEFAULT_LANES, any_port)?,
         };
-        let members = &first.founding.members;
-        if brokers.is_some_and(|brokers| usize::from(brokers) != members.len()) {
-            let problem = format!("the cluster here has {} brokers", members.len());
-            return Err(Failure::invalid(problem).at(dir.display()));
+        let founders = first.founding.founders;
+        if brokers.is_some_and(|brokers| u32::from(brokers) != founders) {
+            return Err(Failure::invalid(format!("the cluster here has {founders} brokers"))
+                .at(dir.display()));
         }
-        let credential =
-            first.administrator.ok_or_else(|| Failure::failed("n1 is not a founder"))?;
-        let context =
-            Context::new(members.iter().map(|member| member.address).collect(), credential);
-        let mut cluster = Self { nodes: Vec::new(), context, _temporary: None };
-        for member in members {
+        let addresses = first.map.members.iter().map(|member| member.address).collect();
+        let mut cluster = Self {
+            nodes: Vec::new(),
+            context: Context::new(addresses, first.administrator.clone()),
+            _temporary: None,
+        };
+        for member in first.map.members.iter().filter(|member| member.id.0 <= founders) {
             let (name, address, dir) =
                 (member.name.clone(), member.address, dir.join(&member.name));
             // `serve` would found a cluster of its own in an empty folder.
-            if Identity::read(&dir)?.is_none() {
-                return Err(Failure::failed("the node's data is missing").at(dir.display()));
-            }
+            let identity = Identity::read(&dir)?
+                .ok_or_else(|| Failure::failed("the node's data is missing").at(dir.display()))?;
             let command =
                 vec![std::env::current_exe()?, "serve".into(), "--dir".into(), dir.clone()];
-            cluster.nodes.push(LocalNode { name, pid: 0, dir, address, command, child: None });
+            cluster.nodes.extend(identity.member().map(|_| LocalNode {
+                name,
+                pid: 0,
+                dir,
+                address,
+                command,
+                child: None,
+            }));
         }
         Ok(cluster)
     }
@@ -168,11 +176,14 @@ impl LocalCluster {
         }
     }
 
-    /// A client of the given node, which leads a lane, with its standby connected.
+    /// A client of the given node, which leads a lane if it can, with its standby connected.
     pub async fn client_of(&mut self, node: usize) -> Outcome<Client> {
         let name = self.nodes[node].name.clone();
         self.wait_until(|status| {
-            status.lanes.iter().any(|lane| lane.leader.as_ref() == Some(&name))
+            status
+                .lanes
+                .iter()
+                .any(|lane| lane.leader.as_ref() == Some(&name) || !lane.replicas.contains(&name))
         })
         .await?;
         let (client, started) =
@@ -218,12 +229,14 @@ fn found(dir: &Path, brokers: u8, lanes: u8, any_port: bool) -> Outcome<Identity
         tries.find_map(Result::ok).ok_or_else(|| Failure::failed("no free port was found"))
     };
     let sockets = (0..brokers.into()).map(reserve).collect::<Outcome<Vec<_>>>()?;
-    let member = |(socket, n): (&UdpSocket, u8)| Ok((format!("n{n}"), socket.local_addr()?));
+    let member = |(socket, n): (&UdpSocket, u32)| {
+        Ok(Member::new(NodeId(n), format!("n{n}"), socket.local_addr()?))
+    };
     let members = sockets.iter().zip(1..).map(member).collect::<Outcome<_>>()?;
     let mut identities = Identity::found(members, lanes);
     // The first is written last, since it is what says that the cluster exists.
     for identity in identities.iter().rev() {
-        Directory::lock(&dir.join(&identity.member().name))?.initialise(identity)?;
+        Directory::lock(&dir.join(identity.map.name(identity.id)))?.initialise(identity)?;
     }
     Ok(identities.remove(0))
 }

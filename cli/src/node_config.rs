@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use tidings_node::{HistoryConfig, Timing};
-use tidings_protocol::Limits;
+use tidings_protocol::wire::check_label;
+use tidings_protocol::{Limits, Roles};
 
 use crate::failure::{Failure, Outcome};
 
@@ -14,25 +15,38 @@ pub const DEFAULT_PORT: u16 = 7400;
 /// Each lane has a thread that writes its log.
 const MOST_LANES: u8 = 64;
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    Broker,
+    Coordinator,
+}
+
 /// Every flag is also a key of the file.
-#[derive(clap::Args, Debug, Default, Deserialize)]
+#[derive(clap::Args, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NodeConfig {
     /// Where the node keeps its data [default: tidings/node in the user's data folder]
     #[arg(long)]
     pub dir: Option<PathBuf>,
-    /// The node's name, fixed at its first start [default: n1]
+    /// The node's name, fixed at its first start [default: n1, n2 and so on]
     #[arg(long)]
     pub name: Option<String>,
-    /// Where the node is; clients prefer brokers of their own zone
+    /// Where the node is. Replicas are spread over zones, and clients prefer their own [default: as at the last start]
     #[arg(long)]
     pub zone: Option<String>,
-    /// The UDP address to listen on [default: 127.0.0.1:7400, or that of the first start]
+    /// The UDP address to listen on [default: 127.0.0.1:7400, or as at the last start]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<SocketAddr>,
-    /// The address at which clients reach the node, if it is not the one listened on
+    /// The address at which clients and other nodes reach the node, if it is not the one listened on
     #[arg(long, value_name = "ADDR")]
     pub advertise: Option<SocketAddr>,
+    /// Join the cluster that gave this token with `cluster invite`. A node that has joined ignores it
+    #[arg(long, value_name = "TOKEN")]
+    pub join: Option<String>,
+    /// What the node is willing to be [default: broker,coordinator, or as at the last start]
+    #[arg(long, value_delimiter = ',')]
+    pub roles: Option<Vec<Role>>,
     /// How many lanes the cluster has, fixed when it is founded [default: 6]
     #[arg(long, value_name = "N")]
     pub lanes: Option<u8>,
@@ -59,6 +73,8 @@ impl NodeConfig {
             zone: self.zone.or(file.zone),
             listen: self.listen.or(file.listen),
             advertise: self.advertise.or(file.advertise),
+            join: self.join.or(file.join),
+            roles: self.roles.or(file.roles),
             lanes: self.lanes.or(file.lanes),
             limits: file.limits,
             failover: file.failover,
@@ -66,18 +82,23 @@ impl NodeConfig {
         })
     }
 
+    pub fn roles(&self) -> Option<Roles> {
+        self.roles.as_ref().map(|roles| {
+            match [Role::Broker, Role::Coordinator].map(|role| roles.contains(&role)) {
+                [true, true] => Roles::Both,
+                [true, false] => Roles::Broker,
+                [false, _] => Roles::Coordinator,
+            }
+        })
+    }
+
     pub fn validate(&self) -> Result<(), String> {
         if self.lanes.is_some_and(|lanes| !(1..=MOST_LANES).contains(&lanes)) {
             return Err(format!("lanes must be from 1 to {MOST_LANES}"));
         }
-        for (setting, text) in [("name", &self.name), ("zone", &self.zone)] {
-            let is_plain =
-                |text: &String| (1..=64).contains(&text.len()) && !text.contains(char::is_control);
-            if !text.as_ref().is_none_or(is_plain) {
-                return Err(format!(
-                    "a {setting} is from 1 to 64 bytes, with no control characters"
-                ));
-            }
+        check_label("name", self.name.as_deref()).and(check_label("zone", self.zone.as_deref()))?;
+        if self.roles.as_ref().is_some_and(Vec::is_empty) {
+            return Err("a node needs a role".into());
         }
         if self.advertise.or(self.listen).is_some_and(|address| address.ip().is_unspecified()) {
             return Err(

@@ -1,11 +1,15 @@
 //! `tidings serve`
 
 use std::io::{self, IsTerminal};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use tidings_client::Context;
-use tidings_node::runtime::{Directory, Identity, Server, Settings};
+use tidings_node::runtime::{self, Directory, Identity, Server, Settings};
+use tidings_protocol::wire::Application;
+use tidings_protocol::{ClusterMap, Member, NodeId};
+use tidings_transport::Token;
 use tracing_subscriber::EnvFilter;
 
 use crate::connection::{default_dir, save_context};
@@ -16,7 +20,9 @@ use crate::terminal::note;
 
 /// Run one node. With no arguments it is a whole working system on loopback
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.5:7400")]
+#[command(
+    after_help = "Examples:\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.5:7400\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.6:7400 --join TOKEN"
+)]
 pub struct Serve {
     /// A TOML file whose keys are these flags, and which may also set limits, failover timings and history
     #[arg(long, value_name = "FILE")]
@@ -27,40 +33,65 @@ pub struct Serve {
 
 impl Serve {
     pub async fn run(self) -> Outcome {
-        let config = match &self.config {
+        let mut config = match &self.config {
             Some(path) => self.flags.over_file(path)?,
             None => self.flags,
         };
         config.validate().map_err(Failure::invalid)?;
+        let token = config
+            .join
+            .as_deref()
+            .map(str::parse::<Token>)
+            .transpose()
+            .map_err(Failure::invalid)?;
         start_logging()?;
-        let interrupted = interruption()?;
+        let mut interrupted = std::pin::pin!(interruption()?);
         let dir = config.dir.clone().map_or_else(|| default_dir("node"), Ok)?;
         let directory = Directory::lock(&dir)?;
         let identity = match Identity::read(&dir)? {
             Some(identity) => identity,
-            None => found(&directory, &config)?,
+            None => tokio::select! {
+            identity = begin(&directory, &mut config, token.as_ref()) => identity?,
+            () = &mut interrupted => return Ok(()),
+            },
         };
-        check_against(&identity, &config)
-            .map_err(|problem| Failure::invalid(problem).at(dir.display()))?;
-
-        let (member, founding) = (identity.member().clone(), identity.founding.clone());
-        let administrator = identity.administrator.clone();
-        let NodeConfig { zone, listen, advertise, limits, failover: timing, history, .. } = config;
-        let listen = listen.unwrap_or(member.address);
-        let server = Server::start(
-            directory,
-            identity,
-            Settings { listen, advertise, zone, limits, timing, history },
-        )?;
-        let mut line = format!("{} is listening on {}", member.name, server.address());
-        if let Some(credential) = administrator {
-            let others = founding.members.iter().filter(|other| other.id != member.id);
-            let addresses = [server.address()].into_iter().chain(others.map(|other| other.address));
-            let context = Context::new(addresses.collect(), credential);
-            line = format!("{line}; {}", save_context(&context, &dir, config.dir.is_none())?);
+        let in_dir = |problem| Failure::invalid(problem).at(dir.display());
+        let member = identity.member().cloned().ok_or_else(|| in_dir("the node here has been removed from its cluster; to join again, use an empty directory".to_owned()))?;
+        let settings = settings(&identity, &member, &config, token.as_ref()).map_err(in_dir)?;
+        let (map, credential) = (identity.map.clone(), identity.administrator.clone());
+        let server = Server::start(directory, identity, settings)?;
+        let own = server.address();
+        let context = |map: &ClusterMap| {
+            let others =
+                map.members.iter().filter(|other| other.id != member.id).map(|other| other.address);
+            Context::new(
+                map.member(member.id).map(|_| own).into_iter().chain(others).collect(),
+                credential.clone(),
+            )
+        };
+        let (mut saved, mut is_removed) = (context(&map), false);
+        note(format_args!(
+            "{} is listening on {own}; {}",
+            member.name,
+            save_context(&saved, &dir, config.dir.is_none())?
+        ));
+        let watch = |map: &ClusterMap| {
+            is_removed = map.has_removed(member.id);
+            if std::mem::replace(&mut saved, context(map)) != saved
+                && let Err(failure) = save_context(&saved, &dir, config.dir.is_none())
+            {
+                note(format_args!("warning: {}", failure.message));
+            }
+        };
+        server.run(interrupted, watch).await?;
+        if is_removed {
+            note(format_args!(
+                "{} has been removed from its cluster, and {} may be deleted",
+                member.name,
+                dir.display()
+            ));
         }
-        note(line);
-        Ok(server.run(interrupted).await?)
+        Ok(())
     }
 }
 
@@ -76,35 +107,93 @@ fn start_logging() -> Outcome {
     Ok(())
 }
 
-/// Founds a cluster of one.
-fn found(directory: &Directory, config: &NodeConfig) -> Outcome<Identity> {
-    let name = config.name.clone().unwrap_or_else(|| "n1".into());
-    let address = config.listen.filter(|address| !address.ip().is_unspecified());
-    let address = address.unwrap_or(SocketAddr::from(([127, 0, 0, 1], DEFAULT_PORT)));
-    let identity =
-        Identity::found(vec![(name, address)], config.lanes.unwrap_or(DEFAULT_LANES)).remove(0);
+/// Joins the token's cluster, or else founds a cluster of one.
+async fn begin(
+    directory: &Directory,
+    config: &mut NodeConfig,
+    token: Option<&Token>,
+) -> Outcome<Identity> {
+    directory.check_vacant(u8::MAX)?;
+    // So that an address which is taken does not cost the token.
+    let address = config.listen.unwrap_or(([127, 0, 0, 1], DEFAULT_PORT).into());
+    let bound = UdpSocket::bind(address).and_then(|socket| socket.local_addr());
+    let listen =
+        *config.listen.insert(bound.map_err(|error| runtime::Error::Listen { address, error })?);
+    let (name, address, zone, roles) = (
+        config.name.clone(),
+        config.advertise.unwrap_or(listen),
+        config.zone.clone(),
+        config.roles().unwrap_or_default(),
+    );
+    let mut identity = match token {
+        Some(_) if config.lanes.is_some() => {
+            return Err(Failure::invalid(
+                "a node that joins takes the lanes of its cluster, so `lanes` cannot be set",
+            ));
+        }
+        Some(token) => {
+            let wall = SystemTime::now().into();
+            runtime::join(
+                token,
+                Application { secret: token.secret, name, address, zone, roles, wall },
+            )
+            .await?
+        }
+        None => {
+            let founder = Member {
+                zone,
+                roles,
+                ..Member::new(NodeId(1), name.unwrap_or("n1".into()), address)
+            };
+            Identity::found(vec![founder], config.lanes.unwrap_or(DEFAULT_LANES)).remove(0)
+        }
+    };
+    (identity.listen, identity.advertise) = (listen, config.advertise);
     directory.initialise(&identity)?;
     Ok(identity)
 }
 
-/// Refuses to change what was fixed when the cluster was founded.
-fn check_against(identity: &Identity, config: &NodeConfig) -> Result<(), String> {
-    let (member, founding) = (identity.member(), &identity.founding);
+/// Fills in what is left out from the last start, and refuses to change what is fixed.
+fn settings(
+    identity: &Identity,
+    member: &Member,
+    config: &NodeConfig,
+    token: Option<&Token>,
+) -> Result<Settings, String> {
+    let (lanes, is_alone) = (identity.founding.lanes, identity.map.members.len() == 1);
+    if token.is_some_and(|token| !token.is_for(&identity.credential)) {
+        return Err("the node here belongs to another cluster than the token; to join, use an empty directory".into());
+    }
     if config.name.as_ref().is_some_and(|name| *name != member.name) {
         return Err(format!("the node here is named {}, and cannot be renamed", member.name));
     }
-    if config.lanes.is_some_and(|lanes| lanes != founding.lanes) {
-        return Err(format!(
-            "the cluster was founded with {} lanes, which is final",
-            founding.lanes
-        ));
+    if config.lanes.is_some_and(|wanted| wanted != lanes) {
+        return Err(format!("the cluster was founded with {lanes} lanes, which is final"));
     }
-    let address = config.advertise.or(config.listen).unwrap_or(member.address);
-    if founding.members.len() > 1 && address != member.address {
+    let keeps_port = |listen: SocketAddr| {
+        SocketAddr::new(
+            listen.ip(),
+            if listen.port() == 0 && !is_alone { identity.listen.port() } else { listen.port() },
+        )
+    };
+    let listen = config.listen.map_or(identity.listen, keeps_port);
+    let advertise =
+        config.advertise.or(identity.advertise.filter(|_| !is_alone || config.listen.is_none()));
+    if !is_alone && advertise.unwrap_or(listen) != member.address {
         return Err(format!(
             "the other nodes know this one as {}, so it cannot move",
             member.address
         ));
     }
-    Ok(())
+    let (zone, roles) =
+        (config.zone.clone().or(member.zone.clone()), config.roles().unwrap_or(member.roles));
+    Ok(Settings {
+        listen,
+        advertise,
+        zone,
+        roles,
+        limits: config.limits,
+        timing: config.failover,
+        history: config.history,
+    })
 }

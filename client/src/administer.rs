@@ -122,7 +122,7 @@ impl Backup<'_> {
 }
 
 impl Client {
-    async fn ask(&self, question: Question) -> Result<Answer, Error> {
+    pub(crate) async fn ask(&self, question: Question) -> Result<Answer, Error> {
         Asked::new(&self.handle, question).answer().await
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tidings_protocol::status::ClusterStatus;
 use tidings_protocol::wire::{Answer, Question};
-use tidings_transport::Network;
+use tidings_transport::{Credential, Network};
 
 use crate::core::{Config, Timing};
 use crate::driver::{Asked, Handle, State};
@@ -22,6 +22,7 @@ pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 #[derive(Clone, Debug)]
 pub struct Client {
     pub(crate) handle: Arc<Handle>,
+    pub(crate) credential: Arc<Credential>,
 }
 
 impl Client {
@@ -200,11 +201,11 @@ impl Connect {
             let trouble = handle.with(|state| state.core.trouble());
             return Err(Error::Unreachable(format!("cannot reach a broker ({trouble})")));
         };
-        if let Some(name) = wanted.filter(|name| !members.contains(name)) {
+        if let Some((name, members)) = wanted.zip(members) {
             let members = members.join(", ");
             return Err(Error::Invalid(format!("there is no broker {name:?}, only {members}")));
         }
-        Ok(Client { handle })
+        Ok(Client { handle, credential: context.credential.into() })
     }
 }
 

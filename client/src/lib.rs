@@ -31,6 +31,7 @@ pub mod core;
 mod driver;
 mod error;
 mod event;
+mod members;
 mod publish;
 mod request;
 mod sample;

@@ -1,11 +1,13 @@
-//! An operator's changes to the settings. A node repeats a change until it is committed, so each is numbered.
+//! Changes to the settings and the members. A node repeats a change until it is committed, so each is numbered.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::wire::{LinkId, QuestionId};
-use tidings_protocol::{NodeId, Rules, Setting, Settings};
+use tidings_protocol::wire::{LinkId, Motion, QuestionId};
+use tidings_protocol::{NodeId, Rules, Setting, Settings, Timestamp};
+
+use crate::membership::Register;
 
 /// Further changes are refused while this many wait on one node.
 const MOST_WAITING: usize = 64;
@@ -15,7 +17,14 @@ pub struct Change {
     node: NodeId,
     boot: u64,
     number: u64,
-    setting: Setting,
+    wish: Wish,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Wish {
+    Setting(Setting),
+    /// With the time at which it was made.
+    Motion(Motion, Timestamp),
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -32,15 +41,22 @@ impl Rulebook {
     }
 
     /// `None` for a repeat.
-    pub fn apply(&mut self, change: &Change) -> Option<Result<(), String>> {
+    pub fn apply(
+        &mut self,
+        change: &Change,
+        register: Option<&mut Register>,
+    ) -> Option<Result<(), String>> {
         let last = self.applied.entry(change.node).or_default();
         if last.0 == change.boot && last.1 >= change.number {
             return None;
         }
         *last = (change.boot, change.number);
-        Some(match change.setting.clone() {
-            Setting::Rule(rule) => self.rules.set(rule),
-            setting => Arc::make_mut(&mut self.settings).apply(setting),
+        Some(match change.wish.clone() {
+            Wish::Setting(Setting::Rule(rule)) => self.rules.set(rule),
+            Wish::Setting(setting) => Arc::make_mut(&mut self.settings).apply(setting),
+            Wish::Motion(motion, time) => {
+                register.map_or(Ok(()), |register| register.apply(&motion, time))
+            }
         })
     }
 }
@@ -59,13 +75,13 @@ impl Requests {
         Self { node, boot, numbered: 0, waiting: VecDeque::new() }
     }
 
-    pub fn push(&mut self, link: LinkId, id: QuestionId, setting: Setting) -> Result<(), String> {
+    pub fn push(&mut self, link: LinkId, id: QuestionId, wish: Wish) -> Result<(), String> {
         if self.waiting.len() >= MOST_WAITING {
             return Err(format!("{MOST_WAITING} changes already wait for the coordinator"));
         }
         self.numbered += 1;
         let Self { node, boot, numbered: number, .. } = *self;
-        self.waiting.push_back((Change { node, boot, number, setting }, link, id));
+        self.waiting.push_back((Change { node, boot, number, wish }, link, id));
         Ok(())
     }
 

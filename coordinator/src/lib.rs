@@ -1,8 +1,10 @@
-//! Internal to Tidings: the coordinator, a Raft group that knows the brokers and assigns clients
-//! to them. No sample passes through it.
+//! Internal to Tidings: the coordinator, a Raft group that knows the nodes, places replicas on
+//! them and assigns clients to them. Every node follows its log, and up to three vote. No sample passes through it.
 
 mod assignment;
 mod changes;
+mod membership;
+mod placement;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,13 +14,16 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
 use tidings_protocol::wire::{LinkId, QuestionId};
-use tidings_protocol::{BrokerInfo, Moment, NodeId, Rules, Setting, Settings};
+use tidings_protocol::{ClusterMap, Member, Moment, NodeId, Rules, Seating, Settings};
 use tidings_replication::{
     Disk, DiskJob, Output, RaftMessage, Replica, ReplicaConfig, Round, StorageError,
 };
 
-use crate::assignment::Assignment;
+pub use crate::assignment::{Assignment, hand_offs};
+pub use crate::changes::Wish;
 use crate::changes::{Change, Requests, Rulebook};
+pub use crate::membership::{MOST_MEMBERS, Register, check_majority};
+pub use crate::placement::{Presence, coordinator_roster, founding_map, lane_roster, plan};
 
 const ASK_AGAIN: Duration = Duration::from_millis(100);
 
@@ -42,14 +47,21 @@ impl CoordinatorMessage {
 /// An entry of the coordinator's log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
-    Register(BrokerInfo),
+    /// The first of these gives the log the map that the founders started with.
+    Found(ClusterMap),
+    Register(Member),
     Configure(Change),
+    /// It counts only if the map is still at this version.
+    Place(u64, Seating),
+    /// Every group has reached the placement of this version.
+    Settle(u64),
+    Forget(NodeId),
 }
 
 /// What a checkpoint holds.
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct State {
-    brokers: BTreeMap<NodeId, BrokerInfo>,
+    register: Option<Register>,
     rulebook: Rulebook,
 }
 
@@ -65,7 +77,7 @@ impl State {
 
 /// The state with which the coordinator of a rebuilt cluster is founded.
 pub fn founding_state(rules: Rules, settings: Settings) -> Vec<u8> {
-    encode(&State { brokers: BTreeMap::new(), rulebook: Rulebook::new(rules, settings.into()) })
+    encode(&State { register: None, rulebook: Rulebook::new(rules, settings.into()) })
 }
 
 /// The rules and settings after a checkpoint's state and the entries that follow it.
@@ -75,7 +87,7 @@ pub fn replay_settings(state: &[u8], entries: &[Bytes]) -> Result<(Rules, Settin
         if let Entry::Configure(change) =
             postcard::from_bytes(entry).map_err(|_| StorageError::damaged("an entry"))?
         {
-            book.apply(&change);
+            book.apply(&change, None);
         }
     }
     Ok((book.rules, Arc::unwrap_or_clone(book.settings)))
@@ -97,16 +109,23 @@ pub enum CoordinatorOutput {
     Failed(StorageError),
 }
 
-/// One replica. It also registers the broker that shares its node.
+/// One replica. It also registers its own node.
 pub struct Coordinator {
     replica: Replica,
-    own_broker: BrokerInfo,
+    own: Member,
+    /// The map that its node started with.
+    first_map: ClusterMap,
+    /// The placement that this node has seen every lane reach.
+    lanes_follow: Option<u64>,
+    /// What it last asked the leader for.
+    asked: Option<Entry>,
     ask_at: Moment,
     state: State,
     requests: Requests,
     /// Entries to propose: the newest from each node.
     requested: BTreeMap<NodeId, Entry>,
-    assignment: Assignment,
+    /// And one of the leader's own.
+    decided: Option<Entry>,
     reached: Round,
 }
 
@@ -114,18 +133,22 @@ impl Coordinator {
     pub fn open(
         disk: &mut dyn Disk,
         config: &ReplicaConfig,
-        own_broker: BrokerInfo,
+        (own, first_map): (Member, ClusterMap),
         now: Moment,
     ) -> Result<Self, StorageError> {
         let (replica, state) = Replica::open(disk, config, now)?;
         Ok(Self {
             replica,
-            own_broker,
+            own,
+            first_map,
+            lanes_follow: None,
+            asked: None,
             ask_at: now,
             state: State::decode(&state)?,
             requests: Requests::new(config.me, config.boot),
             requested: BTreeMap::new(),
-            assignment: Assignment::default(),
+            decided: None,
+
             reached: Round::default(),
         })
     }
@@ -139,8 +162,8 @@ impl Coordinator {
         self.reached
     }
 
-    pub fn broker(&self, id: NodeId) -> Option<&BrokerInfo> {
-        self.state.brokers.get(&id)
+    pub fn register(&self) -> Option<&Register> {
+        self.state.register.as_ref()
     }
 
     pub fn rules(&self) -> &Rules {
@@ -152,26 +175,31 @@ impl Coordinator {
     }
 
     /// Answered by [`CoordinatorOutput::Configured`], unless it is refused at once.
-    pub fn configure(
-        &mut self,
-        link: LinkId,
-        id: QuestionId,
-        setting: Setting,
-    ) -> Result<(), String> {
+    pub fn configure(&mut self, link: LinkId, id: QuestionId, wish: Wish) -> Result<(), String> {
         self.ask_at = Moment(0);
-        self.requests.push(link, id, setting)
+        self.requests.push(link, id, wish)
     }
 
-    /// The brokers that a client in `zone` should try, best first. `clients` gives the load of a
-    /// live broker, and `None` for a suspected one. Any replica answers, with or without a leader.
-    pub fn assign(
-        &mut self,
-        zone: Option<&str>,
-        clients: impl Fn(NodeId) -> Option<u32>,
-    ) -> Vec<BrokerInfo> {
-        let live =
-            self.state.brokers.values().filter_map(|broker| Some((broker, clients(broker.id)?)));
-        self.assignment.rank(zone, live.collect())
+    /// Call it now and then. `lanes_follow` is the version of the placement that this node's replicas
+    /// of all lanes have reached, if they have. The leader goes by `presence` to move replicas.
+    pub fn review(&mut self, lanes_follow: Option<u64>, presence: impl Fn(NodeId) -> Presence) {
+        self.lanes_follow = lanes_follow;
+        if self.wanted() != self.asked {
+            self.ask_at = Moment(0);
+        }
+        let Some(register @ Register { map, .. }) =
+            self.register().filter(|_| self.replica.is_settled_leader())
+        else {
+            return;
+        };
+        let is_idle = |member: &&Member| {
+            !matches!(presence(member.id), Presence::Up { has_clients: true, .. })
+        };
+        let left = map.members.iter().filter(is_idle).find(|member| register.may_forget(member));
+        let planned = Some(plan(map, &presence)).filter(|seating| *seating != map.placement.target);
+        self.decided = planned
+            .map(|seating| Entry::Place(map.version, seating))
+            .or(left.map(|member| Entry::Forget(member.id)));
     }
 
     /// Returns false for a message that no replica would send.
@@ -200,9 +228,10 @@ impl Coordinator {
                 Some(Output::Disk(job)) => return Some(CoordinatorOutput::Disk(job)),
                 Some(Output::Failed(error)) => return Some(CoordinatorOutput::Failed(error)),
                 Some(Output::Committed(entry)) => {
-                    self.ask_at = now;
-                    if let Some(output) = self.apply(&entry) {
-                        return Some(output);
+                    let output = self.apply(&entry);
+                    self.ask_at = if self.wanted() == self.asked { self.ask_at } else { now };
+                    if output.is_some() {
+                        return output;
                     }
                 }
                 Some(Output::Restored(state)) => match State::decode(&state) {
@@ -225,46 +254,72 @@ impl Coordinator {
     }
 
     fn apply(&mut self, entry: &[u8]) -> Option<CoordinatorOutput> {
-        match postcard::from_bytes(entry) {
-            Ok(Entry::Register(broker)) => self.state.brokers.insert(broker.id, broker).and(None),
-            Ok(Entry::Configure(change)) => {
-                let result = self.state.rulebook.apply(&change)?;
-                self.requests.settle(&change).map(|(link, id)| CoordinatorOutput::Configured {
-                    link,
-                    id,
-                    result,
-                })
+        let Ok(entry) = postcard::from_bytes(entry) else {
+            return Some(CoordinatorOutput::Failed(StorageError::damaged("an entry")));
+        };
+        match (entry, &mut self.state.register) {
+            (Entry::Found(map), register @ None) => *register = Some(Register::new(map)),
+            (Entry::Register(member), Some(register)) => register.note_running(&member),
+            (Entry::Place(basis, seating), Some(register)) if register.map.version == basis => {
+                register.place(seating)
             }
-            Err(_) => Some(CoordinatorOutput::Failed(StorageError::damaged("an entry"))),
+            (Entry::Settle(version), Some(register)) => register.settle(version),
+            (Entry::Forget(id), Some(register)) => register.forget(id),
+            (Entry::Configure(change), register) => {
+                let result = self.state.rulebook.apply(&change, register.as_mut())?;
+                let (link, id) = self.requests.settle(&change)?;
+                return Some(CoordinatorOutput::Configured { link, id, result });
+            }
+            _ => {}
         }
+        None
     }
 
-    /// Asks for this node's registration, and then for its oldest change of settings.
+    /// The most pressing of what this node has for the log.
+    fn wanted(&self) -> Option<Entry> {
+        let Some(Register { map, .. }) = self.register() else {
+            return Some(Entry::Found(self.first_map.clone()));
+        };
+        let is_outdated =
+            |known: &Member| *known != Member { state: known.state, ..self.own.clone() };
+        if map.member(self.own.id).is_some_and(is_outdated) {
+            return Some(Entry::Register(self.own.clone()));
+        }
+        let placement = &map.placement;
+        if !placement.is_settled
+            && self.lanes_follow == Some(placement.version)
+            && self.replica.follows_roster()
+        {
+            return Some(Entry::Settle(placement.version));
+        }
+        self.requests.oldest().map(Entry::Configure)
+    }
+
     fn ask_leader(&mut self, now: Moment) -> Option<CoordinatorOutput> {
         if let Some((link, id)) = self.requests.take_applied(&self.state.rulebook) {
-            let result = Err("the change was put to the coordinator, but this node missed the outcome; list the settings to see".into());
+            let result = Err("the change was put to the coordinator, but this node missed the outcome; look whether it was made".into());
             return Some(CoordinatorOutput::Configured { link, id, result });
         }
-        let me = self.own_broker.id;
-        let entry = match self.state.brokers.get(&me) == Some(&self.own_broker) {
-            true => self.requests.oldest().map(Entry::Configure),
-            false => Some(Entry::Register(self.own_broker.clone())),
-        };
-        self.ask_at = if entry.is_some() { now + ASK_AGAIN } else { Moment::NEVER };
-        let (entry, to) = (entry?, self.replica.leader()?);
-        if to == me {
-            self.requested.insert(me, entry);
+        self.asked = self.wanted();
+        self.ask_at = if self.asked.is_some() { now + ASK_AGAIN } else { Moment::NEVER };
+        let (entry, to) = (self.asked.clone()?, self.replica.leader()?);
+        if to == self.own.id {
+            self.requested.insert(to, entry);
             return None;
         }
         Some(CoordinatorOutput::Send { to, message: CoordinatorMessage::Propose(entry) })
     }
 
     fn propose(&mut self) -> bool {
-        if self.requested.is_empty() || !self.replica.can_propose() {
+        if self.requested.is_empty() && self.decided.is_none() || !self.replica.can_propose() {
             return false;
         }
-        let requested = std::mem::take(&mut self.requested).into_values();
-        self.replica.propose(requested.map(|entry| encode(&entry).into()).collect());
+        let entries = self
+            .decided
+            .take()
+            .into_iter()
+            .chain(std::mem::take(&mut self.requested).into_values());
+        self.replica.propose(entries.map(|entry| encode(&entry).into()).collect());
         true
     }
 }

@@ -144,8 +144,9 @@ impl Backups {
         };
         self.serial += 1;
         (backup.scan, backup.until) = (Some((FIRST_NODE_TOKEN + self.serial, id)), Moment::NEVER);
-        groups.broker.lane(lane).replica.scan(
+        groups.broker.scan(
             FIRST_NODE_TOKEN + self.serial,
+            lane,
             Query { track: None, keys: None, from: after, backward: false },
         );
         Ok(())

@@ -16,6 +16,8 @@ pub struct Chore {
     pub(crate) archives: Vec<Option<Archive>>,
     pub(crate) brief: Option<Brief>,
     pub(crate) is_hurried: bool,
+    /// Whether the lanes may have been discarded since the last chore.
+    pub(crate) starts_afresh: bool,
     pub(crate) least_free: u64,
     /// Whether a write has found no room.
     pub(crate) needs_reserve: bool,
@@ -45,6 +47,10 @@ impl Caretaker {
 
     /// Takes a disk for each group, in the order of [`Group::all`].
     pub fn run(&mut self, chore: Chore, disks: &mut [impl Disk]) -> ChoreDone {
+        if chore.starts_afresh {
+            self.keeper.forget();
+            self.scrubs[1..].fill_with(Scrub::default);
+        }
         let free = tend_reserve(&mut disks[0], chore.least_free, chore.needs_reserve);
         let free_bytes = free
             .inspect_err(|error| tracing::warn!("cannot keep room in reserve: {error}"))

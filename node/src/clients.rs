@@ -1,24 +1,37 @@
-//! The clients that are connected to a node, and what they are told of its standing.
+//! The clients that are connected to a node: what they are told of its standing, and when they are
+//! sent to other brokers.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidings_broker::Outlet;
+use tidings_coordinator::{Assignment, hand_offs};
 use tidings_protocol::wire::{Identity, LinkId, Standing, Stream, ToClient};
-use tidings_protocol::{Moment, Rules};
+use tidings_protocol::{BrokerInfo, ClusterMap, Member, Moment, NodeId, Rules};
 
 use crate::outside::Outside;
+
+const BALANCE_EVERY: Duration = Duration::from_secs(1);
+/// Each costs another broker a handshake.
+const MOST_HANDED_OFF: u32 = 100;
+/// A closed broker lets go of a client that has not left by itself after this long, if another is open.
+const LEAVING_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Client {
     pub identity: Identity,
     pub zone: Option<String>,
+    /// The broker that its user chose.
+    pub chose: Option<String>,
     pub greeted: bool,
-    attached: bool,
+    attached_at: Option<Moment>,
+    /// It is not asked again, since it may be unable to reach any other broker.
+    was_asked_to_move: bool,
 }
 
 #[derive(Debug)]
 pub struct Clients {
+    me: NodeId,
     by_link: BTreeMap<LinkId, Client>,
     attached: u32,
     rules_version: u64,
@@ -27,39 +40,55 @@ pub struct Clients {
     patience: Duration,
     /// When that runs out. `None` while every lane has a leader.
     leaderless_until: Option<Moment>,
+    assignment: Assignment,
+    /// The brokers that have served since the clients were last sent a ranking.
+    announced: Vec<NodeId>,
+    balance_at: Moment,
+    closed_since: Moment,
 }
 
 impl Clients {
-    pub fn new(patience: Duration, now: Moment) -> Self {
-        let (by_link, standing) = Default::default();
+    pub fn new(me: NodeId, patience: Duration, now: Moment) -> Self {
+        let (by_link, attached, rules_version, standing, assignment, announced) =
+            Default::default();
+        let (leaderless_until, balance_at, closed_since) = (Some(now + patience), now, now);
         Self {
+            me,
             by_link,
-            attached: 0,
-            rules_version: 0,
+            attached,
+            rules_version,
             standing,
             patience,
-            leaderless_until: Some(now + patience),
+            leaderless_until,
+            assignment,
+            announced,
+            balance_at,
+            closed_since,
         }
     }
 
     pub fn insert(&mut self, link: LinkId, identity: Identity) {
-        self.by_link.insert(link, Client { identity, zone: None, greeted: false, attached: false });
+        let (zone, chose, greeted, attached_at, was_asked_to_move) = Default::default();
+        self.by_link.insert(
+            link,
+            Client { identity, zone, chose, greeted, attached_at, was_asked_to_move },
+        );
     }
 
     pub fn get(&mut self, link: LinkId) -> Option<&mut Client> {
         self.by_link.get_mut(&link)
     }
 
-    pub fn attach(&mut self, link: LinkId) {
+    pub fn attach(&mut self, link: LinkId, now: Moment) {
         if let Some(client) = self.by_link.get_mut(&link) {
-            self.attached += u32::from(!std::mem::replace(&mut client.attached, true));
+            self.attached += u32::from(client.attached_at.replace(now).is_none());
         }
     }
 
     /// Returns whether it was a client's link.
     pub fn remove(&mut self, link: LinkId) -> bool {
         let client = self.by_link.remove(&link);
-        client.inspect(|client| self.attached -= u32::from(client.attached)).is_some()
+        client.inspect(|client| self.attached -= u32::from(client.attached_at.is_some())).is_some()
     }
 
     /// How many use this broker, rather than keeping it on standby.
@@ -86,17 +115,101 @@ impl Clients {
 
     /// Tells every client if the standing has changed. Heartbeats see to it that this is called.
     pub fn review_standing(&mut self, stalled: bool, lanes_have_leaders: bool, out: &mut Outside) {
-        let (now, knows_time, peers) = (out.now(), out.knows_time(), &out.peers);
+        let (now, knows_time, mesh) = (out.now(), out.knows_time(), &out.mesh);
         let until = self.leaderless_until.unwrap_or(now + self.patience);
         self.leaderless_until = (!lanes_have_leaders).then_some(until);
-        let serving =
-            peers.has_majority() && knows_time && !stalled && (lanes_have_leaders || now < until);
+        let is_closed = !out.map.member(self.me).is_some_and(Member::takes_clients);
+        self.closed_since = if is_closed { self.closed_since } else { now };
+        let serving = !is_closed
+            && mesh.has_majority()
+            && knows_time
+            && !stalled
+            && (lanes_have_leaders || now < until);
         self.standing.crowd = self.by_link.len() as u32;
-        let standing =
-            Standing { serving, knows_time, suspects: peers.suspects().collect(), ..self.standing };
+        let standing = Standing {
+            serving,
+            is_closed,
+            knows_time,
+            suspects: mesh.suspects().collect(),
+            ..self.standing
+        };
         if standing != self.standing {
             self.broadcast(ToClient::Standing(standing.clone()), out);
             self.standing = standing;
+        }
+    }
+
+    /// The brokers that may be assigned, each with its load.
+    fn live<'a>(&self, map: &'a ClusterMap, out: &Outside) -> Vec<(&'a Member, u32)> {
+        let load = |id| match id == self.me {
+            true => self.standing.serving.then_some(self.attached),
+            false => out
+                .mesh
+                .live(id)
+                .filter(|heartbeat| heartbeat.is_serving)
+                .map(|heartbeat| heartbeat.clients),
+        };
+        map.members
+            .iter()
+            .filter(|member| member.takes_clients())
+            .filter_map(|member| Some((member, load(member.id)?)))
+            .collect()
+    }
+
+    /// The brokers that the client should try, best first. Any node answers, with or without a leader.
+    pub fn rank(&mut self, link: LinkId, out: &Outside) -> Vec<BrokerInfo> {
+        let (live, client) = (self.live(&out.map, out), &self.by_link[&link]);
+        self.assignment.rank(client.zone.as_deref(), client.chose.as_deref(), live)
+    }
+
+    /// Tells clients of new brokers, and sends away those that this one should not have.
+    pub fn balance(&mut self, out: &mut Outside) {
+        let (map, now) = (out.map.clone(), out.now());
+        let mut live = self.live(&map, out);
+        self.announced.retain(|&id| map.member(id).is_some_and(Member::takes_clients));
+        let known = self.announced.len();
+        self.announced.extend(Vec::from_iter(
+            live.iter().map(|(broker, _)| broker.id).filter(|id| !self.announced.contains(id)),
+        ));
+        let attached = |clients: &Self| {
+            Vec::from_iter(
+                clients
+                    .by_link
+                    .iter()
+                    .filter_map(|(&link, client)| Some((link, client.attached_at?))),
+            )
+        };
+        if self.announced.len() > known {
+            for (link, _) in attached(self) {
+                let brokers = self.rank(link, out);
+                out.send_client(link, Stream::Control, ToClient::Brokers(brokers));
+            }
+        }
+        if now < self.balance_at {
+            return;
+        }
+        self.balance_at = now + BALANCE_EVERY;
+        if self.standing.is_closed && !live.is_empty() {
+            let stragglers = attached(self)
+                .into_iter()
+                .filter(|&(_, since)| now - since.max(self.closed_since) >= LEAVING_TIME);
+            return stragglers.for_each(|(link, _)| out.links.close(link, "it takes no clients"));
+        }
+        live.retain(|(broker, _)| {
+            broker.id != self.me && broker.zone.as_deref() == map.zone(self.me)
+        });
+        let name = map.name(self.me);
+        let may_move = |(_, client): &(_, &mut Client)| {
+            client.attached_at.is_some()
+                && !client.was_asked_to_move
+                && client.chose.as_ref() != Some(&name)
+        };
+        for (to, (&link, client)) in hand_offs(self.attached, live, MOST_HANDED_OFF)
+            .into_iter()
+            .zip(self.by_link.iter_mut().rev().filter(may_move))
+        {
+            client.was_asked_to_move = true;
+            out.send_client(link, Stream::Control, ToClient::Move(to.broker_info()));
         }
     }
 }

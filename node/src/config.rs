@@ -1,13 +1,25 @@
 //! What a node is told when it starts.
 
-use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::{fmt, io};
 
 use tidings_broker::history::HistoryConfig;
 use tidings_broker::{BrokerConfig, lane};
-use tidings_protocol::{BrokerInfo, ClusterId, Founding, LaneId, Limits, NodeId, wire};
-use tidings_replication::{Layout, LogSizes, ReplicaConfig, Timing};
+use tidings_coordinator::{coordinator_roster, lane_roster};
+use tidings_protocol::wire::{self, AuthorityKeys};
+use tidings_protocol::{
+    Build, ClusterId, ClusterMap, Cursor, Founding, LaneId, Limits, Member, NodeId, REPLICAS,
+    Roles, Seating,
+};
+use tidings_replication::{
+    Disk, FILES_VERSION, Layout, LogSizes, ReplicaConfig, Roster, Timing, found,
+};
 
-/// One of the Raft groups of which a node holds a replica. It displays as its directory's name.
+use crate::backup::FRAME;
+use crate::runtime::IDENTITY_FORMAT;
+
+/// One of the Raft groups of which a node may hold a replica. It displays as its directory's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Group {
     Coordinator,
@@ -36,6 +48,38 @@ impl Group {
         }
     }
 
+    pub(crate) fn roster(self, map: &ClusterMap) -> Roster {
+        match self {
+            Self::Coordinator => coordinator_roster(map),
+            Self::Lane(lane) => lane_roster(map, lane.index()),
+        }
+    }
+
+    pub(crate) fn voters(self, seating: &Seating) -> &[NodeId] {
+        if self == Self::Coordinator { &seating.coordinators } else { seating.lane_voters() }
+    }
+
+    /// Whether the others can do without the node's replica, and give it back what it has lost.
+    pub fn can_replace(self, node: NodeId, map: &ClusterMap) -> bool {
+        let can_spare = |voters: &[NodeId]| voters.len() >= REPLICAS || !voters.contains(&node);
+        map.placement.seatings().iter().all(|seating| can_spare(self.voters(seating)))
+    }
+
+    /// Makes the files of a new node's replica. `map` is the first that the node has.
+    pub fn found(
+        self,
+        disk: &mut dyn Disk,
+        me: NodeId,
+        founding: &Founding,
+        map: &ClusterMap,
+    ) -> io::Result<()> {
+        let is_in_it = |roster: &Roster| {
+            me.0 <= founding.founders
+                && [&roster.voters, &roster.learners].iter().any(|ids| ids.contains(&me))
+        };
+        found(disk, &[], Vec::new(), &Some(self.roster(map)).filter(is_in_it).unwrap_or_default())
+    }
+
     /// Its name in a sentence.
     pub fn title(self) -> String {
         match self {
@@ -57,8 +101,13 @@ impl fmt::Display for Group {
 #[derive(Clone, Debug)]
 pub struct NodeConfig {
     pub founding: Founding,
+    /// The newest that it saved.
+    pub map: Arc<ClusterMap>,
+    pub authority: AuthorityKeys,
     pub me: NodeId,
+    pub address: SocketAddr,
     pub zone: Option<String>,
+    pub roles: Roles,
     pub limits: Limits,
     pub timing: Timing,
     pub history: HistoryConfig,
@@ -68,16 +117,13 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
-    /// Lanes take turns at which member they prefer as leader.
     pub(crate) fn replica(&self, group: Group) -> ReplicaConfig {
-        let mut voters = self.founding.ids();
-        if let Group::Lane(lane) = group {
-            voters.rotate_left(lane.index() % self.founding.members.len());
-        }
         let Self { me, boot, timing, .. } = *self;
+        let (roster, is_replaceable) = (group.roster(&self.map), group.can_replace(me, &self.map));
         ReplicaConfig {
             me,
-            voters,
+            roster,
+            is_replaceable,
             boot,
             timing,
             layout: group.layout(self.founding.cluster, self.sizes),
@@ -85,25 +131,27 @@ impl NodeConfig {
     }
 
     pub(crate) fn broker(&self) -> BrokerConfig {
-        let Self { me, limits, history, .. } = *self;
-        BrokerConfig {
-            me,
-            members: self.founding.ids(),
-            epochs: self.founding.epochs.clone(),
-            limits,
-            history,
-        }
+        let Self { me, boot, limits, history, .. } = *self;
+        let is_store = self.map.placement.settled.stores.contains(&me);
+        BrokerConfig { me, boot, is_store, epochs: self.founding.epochs.clone(), limits, history }
     }
 
-    pub(crate) fn broker_info(&self) -> BrokerInfo {
-        let member = self.founding.member(self.me).expect("a node is a member of its cluster");
-        BrokerInfo {
-            id: self.me,
-            name: member.name.clone(),
-            address: member.address,
+    /// What it tells the coordinator of itself.
+    pub(crate) fn own_entry(&self) -> Member {
+        let formats = [
+            ("protocol", wire::VERSION),
+            ("log", FILES_VERSION),
+            ("identity", IDENTITY_FORMAT),
+            ("backup", FRAME.version),
+            ("cursor", Cursor::VERSION),
+        ];
+        let formats = formats.map(|(format, version)| (format.to_owned(), version)).into();
+        let build = Some(Build { release: env!("CARGO_PKG_VERSION").to_owned(), formats });
+        Member {
             zone: self.zone.clone(),
-            release: env!("CARGO_PKG_VERSION").to_owned(),
-            protocol: wire::VERSION,
+            roles: self.roles,
+            build,
+            ..Member::new(self.me, self.map.name(self.me), self.address)
         }
     }
 }

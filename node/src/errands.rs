@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidings_broker::Outlet;
+use tidings_broker::{Outlet, Source};
 use tidings_protocol::format::encode;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
@@ -64,7 +64,7 @@ impl Task {
             Self::Settings(id)
             | Self::Names(id, _)
             | Self::Purge { id, .. }
-            | Self::Backup(id, _) => ToClient::Answer { id, answer: Err(refusal) },
+            | Self::Backup(id, _) => return out.answer((link, id), Err(refusal)),
             Self::Subscribe(ref request) => ToClient::Ended { id: request.id, refusal },
             Self::Call(ref call) => {
                 ToClient::Word { id: call.id, caller: call.caller, word: Word::Ended(refusal) }
@@ -177,6 +177,16 @@ impl Errands {
                 if self.waiting.is_empty() { Moment::NEVER } else { out.now() + MARK_AGAIN };
         }
         for (link, barriers, task) in std::mem::take(&mut self.waiting) {
+            if matches!(task, Task::Names(..) | Task::Purge { .. } | Task::Backup(..))
+                && groups.broker.source() != Source::Own
+            {
+                task.refuse(
+                    link,
+                    Refusal::Failed("the lanes have just moved to another node; try again".into()),
+                    out,
+                );
+                continue;
+            }
             let mut lanes = groups.broker.lanes().iter();
             let is_ready = match &task {
                 Task::Purge { pattern, through, is_committed, .. } => {

@@ -35,8 +35,9 @@ impl Groups {
 
     /// For each group, whether it does.
     pub fn reached<'a>(&'a self, wanted: &'a Barriers) -> impl Iterator<Item = bool> {
-        let reached =
-            [self.coordinator.reached()].into_iter().chain(self.broker.reached().iter().copied());
+        let reached = [self.coordinator.reached()]
+            .into_iter()
+            .chain(self.broker.lanes().iter().map(|lane| lane.reached));
         wanted.0.iter().zip(reached).map(|(&wanted, reached)| reached >= wanted)
     }
 

@@ -3,22 +3,30 @@
 //!
 //! [`Node`] does no I/O. [`runtime`] runs it on a real network and disk, and the simulator on others.
 
+mod admissions;
+mod applicant;
 mod backup;
 mod caretaker;
 mod clients;
 mod config;
+mod duties;
 mod errands;
 mod groups;
+mod mesh;
 mod message;
 mod node;
 mod outside;
-mod peers;
+mod proxy;
+mod requests;
 pub mod runtime;
 mod survey;
 mod upkeep;
+mod verdict;
 
+pub use applicant::{Applicant, JoinError};
 pub use caretaker::{Caretaker, Chore, ChoreDone};
 pub use config::{Group, NodeConfig};
 pub use node::{Failure, Node};
 pub use tidings_broker::history::{HistoryConfig, WhenFull};
+pub use tidings_coordinator::{MOST_MEMBERS, founding_map};
 pub use tidings_replication::{LogSizes, Timing};

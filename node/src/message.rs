@@ -1,18 +1,17 @@
-//! What nodes say to each other.
+//! What nodes say to each other within a session.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_broker::BrokerMessage;
 use tidings_coordinator::CoordinatorMessage;
-use tidings_protocol::Timestamp;
-use tidings_protocol::wire::Message;
+use tidings_protocol::wire::{Answer, LinkId, Message, Question, QuestionId, Refusal};
+use tidings_protocol::{NodeId, Timestamp};
 
 use crate::survey::Report;
 use crate::upkeep::Fullness;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum PeerMessage {
-    Heartbeat(Heartbeat),
     Broker(BrokerMessage),
     Coordinator(CoordinatorMessage),
     /// Answered by `Report`.
@@ -23,6 +22,9 @@ pub enum PeerMessage {
         id: u64,
         report: Report,
     },
+    /// A question of the sender's client that only a store can answer.
+    Ask((LinkId, QuestionId), Box<Question>),
+    Answer((LinkId, QuestionId), Box<Result<Answer, Refusal>>),
 }
 
 /// One for each pair of nodes, however many groups they share.
@@ -31,11 +33,18 @@ pub struct Heartbeat {
     /// The sender's vote on the cluster's time.
     pub wall: Timestamp,
     pub clients: u32,
+    pub is_serving: bool,
     /// A write to its disk is overdue, so it should be treated as if it were silent.
     pub stalled: bool,
     pub fullness: Fullness,
     /// No retained value that was replaced by then can come back from the sender's files.
     pub clean_through: Timestamp,
+    /// Where it reads the lanes, which may be at itself.
+    pub source: Option<NodeId>,
+    /// Whether its own replicas of the lanes keep up.
+    pub is_current: bool,
+    /// Whether it has nothing of any lane on its disk.
+    pub is_blank: bool,
 }
 
 impl Message for PeerMessage {
@@ -43,7 +52,7 @@ impl Message for PeerMessage {
         match self {
             Self::Broker(message) => message.bodies(visit),
             Self::Coordinator(message) => message.bodies(visit),
-            Self::Heartbeat(_) | Self::Survey { .. } | Self::Report { .. } => {}
+            _ => {}
         }
     }
 }

@@ -1,24 +1,23 @@
 //! A node's core. It hands each frame to the part that it is for.
 
-use bytes::Bytes;
-use tidings_broker::lane::Lane;
-use tidings_broker::{Broker, Inquiry, LaneFailure, Outlet};
+use std::sync::Arc;
+
+use tidings_broker::{Broker, LaneFailure, Outlet};
 use tidings_coordinator::{Coordinator, CoordinatorOutput};
-use tidings_protocol::topic::Pattern;
-use tidings_protocol::wire::{
-    BackupPart, Errand, Identity, LinkEvent, LinkId, NetAction, NetEvent, Question, QuestionId,
-    Refusal, Stream, ToBroker, ToClient, Welcome, Word, decode,
-};
-use tidings_protocol::{BrokerInfo, LaneId, Moment, NodeId, Now, Setting, Timestamp};
+use tidings_protocol::wire::{Identity, LinkEvent, LinkId, NetAction, NetEvent, Stream};
+use tidings_protocol::{ClusterMap, LaneId, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
 
+use crate::admissions::Admissions;
 use crate::caretaker::{Chore, ChoreDone};
 use crate::clients::Clients;
-use crate::errands::{Errands, Task};
+use crate::duties::Duties;
+use crate::errands::Errands;
 use crate::groups::Groups;
+use crate::mesh::MeshEvent;
 use crate::message::{Heartbeat, PeerMessage};
 use crate::outside::Outside;
-use crate::peers::Peers;
+use crate::proxy::{self, Proxy};
 use crate::survey::{Examined, Surveys};
 use crate::upkeep::Upkeep;
 use crate::{Group, NodeConfig};
@@ -40,30 +39,42 @@ impl From<LaneFailure> for Failure {
 /// Call the `handle_` methods for what has happened, then [`advance`](Self::advance), then drain
 /// the `poll_` methods. Do so again by the [`deadline`](Self::deadline).
 pub struct Node {
-    config: NodeConfig,
-    groups: Groups,
-    coordinator_is_suspended: bool,
-    clients: Clients,
+    pub(crate) config: NodeConfig,
+    pub(crate) groups: Groups,
+    pub(crate) coordinator_is_suspended: bool,
+    pub(crate) clients: Clients,
+    admissions: Admissions,
+    duties: Duties,
+    /// Whether something has happened that the duties should not wait for a heartbeat to act on.
+    is_stirred: bool,
+    pub(crate) proxy: Proxy,
+    unsaved_map: Option<Arc<ClusterMap>>,
     surveys: Surveys,
     upkeep: Upkeep,
     /// What the caretaker has reported since the last `advance`.
     chore_done: Option<ChoreDone>,
-    errands: Errands,
-    out: Outside,
+    pub(crate) errands: Errands,
+    pub(crate) out: Outside,
     /// When `advance` last returned.
     advanced: Moment,
+    wall: Timestamp,
 }
 
 impl Node {
     /// Takes a disk for each group, in the order of [`Group::all`].
     pub fn open(config: NodeConfig, disks: &mut [impl Disk], now: Now) -> Result<Self, Failure> {
         let (disk, lane_disks) = disks.split_first_mut().expect("the coordinator has a disk");
-        let (group, info) = (Group::Coordinator, config.broker_info());
+        let (group, info) = (Group::Coordinator, (config.own_entry(), (*config.map).clone()));
         let coordinator = Coordinator::open(disk, &config.replica(group), info, now.moment)
             .map_err(|error| Failure { group, error })?;
         let replicas = LaneId::all(config.founding.lanes).map(|id| config.replica(Group::Lane(id)));
         let lanes = lane_disks.iter_mut().map(|disk| disk as &mut dyn Disk).zip(replicas);
-        Ok(Self {
+        let mut node = Self {
+            admissions: Admissions::default(),
+            duties: Duties::new(&config, now.moment),
+            is_stirred: true,
+            proxy: Proxy::default(),
+            unsaved_map: None,
             groups: Groups {
                 coordinator,
                 broker: Broker::open(lanes, config.broker(), now.moment)?,
@@ -72,12 +83,16 @@ impl Node {
             chore_done: None,
             errands: Errands::new(config.founding.clone()),
             coordinator_is_suspended: false,
-            clients: Clients::new(config.timing.election_timeout(), now.moment),
+            clients: Clients::new(config.me, config.timing.election_timeout(), now.moment),
             surveys: Surveys::new(&config),
             out: Outside::new(&config, now),
             advanced: now.moment,
+            wall: now.wall,
             config,
-        })
+        };
+        node.follow(node.config.map.clone());
+        node.adopt_committed_map();
+        Ok(node)
     }
 
     pub fn handle_net(&mut self, event: NetEvent) {
@@ -100,6 +115,20 @@ impl Node {
         self.upkeep.chore.take()
     }
 
+    /// A newer map, to be given to the node when it next starts. No guarantee needs it to be durable.
+    pub fn poll_map(&mut self) -> Option<Arc<ClusterMap>> {
+        self.unsaved_map.take()
+    }
+
+    pub fn map(&self) -> &ClusterMap {
+        &self.out.map
+    }
+
+    /// It has nothing more to do once it is.
+    pub fn is_removed(&self) -> bool {
+        self.out.map.has_removed(self.config.me)
+    }
+
     pub fn poll_net(&mut self) -> Option<NetAction> {
         self.out.links.poll_action()
     }
@@ -109,7 +138,7 @@ impl Node {
     }
 
     pub fn deadline(&self) -> Moment {
-        if self.out.links.has_events() {
+        if self.out.links.has_events() || self.out.mesh.has_events() || self.is_stirred {
             return Moment(0);
         }
         let coordinator = if self.coordinator_is_suspended {
@@ -124,7 +153,7 @@ impl Node {
             self.upkeep.deadline(),
             self.errands.deadline(),
         ];
-        parts.into_iter().fold(self.out.peers.deadline(), Moment::min)
+        parts.into_iter().fold(self.out.mesh.deadline(), Moment::min)
     }
 
     /// Whom this node takes for the leader of each group, in the order of [`Group::all`].
@@ -133,11 +162,24 @@ impl Node {
     }
 
     pub fn suspects(&self) -> impl Iterator<Item = NodeId> {
-        self.out.peers.suspects()
+        self.out.mesh.suspects()
+    }
+
+    /// How many samples have come in the tails of feeds.
+    pub fn fed_samples(&self) -> u64 {
+        self.groups.broker.fed_samples
+    }
+
+    pub fn has_lane_files(&self) -> bool {
+        !self.groups.broker.lanes().iter().all(|lane| lane.replica.is_blank())
+    }
+
+    pub fn clients(&self) -> u32 {
+        self.clients.attached()
     }
 
     pub fn heartbeats_sent(&self) -> u64 {
-        self.out.peers.heartbeats_sent
+        self.out.mesh.heartbeats_sent
     }
 
     /// A suspended coordinator replica hears, does and answers nothing, while the broker runs on.
@@ -151,31 +193,28 @@ impl Node {
         let absent = now.moment
             - (std::mem::replace(&mut self.advanced, now.moment) + self.config.timing.heartbeat);
         if !absent.is_zero() {
-            self.out.peers.discount(absent, now.moment);
+            self.out.mesh.discount(absent, now.moment);
         }
         self.out.set_now(now);
+        self.wall = now.wall;
         while let Some(event) = self.out.links.poll_event() {
             self.handle_link_event(event);
+            self.take_mesh_events();
         }
         let stalled = now.moment - self.out.writing_since() >= self.config.timing.disk_stall;
-        let (fullness, clean_through) =
-            (self.upkeep.fullness, self.upkeep.clean_through(&mut self.groups));
-        let heartbeat = Heartbeat {
-            wall: now.wall,
-            clients: self.clients.attached(),
-            stalled,
-            fullness,
-            clean_through,
-        };
-        self.out.peers.advance(now.moment, heartbeat, &mut self.out.links);
-        while let Some((peer, suspected)) = self.out.peers.poll_verdict(now.moment) {
+        while let Some((peer, suspected)) = self.out.mesh.poll_verdict(now.moment) {
             self.groups.coordinator.replica().handle_suspicion(peer, suspected, now.moment);
-            self.groups.broker.handle_suspicion(peer, suspected, now.moment);
+            self.groups.broker.handle_suspicion(peer, suspected, &self.out);
+            suspected.then(|| self.proxy.give_up_on(peer));
+            self.is_stirred = true;
         }
+        self.advance_coordinator()?;
+        self.advance_mesh(stalled);
         if let Some(done) = self.chore_done.take() {
             self.upkeep.handle_done(done, &mut self.groups, &mut self.out);
         }
         self.upkeep.advance(&mut self.groups, self.errands.backups.is_idle(), &mut self.out);
+        self.admissions.advance(&mut self.groups, &mut self.out);
         self.advance_coordinator()?;
         self.clients.review_rules(self.groups.coordinator.rules(), &mut self.out);
         self.groups.broker.advance(&mut self.out)?;
@@ -187,7 +226,78 @@ impl Node {
         Ok(())
     }
 
-    fn for_survey(&mut self) -> (&mut Surveys, Examined<'_>, &mut Outside) {
+    fn advance_mesh(&mut self, stalled: bool) {
+        let (now, is_due) = (self.out.now(), self.out.mesh.is_beat_due(self.out.now()));
+        self.out.mesh.dial(now, &mut self.out.links);
+        if std::mem::take(&mut self.is_stirred) || is_due {
+            let own = self.heartbeat(stalled);
+            self.duties.review(&own, &mut self.groups, &mut self.upkeep, &mut self.out);
+            self.out.mesh.has_majority().then(|| self.out.clock.make_do(now));
+        }
+        if is_due {
+            let heartbeat = self.heartbeat(stalled);
+            self.out.mesh.beat(now, heartbeat, &mut self.out.links);
+            self.clients.balance(&mut self.out);
+        }
+        self.take_mesh_events();
+        let (me, source) = (self.config.me, self.out.source_of(&self.groups.broker));
+        let Some(store) =
+            source.and_then(|id| if id == me { source } else { self.out.mesh.live(id)?.source })
+        else {
+            return;
+        };
+        if store == me || self.out.mesh.live(store).is_some() {
+            for (asker, question) in self.proxy.unasked(store) {
+                if store != me {
+                    self.out.send(store, Stream::Control, PeerMessage::Ask(asker, question.into()));
+                } else if self.proxy.settle(asker, me) {
+                    self.ask(asker, question, true);
+                }
+            }
+        }
+    }
+
+    fn heartbeat(&mut self, stalled: bool) -> Heartbeat {
+        Heartbeat {
+            wall: self.wall,
+            clients: self.clients.attached(),
+            is_serving: self.clients.standing().serving,
+            stalled,
+            fullness: self.upkeep.fullness,
+            clean_through: self.upkeep.clean_through(&mut self.groups),
+            source: self.out.source_of(&self.groups.broker),
+            is_current: self.duties.is_current,
+            is_blank: !self.has_lane_files(),
+        }
+    }
+
+    fn follow(&mut self, map: Arc<ClusterMap>) {
+        self.groups
+            .replicas()
+            .zip(Group::all(u8::MAX))
+            .for_each(|(replica, group)| replica.set_roster(group.roster(&map)));
+        self.out.set_map(map);
+        self.groups.broker.handle_map(&self.out);
+        self.is_stirred = true;
+    }
+
+    fn adopt(&mut self, map: Arc<ClusterMap>) {
+        self.unsaved_map = Some(map.clone());
+        self.follow(map);
+    }
+
+    fn adopt_committed_map(&mut self) {
+        if let Some(register) = self
+            .groups
+            .coordinator
+            .register()
+            .filter(|register| register.map.version > self.out.map.version)
+        {
+            self.adopt(Arc::new(register.map.clone()));
+        }
+    }
+
+    pub(crate) fn for_survey(&mut self) -> (&mut Surveys, Examined<'_>, &mut Outside) {
         let Self { groups, upkeep, clients, surveys, out, .. } = self;
         (surveys, Examined { groups, upkeep, clients: clients.attached() }, out)
     }
@@ -202,6 +312,17 @@ impl Node {
                     self.out.send(to, Stream::Replication, PeerMessage::Coordinator(message));
                 }
                 CoordinatorOutput::Disk(job) => self.out.start_job(group, job),
+                CoordinatorOutput::Configured { link, result, .. }
+                    if self.admissions.owns(link) =>
+                {
+                    self.admissions.handle_decided(
+                        link,
+                        result,
+                        &self.config,
+                        &self.groups,
+                        &mut self.out,
+                    );
+                }
                 CoordinatorOutput::Configured { link, id, result } => {
                     self.clients.review_rules(self.groups.coordinator.rules(), &mut self.out);
                     self.errands.handle_configured((link, id), result, &mut self.out);
@@ -210,6 +331,7 @@ impl Node {
                 CoordinatorOutput::Failed(error) => return Err(Failure { group, error }),
             }
         }
+        self.adopt_committed_map();
         Ok(())
     }
 
@@ -217,211 +339,90 @@ impl Node {
         let (now, out) = (self.out.now(), &mut self.out);
         match event {
             LinkEvent::Opened { link, identity: Identity::Node(peer) } => {
-                let Some(replaced) = out.peers.handle_opened(link, peer, now, &mut out.links)
-                else {
-                    return;
-                };
-                if replaced {
-                    self.groups.broker.handle_lost_peer_link(peer, out);
-                }
-                self.groups.coordinator.replica().handle_new_link(peer);
-                self.groups.broker.handle_new_peer_link(peer, out);
+                out.mesh.handle_opened(link, peer, now, &mut out.links)
+            }
+            LinkEvent::Opened { link, identity: Identity::Stranger } => {
+                self.admissions.handle_opened(link, out)
             }
             LinkEvent::Opened { link, identity } => self.clients.insert(link, identity),
             LinkEvent::Frame { link, frame } => {
-                let handled = match out.peers.at_end_of(link) {
-                    Some(peer) => self.handle_peer_frame(peer, &frame),
-                    None => self.handle_client_frame(link, &frame),
+                let handled = if out.mesh.owns(link) {
+                    out.mesh.handle_frame(link, &frame, now, &mut out.links)
+                } else if self.admissions.owns(link) {
+                    self.admissions.handle_frame(link, &frame, &mut self.groups)
+                } else {
+                    self.handle_client_frame(link, &frame)
                 };
-                if let Err(problem) = handled {
-                    tracing::warn!("closing a connection: {problem}");
-                    self.out.links.close(link, problem);
-                }
+                handled.err().into_iter().for_each(|problem| self.close(link, problem));
             }
             LinkEvent::Room { link } => self.groups.broker.handle_room(link),
+            LinkEvent::Closed { link, .. } if self.clients.remove(link) => {
+                self.proxy.handle_lost_client(link);
+                self.errands.handle_lost_client(link);
+                self.groups.broker.handle_lost_client(link, out);
+            }
             LinkEvent::Closed { link, reason } => {
-                if self.clients.remove(link) {
-                    self.errands.handle_lost_client(link);
-                    self.groups.broker.handle_lost_client(link, out);
-                } else if let Some(peer) = out.peers.handle_closed(link, &reason, now) {
-                    self.groups.broker.handle_lost_peer_link(peer, out);
-                }
+                self.admissions.handle_closed(link);
+                out.mesh.handle_closed(link, &reason, now, &mut out.links);
             }
         }
     }
 
-    fn handle_peer_frame(&mut self, from: NodeId, frame: &Bytes) -> Result<(), &'static str> {
-        let mut is_sound = true;
-        match decode(frame).map_err(|_| "a frame is malformed")? {
-            PeerMessage::Heartbeat(heartbeat) => {
-                self.out.observe_clock(from, heartbeat.wall);
-                let now = self.out.now();
-                self.out.peers.handle_heartbeat(from, heartbeat, now);
+    fn close(&mut self, link: LinkId, problem: &str) {
+        tracing::warn!("closing a connection: {problem}");
+        self.out.links.close(link, problem);
+    }
+
+    fn take_mesh_events(&mut self) {
+        while let Some(event) = self.out.mesh.poll_event() {
+            match event {
+                MeshEvent::Opened(peer) => {
+                    self.groups.coordinator.replica().handle_new_link(peer);
+                    self.groups.broker.handle_new_peer_link(peer, &mut self.out);
+                    self.is_stirred = true;
+                }
+                MeshEvent::Lost(peer) => {
+                    self.proxy.give_up_on(peer);
+                    self.groups.broker.handle_lost_peer_link(peer, &mut self.out);
+                    self.is_stirred = true;
+                }
+                MeshEvent::Message(peer, message) => {
+                    if !self.handle_peer_message(peer, message)
+                        && let Some(link) = self.out.mesh.first_link(peer)
+                    {
+                        self.close(link, "it sent a message that no node would send");
+                    }
+                }
+                MeshEvent::Clock(peer, wall) => self.out.observe_clock(peer, wall),
+                MeshEvent::Map(map) if map.version > self.out.map.version => self.adopt(map.into()),
+                MeshEvent::Map(_) => {}
             }
+        }
+    }
+
+    /// Returns false for a message that no node would send.
+    fn handle_peer_message(&mut self, from: NodeId, message: PeerMessage) -> bool {
+        match message {
             PeerMessage::Broker(message) => {
-                is_sound = self.groups.broker.handle_peer_message(from, message, &mut self.out);
+                return self.groups.broker.handle_peer_message(from, message, &mut self.out);
             }
             PeerMessage::Coordinator(_) if self.coordinator_is_suspended => {}
             PeerMessage::Coordinator(message) => {
-                is_sound = self.groups.coordinator.handle_message(from, message);
+                return self.groups.coordinator.handle_message(from, message);
             }
             PeerMessage::Survey { id } => {
                 let (surveys, examined, out) = self.for_survey();
-                surveys.examine(from, id, examined, out.now());
+                surveys.examine(from, id, examined, out);
             }
             PeerMessage::Report { id, report } => self.surveys.handle_report(from, id, report),
+            PeerMessage::Ask((link, id), question) => {
+                self.ask((proxy::stand_in(from, link), id), *question, true)
+            }
+            PeerMessage::Answer(asker, answer) if self.proxy.settle(asker, from) => {
+                self.out.answer(asker, *answer)
+            }
+            PeerMessage::Answer(..) => {}
         }
-        if is_sound { Ok(()) } else { Err("it sent a message that no node would send") }
+        true
     }
-
-    fn handle_client_frame(&mut self, link: LinkId, frame: &Bytes) -> Result<(), &'static str> {
-        let client = self.clients.get(link).ok_or("the link is of no known kind")?;
-        let mut answer = None;
-        match decode(frame).map_err(|_| "a frame is malformed")? {
-            ToBroker::Hello { zone } => {
-                (client.zone, client.greeted) = (zone, true);
-                answer = Some(ToClient::Welcome(self.welcome(link)));
-            }
-            _ if !client.greeted => return Err("the first message must be a hello"),
-            ToBroker::Attach => self.clients.attach(link),
-            ToBroker::Ping => answer = Some(ToClient::Pong { time: self.out.time() }),
-            ToBroker::Locate => answer = Some(ToClient::Brokers(self.locate(link))),
-            ToBroker::Publish(publish) => {
-                self.groups.broker.handle_publish(link, publish, &mut self.out)?
-            }
-            ToBroker::Subscribe(request) => {
-                _ = self.start(link, Task::Subscribe(Box::new(request)))
-            }
-            ToBroker::Call(call) => match call.errand {
-                Errand::Seek { .. } | Errand::Delete { .. }
-                    if client.identity != Identity::Administrator =>
-                {
-                    answer = Some(ToClient::Word {
-                        id: call.id,
-                        caller: call.caller,
-                        word: Word::Ended(only_administrators()),
-                    });
-                }
-                _ => _ = self.start(link, Task::Call(call)),
-            },
-            ToBroker::Credit { id, priority, bytes } => {
-                self.errands.handle_credit(link, id, priority, bytes);
-                self.groups.broker.handle_credit(link, id, priority, bytes);
-            }
-            ToBroker::Unsubscribe { id } => {
-                self.errands.cancel(link, id);
-                self.groups.broker.handle_unsubscribe(link, id);
-            }
-            ToBroker::Ask { id, question } => {
-                let is_administrator = client.identity == Identity::Administrator;
-                if let Err(refusal) = self.handle_question((link, id), question, is_administrator) {
-                    self.out.answer((link, id), Err(refusal));
-                }
-            }
-            ToBroker::Retract { id } => self.groups.broker.handle_retract(link, id, &mut self.out),
-        }
-        answer.into_iter().for_each(|answer| self.out.send_client(link, Stream::Control, answer));
-        Ok(())
-    }
-
-    fn handle_question(
-        &mut self,
-        asker: (LinkId, QuestionId),
-        question: Question,
-        is_administrator: bool,
-    ) -> Result<(), Refusal> {
-        let (broker, out) = (&mut self.groups.broker, &mut self.out);
-        match question {
-            Question::Survey
-            | Question::Configure(_)
-            | Question::Settings
-            | Question::Names { .. }
-            | Question::Backup(_)
-                if !is_administrator =>
-            {
-                Err(only_administrators())
-            }
-            Question::Survey => {
-                let (surveys, examined, out) = self.for_survey();
-                surveys.begin(asker, examined, out)
-            }
-            Question::Configure(setting) => self.configure(asker, setting),
-            Question::Backup(part @ BackupPart::Next { .. }) => {
-                self.errands.backups.handle_next(asker, part, &mut self.groups)
-            }
-            Question::Settings | Question::Names { .. } | Question::Backup(BackupPart::Begin) => {
-                let task = match question {
-                    Question::Settings => Task::Settings(asker.1),
-                    Question::Names { from } => Task::Names(asker.1, from),
-                    _ => Task::Backup(asker.1, out.time()),
-                };
-                self.start(asker.0, task);
-                Ok(())
-            }
-            Question::Advertise(advert) => {
-                broker.handle_inquiry(asker, Inquiry::Advert(advert), out)
-            }
-            Question::Probe { topic } => broker.handle_inquiry(asker, Inquiry::Probe(topic), out),
-            Question::Claim(name) => broker.handle_claim(asker, name, out),
-        }
-    }
-
-    fn start(&mut self, link: LinkId, task: Task) -> bool {
-        self.errands.start(link, task, &mut self.groups, &mut self.out)
-    }
-
-    fn configure(
-        &mut self,
-        (link, id): (LinkId, QuestionId),
-        mut setting: Setting,
-    ) -> Result<(), Refusal> {
-        setting.validate(&self.config.limits)?;
-        if let Setting::Purge(text, through) = &mut setting {
-            let heads = self.groups.broker.lanes().iter().map(Lane::head);
-            *through = heads.fold(self.out.time(), Timestamp::max).min(*through);
-            let pattern = Pattern::parse(text, &self.config.limits).expect("it was validated");
-            if !self
-                .start(link, Task::Purge { id, pattern, through: *through, is_committed: false })
-            {
-                return Ok(());
-            }
-        }
-        if let Err(problem) = self.groups.coordinator.configure(link, id, setting) {
-            self.errands.handle_configured((link, id), Err(problem), &mut self.out);
-        }
-        Ok(())
-    }
-
-    fn locate(&mut self, link: LinkId) -> Vec<BrokerInfo> {
-        if self.coordinator_is_suspended {
-            return Vec::new();
-        }
-        let own_load = self.clients.standing().serving.then_some(self.clients.attached());
-        let peers: &Peers = &self.out.peers;
-        let load = |id| if id == self.config.me { own_load } else { peers.clients_of(id) };
-        let zone = self.clients.get(link).and_then(|client| client.zone.as_deref());
-        self.groups.coordinator.assign(zone, load)
-    }
-
-    fn welcome(&mut self, link: LinkId) -> Welcome {
-        let (brokers, founding) = (self.locate(link), &self.config.founding);
-        Welcome {
-            cluster: founding.cluster,
-            node: self.config.me,
-            name: founding.name(self.config.me),
-            members: founding.members.iter().map(|member| member.name.clone()).collect(),
-            lanes: founding.lanes,
-            epochs: founding.epochs.clone(),
-            lane: self.groups.broker.suggest_lane(),
-            limits: self.config.limits,
-            time: self.out.time(),
-            standing: self.clients.standing().clone(),
-            rules: self.groups.coordinator.rules().clone(),
-            brokers,
-        }
-    }
-}
-
-fn only_administrators() -> Refusal {
-    Refusal::Refused("only an administrator may do that".into())
 }

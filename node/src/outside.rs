@@ -1,20 +1,22 @@
 //! Everything through which a node's parts reach the world: links, disk jobs and the time.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use tidings_broker::{BrokerMessage, OFFICE_LINK, Outlet};
+use tidings_broker::{Broker, BrokerMessage, OFFICE_LINK, Outlet, Source};
 use tidings_protocol::wire::{Answer, LinkId, Links, QuestionId, Refusal, Stream, ToClient};
-use tidings_protocol::{LaneId, Moment, NodeId, Now, Timestamp};
+use tidings_protocol::{ClusterMap, LaneId, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{ClusterClock, DiskJob};
 
+use crate::mesh::Mesh;
 use crate::message::PeerMessage;
-use crate::peers::Peers;
-use crate::{Group, NodeConfig};
+use crate::{Group, NodeConfig, proxy};
 
-#[derive(Debug)]
 pub struct Outside {
+    me: NodeId,
     pub links: Links,
-    pub peers: Peers,
+    pub mesh: Mesh,
+    pub map: Arc<ClusterMap>,
     pub clock: ClusterClock,
     /// One write for each group at most, and the reads of a bounded number of readers.
     pub disk_jobs: VecDeque<(Group, DiskJob)>,
@@ -29,9 +31,11 @@ pub struct Outside {
 impl Outside {
     pub fn new(config: &NodeConfig, now: Now) -> Self {
         Self {
+            me: config.me,
             links: Links::new(&config.limits),
-            peers: Peers::new(config, now.moment),
-            clock: ClusterClock::new(config.me, config.founding.members.len(), now),
+            mesh: Mesh::new(config, now.moment),
+            map: config.map.clone(),
+            clock: ClusterClock::new(config.me, config.map.members.len(), now),
             disk_jobs: VecDeque::new(),
             for_offices: VecDeque::new(),
             writing_since: Group::all(config.founding.lanes).map(|_| Moment::NEVER).collect(),
@@ -45,6 +49,12 @@ impl Outside {
         (self.now, self.time) = (now.moment, self.clock.read(now.moment));
     }
 
+    pub fn set_map(&mut self, map: Arc<ClusterMap>) {
+        self.clock.set_members(map.members.len(), |id| map.has_removed(id));
+        self.mesh.set_map(map.clone(), self.now, &mut self.links);
+        self.map = map;
+    }
+
     /// Takes a peer's vote on the time.
     pub fn observe_clock(&mut self, peer: NodeId, wall: Timestamp) {
         self.clock.observe(peer, wall, self.now);
@@ -52,13 +62,28 @@ impl Outside {
     }
 
     pub fn send(&mut self, peer: NodeId, stream: Stream, message: PeerMessage) {
-        if let Some(link) = self.peers.link(peer) {
-            self.links.send(link, stream, message);
-        }
+        self.mesh.send(peer, stream, message, &mut self.links);
     }
 
     pub fn answer(&mut self, (link, id): (LinkId, QuestionId), answer: Result<Answer, Refusal>) {
-        self.links.send(link, Stream::Control, ToClient::Answer { id, answer });
+        match proxy::behind(link) {
+            // A part of a backup would hold up heartbeats.
+            Some((broker, link)) => self.send(
+                broker,
+                Stream::Replication,
+                PeerMessage::Answer((link, id), answer.into()),
+            ),
+            None => self.links.send(link, Stream::Control, ToClient::Answer { id, answer }),
+        }
+    }
+
+    /// The node at which the broker reads the lanes, which may be this one.
+    pub fn source_of(&self, broker: &Broker) -> Option<NodeId> {
+        match broker.source() {
+            Source::Own => Some(self.me),
+            Source::Peer(peer) => Some(peer),
+            Source::None => None,
+        }
     }
 
     pub fn start_job(&mut self, group: Group, job: DiskJob) {
@@ -92,6 +117,10 @@ impl Outlet for Outside {
         self.clock.is_known(self.now)
     }
 
+    fn map(&self) -> &Arc<ClusterMap> {
+        &self.map
+    }
+
     fn send_client(&mut self, link: LinkId, stream: Stream, message: ToClient) {
         match link {
             OFFICE_LINK => self.for_offices.push_back(message),
@@ -112,7 +141,7 @@ impl Outlet for Outside {
     }
 
     fn peer_backlog(&self, peer: NodeId, stream: Stream) -> Option<usize> {
-        self.links.backlog_bytes(self.peers.link(peer)?, stream)
+        self.links.backlog_bytes(self.mesh.first_link(peer)?, stream)
     }
 
     fn start_disk_job(&mut self, lane: LaneId, job: DiskJob) {

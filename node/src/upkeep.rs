@@ -1,6 +1,6 @@
 //! Gives the caretaker its chores, acts on what it finds, and knows whether there is room.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use tidings_broker::lane::Lane;
 use tidings_broker::{Outlet, Room};
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::GapReason;
-use tidings_protocol::{LaneId, Limits, Moment, Timestamp};
+use tidings_protocol::{LaneId, Limits, Moment, NodeId, Timestamp};
 
 use crate::caretaker::{Chore, ChoreDone};
 use crate::groups::{Barriers, Groups};
@@ -35,13 +35,14 @@ pub enum Fullness {
 
 pub struct Upkeep {
     config: HistoryConfig,
-    name: String,
+    me: NodeId,
     /// Numbers the chores, from a start that differs each time that the node does.
     begun: u64,
     pub finished: u64,
     last_ended: Moment,
     due_at: Moment,
     is_hurried: bool,
+    starts_afresh: bool,
     /// Whether the keeper had more to do when it last ran.
     has_more: bool,
     pub chore: Option<Chore>,
@@ -62,7 +63,8 @@ impl Upkeep {
             (config.boot >> 1, Default::default());
         Self {
             config: config.history,
-            name: config.founding.name(config.me),
+            me: config.me,
+            starts_afresh: false,
             begun,
             finished: begun,
             last_ended: now,
@@ -93,6 +95,15 @@ impl Upkeep {
         self.begun + 1
     }
 
+    /// Forgets all that it knew of the lanes' files, unless a chore is reading them. Returns whether it did.
+    pub fn let_go(&mut self) -> bool {
+        if self.begun == self.finished {
+            (self.starts_afresh, self.can_cope) = (true, true);
+            (self.asked, self.settled, self.clean_through, self.unmade) = Default::default();
+        }
+        self.begun == self.finished
+    }
+
     pub fn deadline(&self) -> Moment {
         if self.begun == self.finished { self.due_at } else { Moment::NEVER }
     }
@@ -117,12 +128,16 @@ impl Upkeep {
         if out.now() < self.deadline() {
             return;
         }
-        if self.asked.is_none() && out.knows_time() {
+        let is_holder = out.map.placement.holders.contains(&self.me);
+        if self.asked.is_none() && out.knows_time() && is_holder {
             self.asked = Some((groups.barriers(|_| true), out.time()));
         }
         (self.begun, self.due_at) = (self.begun + 1, out.now() + self.config.upkeep);
         let archives: Vec<_> =
             groups.replicas().map(|replica| replica.archive().cloned()).collect();
+        // A new store may be copying old values, and its groups may know of it before the map does.
+        let mut holders = BTreeSet::from_iter(out.map.placement.holders.iter().copied());
+        groups.broker.replicas().for_each(|replica| holders.extend(replica.members()));
         let lanes = groups.broker.lanes();
         let lane = |(lane, id): (&Lane, LaneId)| {
             Some(LaneBrief {
@@ -132,9 +147,12 @@ impl Upkeep {
             })
         };
         let lanes = lanes.iter().zip(LaneId::all(u8::MAX)).map(lane).collect::<Option<Vec<_>>>();
-        let peers = out.peers.heartbeats().map(|(_, heartbeat, _)| heartbeat.clean_through);
+        let peers = holders
+            .into_iter()
+            .filter(|&id| id != self.me)
+            .map(|id| out.mesh.last_heartbeat(id).clean_through);
         let agreed = peers.fold(self.clean_through(groups), Timestamp::min);
-        let brief = lanes.filter(|_| out.knows_time()).map(|lanes| Brief {
+        let brief = lanes.filter(|_| out.knows_time() && is_holder).map(|lanes| Brief {
             config: self.config,
             settings: groups.coordinator.settings().clone(),
             lanes,
@@ -150,7 +168,9 @@ impl Upkeep {
         });
         let (is_hurried, least_free) =
             (std::mem::take(&mut self.is_hurried), self.config.least_free.0);
-        self.chore = Some(Chore { archives, brief, is_hurried, least_free, needs_reserve });
+        let starts_afresh = std::mem::take(&mut self.starts_afresh);
+        self.chore =
+            Some(Chore { archives, brief, is_hurried, starts_afresh, least_free, needs_reserve });
     }
 
     fn review_room(
@@ -180,31 +200,35 @@ impl Upkeep {
         if needs_reserve || stored >= limit && fullness != Fullness::AtLimit {
             self.hurry();
         }
-        let peers = || {
-            out.peers.heartbeats().map(|(name, heartbeat, is_up)| (name, heartbeat.fullness, is_up))
-        };
-        let nodes = || [(self.name.as_str(), fullness, true)].into_iter().chain(peers());
+        let placement = &out.map.placement;
+        let of = |id| if id == self.me { fullness } else { out.mesh.last_heartbeat(id).fullness };
         let first = |wanted| {
-            nodes().find(|&(_, fullness, is_up)| {
-                fullness == wanted && (is_up || wanted == Fullness::DiskFull)
-            })
+            let counts = |&id: &NodeId| {
+                of(id) == wanted && (out.mesh.is_up(id) || wanted == Fullness::DiskFull)
+            };
+            placement.holders.iter().copied().find(counts).map(|id| out.map.name(id))
         };
-        let writable =
-            nodes().filter(|&(_, fullness, is_up)| is_up && fullness != Fullness::DiskFull).count();
+        let can_write = |voters: &[NodeId]| {
+            2 * voters
+                .iter()
+                .filter(|&&id| out.mesh.is_up(id) && of(id) != Fullness::DiskFull)
+                .count()
+                > voters.len()
+        };
+        let is_writable =
+            placement.seatings().iter().any(|seating| can_write(seating.lane_voters()));
         let refuse = |cause: String| {
             Room::None(format!("not stored: {cause}; publishing resumes once there is room"))
         };
-        groups.broker.room = match (
-            first(Fullness::DiskFull).filter(|_| 2 * writable <= nodes().count()),
-            first(Fullness::AtLimit),
-        ) {
-            (Some((name, ..)), _) => refuse(format!("the disk of {name} is full")),
-            (_, Some((name, ..))) => {
-                refuse(format!("{name} is at its storage limit (setting history.limit)"))
-            }
-            _ if first(Fullness::Behind).is_some() => Room::Coming,
-            _ => Room::Enough,
-        };
+        groups.broker.room =
+            match (first(Fullness::DiskFull).filter(|_| !is_writable), first(Fullness::AtLimit)) {
+                (Some(name), _) => refuse(format!("the disk of {name} is full")),
+                (_, Some(name)) => {
+                    refuse(format!("{name} is at its storage limit (setting history.limit)"))
+                }
+                _ if first(Fullness::Behind).is_some() => Room::Coming,
+                _ => Room::Enough,
+            };
     }
 
     fn warning(&self) -> Option<String> {
@@ -226,12 +250,16 @@ impl Upkeep {
     }
 
     /// What makes the node unhealthy, and what else an operator should know. Each follows its name.
-    pub fn news(&self, groups: &mut Groups, time: Timestamp) -> (Vec<String>, Vec<String>) {
+    pub fn news(&self, groups: &mut Groups, out: &Outside) -> (Vec<String>, Vec<String>) {
+        let (time, is_store) = (out.time(), out.map.placement.target.stores.contains(&self.me));
         let trouble = |(replica, group): (&mut tidings_replication::Replica, Group)| {
             Some(format!("cannot vouch for {}: {}", group.title(), replica.trouble()?))
         };
-        let mut problems: Vec<_> =
-            groups.replicas().zip(Group::all(u8::MAX)).filter_map(trouble).collect();
+        let mut problems: Vec<_> = groups
+            .replicas()
+            .zip(Group::all(if is_store { u8::MAX } else { 0 }))
+            .filter_map(trouble)
+            .collect();
         let mut warnings = Vec::new();
         if self.fullness == Fullness::Behind { &mut warnings } else { &mut problems }
             .extend(self.warning());

@@ -181,6 +181,9 @@ pub struct Cursor {
 
 impl Cursor {
     #[doc(hidden)]
+    pub const VERSION: u8 = CURSOR.version;
+
+    #[doc(hidden)]
     pub fn new(cluster: ClusterId, position: Position, order: Order) -> Self {
         Self {
             cluster,

@@ -34,7 +34,10 @@ pub use cursor::{Cursor, CursorError, Pick, Position, Selection};
 pub use ids::{ClusterId, LaneId, NodeId, PublisherId, SubscriptionId};
 pub use ledger::Ledger;
 pub use limits::{LimitError, Limits};
-pub use map::{BrokerInfo, Epoch, Founding, Member};
+pub use map::{
+    BrokerInfo, Build, ClusterMap, Epoch, Founding, Member, MemberState, Placement, REPLICAS,
+    Roles, Seating,
+};
 pub use qos::{Flow, Order, Priority, QosError, Reliability};
 pub use rule::{QosRule, Rules};
 pub use sets::{PerPriority, PerTrack, PrioritySet, TrackSet};

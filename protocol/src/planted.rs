@@ -44,6 +44,8 @@ pub enum Bug {
     NoHolderFencing,
     /// What is read from history is not checked.
     NoChecksums,
+    /// A subscription is confirmed before its broker's feed carries what it wants.
+    StaleInterest,
 }
 
 #[cfg(debug_assertions)]

@@ -1,8 +1,12 @@
 //! What a cluster says about itself.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
+
+use crate::Member;
+pub use crate::MemberState;
 
 /// The answers of all nodes to one survey.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +42,16 @@ pub struct NodeStatus {
     pub zone: Option<String>,
     /// The release that it last registered with.
     pub release: Option<String>,
+    /// The newest version that this release knows of each format.
+    pub formats: BTreeMap<String, u8>,
+    /// What it is willing to be: `broker`, `coordinator` or both.
+    pub roles: Vec<String>,
+    /// Whether it is drained, or being removed.
+    pub state: MemberState,
+    /// The node through which it reads the lanes, if it has no replicas of its own to read.
+    pub fed_by: Option<String>,
+    /// The most times that any one node has taken it for dead, since that node started.
+    pub times_suspected: u64,
     /// Whether it answered.
     pub up: bool,
     /// The clients that use it, not counting those that only keep it on standby.
@@ -54,7 +68,9 @@ pub struct NodeStatus {
 pub struct GroupStatus {
     /// The node that leads it, if one does.
     pub leader: Option<String>,
-    /// The nodes that hold everything which was committed when the survey began.
+    /// The nodes that should have a replica. For the coordinator, those that should vote.
+    pub replicas: Vec<String>,
+    /// Those of them that hold everything which was committed when the survey began.
     pub caught_up: Vec<String>,
 }
 
@@ -76,13 +92,18 @@ impl ClusterStatus {
 
 impl NodeStatus {
     #[doc(hidden)]
-    pub fn down(name: String, address: SocketAddr) -> Self {
-        let (zone, release) = (None, None);
+    pub fn down(member: &Member) -> Self {
+        let build = member.build.clone();
         Self {
-            name,
-            address,
-            zone,
-            release,
+            name: member.name.clone(),
+            address: member.address,
+            zone: member.zone.clone(),
+            release: build.as_ref().map(|build| build.release.clone()),
+            formats: build.map(|build| build.formats).unwrap_or_default(),
+            roles: member.roles.to_string().split(',').map(str::to_owned).collect(),
+            state: member.state,
+            fed_by: None,
+            times_suspected: 0,
             up: false,
             clients: 0,
             subscriptions: 0,

@@ -55,6 +55,16 @@ impl ClusterClock {
         }
     }
 
+    pub fn set_members(&mut self, count: usize, is_gone: impl Fn(NodeId) -> bool) {
+        self.members = count;
+        self.offsets.retain(|&(_, member, _)| member == self.me || !is_gone(member));
+    }
+
+    /// The nodes that have been heard can run the cluster, so the others are not awaited for long.
+    pub fn make_do(&mut self, moment: Moment) {
+        self.known_from = self.known_from.min(moment + PATIENCE);
+    }
+
     /// Whether enough clocks have been heard that a wrong minority cannot mislead.
     pub fn is_known(&self, moment: Moment) -> bool {
         moment >= self.known_from

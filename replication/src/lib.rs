@@ -17,9 +17,9 @@ pub use detector::Detector;
 pub use disk::{Change, Disk, DiskDone, DiskJob, SET_ASIDE, StorageError, apply_all};
 pub use file_disk::FileDisk;
 pub use log::{
-    Archive, Block, Draft, Extent, Keys, Layout, LogSizes, Mark, Piece, Query, Salvage, Scrub,
-    Segment, Summary, found,
+    Archive, Block, Draft, Extent, FILES_VERSION, Keys, Layout, LogSizes, Mark, Piece, Query,
+    Salvage, Scrub, Segment, Summary, found,
 };
-pub use replica::{Output, RaftMessage, Replica, ReplicaConfig, Round};
+pub use replica::{Output, RaftMessage, Replica, ReplicaConfig, Roster, Round};
 pub use reserve::tend_reserve;
 pub use timing::Timing;

@@ -19,6 +19,9 @@ pub struct Timing {
     /// A node reports itself as stalled while one write to its disk has taken this long.
     #[serde(with = "humantime_serde")]
     pub disk_stall: Duration,
+    /// The replicas of a node that has been away this long go to another, if there is one.
+    #[serde(with = "humantime_serde")]
+    pub replace_after: Duration,
 }
 
 impl Default for Timing {
@@ -28,6 +31,7 @@ impl Default for Timing {
             suspect_after: Duration::from_millis(150),
             election_turn: Duration::from_millis(30),
             disk_stall: Duration::from_secs(2),
+            replace_after: Duration::from_secs(600),
         }
     }
 }
@@ -38,6 +42,9 @@ impl Timing {
         let all = [self.heartbeat, self.suspect_after, self.election_turn, self.disk_stall];
         if !all.iter().all(|span| sensible.contains(span)) {
             return Err("each failover timing must be from 1ms to 1h".into());
+        }
+        if !(self.suspect_after..=Duration::from_secs(365 * 86_400)).contains(&self.replace_after) {
+            return Err("failover.replace-after must be from failover.suspect-after to 365d".into());
         }
         if self.suspect_after < 2 * self.heartbeat {
             return Err("failover.suspect-after must be at least twice failover.heartbeat".into());

@@ -14,7 +14,7 @@ pub enum Happening {
     Leads { node: usize, lane: usize, leads: bool },
 }
 
-/// For each node and each other, the bytes that it wrote: for control, for replication, and of samples
+/// For each node and each other, the bytes that it wrote: for control, for replication and feeds, and of samples
 /// on their way to a leader or a subscriber. Those of QUIC itself are not counted.
 pub type Traffic = BTreeMap<(usize, usize), [u64; 3]>;
 
@@ -26,6 +26,10 @@ pub struct Timeline {
     pub heartbeat_rate: Option<f64>,
     /// Nor this, which is from time zero until the publishing ends.
     pub traffic: Traffic,
+    /// How often a sample was sent in the tail of a feed.
+    pub fed_samples: u64,
+    /// For each node when the publishing ended.
+    pub clients: Vec<u32>,
 }
 
 impl Timeline {

@@ -45,6 +45,7 @@ caught! {
     working_on_one_key_at_once_breaks_its_order: NoKeyOrder breaks KeyOrder,
     an_unfenced_holder_is_never_told: NoHolderFencing breaks Fencing,
     unchecked_history_serves_damage: NoChecksums breaks Unwanted,
+    a_feed_that_is_thinned_by_old_interest_loses_samples: StaleInterest breaks Lost,
     an_unfenced_name_has_two_holders: NoNameFencing breaks Fencing,
 }
 

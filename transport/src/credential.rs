@@ -3,12 +3,12 @@
 use std::fmt;
 
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
-    KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
 };
 use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
-use tidings_protocol::wire::Identity;
+use tidings_protocol::wire::{AuthorityKeys, Identity};
 use tidings_protocol::{ClusterId, NodeId};
 
 /// Every node has this name, so a dialler needs no host name. It also has `ID.node.tidings`.
@@ -46,20 +46,31 @@ impl fmt::Debug for Credential {
 }
 
 /// A cluster's certificate authority.
-pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    certificate: String,
+}
 
 impl Authority {
     pub fn generate(cluster: ClusterId) -> Self {
-        let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, format!("Tidings cluster {cluster}"));
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Self(CertifiedIssuer::self_signed(params, new_key()).expect("the parameters are valid"))
+        let (params, key) = (authority_params(cluster), new_key());
+        let certificate = params.self_signed(&key).expect("the parameters are valid").pem();
+        Self { issuer: Issuer::new(params, key), certificate }
     }
 
-    /// Its private key, in PEM.
-    pub fn key(&self) -> String {
-        self.0.key().serialize_pem()
+    pub fn load(cluster: ClusterId, keys: &AuthorityKeys) -> Result<Self, CredentialError> {
+        let key = KeyPair::from_pem(&keys.key).map_err(CredentialError::of("authority's key"))?;
+        Ok(Self {
+            issuer: Issuer::new(authority_params(cluster), key),
+            certificate: keys.certificate.clone(),
+        })
+    }
+
+    pub fn keys(&self) -> AuthorityKeys {
+        AuthorityKeys {
+            certificate: self.certificate.clone(),
+            key: self.issuer.key().serialize_pem(),
+        }
     }
 
     pub fn issue(&self, identity: Identity) -> Credential {
@@ -71,18 +82,27 @@ impl Authority {
             }
             Identity::Administrator => vec![ADMINISTRATOR.to_owned()],
             Identity::Client => vec![CLIENT.to_owned()],
+            Identity::Stranger => unreachable!("a stranger is one who has no certificate"),
         };
         let mut params = CertificateParams::new(names.clone()).expect("the names are ASCII");
         params.distinguished_name.push(DnType::CommonName, &names[0]);
         params.extended_key_usages = uses;
         let key = new_key();
-        let certificate = params.signed_by(&key, &self.0).expect("the parameters are valid");
+        let certificate = params.signed_by(&key, &self.issuer).expect("the parameters are valid");
         Credential {
-            authority: self.0.pem(),
+            authority: self.certificate.clone(),
             certificate: certificate.pem(),
             key: key.serialize_pem(),
         }
     }
+}
+
+fn authority_params(cluster: ClusterId) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, format!("Tidings cluster {cluster}"));
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    params
 }
 
 fn new_key() -> KeyPair {

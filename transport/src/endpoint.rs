@@ -11,10 +11,12 @@ use quinn::{
 };
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
-use rustls::RootCertStore;
+use rustls::client::WantsClientCert;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, TrustAnchor};
 use rustls::server::WebPkiClientVerifier;
+use rustls::{ConfigBuilder, RootCertStore};
 use tidings_protocol::wire::Stream;
 
 use crate::{Credential, CredentialError};
@@ -33,55 +35,85 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 /// One credential at one protocol version, ready for use.
 pub(crate) struct Tls {
     pub client: ClientConfig,
-    pub server: ServerConfig,
+    /// `None` for a stranger.
+    server: Option<ServerConfig>,
     /// The same each time the credential is loaded.
     secret: hmac::Key,
 }
 
+fn certificate(pem: &str, part: &'static str) -> Result<CertificateDer<'static>, CredentialError> {
+    CertificateDer::from_pem_slice(pem.as_bytes()).map_err(CredentialError::of(part))
+}
+
+pub(crate) fn trust_anchor(
+    credential: &Credential,
+) -> Result<TrustAnchor<'static>, CredentialError> {
+    let authority = certificate(&credential.authority, "authority")?;
+    webpki::anchor_from_trusted_cert(&authority)
+        .map(|anchor| anchor.to_owned())
+        .map_err(CredentialError::of("authority"))
+}
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but is quick to build")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn protocols(version: u8) -> Vec<Vec<u8>> {
+    vec![format!("tidings/{version}").into_bytes()]
+}
+
+fn trusting(roots: Arc<RootCertStore>) -> ConfigBuilder<rustls::ClientConfig, WantsClientCert> {
+    rustls::ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .expect("ring has TLS 1.3")
+        .with_root_certificates(roots)
+}
+
+fn client_config(mut client: rustls::ClientConfig, version: u8) -> ClientConfig {
+    client.alpn_protocols = protocols(version);
+    let mut client = ClientConfig::new(Arc::new(
+        QuicClientConfig::try_from(client).expect("ring has QUIC's cipher"),
+    ));
+    client.transport_config(transport());
+    client
+}
+
 impl Tls {
     pub fn new(credential: &Credential, version: u8) -> Result<Self, CredentialError> {
-        let certificate = |pem: &str, part| {
-            CertificateDer::from_pem_slice(pem.as_bytes()).map_err(CredentialError::of(part))
-        };
-        let mut roots = RootCertStore::empty();
-        let authority = certificate(&credential.authority, "authority")?;
-        roots.add(authority).map_err(CredentialError::of("authority"))?;
-        let roots = Arc::new(roots);
+        let roots = Arc::new(RootCertStore { roots: vec![trust_anchor(credential)?] });
         let chain = vec![certificate(&credential.certificate, "certificate")?];
         let key = PrivateKeyDer::from_pem_slice(credential.key.as_bytes())
             .map_err(CredentialError::of("key"))?;
         let secret = hmac::Key::new(hmac::HMAC_SHA256, key.secret_der());
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but is quick to build"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let protocols = vec![format!("tidings/{version}").into_bytes()];
 
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
-        let mut server = rustls::ServerConfig::builder_with_provider(provider.clone())
+        // A node that asks to join has no certificate yet. Any that is shown is still verified.
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider())
+            .allow_unauthenticated();
+        let mut server = rustls::ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&rustls::version::TLS13])
             .expect("ring has TLS 1.3")
             .with_client_cert_verifier(verifier.build().expect("there is a root"))
             .with_single_cert(chain.clone(), key.clone_key())
             .map_err(CredentialError::of("key"))?;
-        server.alpn_protocols.clone_from(&protocols);
-        server.send_tls13_tickets = 0;
-        let mut client = rustls::ClientConfig::builder_with_provider(provider)
-            .with_protocol_versions(&[&rustls::version::TLS13])
-            .expect("ring has TLS 1.3")
-            .with_root_certificates(roots)
+        (server.alpn_protocols, server.send_tls13_tickets) = (protocols(version), 0);
+        let mut server = ServerConfig::with_crypto(Arc::new(
+            QuicServerConfig::try_from(server).expect("ring has QUIC's cipher"),
+        ));
+        server.transport_config(transport());
+
+        let client = trusting(roots)
             .with_client_auth_cert(chain, key)
             .map_err(CredentialError::of("key"))?;
-        client.alpn_protocols = protocols;
+        Ok(Self { client: client_config(client, version), server: Some(server), secret })
+    }
 
-        let client = QuicClientConfig::try_from(client).expect("ring has QUIC's cipher");
-        let server = QuicServerConfig::try_from(server).expect("ring has QUIC's cipher");
-        let mut client = ClientConfig::new(Arc::new(client));
-        let mut server = ServerConfig::with_crypto(Arc::new(server));
-        client.transport_config(transport());
-        server.transport_config(transport());
-        Ok(Self { client, server, secret })
+    /// It only dials, and proves nothing of itself.
+    pub fn stranger(anchor: TrustAnchor<'static>, version: u8) -> Self {
+        let client =
+            trusting(Arc::new(RootCertStore { roots: vec![anchor] })).with_no_client_auth();
+        let secret = hmac::Key::new(hmac::HMAC_SHA256, &crate::random().to_le_bytes());
+        Self { client: client_config(client, version), server: None, secret }
     }
 
     /// Binds a socket. With `serves` it also accepts connections.
@@ -100,7 +132,7 @@ impl Tls {
             EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, reset_key.as_ref())));
         config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
         config.max_udp_payload_size(LARGEST_PACKET_BYTES).expect("the size is in range");
-        let server = serves.then(|| self.server.clone());
+        let server = self.server.clone().filter(|_| serves);
         Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))
     }
 }

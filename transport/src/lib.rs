@@ -7,10 +7,12 @@ mod clock;
 mod credential;
 mod endpoint;
 mod network;
+mod token;
 
 pub use clock::Clock;
 pub use credential::{Authority, Credential, CredentialError};
 pub use network::Network;
+pub use token::Token;
 
 /// A number from the operating system's generator, for ids and for seeding a core.
 pub fn random() -> u128 {

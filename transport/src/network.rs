@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 
 use crate::credential::{ANY_NODE, identity_of};
 use crate::endpoint::Tls;
-use crate::{Credential, CredentialError};
+use crate::{Credential, CredentialError, Token};
 
 /// When this many events wait for the core, streams are not read, and QUIC slows their senders.
 const WAITING_EVENTS: usize = 64;
@@ -24,6 +24,8 @@ const CHUNKS_PER_EVENT: usize = 32;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// TLS's `no_application_protocol` alert.
 const NO_COMMON_VERSION: u8 = 120;
+/// And its `unknown_ca`.
+const UNKNOWN_AUTHORITY: u8 = 48;
 
 /// What the tasks of a network report.
 enum Report {
@@ -60,10 +62,18 @@ impl Network {
 
     /// A network that knows only the given protocol version.
     pub fn speaking(credential: &Credential, version: u8) -> Result<Self, CredentialError> {
+        Tls::new(credential, version).map(Self::with)
+    }
+
+    /// A network that only dials, and trusts the authority that the token pins.
+    pub fn stranger(token: &Token) -> Self {
+        Self::with(Tls::stranger(token.anchor(), VERSION))
+    }
+
+    fn with(tls: Tls) -> Self {
         let (reports, reported) = mpsc::channel(WAITING_EVENTS);
         let (listener, diallers, links, tasks) = Default::default();
-        let tls = Tls::new(credential, version)?;
-        Ok(Self { tls, listener, diallers, links, reports, reported, tasks })
+        Self { tls, listener, diallers, links, reports, reported, tasks }
     }
 
     /// Starts to accept links, and returns the address that it got.
@@ -200,8 +210,10 @@ async fn dial(link: LinkId, connecting: Result<Connecting, String>, reports: Rep
 
 /// Reports a connection, reads it until it closes, and reports that.
 async fn serve(link: LinkId, connection: Connection, reports: Reports) {
-    let chain = connection.peer_identity().and_then(|any| any.downcast().ok());
-    let identity = chain.and_then(|chain: Box<Vec<CertificateDer>>| identity_of(chain.first()?));
+    let role = |chain: Box<dyn std::any::Any>| {
+        identity_of(chain.downcast::<Vec<CertificateDer>>().ok()?.first()?)
+    };
+    let identity = connection.peer_identity().map_or(Some(Identity::Stranger), role);
     if let Some(identity) = identity {
         let connection = connection.clone();
         reports.send(Report::Connected { link, connection, identity }).await.ok();
@@ -270,6 +282,13 @@ fn explain(error: &ConnectionError) -> String {
     };
     if code == Some(quinn::TransportErrorCode::crypto(NO_COMMON_VERSION)) {
         return "the two ends have no protocol version in common".to_owned();
+    }
+    if code == Some(quinn::TransportErrorCode::crypto(UNKNOWN_AUTHORITY)) {
+        let reason = match error {
+            ConnectionError::TransportError(_) => "its certificate is from another cluster",
+            _ => "it takes our certificate for one from another cluster",
+        };
+        return reason.to_owned();
     }
     error.to_string()
 }

@@ -49,9 +49,11 @@ async fn each_end_refuses_a_certificate_from_another_authority() {
     let (ours, theirs) = (Authority::generate(ClusterId(1)), Authority::generate(ClusterId(2)));
     let (node, stranger) = (ours.issue(NODE), theirs.issue(Identity::Client));
     let trusts_us = Credential { authority: node.authority.clone(), ..stranger.clone() };
-    for client in [stranger, trusts_us] {
-        let reason = connect(&node, &client, VERSION).await.unwrap_err();
-        assert!(reason.contains("UnknownIssuer"), "{reason}");
+    for (client, reason) in [
+        (stranger, "its certificate is from another cluster"),
+        (trusts_us, "it takes our certificate for one from another cluster"),
+    ] {
+        assert_eq!(connect(&node, &client, VERSION).await.unwrap_err(), reason);
     }
 }
 

@@ -11,7 +11,7 @@ use tidings_replication::Round;
 use super::Key;
 use super::matcher::Interest;
 use crate::Outlet;
-use crate::lane::Lane;
+use crate::feed::Intake;
 
 /// A subscriber that waits this long is told for which lanes.
 const NOTICE_AFTER: Duration = Duration::from_millis(500);
@@ -32,9 +32,10 @@ impl Applicant {
     pub fn new(
         request: Subscribe,
         interest: Interest,
-        lanes: &mut [Lane],
+        intake: &mut Intake,
         now: Moment,
     ) -> Result<Self, Refusal> {
+        let lanes = LaneId::all(intake.lanes() as u8);
         let fits_start = match &request.start {
             Start::After(position) => usize::from(position.lanes()) == lanes.len(),
             Start::AfterStamp(stamp) => stamp.lane().index() < lanes.len(),
@@ -52,8 +53,8 @@ impl Applicant {
         let needs_now = matches!(request.start, Start::Now | Start::Select(_))
             || resumes_selection
             || request.until == Until::Now;
-        let asked = lanes.iter_mut().filter(|_| needs_now && !Bug::NoReadFencing.is_planted());
-        let rounds = asked.map(|lane| lane.replica.barrier()).collect();
+        let asked = lanes.filter(|_| needs_now && !Bug::NoReadFencing.is_planted());
+        let rounds = asked.map(|lane| intake.barrier(lane)).collect();
         Ok(Self { request, interest, rounds, version: 0, notice_at: now + NOTICE_AFTER })
     }
 
@@ -89,7 +90,7 @@ impl Applicant {
 #[derive(Debug)]
 pub struct Admission {
     pub applicants: BTreeMap<Key, Applicant>,
-    pub reached: Vec<Round>,
+    reached: Vec<Round>,
     /// Whether an applicant may have become ready.
     stirred: bool,
     announced: u64,

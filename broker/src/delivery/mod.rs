@@ -40,8 +40,9 @@ use self::selection::Walks;
 use self::subscription::{Report, Subscription};
 use crate::Outlet;
 use crate::agreement::{Agreements, Standing};
+use crate::feed::Intake;
 use crate::group::OFFICE_LINK;
-use crate::lane::{Lane, Stored};
+use crate::lane::Stored;
 use crate::overlay::{Span, Summary, Want};
 
 /// About how many nanoseconds of matching one turn spends on the tail, and again on history.
@@ -75,7 +76,7 @@ impl Key {
 /// What delivery needs of a lane.
 #[derive(Debug)]
 pub enum LaneRequest {
-    Scan { token: u64, query: Query },
+    Scan { token: u64, query: Query, patterns: Option<Vec<Pattern>> },
     Mark(Timestamp),
 }
 
@@ -116,7 +117,7 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    pub fn new(heads: Vec<Timestamp>, limits: Limits) -> Self {
+    pub fn new(heads: Vec<Timestamp>, limits: Limits, summary: Summary) -> Self {
         Self {
             limits,
             admission: Admission::new(heads.len()),
@@ -130,7 +131,7 @@ impl Delivery {
             subscriptions: BTreeMap::new(),
             counts: BTreeMap::new(),
             matcher: Matcher::default(),
-            summary: Summary::default(),
+            summary,
             wants: BTreeMap::new(),
             catch_up: CatchUp::default(),
             stalled: BTreeSet::new(),
@@ -148,15 +149,11 @@ impl Delivery {
         self.subscriptions.len() + self.admission.applicants.len()
     }
 
-    pub fn reached(&self) -> &[Round] {
-        &self.admission.reached
-    }
-
     pub fn handle_subscribe(
         &mut self,
         link: LinkId,
         request: Subscribe,
-        lanes: &mut [Lane],
+        intake: &mut Intake,
         out: &mut dyn Outlet,
     ) {
         let key = Key { link, id: request.id };
@@ -167,7 +164,7 @@ impl Delivery {
         let applicant = (limits.check_subscriptions(*count + 1).map_err(Refusal::from))
             .and_then(|()| request.validate())
             .and_then(|()| Interest::parse(&request.scope, limits))
-            .and_then(|interest| Applicant::new(request, interest, lanes, out.now()));
+            .and_then(|interest| Applicant::new(request, interest, intake, out.now()));
         match applicant {
             Ok(mut applicant) => {
                 *count += 1;
@@ -278,6 +275,7 @@ impl Delivery {
             self.progress.moving.insert(key);
         }
         self.heads[lane.index()] = head;
+        self.ordering_is_stirred = true;
     }
 
     pub fn handle_best_effort(&mut self, batch: &Batch, out: &mut dyn Outlet) {
@@ -362,6 +360,10 @@ impl Delivery {
     pub fn begin_turn(&mut self) {
         (self.tail_effort, self.history_effort) = (0, 0);
         self.remove_departed();
+    }
+
+    pub fn spend(&mut self, effort: usize) {
+        self.tail_effort += effort;
     }
 
     /// Whether this turn should take no more from the lanes.

@@ -2,7 +2,7 @@
 
 use tidings_protocol::LaneId;
 use tidings_protocol::wire::Refusal;
-use tidings_replication::{Query, StorageError};
+use tidings_replication::Query;
 
 use super::convoy::Leg;
 use super::reader::Step;
@@ -16,7 +16,7 @@ impl Delivery {
         &mut self,
         token: u64,
         lane: LaneId,
-        page: Result<Page, StorageError>,
+        page: Result<Page, String>,
         out: &mut dyn Outlet,
     ) {
         let (page, failure) =
@@ -60,7 +60,8 @@ impl Delivery {
                 Query { track: Some(convoy.track), keys: None, from: at, backward: false },
             );
             self.convoys.legs.insert(token, Leg { convoy, at, page: None });
-            self.requests.push_back((convoy.lane, LaneRequest::Scan { token, query }));
+            self.requests
+                .push_back((convoy.lane, LaneRequest::Scan { token, query, patterns: None }));
         }
         self.run_walks(out);
         let tokens: Vec<u64> = self.catch_up.readers.keys().copied().collect();
@@ -150,7 +151,8 @@ impl Delivery {
             match walk.step(&self.limits, out.time(), &mut self.history_effort) {
                 Ok(Stride::Moved) => {}
                 Ok(Stride::Scan(lane, query)) => {
-                    self.requests.push_back((lane, LaneRequest::Scan { token, query }))
+                    let patterns = Some(walk.interest.patterns.clone());
+                    self.requests.push_back((lane, LaneRequest::Scan { token, query, patterns }))
                 }
                 Ok(Stride::Waits) => return,
                 Ok(Stride::Done) => break,
@@ -197,7 +199,8 @@ impl Delivery {
                         from: after,
                         backward: false,
                     };
-                    self.requests.push_back((lane, LaneRequest::Scan { token, query }));
+                    let patterns = Some(subscription.interest.patterns.clone());
+                    self.requests.push_back((lane, LaneRequest::Scan { token, query, patterns }));
                 }
                 Step::Stop => break,
                 Step::Failed(error) => {

@@ -66,7 +66,7 @@ struct Met {
 #[derive(Debug)]
 pub struct Walk {
     pub key: Key,
-    interest: Arc<Interest>,
+    pub interest: Arc<Interest>,
     order: Order,
     lanes: Vec<Source>,
     /// By a hash of the topic.

@@ -206,12 +206,12 @@ impl Offices {
 
     pub fn advance(&mut self, lanes: &[Lane], out: &mut dyn Outlet) {
         if !self.readers.is_empty() {
-            let backlog = |&peer: &NodeId| {
+            let backlog = |peer| {
                 Priority::all()
                     .filter_map(|of| out.peer_backlog(peer, Stream::Samples(of)))
                     .sum::<usize>()
             };
-            self.has_room = self.config.members.iter().all(|peer| backlog(peer) < PEER_BYTES);
+            self.has_room = out.map().members.iter().all(|peer| backlog(peer.id) < PEER_BYTES);
         }
         while let Some(message) = out.poll_office() {
             if let Some(title) =

@@ -40,6 +40,12 @@ impl Keeper {
         }
     }
 
+    /// The lanes' files have been discarded.
+    pub fn forget(&mut self) {
+        self.classes = None;
+        self.compactions.fill_with(Compaction::default);
+    }
+
     /// Takes the disk of each lane.
     pub fn run(&mut self, brief: &Brief, disks: &mut [impl Disk]) -> Findings {
         let mut findings = Findings::default();

@@ -77,13 +77,19 @@ impl Verdict {
 }
 
 /// A committed batch, with the stamp of its first sample.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stored {
     pub stamp: Stamp,
     pub batch: Batch,
 }
 
 impl Stored {
+    /// Some of its samples, under the stamps that they have in the whole.
+    pub fn part(&self, batch: Batch) -> Self {
+        let first = self.stamp.time().plus((batch.sequence - self.batch.sequence) as u32);
+        Self { stamp: Stamp::new(first, self.stamp.lane()), batch }
+    }
+
     pub fn last_time(&self) -> Timestamp {
         self.stamp.time().plus(self.batch.count - 1)
     }

@@ -62,7 +62,7 @@ pub struct Claim {
 }
 
 /// Part of a lane's history: all that a scan asked for, as far as the given time.
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Page {
     pub batches: Vec<Stored>,
     pub through: Timestamp,
@@ -95,7 +95,7 @@ pub enum LaneOutput {
         head: Timestamp,
     },
     /// Batches that have no outcome yet may be lost.
-    LeaderChanged(Option<NodeId>),
+    LeaderChanged,
     Reached(Round),
     Scanned {
         token: u64,
@@ -110,6 +110,8 @@ pub struct Lane {
     me: NodeId,
     pub replica: Replica,
     state: State,
+    /// The latest [`Replica::barrier`] that was reached.
+    pub reached: Round,
     /// The leader as last announced, which is what `leader` belongs to.
     led_by: Option<NodeId>,
     leader: Leader,
@@ -129,7 +131,16 @@ impl Lane {
         let state = State::decode(&state)?;
         let slots = Slots { lane, lanes };
         let (led_by, leader, answers) = (None, Leader::new(slots), VecDeque::new());
-        Ok(Self { slots, me: config.me, replica, state, led_by, leader, answers })
+        Ok(Self {
+            slots,
+            me: config.me,
+            replica,
+            state,
+            reached: Round::default(),
+            led_by,
+            leader,
+            answers,
+        })
     }
 
     /// The time through which history is committed and applied here.
@@ -139,6 +150,14 @@ impl Lane {
 
     pub fn state(&self) -> &State {
         &self.state
+    }
+
+    /// As [`Replica::discard`].
+    pub fn discard(&mut self) {
+        self.replica.discard();
+        if self.replica.is_blank() {
+            self.state = State::default();
+        }
     }
 
     /// Whether it leads, and its state is all that earlier leaders committed.
@@ -219,9 +238,12 @@ impl Lane {
             }
             Output::Leader(leader) => {
                 (self.led_by, self.leader) = (leader, Leader::new(self.slots));
-                LaneOutput::LeaderChanged(leader)
+                LaneOutput::LeaderChanged
             }
-            Output::Reached(round) => LaneOutput::Reached(round),
+            Output::Reached(round) => {
+                self.reached = round;
+                LaneOutput::Reached(round)
+            }
             Output::Scanned { token, entries, through } => {
                 LaneOutput::Scanned { token, result: self.page(&entries, through) }
             }

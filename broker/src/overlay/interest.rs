@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use tidings_protocol::Limits;
 use tidings_protocol::filter::{Filter, Subject};
-use tidings_protocol::{Batch, Limits, Record};
 use tidings_replication::Keys;
 
 use super::summary::{Update, Want, decode_filter};
@@ -13,6 +13,8 @@ use crate::trie::Trie;
 /// A broker that has said nothing may want anything.
 #[derive(Debug)]
 pub struct Interest {
+    /// That of the summary, once one has come.
+    pub version: Option<u64>,
     wants_everything: bool,
     topics: Option<Keys>,
     /// Both hold keys of `filters`.
@@ -25,16 +27,17 @@ pub struct Interest {
 impl Default for Interest {
     fn default() -> Self {
         let (topics, listed, trie, filters, last_number) = Default::default();
-        Self { wants_everything: true, topics, listed, trie, filters, last_number }
+        Self { version: None, wants_everything: true, topics, listed, trie, filters, last_number }
     }
 }
 
 impl Interest {
     /// `None` for an update that no broker would send.
-    pub fn apply(&mut self, Update { is_whole, topics, changes, .. }: Update) -> Option<()> {
+    pub fn apply(&mut self, Update { version, is_whole, topics, changes }: Update) -> Option<()> {
         if is_whole {
             *self = Self { wants_everything: false, ..Self::default() };
         }
+        self.version = (is_whole || self.version.is_some()).then_some(version);
         if let Some(encoded) = topics {
             self.topics = Some(postcard::from_bytes(&encoded).ok()?);
         }
@@ -64,15 +67,16 @@ impl Interest {
         Some(())
     }
 
-    /// The batch with only the samples that may be wanted, which keep their numbers. `subjects` has
-    /// each sample with the bytes that encode it.
-    pub fn select<'a, 'b: 'a>(
-        &'a self,
-        batch: &Batch,
-        subjects: &[(Subject<'b>, &[u8])],
-    ) -> Option<Batch> {
+    pub fn is_empty(&self) -> bool {
+        !self.wants_everything
+            && self.listed.is_empty()
+            && self.topics.as_ref().is_none_or(Keys::is_empty)
+    }
+
+    /// Tells whether the broker may want a sample. It is quickest if neighbours share their topic.
+    pub fn tester<'a, 'b: 'a>(&'a self) -> impl FnMut(&Subject<'b>) -> bool + 'a {
         let (mut search, mut last) = (self.trie.search(), ("", false));
-        let mut is_wanted = |subject: &Subject<'b>| {
+        move |subject| {
             let topic = subject.topic();
             if topic != last.0 {
                 last = (
@@ -85,33 +89,14 @@ impl Interest {
                 self.filters.get(number).is_none_or(|filter| filter.matches(subject) != Ok(false))
             };
             !topic.is_empty() && (last.1 || search.candidates(topic, subject).iter().any(passes))
-        };
-        let wanted: Vec<bool> = subjects.iter().map(|(subject, _)| is_wanted(subject)).collect();
-        if !wanted.contains(&false) {
-            return Some(batch.clone());
         }
-        let (first, last) = (wanted.iter().position(|&is| is)?, wanted.iter().rposition(|&is| is)?);
-        let mut body = Vec::new();
-        for place in first..=last {
-            if wanted[place] {
-                body.extend(subjects[place].1)
-            } else {
-                Record::WITHDRAWN.append_to(&mut body)
-            }
-        }
-        Some(Batch {
-            sequence: batch.sequence + first as u64,
-            count: (last - first) as u32 + 1,
-            body: body.into(),
-            ..*batch
-        })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use tidings_protocol::wire::Scope;
-    use tidings_protocol::{Flow, PublisherId};
+    use tidings_protocol::{Batch, Flow, PublisherId, Record};
 
     use super::super::Summary;
     use super::*;
@@ -129,14 +114,8 @@ mod tests {
         let (flow, (origin, body)) =
             (Flow::new(Default::default(), None, Default::default()).unwrap(), Default::default());
         let batch = Batch { publisher: PublisherId(1), flow, sequence: 1, count: 1, origin, body };
-        let subjects = [(
-            Subject::new(
-                &batch,
-                Record { topic, payload: payload.as_bytes(), ..Record::WITHDRAWN },
-            ),
-            &[][..],
-        )];
-        interest.select(&batch, &subjects).is_some()
+        let record = Record { topic, payload: payload.as_bytes(), ..Record::WITHDRAWN };
+        !interest.is_empty() && interest.tester()(&Subject::new(&batch, record))
     }
 
     fn linked() -> (Summary, Interest) {

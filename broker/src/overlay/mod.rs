@@ -1,17 +1,18 @@
-//! Best-effort samples skip the lanes, and go straight to the brokers whose interest they match.
+//! Best-effort samples skip the lanes, and go to the brokers whose interest they match. Those for
+//! another zone cross into it once, to a gateway there that passes them on.
 
 mod interest;
+mod sorter;
 mod summary;
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tidings_protocol::filter::Subject;
 use tidings_protocol::wire::Stream;
-use tidings_protocol::{Batch, NodeId, Timestamp};
+use tidings_protocol::{Batch, ClusterMap, NodeId, Timestamp};
 
 use self::interest::Interest;
+pub use self::sorter::Sorter;
 pub use self::summary::{Summary, Update, Want};
 use crate::message::RelayMessage;
 use crate::{BrokerMessage, Outlet};
@@ -26,12 +27,15 @@ pub type Span = (Timestamp, Timestamp);
 
 #[derive(Debug)]
 pub struct Relay {
+    me: NodeId,
     peers: BTreeMap<NodeId, Peer>,
 }
 
 #[derive(Debug, Default)]
 struct Peer {
     trusted: bool,
+    /// It stays the same for as long as it can, since samples by a new way may overtake the old.
+    gateway: Option<NodeId>,
     interest: Interest,
     /// The version of our interest that it has noted.
     noted: u64,
@@ -51,8 +55,47 @@ pub enum Relayed {
 }
 
 impl Relay {
-    pub fn new(peers: impl Iterator<Item = NodeId>) -> Self {
-        Self { peers: peers.map(|id| (id, Peer::default())).collect() }
+    pub fn new(me: NodeId) -> Self {
+        Self { me, peers: BTreeMap::new() }
+    }
+
+    pub fn interest(&self, peer: NodeId) -> Option<&Interest> {
+        self.peers.get(&peer).map(|peer| &peer.interest)
+    }
+
+    /// Call it when the members or the trust in them have changed.
+    pub fn review_routes(&mut self, map: &ClusterMap, time: Timestamp) {
+        self.peers.retain(|&id, _| map.member(id).is_some());
+        let mut zones = BTreeMap::<_, Vec<_>>::new();
+        for member in map.members.iter().filter(|member| member.id != self.me) {
+            let is_trusted = self.peers.entry(member.id).or_default().trusted;
+            let far = member
+                .zone
+                .as_deref()
+                .filter(|&zone| map.zone(self.me).is_some_and(|own| own != zone));
+            zones.entry(far).or_default().push((member, is_trusted));
+        }
+        for (zone, members) in zones {
+            let able = members.iter().filter(|&&(_, is_trusted)| is_trusted && zone.is_some());
+            let is_kept = |id: &NodeId| able.clone().any(|(member, _)| member.id == *id);
+            let kept = members
+                .iter()
+                .find_map(|(member, _)| self.peers[&member.id].gateway.filter(is_kept));
+            let brokers: Vec<_> =
+                able.clone().filter(|(member, _)| member.takes_clients()).collect();
+            let chosen = || {
+                brokers.get(self.me.0 as usize % brokers.len().max(1)).map(|(member, _)| member.id)
+            };
+            let gateway = kept.or_else(chosen);
+            for (member, _) in &members {
+                let peer = self.peers.get_mut(&member.id).expect("it was added");
+                if std::mem::replace(&mut peer.gateway, gateway).unwrap_or(member.id)
+                    != gateway.unwrap_or(member.id)
+                {
+                    peer.doubt_last_sent(time);
+                }
+            }
+        }
     }
 
     /// Tells the peers what has changed, and gives the version that every live one has noted.
@@ -68,22 +111,37 @@ impl Relay {
     }
 
     pub fn spread(&mut self, batch: &Batch, out: &mut dyn Outlet) {
-        let (stream, time, subjects) =
-            (Stream::Samples(batch.flow.priority), out.time(), OnceCell::new());
-        let subjects = || {
-            subjects.get_or_init(|| {
-                Vec::from_iter(
-                    batch.records().map(|(record, encoded)| (Subject::new(batch, record), encoded)),
-                )
-            })
-        };
-        for (&id, peer) in self.peers.iter_mut() {
-            let Some(batch) = peer.interest.select(batch, subjects()) else { continue };
-            if out.peer_backlog(id, stream).is_some_and(|bytes| bytes < BACKLOG_BYTES) {
-                out.send_peer(id, stream, BrokerMessage::Relay(RelayMessage::Samples(batch)));
-                peer.last_sent = Some(time);
-            } else {
-                peer.miss((time, time));
+        self.pass_on(batch, self.me, &Vec::from_iter(self.peers.keys().copied()), out);
+    }
+
+    fn pass_on(&mut self, batch: &Batch, origin: NodeId, brokers: &[NodeId], out: &mut dyn Outlet) {
+        let (stream, time, sorter) =
+            (Stream::Samples(batch.flow.priority), out.time(), Sorter::of(batch));
+        // For each next broker, the samples that it is sent and whom they are for.
+        let mut hops = BTreeMap::<NodeId, (Vec<bool>, Vec<NodeId>)>::new();
+        for &id in brokers {
+            let Some(peer) = self.peers.get(&id).filter(|peer| !peer.interest.is_empty()) else {
+                continue;
+            };
+            let is_linked = || out.peer_backlog(id, stream).is_some();
+            let (wanted, to) = hops
+                .entry(peer.gateway.filter(|_| origin == self.me && is_linked()).unwrap_or(id))
+                .or_default();
+            to.extend(sorter.mark(&peer.interest, wanted).then_some(id));
+        }
+        for (hop, (wanted, to)) in hops {
+            let Some(batch) = sorter.keep(&wanted) else { continue };
+            let has_room = out.peer_backlog(hop, stream).is_some_and(|bytes| bytes < BACKLOG_BYTES);
+            for id in &to {
+                let peer = self.peers.get_mut(id).expect("it was found");
+                if has_room { peer.last_sent = Some(time) } else { peer.miss((time, time)) }
+            }
+            if has_room {
+                out.send_peer(
+                    hop,
+                    stream,
+                    BrokerMessage::Relay(RelayMessage::Samples { batch, origin, to }),
+                );
             }
         }
     }
@@ -116,9 +174,18 @@ impl Relay {
                     .map_or(Relayed::Malformed, |()| Relayed::Nothing);
             }
             RelayMessage::Noted { version } => peer.noted = version,
-            RelayMessage::Samples(batch) => {
-                peer.last_received = Some(out.time());
-                return Relayed::Samples(batch);
+            RelayMessage::Samples { batch, origin, to } => {
+                if to != [self.me] {
+                    self.pass_on(&batch, origin, &to, out);
+                }
+                if to.contains(&self.me) {
+                    for id in [from, origin] {
+                        self.peers
+                            .entry(id)
+                            .and_modify(|peer| peer.last_received = Some(out.time()));
+                    }
+                    return Relayed::Samples(batch);
+                }
             }
             RelayMessage::Missed { from, to } => return Relayed::Gap((from, to)),
         }
@@ -136,18 +203,23 @@ impl Relay {
     /// Returns the gap that this broker's subscribers may have. Both ends judge it, since either
     /// may be the one that died.
     pub fn handle_lost_link(&mut self, peer: NodeId, time: Timestamp) -> Option<Span> {
-        let peer = self.peers.entry(peer).or_default();
+        let behind = self.peers.values_mut().filter(|other| other.gateway == Some(peer));
+        behind.for_each(|other| other.doubt_last_sent(time));
+        let peer = self.peers.get_mut(&peer)?;
         // It may take on subscribers meanwhile, and may have forgotten ours.
         (peer.interest, peer.noted) = Default::default();
-        let lately = |last: &Timestamp| time - *last < IN_FLIGHT;
-        if let Some(last) = peer.last_sent.take().filter(lately) {
-            peer.miss((last - IN_FLIGHT, last));
-        }
-        peer.last_received.take().filter(lately).map(|last| (last, time))
+        peer.doubt_last_sent(time);
+        peer.last_received.take().filter(|&last| time - last < IN_FLIGHT).map(|last| (last, time))
     }
 }
 
 impl Peer {
+    fn doubt_last_sent(&mut self, time: Timestamp) {
+        if let Some(last) = self.last_sent.take().filter(|&last| time - last < IN_FLIGHT) {
+            self.miss((last - IN_FLIGHT, last));
+        }
+    }
+
     fn miss(&mut self, (from, to): Span) {
         self.missed = Some((self.missed.map_or(from, |(earlier, _)| earlier.min(from)), to));
     }

@@ -69,6 +69,16 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// Versions start far from those of the node's other lives.
+    pub fn new(boot: u64) -> Self {
+        Self { version: boot >> 2, ..Self::default() }
+    }
+
+    /// That which the others have been sent.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
     /// Gives what must be released when the subscription ends.
     pub fn claim(&mut self, patterns: &[Pattern], scope: &Scope) -> Vec<Want> {
         let filter = scope.filter.as_ref().map(|text| Bytes::from(encode(&(text, &scope.params))));

@@ -1,14 +1,15 @@
-//! The pause in deliveries when the broker that both clients use is killed or frozen.
+//! The pause in deliveries when the broker that both clients use is killed, frozen or drained.
 
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use serde::Serialize;
 use tidings_client::Reliability;
+use tokio::sync::Notify;
 
 use super::load::Load;
 use crate::audit::{Fault, Findings, milliseconds};
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::local_cluster::LocalCluster;
 use crate::pace::Pace;
 
@@ -21,6 +22,7 @@ const SAMPLES_AFTER: u64 = 1500;
 pub enum Blow {
     Kill,
     Freeze,
+    Drain,
 }
 
 #[derive(Debug, Serialize)]
@@ -49,6 +51,8 @@ impl Trial {
         let (publisher, subscriber) =
             (cluster.client_of(node).await?, cluster.client_of(node).await?);
         let coordinator = cluster.wait_until(|_| true).await?.coordinator.leader;
+        let (operator, is_due) =
+            (cluster.client_of((node + 1) % cluster.nodes.len()).await?, Notify::new());
         let mut subscription = subscriber.subscribe(&load.topic).await?;
         let (victim, mut arrivals) = (&mut cluster.nodes[node], Vec::new());
         let mut fault = Fault { at: Instant::now(), next_number: SAMPLES_BEFORE as usize };
@@ -60,7 +64,11 @@ impl Trial {
                 pace.step();
                 if number == SAMPLES_BEFORE {
                     fault.at = Instant::now();
-                    victim.signal(if blow == Blow::Kill { Signal::KILL } else { Signal::STOP })?;
+                    match blow {
+                        Blow::Kill => victim.signal(Signal::KILL)?,
+                        Blow::Freeze => victim.signal(Signal::STOP)?,
+                        Blow::Drain => is_due.notify_one(),
+                    }
                 }
                 receipts.push(load.send(&publisher, number, &mut payload).await?);
             }
@@ -71,10 +79,26 @@ impl Trial {
         };
         let receive =
             load.receive(&mut subscription, |number| arrivals.push((number, Instant::now())));
-        let ((), received) = tokio::try_join!(publish, receive)?;
+        let drain = async {
+            if blow == Blow::Drain {
+                is_due.notified().await;
+                operator.drain(&victim.name).await?;
+            }
+            Ok(())
+        };
+        let ((), received, ()) = tokio::try_join!(publish, receive, drain)?;
         match blow {
             Blow::Kill => victim.kill().and_then(|()| victim.start())?,
             Blow::Freeze => victim.signal(Signal::CONT)?,
+            Blow::Drain => {
+                let status = operator.status().await?;
+                if status.nodes[node].clients > 0
+                    || status.lanes.iter().any(|lane| lane.leader.as_ref() == Some(&victim.name))
+                {
+                    return Err(Failure::failed("the drain had not ended when the samples did"));
+                }
+                operator.resume(&victim.name).await?
+            }
         }
         let gap = arrivals.windows(2).map(|pair| pair[1].1 - pair[0].1).max().unwrap_or_default();
         Ok(Self {

@@ -1,6 +1,8 @@
 //! `tidings bench`
 
 mod backlog;
+mod crowd;
+mod endurance;
 mod failover;
 mod filters;
 mod history;
@@ -9,6 +11,7 @@ mod load;
 mod throughput;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::value_parser;
@@ -16,6 +19,8 @@ use serde_json::json;
 use tidings_client::{Context, Order, Reliability};
 
 use self::backlog::Backlog;
+use self::crowd::Crowd;
+use self::endurance::Endurance;
 use self::failover::{Blow, Gaps, Trial};
 use self::filters::Filters;
 use self::history::History;
@@ -25,6 +30,7 @@ use self::throughput::Throughput;
 use crate::failure::{Failure, Outcome};
 use crate::local_cluster::LocalCluster;
 use crate::terminal::{note, print, print_json, print_table};
+use crate::values;
 
 /// Without `--samples`, a throughput run publishes this much, and no more than that many.
 const RUN_BYTES: u64 = 512 << 20;
@@ -61,11 +67,21 @@ enum Workload {
         #[arg(long)]
         reliability: Option<Reliability>,
     },
-    /// Kill and freeze each broker under 1,000 samples a second
+    /// Kill, freeze and drain each broker under 1,000 samples a second
     Failover {
         /// How many times each broker suffers each fault
         #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
         rounds: u32,
+    },
+    /// Kill a broker that has very many connections
+    Crowd {
+        #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u16).range(1..=25_000))]
+        clients: u16,
+    },
+    /// Run at full load, and count the failovers, all of which are false
+    Endurance {
+        #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = values::duration)]
+        duration: Duration,
     },
     /// Publisher against total order at 1,000 samples a second, and priority 9 behind a backlog
     Latency,
@@ -113,6 +129,8 @@ impl Bench {
                 self.throughput(&self.cluster().await?.context, samples, reliability).await
             }
             (Workload::Failover { rounds }, None) => self.failover(rounds).await,
+            (Workload::Crowd { clients }, None) => self.crowd(clients.into()).await,
+            (Workload::Endurance { duration }, None) => self.endurance(duration).await,
             (Workload::Latency, None) => self.latency().await,
             (Workload::Backlog { behind }, None) => self.backlog(behind).await,
             (Workload::Filters { filters, samples }, None) => self.filters(filters, samples).await,
@@ -121,7 +139,11 @@ impl Bench {
     }
 
     async fn cluster(&self) -> Outcome<LocalCluster> {
-        LocalCluster::of_three(&self.dir.clone().unwrap_or_else(std::env::temp_dir)).await
+        LocalCluster::of_three(&self.parent()).await
+    }
+
+    fn parent(&self) -> PathBuf {
+        self.dir.clone().unwrap_or_else(std::env::temp_dir)
     }
 
     async fn throughput(
@@ -161,7 +183,7 @@ impl Bench {
 
     async fn failover(&self, rounds: u32) -> Outcome {
         let (mut cluster, mut trials) = (self.cluster().await?, Vec::new());
-        let blows = [Blow::Kill, Blow::Freeze];
+        let blows = [Blow::Kill, Blow::Freeze, Blow::Drain];
         for blow in (0..rounds).flat_map(|_| blows) {
             for node in 0..cluster.nodes.len() {
                 let trial = Trial::run(&mut cluster, node, blow, self.size.0 as usize).await?;
@@ -189,6 +211,33 @@ impl Bench {
             }
         }
         trials.iter().try_for_each(|trial| trial.findings.check())
+    }
+
+    async fn crowd(&self, clients: usize) -> Outcome {
+        note(format_args!("connecting {clients} subscribers to one broker"));
+        let run = Crowd::measure(&mut self.cluster().await?, clients).await?;
+        let Crowd { median_ms, worst_ms, clients_after, false_failovers, .. } = &run;
+        Ok(match self.json {
+            true => print_json(&run),
+            false => print(format_args!(
+                "half had resumed after {median_ms} ms and all after {worst_ms} ms; the survivors have {clients_after:?}; false failovers: {false_failovers}"
+            )),
+        }?)
+    }
+
+    async fn endurance(&self, duration: Duration) -> Outcome {
+        note(format_args!(
+            "publishing as fast as possible for {}",
+            humantime::format_duration(duration)
+        ));
+        let run = Endurance::measure(&self.parent(), duration, self.size.0 as usize).await?;
+        let Endurance { seconds, delivered, false_failovers } = run;
+        Ok(match self.json {
+            true => print_json(&run),
+            false => print(format_args!(
+                "{delivered} samples in {seconds} s; false failovers: {false_failovers}"
+            )),
+        }?)
     }
 
     async fn latency(&self) -> Outcome {

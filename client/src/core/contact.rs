@@ -6,6 +6,8 @@ use std::time::Duration;
 use tidings_protocol::wire::{LinkId, Links, Stream, ToBroker, Welcome};
 use tidings_protocol::{Moment, NodeId};
 
+use super::Config;
+
 /// How soon a client notices that its broker has failed.
 ///
 /// Brokers exchange fast heartbeats, and the standby broker passes on its suspicions, so the client
@@ -68,9 +70,13 @@ impl Contact {
     }
 
     /// The handshake is the first measure of the round trip.
-    pub fn greet(&mut self, zone: Option<String>, now: Moment, links: &mut Links) {
+    pub fn greet(&mut self, config: &Config, now: Moment, links: &mut Links) {
         self.round_trip = Some(now - self.answered);
-        self.ask(ToBroker::Hello { zone }, now, links);
+        self.ask(
+            ToBroker::Hello { zone: config.zone.clone(), broker: config.broker.clone() },
+            now,
+            links,
+        );
     }
 
     fn ask(&mut self, question: ToBroker, now: Moment, links: &mut Links) {
@@ -103,6 +109,10 @@ impl Contact {
 
     pub fn is_serving(&self) -> bool {
         self.welcome.as_ref().is_some_and(|welcome| welcome.standing.serving)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.welcome.as_ref().is_some_and(|welcome| welcome.standing.is_closed)
     }
 
     /// How many clients its broker has.

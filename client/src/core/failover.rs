@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tidings_protocol::wire::{LinkId, Links, Stream, ToBroker, ToClient, Welcome};
-use tidings_protocol::{BrokerInfo, Moment, Timestamp};
+use tidings_protocol::{BrokerInfo, Moment, NodeId, Timestamp};
 
 use super::Config;
 use super::contact::Contact;
@@ -19,6 +19,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(1);
 /// A client that has lost its standby waits up to this long, for each client of its broker, before
 /// it dials another. A crowd's handshakes would otherwise hold up the brokers that are left.
 const PATIENCE_PER_CLIENT: Duration = Duration::from_millis(4);
+/// Beyond those of the context, which are always kept.
+const MOST_ADDRESSES: usize = 24;
 /// Being called this much later than asked means that the client itself was stalled.
 const LATE: Duration = Duration::from_millis(20);
 
@@ -37,6 +39,17 @@ struct Address {
     failure: Option<String>,
 }
 
+/// The client draws its standby at random, so that a dead broker's clients spread over the others.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Second {
+    Undrawn,
+    Drawn(SocketAddr),
+    /// The broker in use has asked the client to go there.
+    Successor(SocketAddr),
+    /// The one that was drawn has failed, or there was none.
+    Any,
+}
+
 #[derive(Debug)]
 pub struct Failover {
     config: Config,
@@ -50,6 +63,9 @@ pub struct Failover {
     /// The broker that the coordinator or the user chose, and when to stop waiting for it.
     assigned: Option<(SocketAddr, Moment)>,
     dial_at: Moment,
+    /// Those of the last ranking, each with whether it is in the client's zone.
+    ranked: Vec<(NodeId, SocketAddr, bool)>,
+    second: Second,
     had_standby: bool,
     standby_at: Moment,
     /// A cluster time, and our own clock at that time.
@@ -69,6 +85,8 @@ impl Failover {
             welcome: None,
             assigned: None,
             dial_at: now,
+            ranked: Vec::new(),
+            second: Second::Any,
             had_standby: false,
             standby_at: now,
             clock: None,
@@ -77,7 +95,9 @@ impl Failover {
             deadline: now,
             config,
         };
-        failover.prefer(failover.config.addresses.clone());
+        let mut addresses = failover.config.addresses.clone();
+        failover.random.shuffle(&mut addresses);
+        failover.prefer(addresses);
         failover
     }
 
@@ -127,6 +147,10 @@ impl Failover {
         }
         let rank = |known: &Address| ranked.iter().position(|&address| address == known.address);
         self.addresses.sort_by_key(|known| rank(known).unwrap_or(usize::MAX));
+        let mut places = 0..;
+        self.addresses.retain(|known| {
+            places.next() < Some(MOST_ADDRESSES) || self.config.addresses.contains(&known.address)
+        });
     }
 
     fn contact(&self, link: Option<LinkId>) -> Option<&Contact> {
@@ -135,14 +159,41 @@ impl Failover {
 
     /// A serving broker other than the primary.
     fn standby(&self) -> Option<&Contact> {
-        self.contacts
+        let able = self
+            .contacts
             .iter()
-            .find(|contact| Some(contact.link) != self.primary && contact.is_serving())
+            .filter(|contact| Some(contact.link) != self.primary && contact.is_serving());
+        able.min_by_key(|contact| Some(contact.address) != self.second_address())
+    }
+
+    fn second_address(&self) -> Option<SocketAddr> {
+        match self.second {
+            Second::Drawn(address) | Second::Successor(address) => Some(address),
+            Second::Undrawn | Second::Any => None,
+        }
+    }
+
+    /// A broker is reached where it was found, though it may advertise another address.
+    fn address_of(&self, broker: &BrokerInfo) -> SocketAddr {
+        let contact = self.contacts.iter().find(|contact| contact.node() == Some(broker.id));
+        contact.map_or(broker.address, |contact| contact.address)
+    }
+
+    fn handle_ranking(&mut self, brokers: &[BrokerInfo]) {
+        let entry = |broker: &BrokerInfo| {
+            (
+                broker.id,
+                self.address_of(broker),
+                broker.zone.is_some() && broker.zone == self.config.zone,
+            )
+        };
+        self.ranked = brokers.iter().map(entry).collect();
+        self.prefer(self.ranked.iter().map(|&(_, address, _)| address).collect());
     }
 
     pub fn handle_opened(&mut self, link: LinkId, now: Moment, links: &mut Links) {
         for contact in self.contacts.iter_mut().filter(|contact| contact.link == link) {
-            contact.greet(self.config.zone.clone(), now, links);
+            contact.greet(&self.config, now, links);
         }
     }
 
@@ -155,6 +206,9 @@ impl Failover {
             known.failure = Some(reason.clone());
         }
         self.dial_at = now;
+        if self.second_address() == Some(address) {
+            self.second = Second::Any;
+        }
         if self.primary == Some(link) {
             self.leave(reason);
         }
@@ -192,7 +246,11 @@ impl Failover {
             ToClient::Rules(rules) if self.primary != Some(link) => {
                 contact.welcome.as_mut()?.rules = rules
             }
-            ToClient::Brokers(brokers) => self.prefer(brokers.iter().map(|b| b.address).collect()),
+            ToClient::Brokers(brokers) => self.handle_ranking(&brokers),
+            ToClient::Move(broker) if self.primary == Some(link) => {
+                self.second = Second::Successor(self.address_of(&broker));
+                self.prefer(vec![self.address_of(&broker)]);
+            }
             other => return (self.primary == Some(link)).then_some(other),
         }
         None
@@ -202,18 +260,11 @@ impl Failover {
         for known in self.addresses.iter_mut().filter(|known| known.address == from) {
             (known.pause, known.failure) = (FIRST_RETRY, None);
         }
-        // A broker is reached where it was found, though it may advertise another address.
-        let found = |broker: &BrokerInfo| {
-            let contact = self.contacts.iter().find(|contact| contact.node() == Some(broker.id));
-            contact.map_or(broker.address, |contact| contact.address)
-        };
-        let ranked: Vec<_> = brokers.iter().map(found).collect();
+        self.handle_ranking(brokers);
         if self.primary.is_none() && self.assigned.is_none() {
-            let named = brokers.iter().position(|b| Some(&b.name) == self.config.broker.as_ref());
-            let chosen = ranked.get(named.unwrap_or(0));
-            self.assigned = chosen.map(|&address| (address, now + ASSIGNED_PATIENCE));
+            self.assigned =
+                self.ranked.first().map(|&(_, address, _)| (address, now + ASSIGNED_PATIENCE));
         }
-        self.prefer(ranked);
         self.dial_at = now;
     }
 
@@ -242,8 +293,13 @@ impl Failover {
     fn watch_primary(&mut self, waiting_since: Option<Moment>, now: Moment, links: &mut Links) {
         let Some(primary) = self.contact(self.primary) else { return };
         let (link, standby) = (primary.link, self.standby());
-        if standby.is_some() && !primary.is_serving() {
-            let reason = "it could not follow the majority";
+        let reason = standby.and_then(|standby| match () {
+            _ if primary.is_closed() => Some("it is drained"),
+            _ if !primary.is_serving() => Some("it could not follow the majority"),
+            _ => (self.second == Second::Successor(standby.address))
+                .then_some("it has more than its share of clients"),
+        });
+        if let Some(reason) = reason {
             links.close(link, reason);
             return self.handle_closed(link, reason.to_owned(), now);
         }
@@ -272,6 +328,7 @@ impl Failover {
         }
         (self.primary, self.welcome) = (Some(*link), welcome.clone());
         (self.assigned, self.config.broker, self.changed) = (None, None, true);
+        self.second = Second::Undrawn;
     }
 
     /// Whether another link is needed: for a first broker, a standby, or a way out.
@@ -288,18 +345,49 @@ impl Failover {
         let Some(primary) = self.contact(self.primary) else { return };
         let (link, node, is_content) = (primary.link, primary.node(), !self.needs_contact());
         let standby = self.standby().map(|standby| standby.link).filter(|_| self.config.standby);
+        let second = self.second_address();
         self.contacts.retain(|contact| {
             // Two addresses may lead to one broker, which is no standby for itself.
             let is_twin = contact.link != link && contact.node() == node;
             if is_twin {
                 self.addresses.retain(|known| known.address != contact.address);
             }
-            let is_spare = is_content && contact.link != link && Some(contact.link) != standby;
+            let is_awaited = Some(contact.address) == second && contact.welcome.is_none();
+            let is_spare =
+                is_content && !is_awaited && contact.link != link && Some(contact.link) != standby;
             if is_twin || is_spare {
+                self.second =
+                    if Some(contact.address) == second { Second::Any } else { self.second };
                 links.close(contact.link, "the client needs it no longer");
             }
             !is_twin && !is_spare
         });
+    }
+
+    fn dial_second(&mut self, now: Moment, links: &mut Links) {
+        let Some(welcome) = self.contact(self.primary).and_then(|primary| primary.welcome.as_ref())
+        else {
+            return;
+        };
+        if self.second == Second::Undrawn && self.config.standby {
+            let mut able: Vec<_> = self
+                .ranked
+                .iter()
+                .filter(|(id, ..)| *id != welcome.node && !welcome.standing.suspects.contains(id))
+                .collect();
+            let any_is_near = able.iter().any(|&&(.., is_near)| is_near);
+            able.retain(|&&(.., is_near)| is_near == any_is_near);
+            self.second = self
+                .random
+                .choice(able)
+                .map_or(Second::Any, |&(_, address, _)| Second::Drawn(address));
+        }
+        if let Some(address) = self.second_address()
+            && self.contacts.iter().all(|contact| contact.address != address)
+        {
+            self.contacts.push(Contact::dial(address, now, links));
+            self.dial_at = now + DIAL_STAGGER;
+        }
     }
 
     /// Dials if that is needed and due, and returns when it next will be.
@@ -309,10 +397,13 @@ impl Failover {
         if std::mem::replace(&mut self.had_standby, has_standby) && !has_standby {
             self.standby_at =
                 now + (PATIENCE_PER_CLIENT * crowd.unwrap_or(0)).mul_f64(self.random.f64());
+            self.second = Second::Undrawn;
         }
-        if crowd.is_some() && now < self.standby_at {
+        if crowd.is_some() && now < self.standby_at && !matches!(self.second, Second::Successor(_))
+        {
             return self.standby_at;
         }
+        self.dial_second(now, links);
         while self.needs_contact() {
             let is_free =
                 |known: &&Address| self.contacts.iter().all(|c| c.address != known.address);

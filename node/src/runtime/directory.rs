@@ -6,54 +6,85 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::{ClusterId, Founding, Member, NodeId, wire};
-use tidings_replication::{FileDisk, found};
+use tidings_coordinator::founding_map;
+use tidings_protocol::wire::{self, AuthorityKeys};
+use tidings_protocol::{ClusterId, ClusterMap, Founding, Member, NodeId};
+use tidings_replication::FileDisk;
 use tidings_transport::{Authority, Credential};
 
 use super::Error;
 use crate::{Failure, Group};
 
-const FORMAT: u32 = 1;
+pub const FORMAT: u8 = 1;
 pub(super) const IDENTITY_FILE: &str = "node.toml";
 
-/// Who a node is. It is written once, when the cluster is founded.
+/// Who a node is, and the last that it knew of the others.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Identity {
-    format: u32,
+    format: u8,
     /// Of all the other values, so that line ends and spacing do not matter.
     checksum: u32,
     pub id: NodeId,
-    /// Only the first founder holds the authority's key.
-    authority_key: Option<String>,
+    /// These two are as it was last started.
+    pub listen: SocketAddr,
+    pub advertise: Option<SocketAddr>,
+    authority_key: String,
     pub founding: Founding,
     pub credential: Credential,
-    /// Only the first founder holds this too.
-    pub administrator: Option<Credential>,
+    pub administrator: Credential,
+    pub map: ClusterMap,
 }
 
 impl Identity {
-    /// Founds a cluster: makes its authority, and an identity for each name and address.
-    pub fn found(members: Vec<(String, SocketAddr)>, lanes: u8) -> Vec<Self> {
+    /// Founds a cluster of members that are numbered from 1, and gives each its identity.
+    pub fn found(members: Vec<Member>, lanes: u8) -> Vec<Self> {
         let cluster = ClusterId(tidings_transport::random() as u32);
-        let member = |((name, address), id)| Member { id: NodeId(id), name, address };
-        let members = members.into_iter().zip(1..).map(member).collect();
-        Self::issue(Founding { cluster, lanes, members, epochs: Vec::new() })
+        Self::issue(
+            Founding { cluster, lanes, founders: members.len() as u32, epochs: Vec::new() },
+            members,
+        )
     }
 
-    /// One for each member, under a new authority.
-    pub(super) fn issue(founding: Founding) -> Vec<Self> {
-        let authority = Authority::generate(founding.cluster);
-        let identity = |id: NodeId| Self {
+    /// One for each founder, under a new authority.
+    pub(super) fn issue(founding: Founding, members: Vec<Member>) -> Vec<Self> {
+        let (authority, map) = (Authority::generate(founding.cluster), founding_map(members));
+        map.members
+            .iter()
+            .map(|member| {
+                Self::new(member.id, member.address, &authority, founding.clone(), map.clone())
+            })
+            .collect()
+    }
+
+    pub(super) fn new(
+        id: NodeId,
+        listen: SocketAddr,
+        authority: &Authority,
+        founding: Founding,
+        map: ClusterMap,
+    ) -> Self {
+        let [credential, administrator] = [wire::Identity::Node(id), wire::Identity::Administrator]
+            .map(|role| authority.issue(role));
+        Self {
             format: FORMAT,
             checksum: 0,
             id,
-            authority_key: (id.0 == 1).then(|| authority.key()),
-            founding: founding.clone(),
-            credential: authority.issue(wire::Identity::Node(id)),
-            administrator: (id.0 == 1).then(|| authority.issue(wire::Identity::Administrator)),
-        };
-        founding.ids().into_iter().map(identity).collect()
+            listen,
+            advertise: None,
+            authority_key: authority.keys().key,
+            founding,
+            credential,
+            administrator,
+            map,
+        }
+    }
+
+    pub(super) fn authority(&self) -> AuthorityKeys {
+        AuthorityKeys {
+            certificate: self.credential.authority.clone(),
+            key: self.authority_key.clone(),
+        }
     }
 
     /// Reads it from a data directory, which may be in use. `None` if there is no node there yet.
@@ -82,8 +113,9 @@ impl Identity {
         Self { checksum: crc32fast::hash(&tidings_protocol::format::encode(&blank)), ..blank }
     }
 
-    pub fn member(&self) -> &Member {
-        self.founding.member(self.id).expect("a node is a member of its cluster")
+    /// `None` once it has been removed.
+    pub fn member(&self) -> Option<&Member> {
+        self.map.member(self.id)
     }
 }
 
@@ -112,13 +144,15 @@ impl Directory {
         self.check_vacant(lanes)?;
         self.make_folders(lanes)?;
         for (group, mut disk) in Group::all(lanes).zip(self.disks(lanes)) {
-            found(&mut disk, &[], Vec::new()).map_err(Error::at(self.folder(group)))?;
+            group
+                .found(&mut disk, identity.id, &identity.founding, &identity.map)
+                .map_err(Error::at(self.folder(group)))?;
         }
         self.write_identity(identity)
     }
 
     /// A founding that was cut short has left no log, and may be made again.
-    pub(super) fn check_vacant(&self, lanes: u8) -> Result<(), Error> {
+    pub fn check_vacant(&self, lanes: u8) -> Result<(), Error> {
         let is_log = |entry: fs::DirEntry| {
             entry.path().extension().is_some_and(|kind| kind == "log" || kind == "history")
         };

@@ -4,6 +4,7 @@ mod check;
 mod chores;
 mod directory;
 mod disks;
+mod join;
 mod rebuild;
 mod recover;
 mod restore;
@@ -12,18 +13,20 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use tidings_protocol::{Limits, Moment};
+use tidings_protocol::{ClusterMap, Limits, Moment, Roles};
 use tidings_replication::{LogSizes, Timing};
 use tidings_transport::{Clock, CredentialError, Network};
 
 pub use self::check::{Finding, check};
 use self::chores::Chores;
+pub(crate) use self::directory::FORMAT as IDENTITY_FORMAT;
 pub use self::directory::{Directory, Identity, write_private};
 use self::disks::Disks;
+pub use self::join::join;
 pub use self::rebuild::{LaneSummary, Rebuilt};
 pub use self::recover::{recover, repair};
 pub use self::restore::{restore, verify_backup};
-use crate::{Failure, HistoryConfig, Node, NodeConfig};
+use crate::{Failure, HistoryConfig, JoinError, Node, NodeConfig};
 
 /// The most events that the core is handed between two turns of its timers.
 const EVENTS_PER_TURN: usize = 32;
@@ -37,6 +40,8 @@ pub enum Error {
     Listen { address: SocketAddr, error: io::Error },
     #[error(transparent)]
     Credential(#[from] CredentialError),
+    #[error(transparent)]
+    Join(#[from] JoinError),
 }
 
 impl Error {
@@ -49,9 +54,10 @@ impl Error {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub listen: SocketAddr,
-    /// Where clients reach the node, if not at the address that it listens on.
+    /// Where clients and other nodes reach the node, if not at the address that it listens on.
     pub advertise: Option<SocketAddr>,
     pub zone: Option<String>,
+    pub roles: Roles,
     pub limits: Limits,
     pub timing: Timing,
     pub history: HistoryConfig,
@@ -66,31 +72,49 @@ pub struct Server {
     clock: Clock,
     address: SocketAddr,
     directory: Directory,
+    identity: Identity,
 }
 
 impl Server {
     pub fn start(
         directory: Directory,
-        identity: Identity,
+        mut identity: Identity,
         settings: Settings,
     ) -> Result<Self, Error> {
-        let Identity { id: me, mut founding, credential, .. } = identity;
-        let Settings { listen, advertise, zone, limits, timing, history } = settings;
+        let Identity { id: me, founding, credential, map, .. } = identity.clone();
+        let Settings { listen, advertise, zone, roles, limits, timing, history } = settings;
         let mut network = Network::new(&credential)?;
         let bound =
             network.listen(listen).map_err(|error| Error::Listen { address: listen, error })?;
         let address = advertise.unwrap_or(bound);
-        founding.members.iter_mut().filter(|m| m.id == me).for_each(|m| m.address = address);
+        if (identity.listen, identity.advertise) != (bound, advertise) {
+            (identity.listen, identity.advertise) = (bound, advertise);
+            directory.write_identity(&identity)?;
+        }
 
         let (clock, lanes) = (Clock::start(), founding.lanes);
         let (sizes, boot) = (LogSizes::default(), tidings_transport::random() as u64);
-        let config = NodeConfig { founding, me, zone, limits, timing, history, sizes, boot };
+        let (map, authority) = (map.into(), identity.authority());
+        let config = NodeConfig {
+            founding,
+            map,
+            authority,
+            me,
+            address,
+            zone,
+            roles,
+            limits,
+            timing,
+            history,
+            sizes,
+            boot,
+        };
         directory.make_folders(lanes)?;
         let node = Node::open(config, &mut directory.disks(lanes), clock.now());
         let node = node.map_err(|failure| directory.explain(failure))?;
         let disks = Disks::start(directory.disks(lanes), directory.disks(lanes));
         let chores = Chores::start(directory.disks(lanes), directory.catalog());
-        Ok(Self { node, network, disks, chores, clock, address, directory })
+        Ok(Self { node, network, disks, chores, clock, address, directory, identity })
     }
 
     /// Where clients reach it.
@@ -98,10 +122,15 @@ impl Server {
         self.address
     }
 
-    /// Serves until `stop` is ready. Nothing that was acknowledged depends on an orderly stop.
-    pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), Error> {
+    /// Serves until `stop` is ready or the node is removed, and tells `watch` of each new map. Nothing
+    /// that was acknowledged depends on an orderly stop.
+    pub async fn run(
+        mut self,
+        stop: impl Future<Output = ()>,
+        watch: impl FnMut(&ClusterMap),
+    ) -> Result<(), Error> {
         let ended = tokio::select! {
-            failure = self.serve() => Err(self.directory.explain(failure)),
+            ended = self.serve(watch) => ended.map_err(|failure| self.directory.explain(failure)),
             () = stop => Ok(()),
         };
         self.network.close("the node is stopping").await;
@@ -110,19 +139,27 @@ impl Server {
         ended
     }
 
-    async fn serve(&mut self) -> Failure {
+    async fn serve(&mut self, mut watch: impl FnMut(&ClusterMap)) -> Result<(), Failure> {
         let mut timer = std::pin::pin!(tokio::time::sleep_until(self.clock.instant(Moment(0))));
         loop {
             let now = self.clock.now();
-            if let Err(failure) = self.node.advance(now) {
-                return failure;
-            }
+            self.node.advance(now)?;
             while let Some((group, job)) = self.node.poll_disk() {
                 self.disks.start_job(group, job);
             }
             self.node.poll_chore().into_iter().for_each(|chore| self.chores.begin(chore));
             while let Some(action) = self.node.poll_net() {
                 self.network.perform(action);
+            }
+            if let Some(map) = self.node.poll_map() {
+                self.identity.map = (*map).clone();
+                if let Err(error) = self.directory.write_identity(&self.identity) {
+                    tracing::warn!("the members have changed, and that cannot be saved: {error}");
+                }
+                watch(&map);
+            }
+            if self.node.is_removed() {
+                return Ok(());
             }
             let deadline = self.node.deadline();
             if deadline <= now.moment {

@@ -8,7 +8,7 @@ use tidings_broker::lane::{Entry, State};
 use tidings_coordinator::founding_state;
 use tidings_protocol::format::encode;
 use tidings_protocol::{ClusterId, LaneId, Rules, Settings, Timestamp};
-use tidings_replication::{Draft, FileDisk, LogSizes, Mark, apply_all, found};
+use tidings_replication::{Draft, FileDisk, LogSizes, Mark, Roster, apply_all, found};
 use tidings_transport::Clock;
 
 use super::directory::IDENTITY_FILE;
@@ -138,6 +138,7 @@ impl<'a> Rebuild<'a> {
         began: Timestamp,
         (rules, settings): (Rules, Settings),
     ) -> Result<Rebuilt, Error> {
+        let founders = Group::Coordinator.roster(&identity.map);
         let (folder, mut lanes, rule_count) =
             (self.folder(Group::Coordinator)?, Vec::new(), rules.list.len());
         let draft = Draft::new(
@@ -145,7 +146,12 @@ impl<'a> Rebuild<'a> {
             Mark::default(),
             0,
         );
-        close(draft, Timestamp::START, founding_state(rules, settings.clone()), folder)?;
+        close(
+            draft,
+            Timestamp::START,
+            founding_state(rules, settings.clone()),
+            (folder, &founders),
+        )?;
         for LaneWork { folder, draft, mut state, summary, .. } in std::mem::take(&mut self.lanes) {
             (state.head, state.names.last_fence) = (began, state.names.last_fence + FENCES_SKIPPED);
             // Nobody could use a name while the cluster was gone.
@@ -156,7 +162,7 @@ impl<'a> Rebuild<'a> {
                 .filter(|name| !name.is_expired)
                 .for_each(|name| name.last_used = began);
             lanes.push(LaneSummary { names: state.names.all.len(), ..summary });
-            close(draft, began, encode(&state), folder)?;
+            close(draft, began, encode(&state), (folder, &founders))?;
         }
         let (home, groups) = (&self.directory.path, || {
             Group::all(identity.founding.lanes).map(|group| group.to_string())
@@ -198,11 +204,16 @@ impl Drop for Rebuild<'_> {
     }
 }
 
-fn close(draft: Draft, time: Timestamp, state: Vec<u8>, folder: PathBuf) -> Result<(), Error> {
+fn close(
+    draft: Draft,
+    time: Timestamp,
+    state: Vec<u8>,
+    (folder, founders): (PathBuf, &Roster),
+) -> Result<(), Error> {
     let (mut disk, last) =
         (FileDisk::new(folder.clone()), Mark { index: draft.last().index + 1, time });
     let (segments, changes) = draft.finish(last);
     apply_all(&mut disk, changes)
-        .and_then(|()| found(&mut disk, &segments, state))
+        .and_then(|()| found(&mut disk, &segments, state, founders))
         .map_err(Error::at(folder))
 }

@@ -124,7 +124,16 @@ fn rebuild(
     progress: &dyn Fn(u64),
 ) -> Result<Rebuilt, Error> {
     let mut identity = directory.identity()?;
-    let founding = &identity.founding;
+    let (founding, map) = (&identity.founding, &identity.map);
+    let stores = &map.placement.settled.stores;
+    let Some(member) = identity.member().filter(|member| stores.contains(&member.id)).cloned()
+    else {
+        let names: Vec<_> = stores.iter().map(|&id| map.name(id)).collect();
+        return Err(Error::at(&directory.path)(format!(
+            "this node does not have the lanes; they are on {}",
+            names.join(", ")
+        )));
+    };
     directory.make_folders(founding.lanes)?;
     let (settings, lost_settings) =
         Remains::open(directory, founding, Group::Coordinator)?.settings()?;
@@ -146,8 +155,13 @@ fn rebuild(
         .epochs
         .extend(intact_through.map(|intact_through| Epoch { intact_through, began }));
     if is_survivor {
-        let members = vec![Member { id: NodeId(1), ..identity.member().clone() }];
-        identity = Identity::issue(Founding { members, ..identity.founding }).remove(0);
+        let alone = vec![Member {
+            zone: member.zone,
+            ..Member::new(NodeId(1), member.name, member.address)
+        }];
+        let addresses = (identity.listen, identity.advertise);
+        identity = Identity::issue(Founding { founders: 1, ..identity.founding }, alone).remove(0);
+        (identity.listen, identity.advertise) = addresses;
     }
     Ok(Rebuilt { lost_settings, intact_through, ..rebuild.finish(identity, began, settings)? })
 }

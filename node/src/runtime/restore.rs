@@ -115,8 +115,11 @@ pub fn restore(
     }
     let began = rebuild.new_beginning().max(latest.plus(1));
     epochs.push(Epoch { intact_through, began });
-    let founding =
-        Founding { cluster, lanes, members: vec![Member { id: NodeId(1), name, address }], epochs };
-    let rebuilt = rebuild.finish(Identity::issue(founding).remove(0), began, (rules, settings))?;
+    let founding = Founding { cluster, lanes, founders: 1, epochs };
+    let rebuilt = rebuild.finish(
+        Identity::issue(founding, vec![Member::new(NodeId(1), name, address)]).remove(0),
+        began,
+        (rules, settings),
+    )?;
     Ok(Rebuilt { intact_through: Some(intact_through), ..rebuilt })
 }

@@ -15,6 +15,8 @@ const ROOM_BYTES: usize = 2 << 20;
 /// A stream with this much waiting ends its link. Only senders that cannot wait get here.
 const OVERFLOW_BYTES: usize = 128 << 20;
 
+const STRANGER_FRAME_BYTES: usize = 1 << 10;
+
 /// What happened on a link, in whole frames.
 #[derive(Debug)]
 pub enum LinkEvent {
@@ -119,6 +121,7 @@ impl Links {
                 state.frame_limit = match identity {
                     Identity::Node(_) => Limits::CEILING.frame_bytes(),
                     Identity::Administrator | Identity::Client => self.client_frame_limit,
+                    Identity::Stranger => STRANGER_FRAME_BYTES,
                 };
                 self.events.push_back(LinkEvent::Opened { link, identity });
             }

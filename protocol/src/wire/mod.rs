@@ -2,6 +2,7 @@
 
 mod frame;
 mod links;
+mod membership;
 mod net;
 mod notice;
 mod office;
@@ -11,6 +12,7 @@ mod subscribe;
 
 pub use frame::{Deframer, FrameError, Message, Outgoing, decode};
 pub use links::{LinkEvent, Links};
+pub use membership::{Admission, Application, AuthorityKeys, Motion, Ruling, check_label};
 pub use net::{Identity, LinkId, NetAction, NetEvent, Stream};
 pub use notice::{Gap, GapReason, Notice, SkipReason};
 pub use office::{

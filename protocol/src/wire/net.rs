@@ -19,6 +19,8 @@ pub enum Identity {
     Node(NodeId),
     Administrator,
     Client,
+    /// It has no certificate, and may only ask to join.
+    Stranger,
 }
 
 /// A link's streams. Each is reliable and ordered, and any may overtake another.

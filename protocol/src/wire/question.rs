@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Terms;
+use super::{Motion, Terms};
 use crate::status::ClusterStatus;
 use crate::{Advert, Cursor, Flow, LaneId, PublisherId, Setting, Settings, Timestamp};
 
@@ -19,6 +19,8 @@ pub enum Question {
     Survey,
     /// Answered by `Done` once it is committed.
     Configure(Setting),
+    /// Likewise.
+    Move(Motion),
     /// Answered by `Settings`.
     Settings,
     /// The durable subscriptions and groups whose names sort from this one. Answered by `Names`.
@@ -97,6 +99,6 @@ pub enum Answer {
     },
     Listeners(bool),
     Claimed(Vec<Numbering>),
-    /// The holder that a claim must replace.
+    /// The holder that a claim must replace, or the count that a change of state must follow.
     HeldBy(u64),
 }

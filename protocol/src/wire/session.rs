@@ -22,6 +22,8 @@ pub enum ToBroker {
     /// The first message. Answered by `Welcome`.
     Hello {
         zone: Option<String>,
+        /// The broker that the user chose, which is then ranked first and does not hand the client off.
+        broker: Option<String>,
     },
     /// The client now uses this broker, rather than keeping it on standby.
     Attach,
@@ -76,8 +78,10 @@ pub enum ToClient {
     Pong {
         time: Timestamp,
     },
-    /// Live brokers, best first.
+    /// Live brokers, best first. It also comes unasked when the members change.
     Brokers(Vec<BrokerInfo>),
+    /// This broker has more than its share of clients, and that one has less.
+    Move(BrokerInfo),
     /// Sent whenever it changes.
     Standing(Standing),
     /// What became of the batch that starts at `sequence`.
@@ -154,8 +158,8 @@ pub struct Welcome {
     pub cluster: ClusterId,
     pub node: NodeId,
     pub name: String,
-    /// The names of all members, up or not.
-    pub members: Vec<String>,
+    /// The names of all members, up or not, if the broker that the user chose is none of them.
+    pub members: Option<Vec<String>>,
     pub lanes: u8,
     pub epochs: Vec<Epoch>,
     /// The lane that a new publisher should take.
@@ -171,8 +175,10 @@ pub struct Welcome {
 /// A broker's word on itself and on the others.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Standing {
-    /// False while it is cut off from the majority or cannot follow its lanes.
+    /// False while it is cut off from the majority, cannot follow its lanes, or is closed.
     pub serving: bool,
+    /// It is drained, or is only a coordinator.
+    pub is_closed: bool,
     /// False until it has heard enough clocks to know the cluster's time.
     pub knows_time: bool,
     pub suspects: Vec<NodeId>,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use tidings_protocol::{Timestamp, Track};
 
 use super::files::is_history;
@@ -11,7 +12,7 @@ use super::segment::{Block, Layout, Mark, Segment};
 const MOST_SKIPPED: usize = 4096;
 
 /// Which part of history a scan wants next.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Query {
     pub track: Option<Track>,
     /// Only entries with one of these keys matter.

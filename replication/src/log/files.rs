@@ -16,12 +16,14 @@ use tidings_protocol::format::Format;
 
 use super::segment::Extent;
 use crate::Change;
+use crate::replica::Members;
 
-pub const SEGMENT: Format = Format { magic: b"TIDLOG", version: 1 };
-pub const INDEX: Format = Format { magic: b"TIDIDX", version: 1 };
-pub const VOTE: Format = Format { magic: b"TIDVOT", version: 1 };
-pub const CHECKPOINT: Format = Format { magic: b"TIDCKP", version: 1 };
-pub const PROMISE: Format = Format { magic: b"TIDPRM", version: 1 };
+pub const FILES_VERSION: u8 = 1;
+pub const SEGMENT: Format = Format { magic: b"TIDLOG", version: FILES_VERSION };
+pub const INDEX: Format = Format { magic: b"TIDIDX", version: FILES_VERSION };
+pub const VOTE: Format = Format { magic: b"TIDVOT", version: FILES_VERSION };
+pub const CHECKPOINT: Format = Format { magic: b"TIDCKP", version: FILES_VERSION };
+pub const PROMISE: Format = Format { magic: b"TIDPRM", version: FILES_VERSION };
 
 pub const VOTE_FILE: &str = "vote";
 pub const CHECKPOINT_FILE: &str = "checkpoint";
@@ -64,8 +66,10 @@ pub fn promise(index: u64) -> Change {
 pub struct Vote {
     pub term: u64,
     pub voted_for: u64,
-    /// Zero for a founder. A replica that takes the place of a damaged one draws another.
+    /// Zero at first. A replica that takes the place of a damaged or discarded one draws another.
     pub life: u32,
+    /// The other files are being deleted.
+    pub is_discarded: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -83,8 +87,7 @@ pub struct Snapshot {
     pub applied: u64,
     pub term: u64,
     pub last_time: Timestamp,
-    /// The Raft ids of the replicas that took the place of founders.
-    pub successors: Vec<u64>,
+    pub members: Members,
     /// The owner's. It is empty before the first entry.
     pub state: Bytes,
 }

@@ -31,6 +31,10 @@ impl Keys {
         self.0.set(&key.to_le_bytes());
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn may_have(&self, key: u32) -> bool {
         self.0.check(&key.to_le_bytes())
     }

@@ -22,10 +22,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raft::eraftpb::Entry;
+use raft::eraftpb::{ConfState, Entry, EntryType};
 
 pub use self::archive::{Archive, Query};
 pub use self::draft::Draft;
+pub use self::files::FILES_VERSION;
 use self::files::{Checkpoint, log_file};
 pub(crate) use self::files::{Snapshot, Vote};
 pub use self::keys::Keys;
@@ -36,19 +37,25 @@ pub use self::scrub::Scrub;
 pub use self::segment::{Block, Extent, Layout, Mark, Segment, Summary};
 use self::tail::{Placed, Tail};
 use crate::disk::SET_ASIDE;
+use crate::replica::Members;
 use crate::{Change, DiskJob};
 
 /// An entry that starts so changes the group's members. No owner's entry does, since postcard
 /// never writes these two bytes for a number.
-pub(crate) const SUCCESSION: &[u8] = &[0xFF, 0x00];
+pub(crate) const MEMBERSHIP: &[u8] = &[0xFF, 0x00];
 
-pub(crate) fn is_succession(data: &[u8]) -> bool {
-    data.starts_with(SUCCESSION)
+pub(crate) fn is_membership(data: &[u8]) -> bool {
+    data.starts_with(MEMBERSHIP)
+}
+
+/// Raft does not campaign while an entry of the first type is committed and not yet applied.
+pub(crate) fn entry_type(data: &[u8]) -> EntryType {
+    if is_membership(data) { EntryType::EntryConfChange } else { EntryType::EntryNormal }
 }
 
 /// The number and data of those entries that are the owner's.
 pub(crate) fn owners(entries: Vec<Entry>) -> impl Iterator<Item = (u64, Bytes)> {
-    let is_owners = |entry: &Entry| !entry.data.is_empty() && !is_succession(&entry.data);
+    let is_owners = |entry: &Entry| !entry.data.is_empty() && !is_membership(&entry.data);
     entries.into_iter().filter(is_owners).map(|entry| (entry.index, entry.data))
 }
 
@@ -78,8 +85,8 @@ impl Default for LogSizes {
 pub(crate) struct Log {
     pub archive: Archive,
     pub tail: Tail,
-    /// The Raft ids of the members, which only the start of a Raft node reads.
-    pub voters: Vec<u64>,
+    /// Only the start of a Raft node reads it.
+    pub members: ConfState,
     pub vote: Vote,
     /// Some history was rewritten by a replica that had applied this entry, and may have removed what
     /// the entry lets go. So nothing is read from it before that entry is applied here.
@@ -114,7 +121,7 @@ impl Log {
         Self {
             archive: Archive { layout, segments: Vec::new(), sealed: 0 },
             tail: Tail::default(),
-            voters: Vec::new(),
+            members: ConfState::default(),
             vote: Vote::default(),
             trusted_from: 0,
             snapshot: Snapshot::default(),
@@ -193,7 +200,8 @@ impl Log {
         }
     }
 
-    fn remember(&mut self, placed: Placed) {
+    fn remember(&mut self, mut placed: Placed) {
+        placed.entry.entry_type = entry_type(&placed.entry.data);
         let Entry { index, term, .. } = placed.entry;
         if self.terms.last().is_none_or(|&(_, last)| last != term) {
             self.terms.push((index, term));
@@ -269,7 +277,7 @@ impl Log {
     }
 
     /// Saves the owner's state as of the last applied entry, and seals the segments that have ended.
-    pub fn checkpoint(&mut self, state: Vec<u8>, successors: Vec<u64>) {
+    pub fn checkpoint(&mut self, state: Vec<u8>, members: Members) {
         // A large state is saved less often, so that it stays a small part of all writing.
         self.bytes_until_checkpoint =
             self.archive.layout.sizes.checkpoint_bytes.max(4 * state.len());
@@ -281,7 +289,7 @@ impl Log {
             applied,
             term: self.term_of(applied),
             last_time,
-            successors,
+            members,
             state: state.into(),
         };
         self.write_checkpoint();
@@ -347,6 +355,26 @@ impl Log {
         (self.tail.last_index, self.snapshot) = (snapshot.applied, snapshot);
         self.write_checkpoint();
         self.tail.queue(unused.into_iter().map(|file| Change::Remove { file }));
+    }
+
+    /// An empty log that will take this one's place on disk. The first change marks the files as
+    /// discarded, so that a crash part-way is not taken for damage.
+    pub fn discard(mut self, life: u32) -> Self {
+        let (mut new, marked) =
+            (Self::empty(self.archive.layout), Vote { is_discarded: true, ..self.vote });
+        new.vote.life = life;
+        new.tail.queue(Change::replace(files::VOTE_FILE, files::VOTE.seal(&marked)));
+        new.tail.queue(self.archive.segments.iter().flat_map(|segment| segment.removal()));
+        new.tail.queue(
+            self.tail.files.iter().map(|file| Change::Remove { file: log_file(file.first_index) }),
+        );
+        if let Some(DiskJob::Write(of_draft)) = self.tail.take_write() {
+            new.tail.queue(of_draft);
+        }
+        new.tail.queue([files::promise(0), Change::Sync { file: files::PROMISE_FILE.into() }]);
+        new.write_checkpoint();
+        new.tail.queue(Change::replace(files::VOTE_FILE, files::VOTE.seal(&new.vote)));
+        new
     }
 
     pub fn take_write(&mut self) -> Option<DiskJob> {

@@ -15,8 +15,9 @@ use super::files::{self, Checkpoint, SEGMENT_HEADER_BYTES, Snapshot, Vote};
 use super::tail::{Placed, TailFile};
 use super::{Block, Extent, Layout, Log, Mark, Segment};
 use crate::disk::{SET_ASIDE, apply_all};
+use crate::replica::Members;
 use crate::reserve::RESERVE_FILE;
-use crate::{Change, Disk, StorageError};
+use crate::{Change, Disk, Roster, StorageError};
 
 pub(super) struct Directory<'a> {
     pub disk: &'a mut dyn Disk,
@@ -47,14 +48,24 @@ impl<'a> Directory<'a> {
 }
 
 /// Makes the files of a founding replica, which holds `history` and the owner's `state` after it.
-/// A directory without them is that of a replica which has lost its disk.
-pub fn found(disk: &mut dyn Disk, history: &[Segment], state: Vec<u8>) -> io::Result<()> {
+/// One that is to join a group later has no founders. A directory without them is that of a replica which has lost its disk.
+pub fn found(
+    disk: &mut dyn Disk,
+    history: &[Segment],
+    state: Vec<u8>,
+    founders: &Roster,
+) -> io::Result<()> {
     let sealed: Vec<_> = history.iter().map(|segment| segment.extent.clone()).collect();
     let Mark { index: applied, time: last_time } =
         sealed.last().map_or(Mark::default(), |end| end.last);
     let term = applied.min(1);
-    let snapshot =
-        Snapshot { applied, term, last_time, successors: Vec::new(), state: state.into() };
+    let snapshot = Snapshot {
+        applied,
+        term,
+        last_time,
+        members: Members::founding(founders),
+        state: state.into(),
+    };
     let checkpoint = Checkpoint { sealed, terms: vec![(applied, term)], trusted_from: 0, snapshot };
     begin_life(disk, &checkpoint, Vote { term, ..Vote::default() })
 }
@@ -63,6 +74,28 @@ fn begin_life(disk: &mut dyn Disk, checkpoint: &Checkpoint, vote: Vote) -> io::R
     let checkpoint = Change::replace(files::CHECKPOINT_FILE, files::CHECKPOINT.seal(checkpoint));
     let vote = Change::replace(files::VOTE_FILE, files::VOTE.seal(&vote));
     apply_all(disk, checkpoint.into_iter().chain(vote).collect())
+}
+
+fn finish_discarding(disk: &mut dyn Disk) -> io::Result<()> {
+    let mut directory = Directory::list(disk)?;
+    let Ok(Vote { is_discarded: true, life, .. }) = directory.open(files::VOTE_FILE, files::VOTE)
+    else {
+        return Ok(());
+    };
+    let is_data = |file: &String| is_segment(file) || file == files::PROMISE_FILE;
+    let removals =
+        directory.lengths.into_keys().filter(is_data).map(|file| Change::Remove { file });
+    apply_all(disk, removals.collect())?;
+    begin_life(
+        disk,
+        &Checkpoint::default(),
+        Vote { life: life.wrapping_add(2) | 1, ..Vote::default() },
+    )
+}
+
+/// Or the index of one.
+fn is_segment(file: &str) -> bool {
+    files::first_index(file.strip_suffix(".index").unwrap_or(file)).is_some()
 }
 
 /// Renames every file in use, the vote first, so that what a crash leaves is damaged too.
@@ -90,6 +123,7 @@ impl Log {
     }
 
     pub fn open(disk: &mut dyn Disk, layout: Layout) -> Result<Self, StorageError> {
+        finish_discarding(disk)?;
         let mut directory = Directory::list(disk)?;
         let (log, repairs) = Self::read(&mut directory, layout)?;
         apply_all(directory.disk, repairs)?;
@@ -163,8 +197,7 @@ impl Log {
         let tail = self.tail.files.iter().map(|file| files::log_file(file.first_index));
         let used: BTreeSet<_> =
             sealed.flat_map(|file| [files::index_file(&file), file]).chain(tail).collect();
-        let is_segment =
-            |file: &str| files::first_index(file.strip_suffix(".index").unwrap_or(file)).is_some();
+
         directory
             .lengths
             .keys()

@@ -10,7 +10,7 @@ use tidings_protocol::{Timestamp, Track, TrackSet};
 use super::files::{self, SEGMENT_HEADER_BYTES};
 use super::keys::Keys;
 use super::record::{RecordFormat, record_bytes};
-use super::{LogSizes, is_succession};
+use super::{LogSizes, is_membership};
 use crate::{Change, Disk, StorageError};
 
 /// What the log needs to know of an entry to find it again.
@@ -41,7 +41,7 @@ impl Layout {
     }
 
     pub(crate) fn summary(&self, data: &Bytes, keys: &mut Vec<u32>) -> Option<Summary> {
-        (!is_succession(data)).then(|| (self.summarize)(data, keys))?
+        (!is_membership(data)).then(|| (self.summarize)(data, keys))?
     }
 }
 

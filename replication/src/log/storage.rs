@@ -1,17 +1,21 @@
 //! The log as the `raft` crate reads it.
 
-use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
+use raft::eraftpb::{Entry, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 
-use super::Log;
+use super::{Log, is_membership};
 
 impl raft::Storage for Log {
     fn initial_state(&self) -> raft::Result<RaftState> {
         // The commit index is not saved. What a checkpoint applied was committed, and the leader
-        // tells the rest.
-        let (term, vote, commit) = (self.vote.term, self.vote.voted_for, self.applied());
+        // tells the rest. So was each change of members that another follows, and to forget that
+        // would be to campaign among voters whose majority need not overlap the group's.
+        let mut changes =
+            self.cache.iter().rev().filter(|placed| is_membership(&placed.entry.data));
+        let commit = changes.nth(1).map_or(0, |placed| placed.entry.index).max(self.applied());
+        let (term, vote) = (self.vote.term, self.vote.voted_for);
         let hard_state = HardState { term, vote, commit, ..HardState::default() };
-        Ok(RaftState::new(hard_state, ConfState::from((self.voters.clone(), []))))
+        Ok(RaftState::new(hard_state, self.members.clone()))
     }
 
     /// Raft can wait only for entries that it sends to a follower. All else that it asks for is

@@ -15,7 +15,8 @@ const LAYOUT: Layout =
 
 fn founded() -> tempfile::TempDir {
     let directory = tempfile::tempdir().unwrap();
-    found(&mut FileDisk::new(directory.path().into()), &[], Vec::new()).unwrap();
+    found(&mut FileDisk::new(directory.path().into()), &[], Vec::new(), &crate::Roster::default())
+        .unwrap();
     directory
 }
 
@@ -89,7 +90,7 @@ fn appends_replacements_checkpoints_and_restarts_agree_with_a_list() {
             committed = random.usize(committed..=list.len());
             (log.applied()..committed as u64).for_each(|_| log.apply_next());
             if log.checkpoint_is_due() {
-                log.checkpoint(Vec::new(), Vec::new());
+                log.checkpoint(Vec::new(), Default::default());
                 flush(&mut log, directory.path());
             }
             if random.bool() {
@@ -173,7 +174,7 @@ fn a_scrub_finds_a_flipped_bit_anywhere_in_a_sealed_segment_or_its_index() {
     let (mut log, mut disk) =
         (open(directory.path()).unwrap(), FileDisk::new(directory.path().into()));
     (0..20).for_each(|_| log.apply_next());
-    log.checkpoint(Vec::new(), Vec::new());
+    log.checkpoint(Vec::new(), Default::default());
     flush(&mut log, directory.path());
     let mut scrub = || Scrub::default().run(&log.archive, &mut disk, u64::MAX);
     assert!(scrub().is_empty());

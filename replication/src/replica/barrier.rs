@@ -3,12 +3,13 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
 use tidings_protocol::NodeId;
 
 /// Requests made before one question to the leader share its round. Reaching a round reaches all
 /// before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Round(u64);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Round(pub u64);
 
 #[derive(Debug)]
 pub struct Barrier {

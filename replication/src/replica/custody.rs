@@ -19,10 +19,21 @@ use crate::log::{Block, Draft, Log, Mark, Query, Segment, Snapshot, owners};
 
 #[derive(Debug, PartialEq)]
 enum Purpose {
-    Scan { token: u64, query: Query },
+    Scan {
+        token: u64,
+        query: Query,
+    },
     Followers,
-    Peer { peer: NodeId, id: u64, span: (u64, u64) },
-    Salvage { id: u64 },
+    Peer {
+        peer: NodeId,
+        id: u64,
+        span: (u64, u64),
+    },
+    Salvage {
+        id: u64,
+    },
+    /// The log has been discarded since.
+    Nobody,
 }
 
 #[derive(Debug)]
@@ -34,7 +45,8 @@ struct Read {
 
 #[derive(Debug)]
 pub struct Custody {
-    peers: Vec<NodeId>,
+    /// Whom to ask for history.
+    pub peers: Vec<NodeId>,
     patience: Duration,
     /// Numbers reads, questions and drafts. It starts anew at random with each process.
     serial: u64,
@@ -47,8 +59,8 @@ pub struct Custody {
 }
 
 impl Custody {
-    pub fn new(peers: Vec<NodeId>, patience: Duration, boot: u64) -> Self {
-        let (reads, parked, outputs) = Default::default();
+    pub fn new(patience: Duration, boot: u64) -> Self {
+        let (peers, reads, parked, outputs) = Default::default();
         Self { peers, patience, serial: boot >> 1, reads, parked, transfer: None, outputs }
     }
 
@@ -174,14 +186,14 @@ impl Custody {
                     Purpose::Salvage { .. } => {
                         self.transfer.iter_mut().for_each(Transfer::turn_to_next_peer)
                     }
-                    Purpose::Followers | Purpose::Peer { .. } => {}
+                    Purpose::Followers | Purpose::Peer { .. } | Purpose::Nobody => {}
                 }
                 return None;
             }
         };
         let (entries, is_whole) = block.decode(log.archive.layout.records(), bytes.clone());
         let is_in_use = log.archive.place_of(&file).is_some();
-        if !is_whole {
+        if !is_whole && purpose != Purpose::Nobody {
             log.note_damage(&file);
         }
         match purpose {
@@ -194,6 +206,7 @@ impl Custody {
                 });
             }
             Purpose::Scan { token, query } => self.scan(token, query, log),
+            Purpose::Nobody => {}
             Purpose::Followers => return is_whole.then_some(entries),
             Purpose::Peer { peer, id, span } if is_whole || is_in_use => {
                 let pulled = Pulled::history(&block, (entries, is_whole), span, log);
@@ -215,16 +228,14 @@ impl Custody {
 
     /// The leader's log begins after `base`, which is past what this replica has.
     pub fn handle_behind(&mut self, leader: NodeId, base: u64, log: &mut Log) {
-        if self
-            .transfer
-            .as_ref()
-            .is_some_and(|transfer| !matches!(transfer.goal, Goal::Repair { .. }))
+        if let Some(transfer) =
+            self.transfer.as_mut().filter(|transfer| !matches!(transfer.goal, Goal::Repair { .. }))
         {
-            return;
+            return transfer.add_peer(leader);
         }
         self.abandon(log);
-        let mut peers = self.peers.clone();
-        peers.sort_by_key(|&peer| peer != leader);
+        let others = self.peers.iter().copied().filter(|&peer| peer != leader);
+        let peers = [leader].into_iter().chain(others).collect();
         let draft = Draft::new(log.archive.layout, log.archive.last(), self.number());
         self.transfer = Some(Transfer::new(
             Goal::State { least: base, begun: 0, bytes: Vec::new() },
@@ -237,6 +248,15 @@ impl Custody {
         if let Some(transfer) = self.transfer.take() {
             log.tail.queue(transfer.draft.abandon());
         }
+    }
+
+    /// Drops all that it was doing for a log that is discarded, and gives the replica's next life.
+    pub fn clear(&mut self, log: &mut Log) -> u32 {
+        self.abandon(log);
+        self.parked.clear();
+        self.reads.values_mut().for_each(|read| read.purpose = Purpose::Nobody);
+        self.serial += 2;
+        self.serial as u32 | 1
     }
 
     fn begin_repair(&mut self, log: &Log) {
@@ -267,6 +287,11 @@ impl Custody {
             return false;
         }
         if transfer.asked.is_some_and(|(_, until)| now >= until) {
+            // The one that was asked may have left the group, and the repair starts again without it.
+            if is_repair && !transfer.has_peers(&self.peers) {
+                self.abandon(log);
+                return false;
+            }
             transfer.turn_to_next_peer();
         }
         // The disk sets the pace.

@@ -1,9 +1,11 @@
-//! When to campaign without waiting for Raft's own timeout, and when to hand leadership back.
+//! When to campaign without waiting for Raft's own timeout, and when to hand leadership on.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidings_protocol::{Moment, NodeId};
 
+use super::members::{Members, Roster, node_of};
 use crate::Timing;
 
 /// The group's first voter leads again once it has been trusted for this many election timeouts.
@@ -13,29 +15,54 @@ const STEADY_TIMEOUTS: u32 = 2;
 pub struct Election {
     me: NodeId,
     timing: Timing,
-    /// In the order of their turns, each with when it became trusted, or `None` if it is suspected.
-    voters: Vec<(NodeId, Option<Moment>)>,
+    /// The nodes that are not suspected, each with since when.
+    trusted: BTreeMap<NodeId, Moment>,
+    /// In the order of their turns, each with whether it is wanted as leader at all.
+    voters: Vec<(NodeId, bool)>,
     campaign_at: Moment,
     /// Between this replica's campaigns. It grows, so that a slow network can finish one.
     pause: Duration,
     term: u64,
+    /// A leader takes no proposals while it hands over, so it does not keep trying.
+    hand_over_from: Moment,
 }
 
 impl Election {
-    /// Every other voter starts out suspected.
-    pub fn new(me: NodeId, voters: &[NodeId], timing: Timing, term: u64) -> Self {
-        let voters = voters.iter().map(|&id| (id, (id == me).then_some(Moment(0)))).collect();
-        Self { me, timing, voters, campaign_at: Moment::NEVER, pause: Duration::ZERO, term }
-    }
-
-    pub fn set_suspected(&mut self, peer: NodeId, suspected: bool, now: Moment) {
-        for (_, trusted) in self.voters.iter_mut().filter(|(id, _)| *id == peer) {
-            *trusted = (!suspected).then_some(now);
+    /// Every other node starts out suspected.
+    pub fn new(me: NodeId, timing: Timing, term: u64) -> Self {
+        let (trusted, (voters, pause, hand_over_from)) =
+            ([(me, Moment(0))].into(), Default::default());
+        Self {
+            me,
+            timing,
+            trusted,
+            voters,
+            campaign_at: Moment::NEVER,
+            pause,
+            term,
+            hand_over_from,
         }
     }
 
+    pub fn set_voters(&mut self, members: &Members, roster: &Roster) {
+        let turn = |node| roster.voters.iter().position(|&voter| voter == node);
+        let is_wanted = |node| turn(node).is_some() && !roster.resting.contains(&node);
+        self.voters =
+            members.voters.iter().map(|&id| (node_of(id), is_wanted(node_of(id)))).collect();
+        self.voters
+            .sort_by_key(|&(node, is_wanted)| (!is_wanted, turn(node).is_none(), turn(node)));
+    }
+
+    pub fn set_suspected(&mut self, peer: NodeId, suspected: bool, now: Moment) {
+        if suspected {
+            self.trusted.remove(&peer)
+        } else {
+            self.trusted.insert(peer, now)
+        };
+    }
+
     pub fn is_suspected(&self, peer: NodeId) -> bool {
-        self.voters.contains(&(peer, None))
+        !self.trusted.contains_key(&peer)
     }
 
     pub fn deadline(&self) -> Moment {
@@ -45,7 +72,7 @@ impl Election {
     /// Whether this replica should campaign now. Ask after every change to the group.
     pub fn should_campaign(&mut self, has_leader: bool, term: u64, now: Moment) -> bool {
         let vote_began = std::mem::replace(&mut self.term, term) != term;
-        let trusted = || self.voters.iter().filter(|(_, trusted)| trusted.is_some());
+        let trusted = || self.voters.iter().filter(|(id, _)| self.trusted.contains_key(id));
         if has_leader || trusted().count() <= self.voters.len() / 2 {
             self.campaign_at = Moment::NEVER;
             return false;
@@ -77,15 +104,30 @@ impl Election {
         self.timing.election_timeout()
     }
 
-    /// For a leader: the voter to hand over to, which keeps leaders spread over the nodes.
-    pub fn successor(&self, now: Moment) -> Option<NodeId> {
-        let (first, trusted) = self.voters[0];
-        let steady = now - trusted? >= STEADY_TIMEOUTS * self.timing.election_timeout();
-        (first != self.me && steady).then_some(first)
+    /// For a leader: the voter to hand over to, which keeps leaders spread over the nodes and off
+    /// those that are to be stopped. One that is to lose its vote takes any that will keep theirs.
+    pub fn successor(
+        &self,
+        roster: &Roster,
+        is_current: impl Fn(NodeId) -> bool,
+        now: Moment,
+    ) -> Option<NodeId> {
+        let steady = STEADY_TIMEOUTS * self.timing.election_timeout();
+        let (is_wanted, stays) =
+            (self.voters.contains(&(self.me, true)), roster.voters.contains(&self.me));
+        let suits =
+            |&(turn, &(node, is_welcome)): &(usize, &(NodeId, bool))| match self.trusted.get(&node)
+            {
+                Some(&since) if is_wanted => turn == 0 && now - since >= steady,
+                Some(_) => is_welcome || !stays && roster.voters.contains(&node),
+                None => false,
+            };
+        let mut able = self.voters.iter().enumerate().filter(suits).map(|(_, &(node, _))| node);
+        able.find(|&node| node != self.me && now >= self.hand_over_from && is_current(node))
     }
 
     /// Puts off the next attempt to hand over.
     pub fn handed_over(&mut self, now: Moment) {
-        self.voters[0].1 = Some(now);
+        self.hand_over_from = now + STEADY_TIMEOUTS * self.timing.election_timeout();
     }
 }

@@ -8,6 +8,7 @@ use tidings_protocol::NodeId;
 
 use super::members::{Succession, life_of, raft_id};
 use super::pull::{Pull, Pulled};
+use crate::log::entry_type;
 
 /// The kinds that replicas exchange. A kind's place in this list is its number on the wire.
 const KINDS: [MessageType; 12] = [
@@ -122,8 +123,13 @@ impl Consensus {
         if !is_sound || self.term.max(self.index) >= 1 << 62 {
             return None;
         }
-        let entry =
-            |(WireEntry { term, data }, index)| Entry { term, index, data, ..Entry::default() };
+        let entry = |(WireEntry { term, data }, index)| Entry {
+            term,
+            index,
+            entry_type: entry_type(&data),
+            data,
+            ..Entry::default()
+        };
         Some(Message {
             msg_type,
             from: raft_id(from, self.from_life),

@@ -7,6 +7,7 @@ mod election;
 mod members;
 mod message;
 mod pull;
+mod seating;
 mod transfer;
 
 use std::collections::VecDeque;
@@ -14,17 +15,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use raft::eraftpb::{Entry, Message, MessageType};
-use raft::{INVALID_ID, ProgressState, RawNode, SnapshotStatus, StateRole};
+use raft::{INVALID_ID, RawNode, SnapshotStatus, StateRole};
 use tidings_protocol::{Moment, NodeId, Timestamp};
 
 use self::barrier::Barrier;
 pub use self::barrier::Round;
 use self::custody::Custody;
 use self::election::Election;
-use self::members::{Members, Succession, node_of, raft_id};
+pub(crate) use self::members::Members;
+pub use self::members::Roster;
+use self::members::{Succession, node_of, raft_id};
 pub use self::message::RaftMessage;
 use self::message::{Consensus, Content};
-use crate::log::{Log, is_succession};
+use crate::log::{Log, is_membership};
 use crate::{
     Archive, Change, Disk, DiskDone, DiskJob, Layout, Query, Segment, StorageError, Timing,
 };
@@ -39,8 +42,9 @@ const UNAPPLIED_BYTES: usize = 4 << 20;
 #[derive(Clone, Debug)]
 pub struct ReplicaConfig {
     pub me: NodeId,
-    /// In the order in which they campaign. The first leads whenever it is well.
-    pub voters: Vec<NodeId>,
+    pub roster: Roster,
+    /// Whether the group can do without it, should its files be damaged.
+    pub is_replaceable: bool,
     /// Different each time the node starts.
     pub boot: u64,
     pub timing: Timing,
@@ -78,8 +82,11 @@ pub struct Replica {
     me: NodeId,
     raw: RawNode<Log>,
     members: Members,
-    /// One that this leader has proposed.
-    succession: Option<Succession>,
+    roster: Roster,
+    /// Whether this leader has proposed members that are not yet applied.
+    is_changing: bool,
+    /// What was committed at the last tick. A follower that has that much keeps up.
+    committed_by_tick: u64,
     custody: Custody,
     election: Election,
     barrier: Barrier,
@@ -119,7 +126,7 @@ impl Replica {
         now: Moment,
     ) -> Result<(Self, Bytes), StorageError> {
         let log = match Log::open(disk, config.layout) {
-            Err(error) if error.is_damage() && config.voters.len() < 3 => {
+            Err(error) if error.is_damage() && !config.is_replaceable => {
                 return Err(StorageError::Irreplaceable(error.into()));
             }
             Err(error) if error.is_damage() => {
@@ -130,16 +137,16 @@ impl Replica {
             }
             opened => opened?,
         };
-        let (state, members) =
-            (log.snapshot.state.clone(), Members::new(&config.voters, &log.snapshot.successors));
-        let raw = start_raft(log, config.me, &members);
-        let peers = config.voters.iter().copied().filter(|&id| id != config.me).collect();
-        let replica = Self {
+        let (state, members) = (log.snapshot.state.clone(), log.snapshot.members.clone());
+        let raw = start_raft(log, config.me, &members, &config.roster);
+        let mut replica = Self {
             me: config.me,
             members,
-            succession: None,
-            custody: Custody::new(peers, config.timing.election_timeout() / 2, config.boot),
-            election: Election::new(config.me, &config.voters, config.timing, raw.raft.term),
+            roster: config.roster.clone(),
+            is_changing: false,
+            committed_by_tick: 0,
+            custody: Custody::new(config.timing.election_timeout() / 2, config.boot),
+            election: Election::new(config.me, config.timing, raw.raft.term),
             barrier: Barrier::new(config.me, config.boot),
             tick: config.timing.election_timeout() / TICKS_PER_ELECTION as u32,
             tick_at: now,
@@ -154,6 +161,7 @@ impl Replica {
             outputs: VecDeque::new(),
             raw,
         };
+        replica.note_members();
         Ok((replica, state))
     }
 
@@ -166,19 +174,13 @@ impl Replica {
         let log = self.raw.store();
         match () {
             _ if self.unfinished.is_some() => Some("its disk is full"),
-            _ if !self.is_member() => {
-                Some("it is joining anew, in place of a damaged or lost replica")
-            }
+            _ if !self.is_member() => Some("its replica is new, and is still joining the group"),
             _ if !log.damaged.is_empty() => Some("damaged history is being repaired"),
             _ if self.custody.is_transferring() || log.applied() < log.trusted_from => {
                 Some("it is fetching history")
             }
             _ => None,
         }
-    }
-
-    fn is_member(&self) -> bool {
-        self.members.id_of(self.me) == self.raw.raft.id
     }
 
     pub fn is_full(&self) -> bool {
@@ -261,8 +263,8 @@ impl Replica {
         let due = self.raw.store().checkpoint_is_due();
         if due {
             self.stirred = true;
-            let successors = self.members.successors();
-            self.raw.mut_store().checkpoint(state(), successors);
+
+            self.raw.mut_store().checkpoint(state(), self.members.clone());
         }
         due
     }
@@ -279,14 +281,7 @@ impl Replica {
             Content::Consensus(message) => {
                 return message.into_raft(from, self.me).is_some_and(|message| self.step(message));
             }
-            Content::Rejoin(succession) => {
-                let is_new = self.succession != Some(succession)
-                    && self.members.id_of(from) == succession.old;
-                if is_new && node_of(succession.new) == from && self.can_propose() {
-                    self.succession = Some(succession);
-                    self.propose(vec![succession.entry()]);
-                }
-            }
+            Content::Rejoin(succession) => self.handle_rejoin(from, succession),
             Content::Pull { id, pull } => {
                 self.custody.handle_pull(from, id, pull, self.raw.store())
             }
@@ -348,7 +343,7 @@ impl Replica {
         if suspected && self.raw.raft.lead_transferee.map(node_of) == Some(peer) {
             self.raw.raft.abort_leader_transfer();
         }
-        if !suspected {
+        if !suspected && self.members.id_of(peer).is_some() {
             self.raw.ping();
         }
     }
@@ -364,8 +359,10 @@ impl Replica {
     /// A link to `peer` opened, so whatever was in flight on the last one may be lost.
     pub fn handle_new_link(&mut self, peer: NodeId) {
         self.stirred = true;
-        self.raw.report_unreachable(self.members.id_of(peer));
-        self.raw.ping();
+        if let Some(id) = self.members.id_of(peer) {
+            self.raw.report_unreachable(id);
+            self.raw.ping();
+        }
     }
 
     pub fn handle_disk(&mut self, done: DiskDone) {
@@ -431,26 +428,15 @@ impl Replica {
             self.tick_at = now + self.tick;
             self.raw.tick();
             self.barrier.retry();
-            self.hand_over_if_due(now);
+            self.pursue_roster(now);
             self.custody.retry_scans(self.raw.store());
             self.outputs
                 .extend(self.unfinished.take().map(|rest| Output::Disk(DiskJob::Write(rest))));
         }
-        let stands_aside = self.leader().is_some() || !self.is_member();
+        let stands_aside =
+            self.leader().is_some() || !self.members.voters.contains(&self.raw.raft.id);
         if self.election.should_campaign(stands_aside, self.raw.raft.term, now) {
             self.raw.campaign().expect("a voter may campaign");
-        }
-    }
-
-    fn hand_over_if_due(&mut self, now: Moment) {
-        if self.raw.raft.state == StateRole::Leader
-            && let Some(successor) = self.election.successor(now)
-            && let Some(progress) = self.raw.raft.prs().get(self.members.id_of(successor))
-            && progress.state == ProgressState::Replicate
-            && progress.next_idx > self.raw.raft.raft_log.committed
-        {
-            self.raw.transfer_leader(self.members.id_of(successor));
-            self.election.handed_over(now);
         }
     }
 
@@ -470,7 +456,7 @@ impl Replica {
         let current = (self.leader(), self.raw.raft.term);
         if std::mem::replace(&mut self.announced, current) != current {
             self.outputs.push_back(Output::Leader(current.0));
-            self.succession = None;
+            self.is_changing = false;
             self.barrier.retry();
         }
         if let Some(question) = self.barrier.take_question() {
@@ -503,9 +489,10 @@ impl Replica {
         let empty = Log::empty(self.raw.store().archive.layout);
         let mut log = std::mem::replace(self.raw.mut_store(), empty);
         self.custody.install(&mut log);
-        self.members = Members::new(&self.members.nodes(), &log.snapshot.successors);
+        self.members = log.snapshot.members.clone();
         self.outputs.push_back(Output::Restored(log.snapshot.state.clone()));
-        self.raw = start_raft(log, self.me, &self.members);
+        self.raw = start_raft(log, self.me, &self.members, &self.roster);
+        self.note_members();
     }
 
     fn take_ready(&mut self) {
@@ -519,15 +506,15 @@ impl Replica {
         for answer in ready.take_read_states() {
             self.barrier.answer(&answer.request_ctx, answer.index);
         }
-        let mut successions = Vec::new();
+        let mut memberships = Vec::new();
         for entry in ready.take_committed_entries() {
             self.raw.mut_store().apply_next();
             self.applied_term = entry.term;
             if entry.data.is_empty() {
                 // A new leader's first entry, after which it answers read-index requests.
                 self.barrier.retry();
-            } else if is_succession(&entry.data) {
-                successions.push(entry.data);
+            } else if is_membership(&entry.data) {
+                memberships.push(entry.data);
             } else {
                 self.outputs.push_back(Output::Committed(entry.data));
             }
@@ -535,7 +522,11 @@ impl Replica {
         let (number, messages) = (ready.number(), ready.take_persisted_messages());
         self.raw.advance_append_async(ready);
         self.raw.advance_apply();
-        successions.iter().for_each(|entry| self.members.apply(entry, &mut self.raw));
+        for entry in memberships {
+            self.members.apply(&entry, &mut self.raw);
+            self.is_changing = false;
+            self.note_members();
+        }
         let log = &self.raw.store().tail;
         if log.is_synced() {
             return self.release(Held { ready: number, messages });
@@ -566,9 +557,9 @@ impl Replica {
     }
 }
 
-fn start_raft(mut log: Log, me: NodeId, members: &Members) -> RawNode<Log> {
+fn start_raft(mut log: Log, me: NodeId, members: &Members, roster: &Roster) -> RawNode<Log> {
     // Raft draws its timeout from the thread's generator. A range of one keeps runs repeatable.
-    let turn = members.nodes().iter().position(|&id| id == me).unwrap_or_default();
+    let turn = roster.voters.iter().position(|&id| id == me).unwrap_or(3 + me.0 as usize % 3);
     let timeout = TICKS_PER_ELECTION + 2 * turn;
     let config = raft::Config {
         id: raft_id(me, log.vote.life),
@@ -583,7 +574,7 @@ fn start_raft(mut log: Log, me: NodeId, members: &Members) -> RawNode<Log> {
         pre_vote: true,
         ..raft::Config::default()
     };
-    log.voters = members.ids().to_vec();
+    log.members = members.conf_state();
     let silent = slog::Logger::root(slog::Discard, slog::o!());
     RawNode::new(&config, log, &silent).expect("the configuration is valid")
 }

@@ -82,6 +82,14 @@ impl Transfer {
         }
     }
 
+    pub fn has_peers(&self, peers: &[NodeId]) -> bool {
+        self.peers.len() == peers.len() && peers.iter().all(|peer| self.peers.contains(peer))
+    }
+
+    pub fn add_peer(&mut self, peer: NodeId) {
+        self.peers.extend((!self.peers.contains(&peer)).then_some(peer));
+    }
+
     pub fn turn_to_next_peer(&mut self) {
         let turn = self.peers.len().min(1);
         self.peers.rotate_left(turn);

@@ -114,7 +114,8 @@ pub fn add_disk_faults(dice: &mut Dice, scenario: &mut Scenario) {
         dice.pick(&nodes),
         [Kind::FullDisk, Kind::BitFlip, Kind::BitFlip, Kind::Truncation, Kind::LostDisk],
     );
-    let kinds = dice.some(&kinds[..if nodes.len() < 3 { 1 } else { kinds.len() }], 3);
+    let kinds =
+        dice.some(&kinds[..if scenario.always_has_three_replicas() { kinds.len() } else { 1 }], 3);
     for _ in 0..dice.0.usize(1..=5) {
         let Some(mut fault) = draw_fault(dice, &kinds, scenario) else { continue };
         fault.targets = match fault.kind {

@@ -1,6 +1,7 @@
 //! Draws a topology, a workload and faults from a seed, and shrinks those that fail.
 
 mod history;
+mod members;
 mod qos;
 
 use bytesize::ByteSize;
@@ -59,7 +60,8 @@ impl Failure {
                 smaller
             };
             let still_fails = |smaller: &Scenario| {
-                simulate(smaller, self.seed).violations.iter().any(|v| v.rule == rule)
+                smaller.has_sound_members()
+                    && simulate(smaller, self.seed).violations.iter().any(|v| v.rule == rule)
             };
             match (0..scenario.faults.len()).rev().map(without).find(still_fails) {
                 Some(smaller) => scenario = smaller,
@@ -97,6 +99,9 @@ pub fn draw(seed: u64) -> Scenario {
         qos::mix_in(dice, &mut scenario)
     } else {
         history::mix_in(dice, &mut scenario)
+    }
+    if seed.is_multiple_of(2) {
+        members::mix_in(&mut Dice(Rng::with_seed(seed.rotate_left(16))), &mut scenario);
     }
     history::add_disk_faults(dice, &mut scenario);
     // The subscriptions of a crowded link catch up together, which a wide window lets it need.

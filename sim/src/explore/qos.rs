@@ -29,7 +29,7 @@ pub fn mix_in(dice: &mut Dice, scenario: &mut Scenario) {
         priority: Some(dice.pick(&[Priority::LOWEST, Priority::HIGHEST])),
         lifespan: dice.maybe(3, &[Span::millis(400)]),
     });
-    if scenario.nodes > 2 && !scenario.faults.is_empty() && dice.one_in(4) {
+    if scenario.nodes > 2 && !scenario.faults.is_empty() && dice.one_in(3) {
         converse(dice, scenario);
     }
 }
@@ -47,7 +47,7 @@ fn converse(dice: &mut Dice, scenario: &mut Scenario) {
     scenario.publishers.extend(nodes.iter().take(3).map(talker));
     scenario.node.lanes = scenario.node.lanes.max(3);
     scenario.machine.clock_skew = Span::millis(90);
-    let one = dice.0.usize(1..nodes.len());
+    let one = dice.0.usize(1..3);
     scenario.faults.push(Fault {
         at: Span::millis(dice.0.u64(..1000)),
         kind: Kind::Delay,

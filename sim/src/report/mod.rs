@@ -80,6 +80,9 @@ pub struct Summary {
     pub heartbeats_per_node_per_second: Option<f64>,
     pub control_bytes_per_node_per_second: Option<u64>,
     pub link_bytes_per_second: Vec<LinkTraffic>,
+    pub fed_samples: u64,
+    /// When the publishing ended, in the last run.
+    pub clients_per_node: Vec<u32>,
     pub trace_hash: Option<String>,
     pub violations: Vec<Violation>,
 }
@@ -98,6 +101,8 @@ impl Tally {
             summary.seed = run.seed;
         }
         summary.runs += 1;
+        summary.fed_samples += run.timeline.fed_samples;
+        summary.clients_per_node.clone_from(&run.timeline.clients);
         summary.published += history.published.len() as u64;
         summary.acknowledged +=
             history.published.iter().filter(|s| matches!(s.fate, Fate::Stored(_))).count() as u64;

@@ -12,7 +12,7 @@ use tidings_protocol::{Flow, Order, Priority, Reliability, Requested};
 use super::{Membership, Problem, Scenario, Span, require};
 
 /// A run keeps every sample and delivery in memory.
-const MOST_CLIENTS: usize = 20_000;
+const MOST_CLIENTS: usize = 120_000;
 const MOST_DELIVERIES: f64 = 20e6;
 const MOST_BYTES: f64 = 1e9;
 

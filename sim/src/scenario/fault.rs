@@ -39,6 +39,11 @@ pub enum Kind {
     ClockBack,
     ClockDrift,
     CoordinatorLoss,
+    /// The node is no founder, and starts with a token at this time.
+    Join,
+    /// It is resumed when the fault ends.
+    Drain,
+    Remove,
 }
 
 impl Kind {
@@ -70,7 +75,11 @@ impl Kind {
 
     /// Whether it is over at once.
     pub fn is_instant(self) -> bool {
-        matches!(self, Self::Reset | Self::BitFlip | Self::Truncation)
+        matches!(self, Self::Reset | Self::BitFlip | Self::Truncation | Self::Join | Self::Remove)
+    }
+
+    pub fn is_on_members(self) -> bool {
+        matches!(self, Self::Join | Self::Drain | Self::Remove)
     }
 
     pub fn takes_by(self) -> bool {
@@ -185,14 +194,15 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
         if kind.is_damage() {
             damaged.extend(scenario.nodes_named(&fault.targets));
             check(
-                2 * damaged.len() < scenario.nodes,
+                damaged.len() == 1 && scenario.always_has_three_replicas(),
                 "targets",
-                "only a minority of nodes may have damaged disks".into(),
+                "only one node may have a damaged disk, and only while there are three replicas"
+                    .into(),
             )?;
         }
         if kind.is_on_clocks() {
             wrong_clocks.extend(scenario.nodes_named(&fault.targets));
-            let is_minority = 2 * wrong_clocks.len() < scenario.nodes;
+            let is_minority = 2 * wrong_clocks.len() < scenario.constant_nodes().len();
             check(is_minority, "targets", "only a minority of nodes may have wrong clocks".into())?;
         }
     }

@@ -3,6 +3,7 @@
 mod clients;
 mod fault;
 mod history;
+mod members;
 mod variant;
 
 use std::path::PathBuf;
@@ -38,6 +39,11 @@ built_in!(
     "damaged-disk",
     "full-disk",
     "worker-crash",
+    "grow-and-shrink",
+    "replace-node",
+    "link-cut",
+    "coordinators-down",
+    "fifty-brokers",
     "detection-timeout",
     "client-count",
     "failover-path"
@@ -85,6 +91,8 @@ pub struct Scenario {
     /// How many times to run it, with consecutive seeds.
     pub runs: u64,
     pub nodes: usize,
+    /// The first so many are only coordinators, and the rest then only brokers.
+    pub coordinators: usize,
     /// Nodes take these in turn.
     pub zones: Vec<String>,
     /// Whether time zero waits until the lanes have their usual leaders.
@@ -120,6 +128,7 @@ impl Default for Scenario {
             duration: Span::millis(10_000),
             runs: 1,
             nodes: 3,
+            coordinators: 0,
             zones: Vec::new(),
             warm_up: true,
             small_logs: false,
@@ -284,7 +293,7 @@ impl Scenario {
     }
 
     fn validate(&self) -> Result<(), Problem> {
-        require((1..=9).contains(&self.nodes), "nodes", "must be from 1 to 9")?;
+        require((1..=63).contains(&self.nodes), "nodes", "must be from 1 to 63")?;
         require((1..=10_000).contains(&self.runs), "runs", "must be from 1 to 10,000")?;
         require(!self.duration.0.is_zero(), "duration", "must be above zero")?;
         require((1..=64).contains(&self.node.lanes), "node.lanes", "must be from 1 to 64")?;
@@ -316,6 +325,7 @@ impl Scenario {
         }
         clients::validate(self)?;
         history::validate(self)?;
+        members::validate(self)?;
         fault::validate(self)
     }
 

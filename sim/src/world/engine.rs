@@ -1,60 +1,73 @@
 //! Carries events between the agenda, the network and the hosts.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tidings_protocol::Moment;
-use tidings_protocol::wire::NetEvent;
+use tidings_node::Node;
+use tidings_protocol::{ClusterMap, MemberState, NodeId};
 
 use super::agenda::{Agenda, Event, HostId};
 use super::host::{Client, Host, Input, Role};
+use super::members::unrest;
 use super::network::Network;
 use super::observer::Observer;
+use super::operator::Operator;
 use super::paths::Paths;
-use super::server::Server;
+use super::server::{Server, Stage, first_map};
 use crate::check::{Rule, Violation};
 use crate::history::{History, Purpose};
-use crate::scenario::{Kind, Scenario};
+use crate::scenario::{Fault, Kind, Scenario};
 use crate::timeline::{Happening, Timeline};
 
-/// As in the real drivers.
-const INPUTS_PER_TURN: usize = 32;
-/// No turn takes less, so that time moves whatever the scenario says.
-const SHORTEST_TURN: Duration = Duration::from_micros(1);
-/// During a warm-up, clients start this far apart.
+/// During a warm-up, clients start this far apart, or with more than three nodes, that much closer.
 const CLIENT_SPACING: Duration = Duration::from_millis(2);
 const WARM_UP_PATIENCE: Duration = Duration::from_secs(60);
 /// Where time zero stands until the warm-up has ended.
 const NOT_YET: Duration = Duration::from_secs(1 << 30);
 
 pub struct Engine<'a> {
-    scenario: &'a Scenario,
-    agenda: Agenda,
+    pub(super) scenario: &'a Scenario,
+    pub(super) agenda: Agenda,
     /// The agenda's time at the scenario's time zero.
-    zero: Duration,
-    random: Rng,
-    network: Network<'a>,
-    hosts: Vec<Host>,
+    pub(super) zero: Duration,
+    pub(super) random: Rng,
+    pub(super) network: Network<'a>,
+    pub(super) hosts: Vec<Host>,
     pub history: History,
-    observer: Observer,
+    /// Of all that any node has had.
+    pub(super) newest_map: Arc<ClusterMap>,
+    operator: Option<HostId>,
+    pub(super) observer: Observer,
 }
 
 impl<'a> Engine<'a> {
     pub fn new(scenario: &'a Scenario, seed: u64) -> Self {
         let (mut random, timing) = (Rng::with_seed(seed), scenario.node.failover);
         let (settled, spacing) = match scenario.warm_up {
-            true => (3 * timing.election_timeout(), CLIENT_SPACING),
+            true => {
+                (3 * timing.election_timeout(), 3 * CLIENT_SPACING / scenario.nodes.max(3) as u32)
+            }
             false => Default::default(),
         };
+        let founders = scenario.founders();
         let mut engine = Self {
             scenario,
             agenda: Agenda::default(),
             zero: if scenario.warm_up { NOT_YET } else { Duration::ZERO },
-            network: Network::new(Paths::new(scenario), scenario.nodes, random.fork()),
+            network: Network::new(
+                Paths::new(scenario),
+                (0..scenario.nodes)
+                    .map(|node| (node < founders).then_some(NodeId(node as u32 + 1)))
+                    .collect(),
+                random.fork(),
+            ),
             random,
             hosts: Vec::new(),
             history: History::new(scenario),
+            newest_map: first_map(scenario),
+            operator: None,
             observer: Observer::new(scenario.nodes),
         };
         for (node, name) in scenario.node_names().enumerate() {
@@ -62,7 +75,7 @@ impl<'a> Engine<'a> {
             engine.add(
                 name,
                 scenario.zone_of_node(node).cloned(),
-                Role::Server(Box::new(Server::new(node, scenario))),
+                Role::Server(Box::new(Server::new(node, scenario, engine.newest_map.clone()))),
                 at,
             );
         }
@@ -78,13 +91,22 @@ impl<'a> Engine<'a> {
         if let Some(reading) = engine.history.add_dead_letter_reading() {
             engine.add_reader(reading, settled);
         }
+        if scenario.faults.iter().any(|fault| fault.kind.is_on_members()) {
+            let operator = Some(Operator::new(founders..scenario.nodes));
+            engine.operator = Some(engine.hosts.len());
+            engine.add_client(
+                Client { name: "the operator".into(), operator, ..Client::default() },
+                settled,
+            );
+        }
         engine
     }
 
     /// Fixes time zero, if the scenario has a warm-up once every client is ready, and plans the faults.
     pub fn warm_up(&mut self) -> Result<(), Violation> {
         let (scenario, timing) = (self.scenario, self.scenario.node.failover);
-        let wants_standby = scenario.client.standby && scenario.nodes > 1;
+        let wants_standby =
+            scenario.client.standby && scenario.founders() > 1 + scenario.coordinators;
         let limit = 3 * timing.election_timeout()
             + CLIENT_SPACING * self.hosts.len() as u32
             + WARM_UP_PATIENCE;
@@ -129,7 +151,9 @@ impl<'a> Engine<'a> {
     }
 
     pub fn start_audits(&mut self) -> Range<usize> {
-        let audits = self.history.add_audits(&self.scenario.node_names().collect::<Vec<_>>());
+        let brokers = self.newest_map.members.iter().filter(|member| member.takes_clients());
+        let audits =
+            self.history.add_audits(&Vec::from_iter(brokers.map(|member| member.name.clone())));
         audits.clone().for_each(|reading| self.add_reader(reading, self.agenda.now));
         audits
     }
@@ -148,16 +172,34 @@ impl<'a> Engine<'a> {
     /// Notes what has been written since the last call.
     pub fn note_traffic(&mut self) {
         self.observer.timeline.traffic = std::mem::take(&mut self.network.traffic);
+        self.observer.timeline.clients =
+            (0..self.scenario.nodes).map(|host| self.node(host).map_or(0, Node::clients)).collect();
     }
 
     pub fn publishers_have_settled(&self) -> bool {
         self.hosts.iter().all(Host::has_settled)
     }
 
-    pub fn nodes_are_in_touch(&self) -> bool {
-        self.hosts[..self.scenario.nodes].iter().all(|host| {
-            matches!(&host.role, Role::Server(server) if server.node.as_ref().is_some_and(|node| node.suspects().count() == 0))
-        })
+    fn node(&self, host: HostId) -> Option<&Node> {
+        if let Role::Server(server) = &self.hosts[host].role { server.node.as_ref() } else { None }
+    }
+
+    /// What the cluster has yet to do about its members and replicas.
+    pub fn unrest(&self) -> Option<String> {
+        let is_busy = |host: HostId| matches!(&self.hosts[host].role, Role::Client(client) if client.operator.as_ref().is_some_and(|operator| !operator.is_done()));
+        if self.operator.is_some_and(is_busy) {
+            return Some("a change to the members had not been made".into());
+        }
+        let nodes = self.scenario.node_names().enumerate();
+        unrest(&self.newest_map, nodes.filter_map(|(host, name)| Some((name, self.node(host)?))))
+    }
+
+    pub(super) fn operate(&mut self, act: impl FnOnce(&mut Operator)) {
+        let host = self.operator.expect("the scenario changes the members");
+        if let Role::Client(client) = &mut self.hosts[host].role {
+            client.operator.as_mut().map(act);
+        }
+        self.wake(host, self.agenda.now);
     }
 
     pub fn finish(self) -> (History, Timeline, u64) {
@@ -189,7 +231,7 @@ impl<'a> Engine<'a> {
                     if host < self.scenario.nodes {
                         self.server_turn(host)?
                     } else {
-                        self.client_turn(host)
+                        self.client_turn(host)?
                     }
                 }
             }
@@ -218,7 +260,7 @@ impl<'a> Engine<'a> {
         self.wake(host, self.agenda.now);
     }
 
-    fn wake(&mut self, id: HostId, at: Duration) {
+    pub(super) fn wake(&mut self, id: HostId, at: Duration) {
         let host = &mut self.hosts[id];
         let at = at.max(host.busy_until).max(self.agenda.now);
         if host.turn_at.is_none_or(|planned| at < planned) {
@@ -241,6 +283,27 @@ impl<'a> Engine<'a> {
         if begins && fault.kind == Kind::Reset {
             self.network.reset(fault, &mut self.agenda);
         }
+        for node in self.scenario.nodes_named(&fault.targets) {
+            let is_removed = |other: &Fault| {
+                other.kind == Kind::Remove
+                    && self.scenario.nodes_named(&other.targets).contains(&node)
+                    && other.at.0 <= self.now()
+            };
+            match (fault.kind, begins) {
+                (Kind::Join, true) => self.operate(|operator| operator.invite(node)),
+                (Kind::Remove, true) => {
+                    self.operate(|operator| operator.set_state(node, MemberState::Leaving))
+                }
+                (Kind::Drain, _) if self.scenario.faults.iter().any(is_removed) => {}
+                (Kind::Drain, true) => {
+                    self.operate(|operator| operator.set_state(node, MemberState::Drained))
+                }
+                (Kind::Drain, false) => {
+                    self.operate(|operator| operator.set_state(node, MemberState::Active))
+                }
+                _ => {}
+            }
+        }
         for host in 0..self.hosts.len() {
             let is_target = self.network.paths.is_among(host, &fault.targets);
             if is_target && fault.kind.is_outage() {
@@ -262,7 +325,7 @@ impl<'a> Engine<'a> {
     }
 
     /// Brings a host into the state that the faults in force call for.
-    fn conform(&mut self, id: HostId) -> Result<(), Violation> {
+    pub(super) fn conform(&mut self, id: HostId) -> Result<(), Violation> {
         let (paths, host) = (&self.network.paths, &mut self.hosts[id]);
         let suffers = |kind| paths.faults_on(id, kind).next().is_some();
         let total = |kind| {
@@ -271,7 +334,9 @@ impl<'a> Engine<'a> {
         // A node cannot start without writing.
         let awaits_repair =
             !host.is_up() && (suffers(Kind::FailedWrite) || suffers(Kind::FullDisk));
+        let has_place = !matches!(&host.role, Role::Server(server) if matches!(server.stage, Stage::Absent | Stage::Retired));
         let should_be_up = host.has_booted
+            && has_place
             && !suffers(Kind::Crash)
             && !suffers(Kind::PowerLoss)
             && !suffers(Kind::LostDisk)
@@ -313,7 +378,7 @@ impl<'a> Engine<'a> {
         let (now, scenario) = (self.agenda.now, self.scenario);
         match &mut self.hosts[id].role {
             Role::Server(server) => server
-                .start(now, &mut self.random)
+                .start(now, scenario.nodes, &mut self.random)
                 .map_err(|why| crashed(id, "did not start", why))?,
             Role::Client(client) => {
                 let time = now.saturating_sub(self.zero);
@@ -323,7 +388,7 @@ impl<'a> Engine<'a> {
         Ok(())
     }
 
-    fn stop(&mut self, id: HostId) {
+    pub(super) fn stop(&mut self, id: HostId) {
         let now = self.now();
         self.network.is_running[id] = false;
         self.network.crash(id, &mut self.agenda);
@@ -333,7 +398,7 @@ impl<'a> Engine<'a> {
         match &mut self.hosts[id].role {
             Role::Server(server) => {
                 server.stop(&mut self.random);
-                self.observer.watch(id, None, now, |_| false);
+                self.observer.watch(id, None, now);
             }
             Role::Client(client) => {
                 client.core = None;
@@ -343,101 +408,8 @@ impl<'a> Engine<'a> {
             }
         }
     }
-
-    fn server_turn(&mut self, id: HostId) -> Result<(), Violation> {
-        let (now, time, machine) = (self.agenda.now, self.now(), self.scenario.machine);
-        let patience = 2 * self.scenario.node.failover.longest_patience();
-        let is_well = |other: HostId| {
-            let is_settled =
-                |host: HostId| self.hosts[host].troubled_at.is_none_or(|at| now > at + patience);
-            let is_cut = self.network.paths.between(other, id).is_cut
-                || self.network.paths.between(id, other).is_cut;
-            self.network.is_running[other] && !is_cut && is_settled(other) && is_settled(id)
-        };
-        let well: u64 = (0..self.scenario.nodes)
-            .map(|other| u64::from(other != id && is_well(other)) << other)
-            .sum();
-        let Host { role: Role::Server(server), inputs, busy_until, .. } = &mut self.hosts[id]
-        else {
-            unreachable!("nodes come first");
-        };
-        let (node, mut busy) = (server.node.as_mut().expect("it is running"), SHORTEST_TURN);
-        for input in inputs.drain(..inputs.len().min(INPUTS_PER_TURN)) {
-            busy += if matches!(input, Input::Net(NetEvent::Opened { .. })) {
-                machine.handshake.0
-            } else {
-                machine.message.0
-            };
-            match input {
-                Input::Net(event) => node.handle_net(event),
-                Input::Disk(group, done) => node.handle_disk(group, done),
-                Input::Chore(done) => node.handle_chore(*done),
-            }
-        }
-        if let Err(failure) = node.advance(server.clocks.read(now)) {
-            if !(server.has_failed || server.is_damaged && failure.error.is_damage()) {
-                return Err(crashed(id, "stopped", failure));
-            }
-            self.stop(id);
-            return self.conform(id);
-        }
-        while let Some(action) = node.poll_net() {
-            busy += machine.message.0;
-            self.network
-                .perform(id, action, &mut self.agenda)
-                .into_iter()
-                .for_each(|answer| node.handle_net(answer));
-        }
-        self.observer.watch(id, Some(node), time, |other| well >> other & 1 == 1);
-        let next = if inputs.is_empty() { server.clocks.when(node.deadline(), now) } else { now };
-        server.start_disk_jobs(&mut self.agenda, &mut self.random);
-        *busy_until = now + busy;
-        self.wake(id, next);
-        Ok(())
-    }
-
-    fn client_turn(&mut self, id: HostId) {
-        let (now, time) = (self.agenda.now, self.now());
-        let Host { role: Role::Client(client), inputs, busy_until, .. } = &mut self.hosts[id]
-        else {
-            unreachable!("clients follow the nodes");
-        };
-        let (core, moment) = (client.core.as_mut().expect("it is running"), Moment(0) + now);
-        for input in inputs.drain(..) {
-            let Input::Net(event) = input else { unreachable!("a client has no disk") };
-            core.handle_net(event);
-        }
-        core.advance(moment);
-        while core.poll_woken().is_some() {}
-        let (history, random) = (&mut self.history, &mut self.random);
-        // The subscription goes first, so that the cursor it resumes from is in the publisher's past.
-        let subscribing = client.subscribing.as_mut().filter(|_| core.is_ready());
-        let reads_at =
-            subscribing.and_then(|program| program.act(core, history, random, time, moment));
-        let publishes_at =
-            client.publishing.as_mut().filter(|_| core.is_ready()).and_then(|program| {
-                if now < self.zero {
-                    Some(Duration::ZERO)
-                } else {
-                    program.act(core, history, random, time, moment)
-                }
-            });
-        let acts_at = reads_at.into_iter().chain(publishes_at).min();
-        if core.is_stirred() {
-            core.advance(moment);
-        }
-        while let Some(action) = core.poll_net() {
-            self.network
-                .perform(id, action, &mut self.agenda)
-                .into_iter()
-                .for_each(|answer| core.handle_net(answer));
-        }
-        *busy_until = now + SHORTEST_TURN;
-        let deadline = core.deadline() - Moment(0);
-        self.wake(id, acts_at.map_or(deadline, |at| deadline.min(self.zero + at)));
-    }
 }
 
-fn crashed(node: HostId, what: &str, why: tidings_node::Failure) -> Violation {
+pub(super) fn crashed(node: HostId, what: &str, why: tidings_node::Failure) -> Violation {
     Violation { rule: Rule::Crashed, detail: format!("n{} {what}: {why}", node + 1) }
 }

@@ -11,11 +11,15 @@ use tidings_protocol::wire::NetEvent;
 use tidings_replication::DiskDone;
 
 use super::network::address_of;
+use super::operator::Operator;
 use super::publisher::Publishing;
 use super::server::Server;
 use super::subscriber::Subscribing;
 use crate::history::{History, Purpose, Reading};
 use crate::scenario::{Publisher, Scenario};
+
+/// In a client's context.
+const MOST_ADDRESSES: usize = 9;
 
 pub enum Input {
     Net(NetEvent),
@@ -23,7 +27,8 @@ pub enum Input {
     Chore(Box<ChoreDone>),
 }
 
-/// It publishes, subscribes, or does both.
+/// It publishes, subscribes, does both, or is the operator.
+#[derive(Default)]
 pub struct Client {
     pub name: String,
     pub zone: Option<String>,
@@ -32,6 +37,7 @@ pub struct Client {
     pub plan: Option<Publisher>,
     pub publishing: Option<Publishing>,
     pub subscribing: Option<Subscribing>,
+    pub operator: Option<Operator>,
 }
 
 impl Client {
@@ -42,30 +48,14 @@ impl Client {
             .map(|wants| history.add_reading(name.clone(), wants, Purpose::Subscriber));
         let (zone, broker, subscribing) =
             (plan.zone.clone(), plan.broker.clone(), reading.map(Subscribing::new));
-        Self {
-            name,
-            zone,
-            broker,
-            core: None,
-            plan: Some(plan.clone()),
-            publishing: None,
-            subscribing,
-        }
+        Self { name, zone, broker, plan: Some(plan.clone()), subscribing, ..Self::default() }
     }
 
     pub fn of_reading(reading: usize, history: &History) -> Self {
         let Reading { name, wants, .. } = &history.readings[reading];
         let (zone, broker, subscribing) =
             (wants.zone.clone(), wants.broker.clone(), Some(Subscribing::new(reading)));
-        Self {
-            name: name.clone(),
-            zone,
-            broker,
-            core: None,
-            plan: None,
-            publishing: None,
-            subscribing,
-        }
+        Self { name: name.clone(), zone, broker, subscribing, ..Self::default() }
     }
 
     /// `now` is the agenda's time, and `time` the scenario's.
@@ -77,8 +67,13 @@ impl Client {
         now: Duration,
         time: Duration,
     ) {
+        let first =
+            if scenario.nodes > MOST_ADDRESSES { random.usize(..scenario.nodes) } else { 0 };
         let config = Config {
-            addresses: (0..scenario.nodes).map(address_of).collect(),
+            addresses: (first..)
+                .take(scenario.nodes.min(MOST_ADDRESSES))
+                .map(|node| address_of(node % scenario.nodes))
+                .collect(),
             zone: self.zone.clone(),
             broker: self.broker.clone(),
             name: self.plan.as_ref().and_then(|plan| plan.name.clone()),
@@ -128,7 +123,7 @@ impl Host {
 
     pub fn is_up(&self) -> bool {
         match &self.role {
-            Role::Server(server) => server.node.is_some(),
+            Role::Server(server) => server.node.is_some() || server.applicant.is_some(),
             Role::Client(client) => client.core.is_some(),
         }
     }

@@ -5,12 +5,15 @@ mod disk;
 mod engine;
 mod host;
 mod member;
+mod members;
 mod network;
 mod observer;
+mod operator;
 mod paths;
 mod publisher;
 mod server;
 mod subscriber;
+mod turns;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
@@ -80,8 +83,8 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     if !wait(engine, &|engine| engine.publishers_have_settled())? {
         return Err(stalled("a publisher still lacked an outcome"));
     }
-    if !wait(engine, &|engine| engine.nodes_are_in_touch())? {
-        return Err(stalled("a node still suspected another"));
+    if !wait(engine, &|engine| engine.unrest().is_none())? {
+        return Err(stalled(&engine.unrest().unwrap_or_default()));
     }
     if scenario.trims() {
         engine.history.note_audited();

@@ -19,7 +19,7 @@ use crate::timeline::Traffic;
 const WINDOW_BYTES: usize = 4 << 20;
 const FIRST_DIAL_RETRY: Duration = Duration::from_millis(60);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
-const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 const FIRST_PORT: u16 = 7400;
 
 pub fn address_of(node: HostId) -> SocketAddr {
@@ -58,7 +58,8 @@ impl Side {
 
 pub struct Network<'a> {
     pub paths: Paths<'a>,
-    nodes: usize,
+    /// One for each node. It has none until it has joined, and does not listen.
+    pub ids: Vec<Option<NodeId>>,
     random: Rng,
     connections: Vec<[Side; 2]>,
     open_ends: BTreeMap<(HostId, LinkId), End>,
@@ -70,9 +71,9 @@ pub struct Network<'a> {
 }
 
 impl<'a> Network<'a> {
-    pub fn new(paths: Paths<'a>, nodes: usize, random: Rng) -> Self {
+    pub fn new(paths: Paths<'a>, ids: Vec<Option<NodeId>>, random: Rng) -> Self {
         let (connections, open_ends, is_running, events, traffic) = Default::default();
-        Self { paths, nodes, random, connections, open_ends, is_running, events, traffic }
+        Self { paths, ids, random, connections, open_ends, is_running, events, traffic }
     }
 
     fn side(&mut self, end: End) -> &mut Side {
@@ -117,7 +118,7 @@ impl<'a> Network<'a> {
                 let end = *self.open_ends.get(&(host, link))?;
                 let bytes: usize = chunks.iter().map(Bytes::len).sum();
                 let other = self.side(end.other()).host;
-                if host.max(other) < self.nodes {
+                if host.max(other) < self.ids.len() {
                     let kind = [Stream::Control, Stream::Replication]
                         .iter()
                         .position(|&kind| kind == stream);
@@ -215,7 +216,8 @@ impl<'a> Network<'a> {
         if !self.side(end).is_open {
             return;
         }
-        if self.gets_through(end) && self.gets_through(end.other()) {
+        let listens = self.ids[self.connections[end.0][1].host].is_some();
+        if listens && self.gets_through(end) && self.gets_through(end.other()) {
             let listener = self.side(end.other());
             listener.is_open = true;
             let key = (listener.host, listener.link);
@@ -233,11 +235,10 @@ impl<'a> Network<'a> {
 
     fn connect(&mut self, end: End) {
         let other = self.side(end.other()).host;
-        let identity = if other < self.nodes {
-            Identity::Node(NodeId(other as u32 + 1))
-        } else {
-            Identity::Administrator
-        };
+        let identity = self
+            .ids
+            .get(other)
+            .map_or(Identity::Administrator, |id| id.map_or(Identity::Stranger, Identity::Node));
         let &mut Side { host, link, is_open, is_connected, .. } = self.side(end);
         if is_open && !is_connected {
             self.side(end).is_connected = true;

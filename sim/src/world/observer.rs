@@ -18,6 +18,7 @@ struct View {
     leads: u64,
     trusts: u64,
     heartbeats: u64,
+    fed_samples: u64,
 }
 
 #[derive(Debug)]
@@ -61,28 +62,23 @@ impl Observer {
         }
     }
 
-    /// `node` is `None` for one that has stopped. `is_well` says whether suspecting a node is wrong.
+    /// `node` is `None` for one that has stopped. Returns the nodes that it has come to suspect.
     pub fn watch(
         &mut self,
         host: HostId,
-        node: Option<&mut Node>,
+        node: Option<(NodeId, &mut Node)>,
         at: Duration,
-        is_well: impl Fn(HostId) -> bool,
-    ) {
-        let (old, mut new) = (self.views[host], View::default());
-        if let Some(node) = node {
+    ) -> Vec<NodeId> {
+        let (old, mut new, mut suspects) = (self.views[host], View::default(), 0);
+        if let Some((id, node)) = node {
             let lanes = node.leaders().skip(1).enumerate();
-            new.leads = lanes
-                .map(|(lane, leader)| u64::from(leader == Some(NodeId(host as u32 + 1))) << lane)
-                .sum();
-            new.trusts = !node.suspects().map(|id| 1 << (id.0 - 1)).sum::<u64>();
-            new.heartbeats = node.heartbeats_sent();
+            new.leads = lanes.map(|(lane, leader)| u64::from(leader == Some(id)) << lane).sum();
+            suspects = node.suspects().map(|id| 1 << id.0).sum::<u64>();
+            new.trusts =
+                node.map().members.iter().map(|member| 1 << member.id.0).sum::<u64>() & !suspects;
+            (new.heartbeats, new.fed_samples) = (node.heartbeats_sent(), node.fed_samples());
             self.heartbeats += new.heartbeats - old.heartbeats;
-            for node in members(old.trusts & !new.trusts) {
-                self.timeline
-                    .happenings
-                    .push((at, Happening::Suspected { node, by: host, is_false: is_well(node) }));
-            }
+            self.timeline.fed_samples += new.fed_samples - old.fed_samples;
         }
         for lane in members(old.leads ^ new.leads) {
             self.timeline.happenings.push((
@@ -91,6 +87,7 @@ impl Observer {
             ));
         }
         self.views[host] = new;
+        members(old.trusts & suspects).map(|id| NodeId(id as u32)).collect()
     }
 }
 

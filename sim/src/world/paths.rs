@@ -6,6 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::agenda::HostId;
+use super::network::IDLE_TIMEOUT;
 use crate::scenario::{Fault, Kind, Scenario};
 
 /// What QUIC adds to the round trip before it takes a packet for lost.
@@ -33,7 +34,8 @@ impl Path {
             latency += self.retransmit_after() * (1 << losses);
             losses += 1;
         }
-        latency
+        // QUIC would have given the connection up by then.
+        latency.min(IDLE_TIMEOUT.max(self.delay + self.jitter))
     }
 }
 

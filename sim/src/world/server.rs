@@ -2,17 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tidings_node::{Caretaker, Chore, Failure, Group, LogSizes, Node, NodeConfig};
-use tidings_protocol::{ClusterId, Founding, Member, Moment, NodeId, Now, Timestamp};
-use tidings_replication::{DiskDone, DiskJob, found};
+use tidings_node::{
+    Applicant, Caretaker, Chore, Failure, Group, LogSizes, Node, NodeConfig, founding_map,
+};
+use tidings_protocol::wire::{Admission, Application};
+use tidings_protocol::{ClusterId, ClusterMap, Founding, Member, Moment, NodeId, Now, Timestamp};
+use tidings_replication::{DiskDone, DiskJob};
 
 use super::agenda::{Agenda, Event, HostId};
 use super::disk::{Room, SimulatedDisk};
 use super::host::Input;
 use super::network::address_of;
+use super::operator::secret_of;
 use crate::scenario::{Kind, Scenario};
 
 /// The wall clock when a simulation begins, in 2027.
@@ -70,7 +75,28 @@ enum Job {
     Chore(Chore),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    Absent,
+    Invited,
+    Member,
+    /// It has learnt that it was removed, and is never started again.
+    Retired,
+}
+
+pub fn first_map(scenario: &Scenario) -> Arc<ClusterMap> {
+    let member = |(node, name)| Member {
+        zone: scenario.zone_of_node(node).cloned(),
+        roles: scenario.roles_of_node(node),
+        ..Member::new(NodeId(node as u32 + 1), name, address_of(node))
+    };
+    founding_map(scenario.node_names().enumerate().take(scenario.founders()).map(member).collect())
+        .into()
+}
+
 pub struct Server {
+    pub stage: Stage,
+    pub applicant: Option<Applicant>,
     host: HostId,
     config: NodeConfig,
     pub node: Option<Node>,
@@ -90,17 +116,18 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(host: HostId, scenario: &Scenario) -> Self {
-        let member =
-            |(node, name)| Member { id: NodeId(node as u32 + 1), name, address: address_of(node) };
-        let members = scenario.node_names().enumerate().map(member).collect();
+    pub fn new(host: HostId, scenario: &Scenario, map: Arc<ClusterMap>) -> Self {
         let config = NodeConfig {
             founding: Founding {
                 cluster: ClusterId(1),
                 lanes: scenario.node.lanes,
-                members,
+                founders: map.last_id.0,
                 epochs: Vec::new(),
             },
+            map,
+            authority: Default::default(),
+            address: address_of(host),
+            roles: scenario.roles_of_node(host),
             me: NodeId(host as u32 + 1),
             zone: scenario.zone_of_node(host).cloned(),
             limits: scenario.node.limits,
@@ -111,12 +138,11 @@ impl Server {
         };
         let skew = scenario.machine.clock_skew.0 * host as u32 / (scenario.nodes as u32 - 1).max(1);
         let room = Room::default();
-        let mut disks: Vec<_> =
+        let disks =
             Group::all(scenario.node.lanes).map(|_| SimulatedDisk::new(room.clone())).collect();
-        disks
-            .iter_mut()
-            .for_each(|disk| found(disk, &[], Vec::new()).expect("a new disk has room"));
-        Self {
+        let mut server = Self {
+            stage: Stage::Absent,
+            applicant: None,
             host,
             config,
             node: None,
@@ -130,10 +156,56 @@ impl Server {
             caretaker: None,
             jobs: BTreeMap::new(),
             last_job: 0,
+        };
+        if host < scenario.founders() {
+            server.initialise().expect("a new disk has room");
+        }
+        server
+    }
+
+    fn initialise(&mut self) -> io::Result<()> {
+        let NodeConfig { me, founding, map, .. } = &self.config;
+        Group::all(founding.lanes)
+            .zip(&mut self.disks)
+            .try_for_each(|(group, disk)| group.found(disk, *me, founding, map))?;
+        self.stage = Stage::Member;
+        Ok(())
+    }
+
+    /// Gives its id, unless it found no room to save that and must apply again.
+    pub fn handle_admission(
+        &mut self,
+        Admission { id, founding, map, .. }: Admission,
+    ) -> Option<NodeId> {
+        (self.config.me, self.config.founding, self.config.map) = (id, founding, map.into());
+        self.initialise().ok().map(|()| id)
+    }
+
+    pub fn save_map(&mut self, map: Arc<ClusterMap>) {
+        if self.room.get().is_none() {
+            self.config.map = map;
         }
     }
 
-    pub fn start(&mut self, at: Duration, random: &mut Rng) -> Result<(), Failure> {
+    /// `nodes` is how many the scenario has, whose addresses its token holds.
+    pub fn start(&mut self, at: Duration, nodes: usize, random: &mut Rng) -> Result<(), Failure> {
+        if self.stage == Stage::Invited {
+            let (name, NodeConfig { address, roles, .. }) =
+                (Some(format!("n{}", self.host + 1)), &self.config);
+            let application = Application {
+                secret: secret_of(self.host),
+                name,
+                address: *address,
+                zone: self.config.zone.clone(),
+                roles: *roles,
+                wall: self.clocks.read(at).wall,
+            };
+            self.applicant = Some(Applicant::new(
+                application,
+                (0..nodes).filter(|&node| node != self.host).map(address_of).collect(),
+            ));
+            return Ok(());
+        }
         let config = NodeConfig { boot: random.u64(..), ..self.config.clone() };
         self.node = Some(Node::open(config, &mut self.disks, self.clocks.read(at))?);
         self.caretaker =
@@ -143,7 +215,7 @@ impl Server {
     }
 
     pub fn stop(&mut self, random: &mut Rng) {
-        self.node = None;
+        (self.node, self.applicant) = (None, None);
         for job in std::mem::take(&mut self.jobs).into_values() {
             if let Job::Disk(group, DiskJob::Write(changes)) = job {
                 self.disks[group.index()].apply_part(&changes, random);

@@ -1,21 +1,25 @@
 //! `tidings cluster`
 
+mod members;
+mod table;
+
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use bytesize::ByteSize;
 use serde_json::json;
 use tidings_client::Context;
-use tidings_client::status::{ClusterStatus, GroupStatus, NodeStatus};
+use tidings_client::status::ClusterStatus;
 
+use self::members::{Change, Invite};
+use self::table::{show, tolerance};
 use crate::connection::{Connection, load_context};
 use crate::failure::{Failure, Outcome, Status};
-use crate::terminal::{escape, note, or_dash, print, print_json, print_table};
+use crate::terminal::{note, print, print_json};
 use crate::values;
 
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Look at a cluster
+/// Look at a cluster, and add, drain or remove its nodes
 #[derive(clap::Subcommand)]
 pub enum Cluster {
     /// Show the nodes, and who leads each lane
@@ -37,12 +41,33 @@ pub enum Cluster {
         #[arg(long)]
         json: bool,
     },
+    /// Print a token with which one node can join
+    #[command(
+        after_help = "Example:\n  tidings serve --dir n2 --listen 127.0.0.1:7401 --join \"$(tidings cluster invite)\""
+    )]
+    Invite(Invite),
+    /// Move a node's clients and leaderships to others, so that it can be stopped
+    #[command(
+        after_help = "It keeps its replicas, and stays drained across restarts until it is resumed.\n\nExample:\n  tidings cluster drain n2"
+    )]
+    Drain(Change),
+    /// Put a drained node back to work, whether or not it is up
+    Resume(Change),
+    /// Move a node's clients and replicas to others, and take it out of the cluster for good
+    #[command(
+        after_help = "A node that is running stops by itself. One that is down is removed too.\n\nExample:\n  tidings cluster remove n4"
+    )]
+    Remove(Change),
 }
 
 impl Cluster {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         let context = load_context(context)?;
         match self {
+            Self::Invite(invite) => invite.run(context).await,
+            Self::Drain(change) => change.drain(context).await,
+            Self::Resume(change) => change.resume(context).await,
+            Self::Remove(change) => change.remove(context).await,
             Self::Status { connection, json } => {
                 let status = survey(&connection, &context, SURVEY_TIMEOUT).await?;
                 if json { Ok(print_json(&status)?) } else { show(&status) }
@@ -110,48 +135,4 @@ async fn await_health(
         }
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
-}
-
-fn tolerance(status: &ClusterStatus) -> String {
-    let (up, all) = (status.nodes.iter().filter(|node| node.up).count(), status.nodes.len());
-    match status.failures_tolerated {
-        0 => format!("{up} of {all} nodes up; the cluster cannot survive a node's failure"),
-        more => format!("{up} of {all} nodes up; {more} may fail"),
-    }
-}
-
-fn show(status: &ClusterStatus) -> Outcome {
-    print(escape(&format!("cluster {}: {}", status.cluster, tolerance(status))) + "\n")?;
-    let node_row = |node: &NodeStatus| {
-        let if_up = |text: String| or_dash(node.up.then_some(text));
-        [
-            node.name.clone(),
-            if node.up { "up" } else { "down" }.into(),
-            node.address.to_string(),
-            or_dash(node.zone.clone()),
-            if_up(node.clients.to_string()),
-            if_up(node.subscriptions.to_string()),
-            if_up(ByteSize(node.stored_bytes).to_string()),
-            or_dash(node.release.clone()),
-        ]
-    };
-    let header =
-        ["NODE", "STATE", "ADDRESS", "ZONE", "CLIENTS", "SUBSCRIPTIONS", "STORED", "RELEASE"];
-    print_table(header, status.nodes.iter().map(node_row))?;
-    print("")?;
-    let group_row = |name, group: &GroupStatus| {
-        [name, or_dash(group.leader.clone()), group.caught_up.join(" ")]
-    };
-    let lanes =
-        status.lanes.iter().enumerate().map(|(n, lane)| group_row(format!("lane {n}"), lane));
-    let groups = [group_row("coordinator".into(), &status.coordinator)].into_iter().chain(lanes);
-    print_table(["GROUP", "LEADER", "CAUGHT UP"], groups)?;
-    status
-        .warnings
-        .iter()
-        .try_for_each(|warning| print(format!("warning: {}", escape(warning))))?;
-    Ok(status
-        .problems
-        .iter()
-        .try_for_each(|problem| print(format!("problem: {}", escape(problem))))?)
 }

@@ -1,0 +1,54 @@
+//! What an administrator does to a cluster's nodes. Each call returns once the coordinator has
+//! committed the change, and [`Client::status`] shows how far it has been carried out.
+
+use std::time::Duration;
+
+use tidings_protocol::MemberState;
+use tidings_protocol::wire::{Answer, Motion, Question, check_label};
+use tidings_transport::Token;
+
+use crate::{Client, Error};
+
+/// A node that joins tries these in turn.
+const ADDRESSES_PER_TOKEN: usize = 3;
+
+impl Client {
+    /// Makes a token for `tidings serve --join`. It admits one node, for as long as it lasts.
+    pub async fn invite(&self, lasts: Duration) -> Result<String, Error> {
+        let mut nodes = self.status().await?.nodes;
+        nodes.sort_by_key(|node| (!node.up, node.state != MemberState::Active));
+        let addresses = nodes.iter().take(ADDRESSES_PER_TOKEN).map(|node| node.address).collect();
+        let token = Token::new(tidings_transport::random(), addresses, &self.credential);
+        let token = token.map_err(|error| Error::Invalid(format!("bad context: {error}")))?;
+        self.ask(Question::Move(Motion::Invite { secret: token.secret, lasts })).await?;
+        Ok(token.to_string())
+    }
+
+    /// Has a node hand its clients and leaderships to others, and take none until it is resumed.
+    /// It is refused if stopping the node would cost a majority.
+    pub async fn drain(&self, node: impl Into<String>) -> Result<(), Error> {
+        self.set_state(node.into(), MemberState::Drained).await
+    }
+
+    /// Ends a drain, or calls off a removal that is under way. The node need not be up.
+    pub async fn resume(&self, node: impl Into<String>) -> Result<(), Error> {
+        self.set_state(node.into(), MemberState::Active).await
+    }
+
+    /// Has a node's clients and replicas move to others, after which it is no member, and stops if
+    /// it is running.
+    pub async fn remove(&self, node: impl Into<String>) -> Result<(), Error> {
+        self.set_state(node.into(), MemberState::Leaving).await
+    }
+
+    async fn set_state(&self, node: String, state: MemberState) -> Result<(), Error> {
+        check_label("name", Some(&node)).map_err(Error::Invalid)?;
+        let mut after = 0;
+        while let Answer::HeldBy(changes) =
+            self.ask(Question::Move(Motion::SetState { name: node.clone(), state, after })).await?
+        {
+            after = changes;
+        }
+        Ok(())
+    }
+}

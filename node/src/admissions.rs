@@ -1,0 +1,130 @@
+//! The nodes that ask this one to let them join.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tidings_broker::Outlet;
+use tidings_coordinator::Wish;
+use tidings_protocol::Moment;
+use tidings_protocol::wire::{
+    Admission, Application, LinkId, Motion, QuestionId, Ruling, Stream, decode,
+};
+
+use crate::groups::{Barriers, Groups};
+use crate::outside::Outside;
+use crate::{Group, NodeConfig};
+
+/// Anyone may connect, so the oldest link is closed to keep them to this many.
+const MOST_STRANGERS: usize = 32;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+struct Stranger {
+    link: LinkId,
+    until: Moment,
+    application: Option<Application>,
+    /// Its token may be newer than this node's replica.
+    awaited: Option<Barriers>,
+}
+
+#[derive(Default)]
+pub struct Admissions(VecDeque<Stranger>);
+
+impl Admissions {
+    pub fn handle_opened(&mut self, link: LinkId, out: &mut Outside) {
+        self.0.push_back(Stranger {
+            link,
+            until: out.now() + PATIENCE,
+            application: None,
+            awaited: None,
+        });
+        if self.0.len() > MOST_STRANGERS
+            && let Some(oldest) = self.0.pop_front()
+        {
+            out.links.close(oldest.link, "too many nodes are asking to join");
+        }
+    }
+
+    pub fn owns(&self, link: LinkId) -> bool {
+        self.0.iter().any(|stranger| stranger.link == link)
+    }
+
+    pub fn handle_closed(&mut self, link: LinkId) {
+        self.0.retain(|stranger| stranger.link != link);
+    }
+
+    pub fn handle_frame(
+        &mut self,
+        link: LinkId,
+        frame: &Bytes,
+        groups: &mut Groups,
+    ) -> Result<(), &'static str> {
+        let stranger = self
+            .0
+            .iter_mut()
+            .find(|stranger| stranger.link == link && stranger.application.is_none());
+        let (stranger, application) = stranger
+            .zip(decode(frame).ok())
+            .ok_or("without a certificate, one may only ask to join")?;
+        (stranger.application, stranger.awaited) =
+            (Some(application), Some(groups.barriers(|group| group == Group::Coordinator)));
+        Ok(())
+    }
+
+    /// Heartbeats see to it that this is called.
+    pub fn advance(&mut self, groups: &mut Groups, out: &mut Outside) {
+        for Stranger { link, until, application, awaited } in &mut self.0 {
+            if out.now() >= *until {
+                out.links.close(*link, "the coordinator has no leader");
+            }
+            let Some(mut register) = awaited
+                .as_ref()
+                .filter(|awaited| groups.has_reached(awaited) && out.knows_time())
+                .and_then(|_| groups.coordinator.register().cloned())
+            else {
+                continue;
+            };
+            let (motion, time) =
+                (Motion::Admit(application.clone().expect("it has applied")), out.time());
+            // It is tried on a copy first, so that a wrong token writes nothing to the log.
+            let asked = register.apply(&motion, time).and_then(|()| {
+                groups.coordinator.configure(*link, QuestionId(0), Wish::Motion(motion, time))
+            });
+            asked.err().into_iter().for_each(|reason| refuse(*link, reason, out));
+            *awaited = None;
+        }
+    }
+
+    pub fn handle_decided(
+        &self,
+        link: LinkId,
+        result: Result<(), String>,
+        config: &NodeConfig,
+        groups: &Groups,
+        out: &mut Outside,
+    ) {
+        let admission = || {
+            let application =
+                self.0.iter().find(|stranger| stranger.link == link)?.application.as_ref()?;
+            let register = groups.coordinator.register()?;
+            let (id, map) = (register.admitted(application.secret)?.id, register.map.clone());
+            Some(Admission {
+                id,
+                founding: config.founding.clone(),
+                map,
+                authority: config.authority.clone(),
+            })
+        };
+        match result.map(|()| admission().expect("it was admitted")) {
+            Ok(admission) => {
+                out.links.send(link, Stream::Control, Ruling::Admitted(admission.into()))
+            }
+            Err(reason) => refuse(link, reason, out),
+        }
+    }
+}
+
+fn refuse(link: LinkId, reason: String, out: &mut Outside) {
+    tracing::warn!("a node was not let join: {}", reason.escape_debug());
+    out.links.send(link, Stream::Control, Ruling::Refused(reason));
+}

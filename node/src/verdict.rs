@@ -1,0 +1,139 @@
+//! What the reports of a survey say about the cluster.
+
+use std::collections::BTreeMap;
+
+use tidings_coordinator::{Presence, plan};
+use tidings_protocol::status::{ClusterStatus, GroupStatus, NodeStatus};
+use tidings_protocol::{ClusterMap, Founding, Member, MemberState, NodeId};
+
+use crate::Group;
+use crate::survey::Report;
+
+type Reports = BTreeMap<NodeId, Report>;
+
+pub fn summarize(
+    me: NodeId,
+    founding: &Founding,
+    map: &ClusterMap,
+    reports: &Reports,
+) -> ClusterStatus {
+    let mut status = ClusterStatus::new(founding.cluster.to_string(), map.name(me));
+    map.members.iter().for_each(|member| add_node(member, map, reports, &mut status));
+    let presence = |id| {
+        if reports.contains_key(&id) {
+            Presence::Up { is_blank: true, has_clients: true }
+        } else {
+            Presence::Down
+        }
+    };
+    let planned = plan(map, presence);
+    if !map.placement.is_settled || planned != map.placement.target {
+        let (stores, coordinators) =
+            (names(map, &planned.stores).join(", "), names(map, &planned.coordinators).join(", "));
+        status.problems.push(format!("replicas are still moving: the lanes to {stores}, and the coordinator to {coordinators}"));
+    } else if reports.values().any(|report| report.map_version != map.version) {
+        status.problems.push("a change to the members has not reached every node".into());
+    }
+    let judged: Vec<_> = Group::all(founding.lanes)
+        .map(|group| judge(group, map, reports, &mut status.problems))
+        .collect();
+    status.failures_tolerated = judged.iter().map(|&(_, spare)| spare).min().unwrap_or(0);
+    status.lanes = judged.into_iter().map(|(group, _)| group).collect();
+    status.coordinator = status.lanes.remove(0);
+    status
+}
+
+fn names(map: &ClusterMap, ids: &[NodeId]) -> Vec<String> {
+    map.members
+        .iter()
+        .filter(|member| ids.contains(&member.id))
+        .map(|member| member.name.clone())
+        .collect()
+}
+
+fn add_node(member: &Member, map: &ClusterMap, reports: &Reports, status: &mut ClusterStatus) {
+    let (mut node, mut problems, mut warnings) = (NodeStatus::down(member), Vec::new(), Vec::new());
+    node.times_suspected = reports
+        .values()
+        .filter_map(|report| report.suspicions.get(&member.id))
+        .copied()
+        .max()
+        .unwrap_or(0);
+    if let Some(report) = reports.get(&member.id) {
+        (node.up, node.clients, node.subscriptions, node.stored_bytes) =
+            (true, report.clients, report.subscriptions, report.stored_bytes);
+        node.fed_by =
+            report.source.filter(|&source| source != member.id).map(|source| map.name(source));
+        let unheard = report.suspects.iter().filter(|other| reports.contains_key(other));
+        problems.extend(unheard.map(|&other| format!("does not hear {}", map.name(other))));
+        problems.extend(
+            report.source.is_none().then(|| "has no node to read the lanes from".to_owned()),
+        );
+        problems.extend(
+            member.build.is_none().then(|| "has not registered with the coordinator".to_owned()),
+        );
+        // Both ends of a detour report it.
+        let detours = report.detours.iter().filter(|(other, _)| *other > member.id);
+        problems.extend(detours.map(|&(other, via)| {
+            format!("reaches {} only through {}", map.name(other), map.name(via))
+        }));
+        problems.extend(report.problems.iter().cloned());
+        warnings.extend(report.warnings.iter().cloned());
+    } else {
+        problems.push("is down or out of reach".into());
+    }
+    match member.state {
+        MemberState::Drained => warnings.push("is drained".into()),
+        MemberState::Leaving => problems.push("is being removed".into()),
+        _ => {}
+    }
+    let about = |text: String| format!("{} {text}", member.name);
+    status.problems.extend(problems.into_iter().map(about));
+    status.warnings.extend(warnings.into_iter().map(about));
+    status.nodes.push(node);
+}
+
+/// Also gives how many more of its voters it can do without.
+fn judge(
+    group: Group,
+    map: &ClusterMap,
+    reports: &Reports,
+    problems: &mut Vec<String>,
+) -> (GroupStatus, u32) {
+    let (target, title) = (&map.placement.target, group.title());
+    let replicas = if group == Group::Coordinator { &target.coordinators } else { &target.stores };
+    let (mut status, mut caught_up, mut lagging) = (GroupStatus::default(), Vec::new(), Vec::new());
+    for (&id, report) in
+        reports.iter().filter(|(id, _)| group == Group::Coordinator || replicas.contains(id))
+    {
+        match report.groups.get(group.index()) {
+            Some(&(Some(leader), true)) => {
+                status.leader = Some(map.name(leader));
+                caught_up.extend(replicas.contains(&id).then_some(id));
+            }
+            _ => lagging.push(id),
+        }
+    }
+    if status.leader.is_none() {
+        problems.push(format!("{title} has no leader"));
+    } else if !lagging.is_empty() {
+        problems.push(format!("{title} has not caught up on {}", names(map, &lagging).join(", ")));
+    }
+    (status.replicas, status.caught_up) = (names(map, replicas), names(map, &caught_up));
+    let spare = |voters: &[NodeId]| {
+        voters
+            .iter()
+            .filter(|id| caught_up.contains(id))
+            .count()
+            .saturating_sub(voters.len() / 2 + 1)
+    };
+    (
+        status,
+        map.placement
+            .seatings()
+            .map(|seating| spare(group.voters(seating)) as u32)
+            .into_iter()
+            .min()
+            .unwrap_or(0),
+    )
+}

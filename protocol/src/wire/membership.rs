@@ -1,0 +1,84 @@
+//! How nodes come and go.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Message;
+use crate::{ClusterMap, Founding, MemberState, NodeId, Roles, Timestamp};
+
+/// A change to who is in the cluster. Making it twice does no harm.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Motion {
+    /// Lets one node join that knows the secret.
+    Invite {
+        secret: u128,
+        lasts: Duration,
+    },
+    Admit(Application),
+    /// For the node of that name. It works only if its state has changed `after` times, so that one
+    /// which was held up cannot undo a later one. Otherwise the answer is `HeldBy` that count.
+    SetState {
+        name: String,
+        state: MemberState,
+        after: u64,
+    },
+}
+
+/// All that a node with no certificate may say. It is answered by a [`Ruling`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Application {
+    pub secret: u128,
+    /// With none, it is named after its id.
+    pub name: Option<String>,
+    pub address: SocketAddr,
+    pub zone: Option<String>,
+    pub roles: Roles,
+    /// Its wall clock, which will have a vote on the cluster's time.
+    pub wall: Timestamp,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Ruling {
+    Admitted(Box<Admission>),
+    Refused(String),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Admission {
+    pub id: NodeId,
+    pub founding: Founding,
+    pub map: ClusterMap,
+    pub authority: AuthorityKeys,
+}
+
+/// The cluster's certificate authority in PEM. Every node has it, so that any can admit another.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct AuthorityKeys {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl std::fmt::Debug for AuthorityKeys {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("AuthorityKeys").finish_non_exhaustive()
+    }
+}
+
+/// Checks a node's name or zone.
+pub fn check_label(what: &str, text: Option<&str>) -> Result<(), String> {
+    let is_plain = |text: &str| (1..=64).contains(&text.len()) && !text.contains(char::is_control);
+    match text.is_none_or(is_plain) {
+        true => Ok(()),
+        false => Err(format!("a {what} is from 1 to 64 bytes, with no control characters")),
+    }
+}
+
+impl Message for Application {
+    fn bodies(&mut self, _: &mut dyn FnMut(&mut bytes::Bytes)) {}
+}
+
+impl Message for Ruling {
+    fn bodies(&mut self, _: &mut dyn FnMut(&mut bytes::Bytes)) {}
+}

@@ -1,0 +1,96 @@
+//! An administrator who invites, drains, resumes and removes nodes through the production client core.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use tidings_client::core::{Core, Reply};
+use tidings_protocol::MemberState;
+use tidings_protocol::wire::{Answer, Motion, Question};
+
+use super::agenda::HostId;
+
+const TRY_AGAIN: Duration = Duration::from_millis(100);
+
+/// What is asked for one node, in order.
+#[derive(Default)]
+struct Docket {
+    motions: VecDeque<Motion>,
+    reply: Option<Reply>,
+    ask_at: Duration,
+    /// Nothing but its invitation is asked for until it has joined.
+    is_absent: bool,
+}
+
+#[derive(Default)]
+pub struct Operator {
+    dockets: BTreeMap<HostId, Docket>,
+    /// Nodes whose tokens are ready. The engine takes them.
+    pub invited: Vec<HostId>,
+}
+
+pub fn secret_of(node: HostId) -> u128 {
+    node as u128
+}
+
+impl Operator {
+    pub fn new(absent: impl Iterator<Item = HostId>) -> Self {
+        Self {
+            dockets: absent
+                .map(|node| (node, Docket { is_absent: true, ..Docket::default() }))
+                .collect(),
+            invited: Vec::new(),
+        }
+    }
+
+    pub fn invite(&mut self, node: HostId) {
+        let motion = Motion::Invite { secret: secret_of(node), lasts: Duration::from_secs(86_400) };
+        self.dockets.entry(node).or_default().motions.push_front(motion);
+    }
+
+    pub fn handle_joined(&mut self, node: HostId) {
+        self.dockets.entry(node).or_default().is_absent = false;
+    }
+
+    pub fn set_state(&mut self, node: HostId, state: MemberState) {
+        let motion = Motion::SetState { name: format!("n{}", node + 1), state, after: 0 };
+        self.dockets.entry(node).or_default().motions.push_back(motion);
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.dockets.values().all(|docket| docket.motions.is_empty() && !docket.is_absent)
+    }
+
+    /// Returns when it next has something to do.
+    pub fn act(&mut self, core: &mut Core, now: Duration) -> Option<Duration> {
+        for (&node, docket) in &mut self.dockets {
+            if let Some(reply) = docket.reply.take_if(|reply| reply.initialized()) {
+                let motion = docket.motions.front_mut().expect("it was asked");
+                let is_over = match (reply.get().expect("it has come"), motion) {
+                    (Ok(Answer::HeldBy(changes)), Motion::SetState { after, .. }) => {
+                        *after = *changes;
+                        false
+                    }
+                    (Ok(_), Motion::Invite { .. }) => {
+                        self.invited.push(node);
+                        true
+                    }
+                    // A drain is rightly refused while it would cost a majority.
+                    (Ok(_), _) | (_, Motion::SetState { state: MemberState::Drained, .. }) => true,
+                    (Err(error), _) => {
+                        docket.ask_at = now + TRY_AGAIN;
+                        error.to_string().contains("has no node named")
+                    }
+                };
+                docket.motions.drain(..usize::from(is_over));
+            }
+            let next = docket
+                .motions
+                .front()
+                .filter(|motion| !docket.is_absent || matches!(motion, Motion::Invite { .. }));
+            if let Some(motion) = next.filter(|_| docket.reply.is_none() && now >= docket.ask_at) {
+                docket.reply = Some(core.ask(Question::Move(motion.clone())).1);
+            }
+        }
+        self.dockets.values().map(|docket| docket.ask_at).filter(|&at| at > now).min()
+    }
+}

@@ -1,0 +1,81 @@
+//! What a new node needs to join a cluster.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use rustls::pki_types::TrustAnchor;
+use serde::{Deserialize, Serialize};
+use tidings_protocol::format::{Format, FormatError};
+
+use crate::endpoint::trust_anchor;
+use crate::{Credential, CredentialError};
+
+const PREFIX: &str = "tidings-";
+const FORMAT: Format = Format { magic: b"", version: 1 };
+
+/// It pins the authority, so a node that joins knows that it has found the right cluster before it
+/// gives the secret away.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Token {
+    pub secret: u128,
+    pub addresses: Vec<SocketAddr>,
+    /// The authority's name and public key, in DER.
+    subject: Vec<u8>,
+    public_key: Vec<u8>,
+}
+
+impl Token {
+    /// For the cluster that the credential is of.
+    pub fn new(
+        secret: u128,
+        addresses: Vec<SocketAddr>,
+        credential: &Credential,
+    ) -> Result<Self, CredentialError> {
+        let anchor = trust_anchor(credential)?;
+        Ok(Self {
+            secret,
+            addresses,
+            subject: anchor.subject.to_vec(),
+            public_key: anchor.subject_public_key_info.to_vec(),
+        })
+    }
+
+    pub fn is_for(&self, credential: &Credential) -> bool {
+        trust_anchor(credential).is_ok_and(|anchor| anchor == self.anchor())
+    }
+
+    pub(crate) fn anchor(&self) -> TrustAnchor<'static> {
+        TrustAnchor {
+            subject: self.subject.clone().into(),
+            subject_public_key_info: self.public_key.clone().into(),
+            name_constraints: None,
+        }
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(FORMAT.seal(self)))
+    }
+}
+
+impl FromStr for Token {
+    type Err = String;
+
+    /// An error does not quote the text, which may be most of a secret.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text: String = text.split_whitespace().collect();
+        let encoded = text
+            .strip_prefix(PREFIX)
+            .ok_or("that is not a token; `tidings cluster invite` gives one")?;
+        FORMAT.open(&BASE64_URL_SAFE_NO_PAD.decode(encoded).unwrap_or_default()).map_err(|error| {
+            match error {
+                FormatError::Damaged => "the token is cut short or mistyped".to_owned(),
+                unknown => format!("cannot use the token: {unknown}"),
+            }
+        })
+    }
+}
