@@ -105,8 +105,10 @@ fn authority_params(cluster: ClusterId) -> CertificateParams {
     params
 }
 
+/// The default, P-384, makes a handshake ten times as costly.
 fn new_key() -> KeyPair {
-    KeyPair::generate().expect("the system has a source of randomness")
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+        .expect("the system has a source of randomness")
 }
 
 /// The role in a certificate that TLS has verified.
