@@ -75,14 +75,24 @@ enum Command {
     Bench(bench::Bench),
 }
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let Arguments { context, command } = Arguments::parse();
-    // `sub` blocks on its output, so its connection needs a thread of its own.
-    let mut builder = match command {
-        Command::Sub(_) => Builder::new_multi_thread(),
-        _ => Builder::new_current_thread(),
+    let workers = match &command {
+        // `sub` blocks on its output, so its connection needs a thread of its own.
+        Command::Sub(_) => Some(1),
+        Command::Bench(bench) => bench.workers(),
+        _ => None,
     };
-    let runtime = builder.worker_threads(1).enable_all().build().expect("a runtime can be started");
+    let mut builder =
+        workers.map_or_else(Builder::new_current_thread, |_| Builder::new_multi_thread());
+    let runtime = builder
+        .worker_threads(workers.unwrap_or(1))
+        .enable_all()
+        .build()
+        .expect("a runtime can be started");
     let outcome = runtime.block_on(run(command, context));
     runtime.shutdown_background();
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)

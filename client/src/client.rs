@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tidings_protocol::status::ClusterStatus;
 use tidings_protocol::wire::{Answer, Question};
-use tidings_transport::{Credential, Network};
+use tidings_transport::{Credential, Diallers, Network};
 
 use crate::core::{Config, Timing};
 use crate::driver::{Asked, Handle, State};
@@ -23,6 +23,7 @@ pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 pub struct Client {
     pub(crate) handle: Arc<Handle>,
     pub(crate) credential: Arc<Credential>,
+    diallers: Diallers,
 }
 
 impl Client {
@@ -38,7 +39,7 @@ impl Client {
             buffer_bytes: 32 << 20,
             seed: tidings_transport::random(),
         };
-        Connect { context, config, timeout: Duration::from_secs(5) }
+        Connect { context, config, timeout: Duration::from_secs(5), diallers: Diallers::default() }
     }
 
     /// Publishes one sample to `topic`. Set its payload and QoS, then `.await`.
@@ -130,6 +131,7 @@ pub struct Connect {
     context: Context,
     config: Config,
     timeout: Duration,
+    diallers: Diallers,
 }
 
 impl Connect {
@@ -171,8 +173,15 @@ impl Connect {
         self
     }
 
+    /// Uses the other client's UDP socket, which saves much memory in a process with hundreds of
+    /// clients. Each still has connections of its own. The other's tokio runtime must outlive both.
+    pub fn share_socket(mut self, other: &Client) -> Self {
+        self.diallers = other.diallers.clone();
+        self
+    }
+
     async fn connect(self) -> Result<Client, Error> {
-        let Self { context, config, timeout } = self;
+        let Self { context, config, timeout, diallers } = self;
         let Timing { keep_alive, stall, ping_timeout, suspect_timeout } = config.timing;
         let sensible = Duration::from_millis(1)..=Duration::from_secs(3600);
         if ![keep_alive, stall, ping_timeout, suspect_timeout].iter().all(|t| sensible.contains(t))
@@ -188,7 +197,7 @@ impl Connect {
         let network = Network::new(&context.credential);
         let network = network.map_err(|error| Error::Invalid(format!("bad context: {error}")))?;
         let wanted = config.broker.clone();
-        let handle = Handle::start(config, network);
+        let handle = Handle::start(config, network.dialling_from(diallers.clone()));
         let members = handle.until(|state| {
             state.core.welcome().filter(|_| state.core.is_ready()).map(|w| w.members.clone())
         });
@@ -205,7 +214,7 @@ impl Connect {
             let members = members.join(", ");
             return Err(Error::Invalid(format!("there is no broker {name:?}, only {members}")));
         }
-        Ok(Client { handle, credential: context.credential.into() })
+        Ok(Client { handle, credential: context.credential.into(), diallers })
     }
 }
 

@@ -1,6 +1,5 @@
 //! Runs a [`Core`] as a tokio task, and lets the application's handles reach it.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
@@ -15,9 +14,12 @@ use crate::core::{Awaited, Config, Core, Reply};
 /// The most events that the core is handed in one turn.
 const EVENTS_PER_TURN: usize = 32;
 
+#[allow(clippy::disallowed_types, reason = "this is no core, and a tree of 100,000 is slow")]
+type Wakers = std::collections::HashMap<SubscriptionId, Waker>;
+
 pub struct State {
     pub core: Core,
-    pub wakers: BTreeMap<SubscriptionId, Waker>,
+    pub wakers: Wakers,
     pub is_closed: bool,
 }
 
@@ -88,7 +90,7 @@ impl Handle {
     pub fn start(config: Config, network: Network) -> Arc<Self> {
         let clock = Clock::start();
         let core = Core::new(config, clock.moment());
-        let state = Mutex::new(State { core, wakers: BTreeMap::new(), is_closed: false });
+        let state = Mutex::new(State { core, wakers: Wakers::new(), is_closed: false });
         let (work, turned, stopped) = Default::default();
         let shared = Arc::new(Shared { state, clock, work, turned, stopped });
         tokio::spawn(drive(shared.clone(), network));

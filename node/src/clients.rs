@@ -8,7 +8,9 @@ use tidings_broker::Outlet;
 use tidings_coordinator::{Assignment, hand_offs};
 use tidings_protocol::wire::{Identity, LinkId, Standing, Stream, ToClient};
 use tidings_protocol::{BrokerInfo, ClusterMap, Member, Moment, NodeId, Rules};
+use tidings_replication::Timing;
 
+use crate::bulletin::Bulletin;
 use crate::outside::Outside;
 
 const BALANCE_EVERY: Duration = Duration::from_secs(1);
@@ -24,6 +26,10 @@ pub struct Client {
     /// The broker that its user chose.
     pub chose: Option<String>,
     pub greeted: bool,
+    /// Its other broker.
+    pub watches: Option<NodeId>,
+    /// When it was last told of a change in the standing.
+    told_at: Moment,
     attached_at: Option<Moment>,
     /// It is not asked again, since it may be unable to reach any other broker.
     was_asked_to_move: bool,
@@ -36,6 +42,7 @@ pub struct Clients {
     attached: u32,
     rules_version: u64,
     standing: Standing,
+    bulletin: Bulletin,
     /// How long a lane may lack a leader before clients would do better elsewhere.
     patience: Duration,
     /// When that runs out. `None` while every lane has a leader.
@@ -48,7 +55,9 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn new(me: NodeId, patience: Duration, now: Moment) -> Self {
+    pub fn new(me: NodeId, timing: &Timing, now: Moment) -> Self {
+        let (patience, bulletin) =
+            (timing.election_timeout(), Bulletin::new(timing.clients_at_once));
         let (by_link, attached, rules_version, standing, assignment, announced) =
             Default::default();
         let (leaderless_until, balance_at, closed_since) = (Some(now + patience), now, now);
@@ -58,6 +67,7 @@ impl Clients {
             attached,
             rules_version,
             standing,
+            bulletin,
             patience,
             leaderless_until,
             assignment,
@@ -68,10 +78,20 @@ impl Clients {
     }
 
     pub fn insert(&mut self, link: LinkId, identity: Identity) {
-        let (zone, chose, greeted, attached_at, was_asked_to_move) = Default::default();
+        let (zone, chose, greeted, watches, told_at, attached_at, was_asked_to_move) =
+            Default::default();
         self.by_link.insert(
             link,
-            Client { identity, zone, chose, greeted, attached_at, was_asked_to_move },
+            Client {
+                identity,
+                zone,
+                chose,
+                greeted,
+                watches,
+                told_at,
+                attached_at,
+                was_asked_to_move,
+            },
         );
     }
 
@@ -82,6 +102,7 @@ impl Clients {
     pub fn attach(&mut self, link: LinkId, now: Moment) {
         if let Some(client) = self.by_link.get_mut(&link) {
             self.attached += u32::from(client.attached_at.replace(now).is_none());
+            self.bulletin.note_arrival(link);
         }
     }
 
@@ -96,24 +117,25 @@ impl Clients {
         self.attached
     }
 
-    pub fn standing(&self) -> &Standing {
-        &self.standing
+    pub fn deadline(&self) -> Moment {
+        self.bulletin.deadline()
     }
 
-    fn broadcast(&self, message: ToClient, out: &mut Outside) {
-        for (&link, _) in self.by_link.iter().filter(|(_, client)| client.greeted) {
-            out.send_client(link, Stream::Control, message.clone());
-        }
+    pub fn standing(&self) -> &Standing {
+        &self.standing
     }
 
     /// Tells every client if the rules have changed.
     pub fn review_rules(&mut self, rules: &Rules, out: &mut Outside) {
         if std::mem::replace(&mut self.rules_version, rules.version) != rules.version {
-            self.broadcast(ToClient::Rules(rules.clone()), out);
+            for (&link, _) in self.by_link.iter().filter(|(_, client)| client.greeted) {
+                out.send_client(link, Stream::Control, ToClient::Rules(rules.clone()));
+            }
         }
     }
 
-    /// Tells every client if the standing has changed. Heartbeats see to it that this is called.
+    /// Tells every client if the standing has changed, first those that may have to move. Heartbeats
+    /// see to it that this is called.
     pub fn review_standing(&mut self, stalled: bool, lanes_have_leaders: bool, out: &mut Outside) {
         let (now, knows_time, mesh) = (out.now(), out.knows_time(), &out.mesh);
         let until = self.leaderless_until.unwrap_or(now + self.patience);
@@ -134,8 +156,23 @@ impl Clients {
             ..self.standing
         };
         if standing != self.standing {
-            self.broadcast(ToClient::Standing(standing.clone()), out);
+            let is_suspected = |id| standing.suspects.contains(&id);
+            let may_come = |client: &Client| {
+                client.attached_at.is_none() && client.watches.is_some_and(is_suspected)
+            };
+            let must_go = |client: &Client| client.attached_at.is_some() && !standing.serving;
+            let mut order =
+                Vec::from_iter(self.by_link.iter().filter(|(_, client)| client.greeted));
+            order.sort_by_key(|(_, client)| (!must_go(client), !may_come(client), client.told_at));
+            self.bulletin
+                .address_to(order.into_iter().map(|(&link, client)| (link, may_come(client))));
             self.standing = standing;
+        }
+        while let Some(link) = self.bulletin.next(now) {
+            if let Some(client) = self.by_link.get_mut(&link) {
+                client.told_at = now;
+                out.send_client(link, Stream::Control, ToClient::Standing(self.standing.clone()));
+            }
         }
     }
 

@@ -6,6 +6,7 @@
 mod admissions;
 mod applicant;
 mod backup;
+mod bulletin;
 mod caretaker;
 mod clients;
 mod config;

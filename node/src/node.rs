@@ -83,7 +83,7 @@ impl Node {
             chore_done: None,
             errands: Errands::new(config.founding.clone()),
             coordinator_is_suspended: false,
-            clients: Clients::new(config.me, config.timing.election_timeout(), now.moment),
+            clients: Clients::new(config.me, &config.timing, now.moment),
             surveys: Surveys::new(&config),
             out: Outside::new(&config, now),
             advanced: now.moment,
@@ -149,6 +149,7 @@ impl Node {
         let parts = [
             self.groups.broker.deadline(),
             coordinator,
+            self.clients.deadline(),
             self.surveys.deadline(),
             self.upkeep.deadline(),
             self.errands.deadline(),

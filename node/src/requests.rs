@@ -29,7 +29,13 @@ impl Node {
             }
             _ if !client.greeted => return Err("the first message must be a hello"),
             ToBroker::Attach => self.clients.attach(link, self.out.now()),
-            ToBroker::Ping => answer = Some(ToClient::Pong { time: self.out.time() }),
+            ToBroker::Watch(other) => client.watches = Some(other),
+            ToBroker::Ping => {
+                answer = Some(ToClient::Pong {
+                    time: self.out.time(),
+                    crowd: self.clients.standing().crowd,
+                })
+            }
             ToBroker::Locate => answer = Some(ToClient::Brokers(self.locate(link))),
             ToBroker::Publish(publish) => {
                 self.groups.broker.handle_publish(link, publish, &mut self.out)?

@@ -22,6 +22,8 @@ pub struct Timing {
     /// The replicas of a node that has been away this long go to another, if there is one.
     #[serde(with = "humantime_serde")]
     pub replace_after: Duration,
+    /// How many clients of a suspected broker may be on their way to this node at once.
+    pub clients_at_once: usize,
 }
 
 impl Default for Timing {
@@ -32,6 +34,7 @@ impl Default for Timing {
             election_turn: Duration::from_millis(30),
             disk_stall: Duration::from_secs(2),
             replace_after: Duration::from_secs(600),
+            clients_at_once: 128,
         }
     }
 }
@@ -45,6 +48,9 @@ impl Timing {
         }
         if !(self.suspect_after..=Duration::from_secs(365 * 86_400)).contains(&self.replace_after) {
             return Err("failover.replace-after must be from failover.suspect-after to 365d".into());
+        }
+        if !(1..=10_000).contains(&self.clients_at_once) {
+            return Err("failover.clients-at-once must be from 1 to 10000".into());
         }
         if self.suspect_after < 2 * self.heartbeat {
             return Err("failover.suspect-after must be at least twice failover.heartbeat".into());

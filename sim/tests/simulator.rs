@@ -78,6 +78,12 @@ fn history_seeds_that_once_failed_pass() {
 }
 
 #[test]
+fn membership_seeds_that_once_failed_pass() {
+    let learners_that_were_still_being_probed = [674, 1214];
+    explore(learners_that_were_still_being_probed);
+}
+
+#[test]
 fn power_loss_on_all_nodes_loses_nothing_that_was_acknowledged() {
     loses_nothing("power-loss", 10);
 }

@@ -13,12 +13,14 @@ use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use rustls::client::WantsClientCert;
 use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::kx_group;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, TrustAnchor};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ConfigBuilder, RootCertStore};
 use tidings_protocol::wire::Stream;
 
+use crate::reading::ReadingFirst;
 use crate::{Credential, CredentialError};
 
 /// Larger packets double throughput on loopback, but it collapses near 9,000 bytes.
@@ -29,12 +31,14 @@ const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 const WINDOW_BYTES: u32 = 4 << 20;
 /// What it buffers for one incoming stream, which an urgent stream need not wait for.
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
+/// Further attempts are ignored, and repeat themselves. They would time out in a longer queue.
+const WAITING_HANDSHAKES: usize = 256;
 /// Heartbeats and pings notice a dead peer long before this.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// One credential at one protocol version, ready for use.
 pub(crate) struct Tls {
-    pub client: ClientConfig,
+    client: Arc<QuicClientConfig>,
     /// `None` for a stranger.
     server: Option<ServerConfig>,
     /// The same each time the credential is loaded.
@@ -56,7 +60,9 @@ pub(crate) fn trust_anchor(
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is quick to build")]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    // By default P-384 comes first, which is many times slower.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
+    Arc::new(CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
 }
 
 fn protocols(version: u8) -> Vec<Vec<u8>> {
@@ -70,13 +76,9 @@ fn trusting(roots: Arc<RootCertStore>) -> ConfigBuilder<rustls::ClientConfig, Wa
         .with_root_certificates(roots)
 }
 
-fn client_config(mut client: rustls::ClientConfig, version: u8) -> ClientConfig {
+fn client_config(mut client: rustls::ClientConfig, version: u8) -> Arc<QuicClientConfig> {
     client.alpn_protocols = protocols(version);
-    let mut client = ClientConfig::new(Arc::new(
-        QuicClientConfig::try_from(client).expect("ring has QUIC's cipher"),
-    ));
-    client.transport_config(transport());
-    client
+    Arc::new(QuicClientConfig::try_from(client).expect("ring has QUIC's cipher"))
 }
 
 impl Tls {
@@ -100,7 +102,8 @@ impl Tls {
         let mut server = ServerConfig::with_crypto(Arc::new(
             QuicServerConfig::try_from(server).expect("ring has QUIC's cipher"),
         ));
-        server.transport_config(transport());
+
+        server.max_incoming(WAITING_HANDSHAKES);
 
         let client = trusting(roots)
             .with_client_auth_cert(chain, key)
@@ -114,6 +117,17 @@ impl Tls {
             trusting(Arc::new(RootCertStore { roots: vec![anchor] })).with_no_client_auth();
         let secret = hmac::Key::new(hmac::HMAC_SHA256, &crate::random().to_le_bytes());
         Self { client: client_config(client, version), server: None, secret }
+    }
+
+    pub fn for_dialling(&self, address: SocketAddr) -> ClientConfig {
+        let mut config = ClientConfig::new(self.client.clone());
+        config.transport_config(transport(address));
+        config
+    }
+
+    pub fn for_accepting(&self) -> impl Fn(SocketAddr) -> Arc<ServerConfig> + use<> {
+        let config = self.server.clone().expect("a stranger does not listen");
+        move |address| Arc::new(config.clone().transport_config(transport(address)).clone())
     }
 
     /// Binds a socket. With `serves` it also accepts connections.
@@ -133,11 +147,11 @@ impl Tls {
         config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
         config.max_udp_payload_size(LARGEST_PACKET_BYTES).expect("the size is in range");
         let server = self.server.clone().filter(|_| serves);
-        Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))
+        Endpoint::new(config, server, socket, Arc::new(ReadingFirst::default()))
     }
 }
 
-fn transport() -> Arc<TransportConfig> {
+fn transport(peer: SocketAddr) -> Arc<TransportConfig> {
     let mut discovery = MtuDiscoveryConfig::default();
     discovery.upper_bound(LARGEST_PACKET_BYTES);
     let mut config = TransportConfig::default();
@@ -151,7 +165,11 @@ fn transport() -> Arc<TransportConfig> {
         .mtu_discovery_config(Some(discovery))
         // The default of 333 ms would make one lost handshake packet cost a second.
         .initial_rtt(Duration::from_millis(20))
-        .keep_alive_interval(Some(IDLE_TIMEOUT / 3))
+        .keep_alive_interval(Some(IDLE_TIMEOUT * 2 / 3))
         .max_idle_timeout(Some(IDLE_TIMEOUT.try_into().expect("the timeout is in range")));
+    // Probing for what is known would double the cost of a handshake.
+    if peer.ip().is_loopback() {
+        config.initial_mtu(LARGEST_PACKET_BYTES).mtu_discovery_config(None);
+    }
     Arc::new(config)
 }

@@ -7,11 +7,13 @@ mod clock;
 mod credential;
 mod endpoint;
 mod network;
+mod reading;
+mod reports;
 mod token;
 
 pub use clock::Clock;
 pub use credential::{Authority, Credential, CredentialError};
-pub use network::Network;
+pub use network::{Diallers, Network};
 pub use token::Token;
 
 /// A number from the operating system's generator, for ids and for seeding a core.

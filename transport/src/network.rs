@@ -4,21 +4,22 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use quinn::{Connecting, Connection, ConnectionError, Endpoint, RecvStream, SendStream};
+use quinn::{
+    Connecting, Connection, ConnectionError, Endpoint, RecvStream, SendStream, ServerConfig,
+};
 use rustls::pki_types::CertificateDer;
 use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream, VERSION};
-use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::credential::{ANY_NODE, identity_of};
 use crate::endpoint::Tls;
+use crate::reports::{self, Gate, Report, Reporter, Reporters, Reports};
 use crate::{Credential, CredentialError, Token};
 
-/// When this many events wait for the core, streams are not read, and QUIC slows their senders.
-const WAITING_EVENTS: usize = 64;
 /// The most packets' worth of data in one event.
 const CHUNKS_PER_EVENT: usize = 32;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,31 +28,33 @@ const NO_COMMON_VERSION: u8 = 120;
 /// And its `unknown_ca`.
 const UNKNOWN_AUTHORITY: u8 = 48;
 
-/// What the tasks of a network report.
-enum Report {
-    Connected { link: LinkId, connection: Connection, identity: Identity },
-    Written { link: LinkId, stream: Stream, sender: SendStream },
-    Event(NetEvent),
-}
-
-type Reports = mpsc::Sender<Report>;
-
 struct Link {
     connection: Connection,
+    is_to_node: bool,
     /// The streams that are open and have no write in progress.
     idle: BTreeMap<Stream, SendStream>,
+}
+
+/// Sockets that only dial, by the address that they are bound to. Networks may share them.
+#[derive(Clone, Debug, Default)]
+pub struct Diallers(Arc<Mutex<BTreeMap<IpAddr, Endpoint>>>);
+
+impl Diallers {
+    fn lock(&self) -> std::sync::MutexGuard<'_, BTreeMap<IpAddr, Endpoint>> {
+        self.0.lock().expect("binding does not panic")
+    }
 }
 
 /// Dropping it closes its links. It must be used within a tokio runtime.
 pub struct Network {
     tls: Tls,
     listener: Option<Endpoint>,
-    /// Sockets that only dial, by the address that they are bound to.
-    diallers: BTreeMap<IpAddr, Endpoint>,
+    diallers: Diallers,
     /// `None` while a link is being dialled.
     links: BTreeMap<LinkId, Option<Link>>,
+    reporters: Reporters,
     reports: Reports,
-    reported: mpsc::Receiver<Report>,
+    gate: Gate,
     tasks: JoinSet<()>,
 }
 
@@ -71,31 +74,43 @@ impl Network {
     }
 
     fn with(tls: Tls) -> Self {
-        let (reports, reported) = mpsc::channel(WAITING_EVENTS);
-        let (listener, diallers, links, tasks) = Default::default();
-        Self { tls, listener, diallers, links, reports, reported, tasks }
+        let (reporters, reports) = reports::channel();
+        let (listener, diallers, links, gate, tasks) = Default::default();
+        Self { tls, listener, diallers, links, reporters, reports, gate, tasks }
+    }
+
+    pub fn dialling_from(self, diallers: Diallers) -> Self {
+        Self { diallers, ..self }
     }
 
     /// Starts to accept links, and returns the address that it got.
     pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
         let endpoint = self.listener.insert(self.tls.bind(address, true)?);
-        self.tasks.spawn(accept(endpoint.clone(), self.reports.clone()));
+        self.tasks.spawn(accept(
+            endpoint.clone(),
+            self.tls.for_accepting(),
+            self.reporters.clone(),
+        ));
         endpoint.local_addr()
     }
 
     pub fn perform(&mut self, action: NetAction) {
         while self.tasks.try_join_next().is_some() {}
-        let reports = self.reports.clone();
         match action {
             NetAction::Dial { link, address } => {
                 self.links.insert(link, None);
                 let connecting = self.connect(address);
-                self.tasks.spawn(dial(link, connecting, reports));
+                self.tasks.spawn(dial(link, connecting, self.reporters.clone()));
             }
             NetAction::Write { link, stream, chunks } => {
                 let Some(Some(state)) = self.links.get_mut(&link) else { return };
                 let (connection, sender) = (state.connection.clone(), state.idle.remove(&stream));
+                let reports = self.reporters.of(state.is_to_node);
+                let turn = (!state.is_to_node).then(|| self.gate.pass());
                 self.tasks.spawn(async move {
+                    if let Some(turn) = turn {
+                        turn.await;
+                    }
                     if let Some(sender) = write(&connection, stream, sender, chunks).await {
                         reports.send(Report::Written { link, stream, sender }).await.ok();
                     } else {
@@ -118,20 +133,23 @@ impl Network {
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
-        let endpoint = match (&self.listener, self.diallers.entry(local)) {
+        let mut diallers = self.diallers.lock();
+        let endpoint = match (&self.listener, diallers.entry(local)) {
             (Some(listener), _) => listener,
             (None, Entry::Occupied(bound)) => bound.into_mut(),
             (None, Entry::Vacant(slot)) => {
                 slot.insert(self.tls.bind((local, 0).into(), false).map_err(|e| e.to_string())?)
             }
         };
-        endpoint.connect_with(self.tls.client.clone(), address, ANY_NODE).map_err(|e| e.to_string())
+        endpoint
+            .connect_with(self.tls.for_dialling(address), address, ANY_NODE)
+            .map_err(|e| e.to_string())
     }
 
     /// Waits for an event. It is safe to cancel.
     pub async fn next(&mut self) -> NetEvent {
         loop {
-            let report = self.reported.recv().await.expect("the network holds a sender");
+            let report = self.reports.next().await;
             if let Some(event) = self.note(report) {
                 return event;
             }
@@ -141,7 +159,7 @@ impl Network {
     /// An event that is already waiting.
     pub fn try_next(&mut self) -> Option<NetEvent> {
         loop {
-            let report = self.reported.try_recv().ok()?;
+            let report = self.reports.try_next()?;
             if let Some(event) = self.note(report) {
                 return Some(event);
             }
@@ -155,7 +173,9 @@ impl Network {
                     connection.close(0u8.into(), b"no longer needed");
                     return None;
                 }
-                self.links.insert(link, Some(Link { connection, idle: BTreeMap::new() }));
+                let is_to_node = matches!(identity, Identity::Node(_));
+                self.links
+                    .insert(link, Some(Link { connection, is_to_node, idle: BTreeMap::new() }));
                 Some(NetEvent::Opened { link, identity })
             }
             Report::Written { link, stream, sender } => {
@@ -173,47 +193,57 @@ impl Network {
 
     /// Closes every link, and gives the last packets a moment to leave.
     pub async fn close(self, reason: &str) {
-        let endpoints = || self.listener.iter().chain(self.diallers.values());
-        endpoints().for_each(|endpoint| endpoint.close(0u8.into(), reason.as_bytes()));
-        for endpoint in endpoints() {
+        let (code, reason) = (0u8.into(), reason.as_bytes());
+        self.listener.iter().for_each(|listener| listener.close(code, reason));
+        self.links.values().flatten().for_each(|link| link.connection.close(code, reason));
+        let diallers = Vec::from_iter(self.diallers.lock().values().cloned());
+        for endpoint in self.listener.iter().chain(&diallers) {
             tokio::time::timeout(Duration::from_millis(2), endpoint.wait_idle()).await.ok();
         }
     }
 }
 
-async fn accept(endpoint: Endpoint, reports: Reports) {
+async fn accept(
+    endpoint: Endpoint,
+    config_for: impl Fn(SocketAddr) -> Arc<ServerConfig>,
+    reporters: Reporters,
+) {
     let (mut link, mut tasks) = (LinkId(1), JoinSet::new());
     while let Some(incoming) = endpoint.accept().await {
         while tasks.try_join_next().is_some() {}
         link.0 += 2;
-        let (reports, from) = (reports.clone(), incoming.remote_address());
+        let (reporters, from) = (reporters.clone(), incoming.remote_address());
+        let connecting = incoming.accept_with(config_for(from));
         tasks.spawn(async move {
-            match incoming.await {
-                Ok(connection) => serve(link, connection, reports).await,
+            match async { connecting?.await }.await {
+                Ok(connection) => serve(link, connection, reporters).await,
                 Err(error) => tracing::debug!(%from, "a handshake failed: {}", explain(&error)),
             }
         });
+        // One handshake begins in each round of the scheduler, so open links come first.
+        tokio::task::yield_now().await;
     }
 }
 
-async fn dial(link: LinkId, connecting: Result<Connecting, String>, reports: Reports) {
+async fn dial(link: LinkId, connecting: Result<Connecting, String>, reporters: Reporters) {
     let reason = match connecting {
         Ok(connecting) => match tokio::time::timeout(DIAL_TIMEOUT, connecting).await {
-            Ok(Ok(connection)) => return serve(link, connection, reports).await,
+            Ok(Ok(connection)) => return serve(link, connection, reporters).await,
             Ok(Err(error)) => explain(&error),
             Err(_) => "no answer".to_owned(),
         },
         Err(reason) => reason,
     };
-    reports.send(Report::Event(NetEvent::Closed { link, reason })).await.ok();
+    reporters.of_nodes.send(Report::Event(NetEvent::Closed { link, reason })).await.ok();
 }
 
 /// Reports a connection, reads it until it closes, and reports that.
-async fn serve(link: LinkId, connection: Connection, reports: Reports) {
+async fn serve(link: LinkId, connection: Connection, reporters: Reporters) {
     let role = |chain: Box<dyn std::any::Any>| {
         identity_of(chain.downcast::<Vec<CertificateDer>>().ok()?.first()?)
     };
     let identity = connection.peer_identity().map_or(Some(Identity::Stranger), role);
+    let reports = reporters.of(matches!(identity, Some(Identity::Node(_))));
     if let Some(identity) = identity {
         let connection = connection.clone();
         reports.send(Report::Connected { link, connection, identity }).await.ok();
@@ -239,7 +269,7 @@ async fn serve(link: LinkId, connection: Connection, reports: Reports) {
     reports.send(Report::Event(NetEvent::Closed { link, reason: explain(&error) })).await.ok();
 }
 
-async fn read(link: LinkId, mut receiver: RecvStream, reports: Reports) -> Option<()> {
+async fn read(link: LinkId, mut receiver: RecvStream, reports: Reporter) -> Option<()> {
     let mut number = [0];
     receiver.read_exact(&mut number).await.ok()?;
     let stream = Stream::from_number(number[0])?;

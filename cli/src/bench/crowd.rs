@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
-use tidings_client::{Client, Context, Event, Subscription};
+use tidings_client::{Client, Connect, Event, Subscription};
 use tokio::task::JoinSet;
 
 use crate::audit::milliseconds;
@@ -13,6 +12,7 @@ use crate::local_cluster::LocalCluster;
 
 const TOPIC: &str = "crowd";
 const CONNECTING_AT_ONCE: usize = 16;
+const CLIENTS_PER_SOCKET: usize = 100;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// The survivors are watched for this long after the last client is back.
 const AFTERMATH: Duration = Duration::from_secs(5);
@@ -31,15 +31,17 @@ pub struct Crowd {
 
 impl Crowd {
     pub async fn measure(cluster: &mut LocalCluster, clients: usize) -> Outcome<Self> {
-        // Each client has a socket.
-        let most = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
-            .map_err(Failure::failed)?;
         let (publisher, victim) = (cluster.client_of(1).await?, cluster.nodes[0].name.clone());
-        let (mut connecting, mut crowd) = (JoinSet::new(), Vec::new());
+        let (mut connecting, mut crowd) = (JoinSet::new(), Vec::<(Client, _)>::new());
         while crowd.len() < clients {
             while connecting.len() < CONNECTING_AT_ONCE.min(clients - crowd.len()) {
-                connecting.spawn(join(cluster.context.clone(), victim.clone()));
+                let connect = Client::connect(cluster.context.clone()).broker(&victim);
+                connecting.spawn(join(
+                    match crowd.get(crowd.len() / CLIENTS_PER_SOCKET * CLIENTS_PER_SOCKET) {
+                        Some((first, _)) => connect.share_socket(first),
+                        None => connect,
+                    },
+                ));
             }
             crowd.extend(
                 connecting.join_next().await.transpose().map_err(Failure::failed)?.transpose()?,
@@ -69,6 +71,7 @@ impl Crowd {
         }
         tokio::time::sleep(AFTERMATH).await;
         let status = publisher.status().await?;
+
         resumed.sort_by_key(|back| back.at);
         let strayed = resumed
             .iter()
@@ -84,8 +87,8 @@ impl Crowd {
     }
 }
 
-async fn join(context: Context, broker: String) -> Outcome<(Client, Subscription)> {
-    let client = Client::connect(context).broker(broker).timeout(PATIENCE).await?;
+async fn join(connect: Connect) -> Outcome<(Client, Subscription)> {
+    let client = connect.timeout(PATIENCE).await?;
     let subscription = client.subscribe(TOPIC).await?;
     while !client.has_standby() {
         tokio::time::sleep(Duration::from_millis(5)).await;

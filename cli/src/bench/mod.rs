@@ -110,6 +110,12 @@ enum Workload {
 }
 
 impl Bench {
+    /// How many threads its clients need, if not just the main one.
+    pub fn workers(&self) -> Option<usize> {
+        let cores = std::thread::available_parallelism().ok().map(usize::from);
+        cores.filter(|_| matches!(self.workload, Some(Workload::Crowd { .. })))
+    }
+
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         if !(8..=tidings_protocol::Limits::CEILING.payload_bytes as u64).contains(&self.size.0) {
             return Err(Failure::invalid(

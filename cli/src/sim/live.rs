@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::Signal;
+use tidings_client::status::ClusterStatus;
 use tidings_client::{Client, Connect};
+use tidings_protocol::REPLICAS;
 use tidings_sim::Run;
 use tidings_sim::check::{Rule, Violation, check, is_incomplete};
 use tidings_sim::history::Purpose;
@@ -18,6 +20,7 @@ use crate::failure::{Failure, Outcome};
 use crate::local_cluster::LocalCluster;
 
 const MOST_CLIENTS: usize = 200;
+const MOST_NODES: usize = 9;
 /// How long a run goes on once nothing is missing, to catch repeats.
 const LINGER: Duration = Duration::from_millis(300);
 
@@ -47,6 +50,8 @@ pub fn refuse_what_it_cannot_do(scenario: &Scenario) -> Outcome {
                     .any(|wants| wants.selects() || wants.member.is_some()),
             "run policies, retained samples, durable subscriptions or groups",
         ),
+        (scenario.coordinators > 0, "dedicate coordinators"),
+        (scenario.nodes > MOST_NODES, "run more than 9 nodes"),
         (scenario.expect.false_suspicions.is_some(), "count false suspicions"),
         (
             scenario.each_publisher().count() + scenario.each_subscriber().count() > MOST_CLIENTS,
@@ -68,16 +73,12 @@ pub async fn run(scenario: &Scenario, seed: u64) -> Outcome<Run> {
     let mut cluster =
         LocalCluster::temporary(&std::env::temp_dir(), &configs, scenario.node.lanes).await?;
     let names: Vec<String> = scenario.node_names().collect();
-    let usual_leaders = names.iter().cycle().map(Some);
-    cluster
-        .wait_until(|status| {
-            status
-                .lanes
-                .iter()
-                .zip(usual_leaders.clone())
-                .all(|(lane, usual)| lane.leader.as_ref() == usual)
-        })
-        .await?;
+    let voters = if scenario.nodes < REPLICAS { 1 } else { REPLICAS };
+    let is_balanced = |status: &ClusterStatus| {
+        let led_by = |name| status.lanes.iter().filter(|lane| lane.leader.as_ref() == name).count();
+        names.iter().all(|name| led_by(Some(name)) <= status.lanes.len().div_ceil(voters))
+    };
+    cluster.wait_until(is_balanced).await?;
 
     let stage = Arc::new(Stage::new(cluster.context.clone(), scenario, seed));
     let (mut publishers, mut readers) = (JoinSet::new(), JoinSet::new());

@@ -8,6 +8,13 @@ use tidings_protocol::{Moment, NodeId};
 
 use super::Config;
 
+/// A standby is pinged this many times less often, since the broker in use tells if it suspects it.
+const STANDBY_QUIETNESS: u32 = 10;
+/// So a broker gets a thousand pings a second at most.
+const KEEP_ALIVE_PER_CLIENT: Duration = Duration::from_millis(1);
+/// A crowd that gave up on a broker which is only busy would make it and the others busier.
+const PATIENCE_PER_CLIENT: Duration = Duration::from_micros(400);
+
 /// How soon a client notices that its broker has failed.
 ///
 /// Brokers exchange fast heartbeats, and the standby broker passes on its suspicions, so the client
@@ -15,13 +22,15 @@ use super::Config;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Timing {
-    /// Between pings to each connected broker. The default is 2 s.
+    /// Between pings to the broker in use: 2 s, or 1 s for each thousand of its clients if that is more.
+    /// The standby gets a tenth as many.
     pub keep_alive: Duration,
     /// The broker is pinged early once acknowledgements have stalled this long: 200 ms.
     pub stall: Duration,
-    /// A broker is left if it takes this long to answer a ping: 1 s.
+    /// A broker is left if it takes this long to answer a ping: 1 s. Each thousand of its clients
+    /// adds 400 ms.
     pub ping_timeout: Duration,
-    /// The same, while the standby broker suspects it: 50 ms.
+    /// The same, while the other broker suspects it: 50 ms.
     pub suspect_timeout: Duration,
 }
 
@@ -41,10 +50,11 @@ impl Default for Timing {
 pub struct Worry {
     /// Acknowledgements have been awaited since then.
     pub waiting_since: Option<Moment>,
-    /// The standby has suspected it since then.
+    /// The client's other broker has suspected it since then.
     pub suspected_since: Option<Moment>,
     /// No broker has yet told the cluster's time.
     pub needs_time: bool,
+    pub is_in_use: bool,
 }
 
 #[derive(Debug)]
@@ -54,8 +64,12 @@ pub struct Contact {
     /// Its standing is kept current.
     pub welcome: Option<Welcome>,
     pub worry: Worry,
+    /// The broker for which it has been told that it is the standby.
+    watches: Option<NodeId>,
     /// When the ping or hello that is unanswered was sent.
     asked: Option<Moment>,
+    /// Whether it has had longer for that, because the client itself was late.
+    was_excused: bool,
     answered: Moment,
     /// The last frame of any kind, since a pong may queue behind a great deal else.
     heard: Moment,
@@ -65,8 +79,19 @@ pub struct Contact {
 impl Contact {
     pub fn dial(address: SocketAddr, now: Moment, links: &mut Links) -> Self {
         let (link, worry) = (links.dial(address), Worry::default());
-        let (welcome, asked, round_trip) = (None, None, None);
-        Self { link, address, welcome, worry, asked, answered: now, heard: now, round_trip }
+        let (welcome, watches, asked, was_excused, round_trip) = Default::default();
+        Self {
+            link,
+            address,
+            welcome,
+            worry,
+            watches,
+            asked,
+            was_excused,
+            answered: now,
+            heard: now,
+            round_trip,
+        }
     }
 
     /// The handshake is the first measure of the round trip.
@@ -81,7 +106,15 @@ impl Contact {
 
     fn ask(&mut self, question: ToBroker, now: Moment, links: &mut Links) {
         links.send(self.link, Stream::Control, question);
-        self.asked = Some(now);
+        (self.asked, self.was_excused) = (Some(now), false);
+    }
+
+    pub fn stand_by_for(&mut self, primary: NodeId, links: &mut Links) {
+        if self.node().is_some_and(|node| node != primary)
+            && self.watches.replace(primary) != Some(primary)
+        {
+            links.send(self.link, Stream::Control, ToBroker::Watch(primary));
+        }
     }
 
     pub fn note_frame(&mut self, now: Moment) {
@@ -100,7 +133,13 @@ impl Contact {
     /// This client was itself not running for that long.
     pub fn discount(&mut self, stalled: Duration, now: Moment) {
         self.heard = (self.heard + stalled).min(now);
-        self.worry.suspected_since = self.worry.suspected_since.map(|_| now);
+        // Once is enough to read an answer that is waiting, and a client that is always late must still leave.
+        if self.asked.is_some()
+            && self.worry.suspected_since.is_some()
+            && !std::mem::replace(&mut self.was_excused, true)
+        {
+            self.worry.suspected_since = Some(now);
+        }
     }
 
     pub fn node(&self) -> Option<NodeId> {
@@ -131,13 +170,16 @@ impl Contact {
     }
 
     pub fn deadline(&self, timing: &Timing) -> Moment {
-        let Worry { waiting_since, suspected_since, needs_time } = self.worry;
+        let Worry { waiting_since, suspected_since, needs_time, is_in_use } = self.worry;
+        let crowd = self.welcome.as_ref().map_or(0, |welcome| welcome.standing.crowd);
         let slack = 2 * self.round_trip.unwrap_or_default();
         if let Some(asked) = self.asked {
             let silent_since = asked.max(self.heard);
             let early =
                 suspected_since.map(|since| since.max(silent_since) + timing.suspect_timeout);
-            return early.unwrap_or(Moment::NEVER).min(silent_since + timing.ping_timeout) + slack;
+
+            let patience = timing.ping_timeout + PATIENCE_PER_CLIENT * crowd;
+            return early.unwrap_or(Moment::NEVER).min(silent_since + patience) + slack;
         }
         if self.welcome.is_none() {
             return Moment::NEVER;
@@ -148,10 +190,9 @@ impl Contact {
         let stalled = waiting_since.map(|since| since.max(self.heard) + timing.stall);
         let suspected = suspected_since
             .map(|since| if since > self.answered { since } else { self.answered + timing.stall });
-        [stalled, suspected]
-            .into_iter()
-            .flatten()
-            .fold(self.answered + timing.keep_alive, Moment::min)
+        let keep_alive = timing.keep_alive * if is_in_use { 1 } else { STANDBY_QUIETNESS };
+        let keep_alive = keep_alive.max(KEEP_ALIVE_PER_CLIENT * crowd);
+        [stalled, suspected].into_iter().flatten().fold(self.answered + keep_alive, Moment::min)
     }
 
     pub fn advance(&mut self, timing: &Timing, now: Moment, links: &mut Links) {

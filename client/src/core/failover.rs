@@ -13,10 +13,11 @@ use super::contact::Contact;
 const DIAL_STAGGER: Duration = Duration::from_millis(100);
 /// How long the assigned broker is waited for, while another is at hand.
 const ASSIGNED_PATIENCE: Duration = Duration::from_millis(500);
-/// An address that fails is left alone for a jittered time, which doubles between these.
+/// An address that fails is left alone for a jittered time, which doubles between these. The
+/// longest is more for one of a great crowd.
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
-/// A client that has lost its standby waits up to this long, for each client of its broker, before
+/// A client that has lost its standby waits from a quarter of this to all of it, for each client of its broker, before
 /// it dials another. A crowd's handshakes would otherwise hold up the brokers that are left.
 const PATIENCE_PER_CLIENT: Duration = Duration::from_millis(4);
 /// Beyond those of the context, which are always kept.
@@ -200,9 +201,11 @@ impl Failover {
     pub fn handle_closed(&mut self, link: LinkId, reason: String, now: Moment) {
         let Some(place) = self.contacts.iter().position(|c| c.link == link) else { return };
         let address = self.contacts.remove(place).address;
+        let crowd = self.welcome.as_ref().map_or(0, |welcome| welcome.standing.crowd);
+        let longest = LONGEST_RETRY.max(PATIENCE_PER_CLIENT * crowd / 4);
         for known in self.addresses.iter_mut().filter(|known| known.address == address) {
             known.retry_at = now + known.pause.mul_f64(0.5 + self.random.f64());
-            known.pause = (2 * known.pause).min(LONGEST_RETRY);
+            known.pause = (2 * known.pause).min(longest);
             known.failure = Some(reason.clone());
         }
         self.dial_at = now;
@@ -241,7 +244,10 @@ impl Failover {
                 set_clock(contact, time);
                 self.handle_welcome(address, &brokers, now);
             }
-            ToClient::Pong { time } => set_clock(contact, time),
+            ToClient::Pong { crowd, time } => {
+                set_clock(contact, time);
+                contact.welcome.as_mut()?.standing.crowd = crowd;
+            }
             ToClient::Standing(standing) => contact.welcome.as_mut()?.standing = standing,
             ToClient::Rules(rules) if self.primary != Some(link) => {
                 contact.welcome.as_mut()?.rules = rules
@@ -280,9 +286,12 @@ impl Failover {
         }
         self.close_spares(links);
         let dial_at = self.dial(now, links);
-        let timing = &self.config.timing;
+        let (timing, primary) =
+            (&self.config.timing, self.contact(self.primary).and_then(Contact::node));
         for contact in &mut self.contacts {
+            primary.inspect(|&primary| contact.stand_by_for(primary, links));
             contact.worry.needs_time = self.clock.is_none();
+            contact.worry.is_in_use = self.primary.is_none_or(|link| link == contact.link);
             contact.advance(timing, now, links);
         }
         let patience = self.assigned.map(|(_, until)| until).filter(|&until| until > now);
@@ -303,11 +312,14 @@ impl Failover {
             links.close(link, reason);
             return self.handle_closed(link, reason.to_owned(), now);
         }
-        let is_suspected = standby.is_some_and(|standby| standby.suspects(primary));
-        for contact in self.contacts.iter_mut().filter(|contact| contact.link == link) {
+        let suspect = |one: Option<&Contact>, other: Option<&Contact>| {
+            one.zip(other).filter(|(one, other)| one.suspects(other)).map(|(_, other)| other.link)
+        };
+        let suspects = [suspect(standby, Some(primary)), suspect(Some(primary), standby)];
+        for contact in &mut self.contacts {
             let since = contact.worry.suspected_since.unwrap_or(now);
-            contact.worry.suspected_since = is_suspected.then_some(since);
-            contact.worry.waiting_since = waiting_since;
+            contact.worry.suspected_since = suspects.contains(&Some(contact.link)).then_some(since);
+            contact.worry.waiting_since = waiting_since.filter(|_| contact.link == link);
         }
     }
 
@@ -395,8 +407,9 @@ impl Failover {
         let crowd = self.contact(self.primary).and_then(Contact::crowd_if_serving);
         let has_standby = self.has_standby();
         if std::mem::replace(&mut self.had_standby, has_standby) && !has_standby {
-            self.standby_at =
-                now + (PATIENCE_PER_CLIENT * crowd.unwrap_or(0)).mul_f64(self.random.f64());
+            self.standby_at = now
+                + (PATIENCE_PER_CLIENT * crowd.unwrap_or(0))
+                    .mul_f64(0.25 + 0.75 * self.random.f64());
             self.second = Second::Undrawn;
         }
         if crowd.is_some() && now < self.standby_at && !matches!(self.second, Second::Successor(_))

@@ -27,6 +27,8 @@ pub enum ToBroker {
     },
     /// The client now uses this broker, rather than keeping it on standby.
     Attach,
+    /// The client keeps this broker on standby for that one, and must hear soon if it is suspected.
+    Watch(NodeId),
     /// Answered by `Pong`.
     Ping,
     /// Asks the coordinator which brokers to use. Answered by `Brokers`.
@@ -76,6 +78,8 @@ pub struct Publish {
 pub enum ToClient {
     Welcome(Welcome),
     Pong {
+        /// As in the standing.
+        crowd: u32,
         time: Timestamp,
     },
     /// Live brokers, best first. It also comes unasked when the members change.

@@ -35,26 +35,34 @@ pub fn mix_in(dice: &mut Dice, scenario: &mut Scenario) {
 }
 
 /// An effect can pass its cause only between lanes, and is stamped before it only while nodes
-/// disagree on the time. So publishers on several brokers hear each other, and one link is slow.
+/// disagree on the time. So publishers on several brokers hear each other, and one of those
+/// is slow to hear the median clock.
 fn converse(dice: &mut Dice, scenario: &mut Scenario) {
     let nodes: Vec<_> = scenario.node_names().collect();
     let talker = |broker: &String| Publisher {
         broker: Some(broker.clone()),
         order: Some(dice.pick(&ORDERS[2..])),
-        subscription: Some(Subscriber { order: Some(dice.pick(&ORDERS)), ..Subscriber::default() }),
+        subscription: Some(Subscriber {
+            order: Some(dice.pick(&ORDERS[..3])),
+            ..Subscriber::default()
+        }),
         ..Publisher::default()
     };
     scenario.publishers.extend(nodes.iter().take(3).map(talker));
+    scenario
+        .subscribers
+        .push(Subscriber { order: Some(dice.pick(&ORDERS[2..])), ..Subscriber::default() });
+    scenario.warm_up = true;
     scenario.node.lanes = scenario.node.lanes.max(3);
     scenario.machine.clock_skew = Span::millis(90);
-    let one = dice.0.usize(1..3);
+    let median = (nodes.len() - 1) / 2;
     scenario.faults.push(Fault {
         at: Span::millis(dice.0.u64(..1000)),
         kind: Kind::Delay,
-        targets: vec![nodes[one].clone()],
-        others: vec![dice.pick(&nodes[..one])],
+        targets: vec![nodes[median].clone()],
+        others: vec![nodes[(median + dice.0.usize(1..3)) % 3].clone()],
         lasts: Some(Span::millis(2000)),
-        by: Some(Span::millis(dice.pick(&[40, 100]))),
+        by: Some(Span::millis(dice.pick(&[9, 40, 40, 100]))),
         rate: None,
     });
 }
