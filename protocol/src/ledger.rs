@@ -1,6 +1,6 @@
 //! What a subscription has received, and what of that has been executed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::planted::Bug;
@@ -17,6 +17,33 @@ struct Account {
     opened: Timestamp,
 }
 
+/// In order. A subscription as a rule uses few, for which a tree would be large and slow.
+#[derive(Debug, Default)]
+struct Accounts(Vec<((LaneId, Track), Account)>);
+
+impl Accounts {
+    fn place(&self, key: (LaneId, Track)) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&key, |&(key, _)| key)
+    }
+
+    fn get(&self, key: (LaneId, Track)) -> Option<&Account> {
+        Some(&self.0[self.place(key).ok()?].1)
+    }
+
+    fn get_mut(&mut self, key: (LaneId, Track)) -> Option<&mut Account> {
+        self.place(key).ok().map(|place| &mut self.0[place].1)
+    }
+
+    fn get_or_open(&mut self, key: (LaneId, Track)) -> &mut Account {
+        let place = self.place(key).unwrap_or_else(|place| {
+            self.0.reserve_exact(1);
+            self.0.insert(place, (key, Account::default()));
+            place
+        });
+        &mut self.0[place].1
+    }
+}
+
 /// Its size follows the number of open samples, however many are done between them.
 #[derive(Debug)]
 pub struct Ledger {
@@ -24,14 +51,14 @@ pub struct Ledger {
     received: Position,
     /// Samples share it, so it is copied only if it changes while one of them is still held.
     executed: Arc<Cursor>,
-    accounts: BTreeMap<(LaneId, Track), Account>,
+    accounts: Accounts,
     open: usize,
 }
 
 impl Ledger {
     pub fn new(start: Cursor) -> Self {
         let received = start.position.clone();
-        Self { received, executed: Arc::new(start), accounts: BTreeMap::new(), open: 0 }
+        Self { received, executed: Arc::new(start), accounts: Accounts::default(), open: 0 }
     }
 
     pub fn received(&self) -> &Position {
@@ -48,7 +75,7 @@ impl Ledger {
     }
 
     pub fn receive(&mut self, last: Stamp, track: Track, count: u32) {
-        self.accounts.entry((last.lane(), track)).or_default().queued += u64::from(count);
+        self.accounts.get_or_open((last.lane(), track)).queued += u64::from(count);
         self.received.raise(last.lane(), track, last.time());
     }
 
@@ -58,7 +85,7 @@ impl Ledger {
         for (lane, track) in position.tracks() {
             self.received.raise(lane, track, position[lane][track]);
             let is_idle = |account: &Account| account.queued == 0 && account.open.is_empty();
-            if self.accounts.get(&(lane, track)).is_none_or(is_idle) {
+            if self.accounts.get((lane, track)).is_none_or(is_idle) {
                 executed.finish(lane, track, Timestamp::START, self.received[lane][track]);
             }
         }
@@ -66,7 +93,7 @@ impl Ledger {
 
     /// A sample has left its queue. Returns false if the starting cursor had it as done.
     pub fn open_sample(&mut self, stamp: Stamp, track: Track) -> bool {
-        let account = self.accounts.get_mut(&(stamp.lane(), track)).expect("it was received");
+        let account = self.accounts.get_mut((stamp.lane(), track)).expect("it was received");
         (account.queued, account.opened) = (account.queued - 1, stamp.time());
         account.open.push_back(stamp.time());
         self.open += 1;
@@ -79,7 +106,7 @@ impl Ledger {
 
     /// Whether everything before this open sample in its track is done.
     pub fn is_next(&self, stamp: Stamp, track: Track) -> bool {
-        self.accounts[&(stamp.lane(), track)].open[0] == stamp.time()
+        self.accounts.get((stamp.lane(), track)).expect("it is open").open[0] == stamp.time()
     }
 
     /// Acknowledges a sample that may not have left its queue, or even have been received.
@@ -96,7 +123,7 @@ impl Ledger {
     /// Acknowledging a sample again changes nothing.
     pub fn acknowledge(&mut self, stamp: Stamp, track: Track) {
         let lane = stamp.lane();
-        let Some(Account { open, queued, opened }) = self.accounts.get_mut(&(lane, track)) else {
+        let Some(Account { open, queued, opened }) = self.accounts.get_mut((lane, track)) else {
             return;
         };
         let Ok(place) = open.binary_search(&stamp.time()) else { return };

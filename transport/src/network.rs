@@ -1,10 +1,12 @@
 //! A core's links, as QUIC connections with one unidirectional stream for each [`Stream`].
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -54,6 +56,8 @@ pub struct Network {
     links: BTreeMap<LinkId, Option<Link>>,
     reporters: Reporters,
     reports: Reports,
+    /// The writes that needed no waiting: one for each stream at most.
+    written: VecDeque<NetEvent>,
     gate: Gate,
     tasks: JoinSet<()>,
 }
@@ -75,8 +79,8 @@ impl Network {
 
     fn with(tls: Tls) -> Self {
         let (reporters, reports) = reports::channel();
-        let (listener, diallers, links, gate, tasks) = Default::default();
-        Self { tls, listener, diallers, links, reporters, reports, gate, tasks }
+        let (listener, diallers, links, written, gate, tasks) = Default::default();
+        Self { tls, listener, diallers, links, reporters, reports, written, gate, tasks }
     }
 
     pub fn dialling_from(self, diallers: Diallers) -> Self {
@@ -102,8 +106,14 @@ impl Network {
                 let connecting = self.connect(address);
                 self.tasks.spawn(dial(link, connecting, self.reporters.clone()));
             }
-            NetAction::Write { link, stream, chunks } => {
+            NetAction::Write { link, stream, mut chunks } => {
                 let Some(Some(state)) = self.links.get_mut(&link) else { return };
+                // With one write in each round of the scheduler, a node could read faster than it relays.
+                if let Some(sender) = state.idle.get_mut(&stream).filter(|_| state.is_to_node)
+                    && write_at_once(sender, &mut chunks)
+                {
+                    return self.written.push_back(NetEvent::Written { link, stream });
+                }
                 let (connection, sender) = (state.connection.clone(), state.idle.remove(&stream));
                 let reports = self.reporters.of(state.is_to_node);
                 let turn = (!state.is_to_node).then(|| self.gate.pass());
@@ -148,6 +158,9 @@ impl Network {
 
     /// Waits for an event. It is safe to cancel.
     pub async fn next(&mut self) -> NetEvent {
+        if let Some(event) = self.written.pop_front() {
+            return event;
+        }
         loop {
             let report = self.reports.next().await;
             if let Some(event) = self.note(report) {
@@ -158,6 +171,9 @@ impl Network {
 
     /// An event that is already waiting.
     pub fn try_next(&mut self) -> Option<NetEvent> {
+        if let Some(event) = self.written.pop_front() {
+            return Some(event);
+        }
         loop {
             let report = self.reports.try_next()?;
             if let Some(event) = self.note(report) {
@@ -279,6 +295,15 @@ async fn read(link: LinkId, mut receiver: RecvStream, reports: Reporter) -> Opti
         let chunks = buffer[..count].iter_mut().map(std::mem::take).collect();
         reports.send(Report::Event(NetEvent::Received { link, stream, chunks })).await.ok()?;
     }
+}
+
+/// Returns whether QUIC's buffer took it all. The rest stays in `chunks`.
+fn write_at_once(sender: &mut SendStream, chunks: &mut Vec<Bytes>) -> bool {
+    let written = pin!(sender.write_chunks(chunks)).poll(&mut Context::from_waker(Waker::noop()));
+    if let Poll::Ready(Ok(written)) = written {
+        chunks.drain(..written.chunks);
+    }
+    chunks.is_empty()
 }
 
 async fn write(

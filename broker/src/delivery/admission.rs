@@ -89,7 +89,7 @@ impl Applicant {
 /// Bounded by each connection's limit on subscriptions.
 #[derive(Debug)]
 pub struct Admission {
-    pub applicants: BTreeMap<Key, Applicant>,
+    pub applicants: BTreeMap<Key, Box<Applicant>>,
     reached: Vec<Round>,
     /// Whether an applicant may have become ready.
     stirred: bool,
@@ -107,7 +107,7 @@ impl Admission {
     }
 
     pub fn insert(&mut self, key: Key, applicant: Applicant) {
-        self.applicants.insert(key, applicant);
+        self.applicants.insert(key, applicant.into());
         self.stirred = true;
     }
 
@@ -116,19 +116,17 @@ impl Admission {
         self.stirred = true;
     }
 
-    pub fn take_ready(&mut self, announced: u64) -> Vec<(Key, Applicant)> {
+    pub fn take_ready(&mut self, announced: u64) -> Vec<(Key, Box<Applicant>)> {
         self.stirred |= std::mem::replace(&mut self.announced, announced) != announced;
         if !std::mem::take(&mut self.stirred) {
             return Vec::new();
         }
-        let is_ready = |(_, applicant): &(Key, Applicant)| {
+        let is_ready = |(_, applicant): &(&Key, &Box<Applicant>)| {
             applicant.version <= announced
                 && applicant.lanes_awaited(&self.reached).next().is_none()
         };
-        let (ready, waiting): (Vec<_>, _) =
-            std::mem::take(&mut self.applicants).into_iter().partition(is_ready);
-        self.applicants.extend(waiting);
-        ready
+        let ready = Vec::from_iter(self.applicants.iter().filter(is_ready).map(|(&key, _)| key));
+        ready.iter().filter_map(|key| self.applicants.remove_entry(key)).collect()
     }
 
     pub fn tell_who_waits(&mut self, out: &mut dyn Outlet) {

@@ -399,7 +399,7 @@ impl Delivery {
     pub fn advance(&mut self, announced: Option<u64>, adverts: &Agreements, out: &mut dyn Outlet) {
         if let Some(announced) = announced {
             for (key, applicant) in self.admission.take_ready(announced) {
-                self.confirm(key, applicant, adverts, out);
+                self.confirm(key, *applicant, adverts, out);
             }
         }
         if std::mem::take(&mut self.ordering_is_stirred) {

@@ -39,11 +39,11 @@ pub struct Handover {
     /// What has left the queues since the broker was last told.
     pub freed_bytes: PerPriority<u32>,
     pub most_freed_bytes: u32,
-    conflation: Option<Conflation>,
+    conflation: Option<Box<Conflation>>,
     conflated: u64,
     tell_conflated_at: Moment,
-    deadlines: Option<Deadlines>,
-    budget: Option<Budget>,
+    deadlines: Option<Box<Deadlines>>,
+    budget: Option<Box<Budget>>,
     /// Earlier samples are history, to which a latency budget does not apply.
     pub live_from: Timestamp,
     pub events: Events,
@@ -59,18 +59,21 @@ impl Handover {
             share: Share::default(),
             freed_bytes: PerPriority::default(),
             most_freed_bytes: 0,
-            conflation: qos.conflates().then(|| Conflation::new(qos.min_interval)),
+            conflation: qos.conflates().then(|| Conflation::new(qos.min_interval).into()),
             conflated: 0,
             tell_conflated_at: Moment(0),
-            deadlines: qos.deadline.map(Deadlines::new),
-            budget: qos.latency_budget.map(Budget::new),
+            deadlines: qos.deadline.map(Deadlines::new).map(Box::new),
+            budget: qos.latency_budget.map(Budget::new).map(Box::new),
             live_from: Timestamp::START,
             events: Events::default(),
         }
     }
 
     pub fn push(&mut self, priority: Priority, run: Run) {
-        self.queues[priority].push_back(Queued { run, nth: 0, offset: 0 });
+        let queue = &mut self.queues[priority];
+        // Most subscriptions never hold more than one.
+        queue.reserve_exact(queue.is_empty().into());
+        queue.push_back(Queued { run, nth: 0, offset: 0 });
         self.waiting.set(priority, true);
     }
 
@@ -95,7 +98,7 @@ impl Handover {
     /// Whether no sample is left. Any count that is untold is then queued as an event.
     pub fn finish(&mut self) -> bool {
         let is_empty =
-            self.waiting.is_empty() && self.conflation.as_ref().is_none_or(Conflation::is_empty);
+            self.waiting.is_empty() && self.conflation.as_deref().is_none_or(Conflation::is_empty);
         if is_empty {
             self.tell_conflated();
         }
@@ -113,7 +116,7 @@ impl Handover {
     pub fn deadline(&self) -> Moment {
         let count = (self.conflated > 0).then_some(self.tell_conflated_at);
         let silence = self.deadlines.as_ref().map(|deadlines| deadlines.deadline(self.waiting));
-        [self.conflation.as_ref().map(Conflation::deadline), count, silence]
+        [self.conflation.as_deref().map(Conflation::deadline), count, silence]
             .into_iter()
             .flatten()
             .fold(Moment::NEVER, Moment::min)
@@ -167,7 +170,7 @@ impl Handover {
     ) -> Result<Option<Arrival>, Error> {
         while !self.is_paused(ledger)
             && !self.events.is_crowded()
-            && !self.conflation.as_ref().is_some_and(Conflation::is_full)
+            && !self.conflation.as_deref().is_some_and(Conflation::is_full)
             && let Some(priority) = self.share.pick(self.waiting)
         {
             let arrival = self.dequeue(priority)?;

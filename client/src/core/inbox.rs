@@ -1,6 +1,6 @@
 //! One subscription: what its broker has sent and the application has not yet taken.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
@@ -77,7 +77,7 @@ struct Session {
     early: Option<Vec<ToClient>>,
     runs: PerPriority<u64>,
     /// Reports that overtook some of the runs that they count: the oldest and the newest.
-    progress: VecDeque<Progress>,
+    progress: [Option<Box<Progress>>; 2],
 }
 
 /// What the connection knows when a message arrives.
@@ -198,10 +198,11 @@ impl Inbox {
                 Session { requested: true, early: Some(Vec::new()), ..Session::default() };
             (self.subscribe.held_bytes, self.subscribe.is_resumed) =
                 (self.handover.held_bytes(), self.is_confirmed);
+            let mut request = self.subscribe.clone();
             if let Some(ledger) = &self.ledger {
-                self.subscribe.start = Start::After(ledger.received().clone());
+                request.start = Start::After(ledger.received().clone());
             }
-            return send(ToBroker::Subscribe(self.subscribe.clone()));
+            return send(ToBroker::Subscribe(request));
         }
         for priority in freed.those(|&bytes| bytes > 0).iter() {
             send(ToBroker::Credit { id: self.subscribe.id, priority, bytes: freed[priority] });
@@ -243,8 +244,8 @@ impl Inbox {
                 return Err("it reported progress in lanes that do not exist");
             }
             ToClient::Progress { position, runs, complete, .. } => {
-                self.session.progress.truncate(1);
-                self.session.progress.push_back(Progress { position, runs, complete });
+                let place = usize::from(self.session.progress[0].is_some());
+                self.session.progress[place] = Some(Progress { position, runs, complete }.into());
             }
             ToClient::Notice { notice, .. } => self.handover.events.push(notice.into()),
             ToClient::Ended { refusal, .. } => self.end = Some(Err(refusal.into())),
@@ -317,7 +318,7 @@ impl Inbox {
         let Session { runs, progress, .. } = &mut self.session;
         let Some(ledger) = &mut self.ledger else { return };
         // A cursor passes no gap that the application has not been handed.
-        while let Some(report) = progress.front()
+        while let Some(report) = &progress[0]
             && !self.handover.events.has_gap()
             && (Priority::all().all(|priority| runs[priority] >= report.runs[priority])
                 || Bug::EarlyProgress.is_planted())
@@ -326,7 +327,7 @@ impl Inbox {
             if report.complete && self.end.is_none() {
                 self.end = Some(Ok(()));
             }
-            progress.pop_front();
+            progress[0] = progress[1].take();
         }
     }
 
