@@ -309,3 +309,42 @@ async fn a_crowded_broker_hands_clients_to_a_new_one_without_a_gap() {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
 }
+
+#[test]
+fn a_running_node_is_not_removed_while_too_few_others_are_up_to_take_over() {
+    let mut cluster = Cluster::start(3);
+    cluster.kill(2);
+    wait_for("n3 to be missed", || cluster.json(&["cluster", "status"])["nodes"][2]["up"] == false);
+    wait_for("a drain to be refused", || cluster.run(&["cluster", "drain", "n1"]).status == 4);
+    cluster.run(&["cluster", "remove", "n1"]).failed(4, "first restart or remove n3");
+    cluster.run(&["cluster", "remove", "n3"]).succeeded();
+}
+
+#[test]
+fn a_node_that_restarts_with_its_directory_alone_keeps_its_settings_and_its_contexts_zone() {
+    let mut fleet = Fleet::new(&[]);
+    let (config, context) = (fleet.path("settings.toml"), fleet.context_file());
+    std::fs::write(&config, "[limits]\npayload-bytes = 4\n").unwrap();
+    std::fs::write(&context, format!("zone = 'a'\n{}", std::fs::read_to_string(&context).unwrap()))
+        .unwrap();
+    for flags in [&["--config", &config][..], &[]] {
+        fleet.running.clear();
+        fleet.start("n1", flags);
+        fleet.run(&["pub", "t", "five!"]).failed(4, "limits.payload-bytes");
+    }
+    assert!(std::fs::read_to_string(&context).unwrap().contains("zone = \"a\""));
+}
+
+#[test]
+fn an_address_at_which_a_node_does_not_answer_and_a_copy_of_a_running_node_are_found_out() {
+    let (mut fleet, silent) = (Fleet::new(&[]), UdpSocket::bind("127.0.0.1:0").unwrap());
+    fleet.join("n2", &["--advertise", &silent.local_addr().unwrap().to_string()]);
+    wait_for("a warning", || fleet.status()["warnings"].to_string().contains("no answer from n2"));
+    let mut copy = std::process::Command::new("cp");
+    fleet.running["n2"].signal(Signal::STOP);
+    assert!(copy.args(["-r", &fleet.path("n2"), &fleet.path("twin")]).status().unwrap().success());
+    fleet.running["n2"].signal(Signal::CONT);
+    fleet.healthy();
+    let twin = fleet.serve("twin", &["--listen", &free_address().to_string()]);
+    twin.once_it_says("another process is running as n2");
+}

@@ -75,6 +75,7 @@ impl Connection {
 /// cluster's is. Returns what to tell the user about reaching the cluster.
 pub fn save_context(context: &Context, dir: &Path, may_be_default: bool) -> Outcome<String> {
     let save = |path: &Path| {
+        let context = context.in_zone_of(Context::from_file(path).ok());
         write_private(path, &context.to_toml()).map_err(|e| Failure::from(e).at(path.display()))
     };
     let path = std::path::absolute(dir)?.join("context.toml");

@@ -8,6 +8,7 @@ use tidings_node::{HistoryConfig, Timing};
 use tidings_protocol::wire::check_label;
 use tidings_protocol::{Limits, Roles};
 
+use crate::connection::default_dir;
 use crate::failure::{Failure, Outcome};
 
 pub const DEFAULT_LANES: u8 = 6;
@@ -80,6 +81,10 @@ impl NodeConfig {
             failover: file.failover,
             history: file.history,
         })
+    }
+
+    pub fn dir(&self) -> Outcome<PathBuf> {
+        self.dir.clone().map_or_else(|| default_dir("node"), Ok)
     }
 
     pub fn roles(&self) -> Option<Roles> {

@@ -12,7 +12,7 @@ use tidings_protocol::{ClusterMap, Member, NodeId};
 use tidings_transport::Token;
 use tracing_subscriber::EnvFilter;
 
-use crate::connection::{default_dir, save_context};
+use crate::connection::save_context;
 use crate::failure::{Failure, Outcome};
 use crate::interrupt::interruption;
 use crate::node_config::{DEFAULT_LANES, DEFAULT_PORT, NodeConfig};
@@ -24,7 +24,7 @@ use crate::terminal::note;
     after_help = "Examples:\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.5:7400\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.6:7400 --join TOKEN"
 )]
 pub struct Serve {
-    /// A TOML file whose keys are these flags, and which may also set limits, failover timings and history
+    /// A TOML file whose keys are these flags, and which may also set limits, failover timings and history [default: as at the last start]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -33,7 +33,11 @@ pub struct Serve {
 
 impl Serve {
     pub async fn run(self) -> Outcome {
-        let mut config = match &self.config {
+        let file = match self.config {
+            Some(path) => Some(std::path::absolute(path)?),
+            None => Identity::read(&self.flags.dir()?)?.and_then(|identity| identity.config_file),
+        };
+        let mut config = match &file {
             Some(path) => self.flags.over_file(path)?,
             None => self.flags,
         };
@@ -46,7 +50,7 @@ impl Serve {
             .map_err(Failure::invalid)?;
         start_logging()?;
         let mut interrupted = std::pin::pin!(interruption()?);
-        let dir = config.dir.clone().map_or_else(|| default_dir("node"), Ok)?;
+        let dir = config.dir()?;
         let directory = Directory::lock(&dir)?;
         let identity = match Identity::read(&dir)? {
             Some(identity) => identity,
@@ -57,7 +61,8 @@ impl Serve {
         };
         let in_dir = |problem| Failure::invalid(problem).at(dir.display());
         let member = identity.member().cloned().ok_or_else(|| in_dir("the node here has been removed from its cluster; to join again, use an empty directory".to_owned()))?;
-        let settings = settings(&identity, &member, &config, token.as_ref()).map_err(in_dir)?;
+        let settings =
+            settings(&identity, &member, (&config, file), token.as_ref()).map_err(in_dir)?;
         let (map, credential) = (identity.map.clone(), identity.administrator.clone());
         let server = Server::start(directory, identity, settings)?;
         let own = server.address();
@@ -157,7 +162,7 @@ async fn begin(
 fn settings(
     identity: &Identity,
     member: &Member,
-    config: &NodeConfig,
+    (config, config_file): (&NodeConfig, Option<PathBuf>),
     token: Option<&Token>,
 ) -> Result<Settings, String> {
     let (lanes, is_alone) = (identity.founding.lanes, identity.map.members.len() == 1);
@@ -181,7 +186,7 @@ fn settings(
         config.advertise.or(identity.advertise.filter(|_| !is_alone || config.listen.is_none()));
     if !is_alone && advertise.unwrap_or(listen) != member.address {
         return Err(format!(
-            "the other nodes know this one as {}, so it cannot move",
+            "the other nodes know this one as {}, so it cannot move; remove it from the cluster, and join again from an empty directory",
             member.address
         ));
     }
@@ -190,6 +195,7 @@ fn settings(
     Ok(Settings {
         listen,
         advertise,
+        config_file,
         zone,
         roles,
         limits: config.limits,

@@ -69,6 +69,12 @@ impl Context {
         dirs::config_dir().map(|folder| folder.join("tidings/context.toml"))
     }
 
+    /// The same, with the zone of an earlier context if that has one.
+    #[doc(hidden)]
+    pub fn in_zone_of(&self, earlier: Option<Self>) -> Self {
+        Self { zone: earlier.and_then(|earlier| earlier.zone), ..self.clone() }
+    }
+
     /// Prefers the brokers of this zone.
     #[must_use]
     pub fn zone(mut self, zone: impl Into<String>) -> Self {

@@ -22,7 +22,7 @@ use tidings_replication::{
 pub use crate::assignment::{Assignment, hand_offs};
 pub use crate::changes::Wish;
 use crate::changes::{Change, Requests, Rulebook};
-pub use crate::membership::{MOST_MEMBERS, Register, check_majority};
+pub use crate::membership::{MOST_MEMBERS, Register, check_majority, check_successors};
 pub use crate::placement::{Presence, coordinator_roster, founding_map, lane_roster, plan};
 
 const ASK_AGAIN: Duration = Duration::from_millis(100);

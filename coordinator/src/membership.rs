@@ -162,7 +162,9 @@ impl Register {
         };
         let name = application.name.clone().or_else(unused).expect("some number is unused");
         if self.map.named(&name).is_some() {
-            return Err(format!("the cluster already has a node named {name}"));
+            return Err(format!(
+                "the cluster already has a node named {name}; to replace it, first run `tidings cluster remove {name}`"
+            ));
         }
         if let Some(other) = members.iter().find(|member| member.address == address) {
             return Err(format!("{} already has the address {address}", other.name));
@@ -262,6 +264,34 @@ pub fn check_majority(
                     map.name(node)
                 ));
             }
+        }
+    }
+    Ok(())
+}
+
+/// Refuses to remove a running node whose replicas would be left to one other, or to none, because the
+/// rest are down.
+pub fn check_successors(
+    map: &ClusterMap,
+    node: NodeId,
+    is_up: impl Fn(NodeId) -> bool,
+) -> Result<(), String> {
+    let Seating { stores, coordinators } = &map.placement.target;
+    for (seated, unfit) in [(stores, Roles::Coordinator), (coordinators, Roles::Broker)] {
+        let may_succeed = |other: &&Member| {
+            other.id != node && other.roles != unfit && other.state != MemberState::Leaving
+        };
+        let (up, down): (Vec<_>, Vec<_>) =
+            map.members.iter().filter(may_succeed).partition(|other| is_up(other.id));
+        if let Some(Member { name, .. }) = down.first()
+            && up.len() < 2
+            && seated.contains(&node)
+            && is_up(node)
+        {
+            let own = map.name(node);
+            return Err(format!(
+                "removing {own} would leave too few copies while {name} is down; first restart or remove {name}"
+            ));
         }
     }
     Ok(())

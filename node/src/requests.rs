@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use tidings_broker::lane::Lane;
 use tidings_broker::{Inquiry, Outlet, Source};
-use tidings_coordinator::{Wish, check_majority};
+use tidings_coordinator::{Wish, check_majority, check_successors};
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
     Answer, BackupPart, Errand, Identity, LinkId, Motion, Question, QuestionId, Refusal, Stream,
@@ -184,11 +184,14 @@ impl Node {
                 return Ok(());
             }
             // The log cannot tell who is up.
-            if let Some(member) = map
-                .named(name)
-                .filter(|member| *state == MemberState::Drained && member.state != *state)
-            {
-                check_majority(map, member.id, |id| mesh.is_up(id) && map.is_active(id))?;
+            match (map.named(name).filter(|member| member.state != *state), state) {
+                (Some(member), MemberState::Drained) => {
+                    check_majority(map, member.id, |id| mesh.is_up(id) && map.is_active(id))?
+                }
+                (Some(member), MemberState::Leaving) => {
+                    check_successors(map, member.id, |id| mesh.is_up(id))?
+                }
+                _ => {}
             }
         }
         if !self.out.knows_time() {

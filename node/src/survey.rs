@@ -169,7 +169,13 @@ impl Surveys {
 impl Examined<'_> {
     fn report(&mut self, wanted: &Barriers, out: &Outside) -> Report {
         let caught_up: Vec<_> = self.groups.reached(wanted).collect();
-        let (problems, warnings) = self.upkeep.news(self.groups, out);
+        let (problems, mut warnings) = self.upkeep.news(self.groups, out);
+        warnings.extend(out.mesh.undialled().filter_map(|id| out.map.member(id)).map(|other| {
+            format!(
+                "gets no answer from {} at {}, and nor may clients; check its --advertise",
+                other.name, other.address
+            )
+        }));
         Report {
             clients: self.clients,
             subscriptions: self.groups.broker.subscriptions() as u64,

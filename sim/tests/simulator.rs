@@ -81,6 +81,8 @@ fn history_seeds_that_once_failed_pass() {
 fn membership_seeds_that_once_failed_pass() {
     let learners_that_were_still_being_probed = [674, 1214];
     explore(learners_that_were_still_being_probed);
+    let a_new_store_that_knew_nobody_to_repair_from = [4350];
+    explore(a_new_store_that_knew_nobody_to_repair_from);
 }
 
 #[test]

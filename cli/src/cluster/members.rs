@@ -79,11 +79,17 @@ impl Change {
                     self.node
                 )));
             }
-            match state {
-                MemberState::Drained => promptly(client.drain(&self.node)).await?,
-                MemberState::Leaving => promptly(client.remove(&self.node)).await?,
-                _ => promptly(client.resume(&self.node)).await?,
-            }
+            let change = promptly(async {
+                match state {
+                    MemberState::Drained => client.drain(&self.node).await,
+                    MemberState::Leaving => client.remove(&self.node).await,
+                    _ => client.resume(&self.node).await,
+                }
+            });
+            let late = "the coordinator has not answered, and may still make the change";
+            tokio::time::timeout(self.timeout.unwrap_or(Duration::MAX), change)
+                .await
+                .map_err(|_| Failure::new(Status::Unreachable, late))??;
             self.wait(&client, state, lacking).await
         };
         let outcome = outcome.await;

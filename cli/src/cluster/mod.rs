@@ -30,7 +30,7 @@ pub enum Cluster {
         #[arg(long)]
         json: bool,
     },
-    /// Exit 0 only if every node is up and has caught up, so that one may be stopped
+    /// Exit 0 only if every node is up and has caught up; of three or more, one may then be stopped
     Health {
         #[command(flatten)]
         connection: Connection,

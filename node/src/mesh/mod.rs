@@ -113,6 +113,12 @@ impl Mesh {
         self.members().filter(|(_, peer)| !peer.is_trusted()).map(|(id, _)| id)
     }
 
+    /// Those that have dialled this node, and do not answer at their own addresses.
+    pub fn undialled(&self) -> impl Iterator<Item = NodeId> {
+        let is_hidden = |peer: &Peer| peer.can_be_dialled == Some(false) && peer.is_trusted();
+        self.members().filter(move |(_, peer)| is_hidden(peer)).map(|(id, _)| id)
+    }
+
     pub fn suspicions(&self) -> impl Iterator<Item = (NodeId, u64)> {
         self.members().map(|(id, peer)| (id, peer.suspicions)).filter(|&(_, count)| count > 0)
     }
@@ -185,6 +191,22 @@ impl Mesh {
             return links
                 .close(link, format!("node {id} is not expected at that end of this link"));
         }
+        let peer = self.peers.entry(id).or_insert_with(|| Peer::new(self.timing, now));
+        peer.can_be_dialled = is_dialled.then_some(true).or(peer.can_be_dialled);
+        let heard = peer
+            .wire
+            .as_ref()
+            .map(|wire| (wire.link, wire.give_up_at - self.timing.election_timeout()));
+        // A node dials again only once it has lost its link, and then that link is silent.
+        if heard.is_some_and(|(old, at)| {
+            !is_dialled
+                && id > self.me
+                && !old.0.is_multiple_of(2)
+                && now - at < 2 * self.timing.heartbeat
+        }) {
+            return links
+                .close(link, format!("another process is running as {}", self.map.name(id)));
+        }
         // If both have dialled, both keep the link of the higher id.
         if is_dialled == (self.me < id) && self.link(id).is_some() {
             return links.close(link, "there is a link already");
@@ -216,6 +238,7 @@ impl Mesh {
             peer.dial_at = now + if id < self.me { REDIAL_PAUSE } else { KNOCK_PAUSE };
         }
         if peer.dialling.take_if(|dialled| *dialled == link).is_some() {
+            peer.can_be_dialled = peer.can_be_dialled.or(peer.wire.as_ref().map(|_| false));
             return tracing::debug!("cannot reach {}: {reason}", self.map.name(id));
         }
         peer.wire = None;
@@ -284,9 +307,11 @@ impl Mesh {
     }
 
     pub fn dial(&mut self, now: Moment, links: &mut Links) {
-        for (&id, peer) in
-            self.peers.iter_mut().filter(|(_, peer)| now >= peer.dial_at && peer.wire.is_none())
-        {
+        let is_due = |(id, peer): &(&NodeId, &mut Peer)| {
+            let is_untried = **id > self.me && peer.can_be_dialled != Some(true);
+            now >= peer.dial_at && (peer.wire.is_none() || is_untried)
+        };
+        for (&id, peer) in self.peers.iter_mut().filter(is_due) {
             peer.dial_at = Moment::NEVER;
             if let (Some(address), None) = (peer.address, peer.dialling) {
                 self.by_link.insert(*peer.dialling.insert(links.dial(address)), id);

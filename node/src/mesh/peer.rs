@@ -20,6 +20,8 @@ pub struct Peer {
     pub wire: Option<Wire>,
     pub dialling: Option<LinkId>,
     pub dial_at: Moment,
+    /// Whether it answers at its address, which a link that it dialled itself does not show.
+    pub can_be_dialled: Option<bool>,
     pub session: Option<Session>,
     /// One that this node has asked for.
     pub offered: Option<Session>,
@@ -63,6 +65,7 @@ impl Peer {
             wire,
             dialling,
             dial_at: Moment::NEVER,
+            can_be_dialled: None,
             session,
             offered,
             dissatisfied,

@@ -26,9 +26,10 @@ pub struct Identity {
     /// Of all the other values, so that line ends and spacing do not matter.
     checksum: u32,
     pub id: NodeId,
-    /// These two are as it was last started.
+    /// These three are as it was last started.
     pub listen: SocketAddr,
     pub advertise: Option<SocketAddr>,
+    pub config_file: Option<PathBuf>,
     authority_key: String,
     pub founding: Founding,
     pub credential: Credential,
@@ -72,6 +73,7 @@ impl Identity {
             id,
             listen,
             advertise: None,
+            config_file: None,
             authority_key: authority.keys().key,
             founding,
             credential,

@@ -56,6 +56,8 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// Where clients and other nodes reach the node, if not at the address that it listens on.
     pub advertise: Option<SocketAddr>,
+    /// Where the limits, timing and history are from.
+    pub config_file: Option<PathBuf>,
     pub zone: Option<String>,
     pub roles: Roles,
     pub limits: Limits,
@@ -82,13 +84,17 @@ impl Server {
         settings: Settings,
     ) -> Result<Self, Error> {
         let Identity { id: me, founding, credential, map, .. } = identity.clone();
-        let Settings { listen, advertise, zone, roles, limits, timing, history } = settings;
+        let Settings { listen, advertise, config_file, zone, roles, limits, timing, history } =
+            settings;
         let mut network = Network::new(&credential)?;
         let bound =
             network.listen(listen).map_err(|error| Error::Listen { address: listen, error })?;
         let address = advertise.unwrap_or(bound);
-        if (identity.listen, identity.advertise) != (bound, advertise) {
-            (identity.listen, identity.advertise) = (bound, advertise);
+        if (identity.listen, identity.advertise, &identity.config_file)
+            != (bound, advertise, &config_file)
+        {
+            (identity.listen, identity.advertise, identity.config_file) =
+                (bound, advertise, config_file);
             directory.write_identity(&identity)?;
         }
 

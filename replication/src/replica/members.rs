@@ -47,7 +47,7 @@ pub struct Roster {
 }
 
 impl Roster {
-    fn nodes(&self) -> impl Iterator<Item = NodeId> {
+    pub(super) fn nodes(&self) -> impl Iterator<Item = NodeId> {
         self.voters.iter().chain(&self.learners).copied()
     }
 }

@@ -1,6 +1,8 @@
 //! The part of a replica that follows its roster: it changes the members, hands leadership on, and
 //! gives up its files.
 
+use std::collections::BTreeSet;
+
 use raft::StateRole;
 use tidings_protocol::{Moment, NodeId};
 
@@ -57,7 +59,11 @@ impl Replica {
         // A learner's history may be partial, and a voter's is not.
         let voters = self.members.voters.iter().copied().map(node_of);
         self.custody.peers = voters.filter(|&node| node != self.me).collect();
-        if self.custody.peers.is_empty() {
+        if self.members.id_of(self.me).is_none() {
+            // Its log has yet to say who the others are, and with nobody to ask it would give history up.
+            let listed = BTreeSet::from_iter(self.roster.nodes().filter(|&node| node != self.me));
+            self.custody.peers = listed.into_iter().collect();
+        } else if self.custody.peers.is_empty() {
             self.custody
                 .peers
                 .extend(self.roster.learners.first().filter(|&&node| node != self.me));
