@@ -1,6 +1,8 @@
 //! Which broker a client should use, and how many clients a broker should hand off.
 
-use tidings_protocol::{BrokerInfo, Member};
+use std::collections::BTreeMap;
+
+use tidings_protocol::{BrokerInfo, Member, NodeId};
 
 /// A client is told of this many brokers of its own zone, and this many of others.
 const MOST_RANKED: usize = 6;
@@ -11,9 +13,15 @@ const LEAST_EXCESS: u32 = 16;
 #[derive(Debug, Default)]
 pub struct Assignment {
     turn: usize,
+    /// How often each broker has been put first since the loads were last heard.
+    referred: BTreeMap<NodeId, u32>,
 }
 
 impl Assignment {
+    pub fn handle_heartbeat(&mut self) {
+        self.referred.clear();
+    }
+
     /// `live` pairs each broker with its number of clients. One that the user `chose` comes first.
     pub fn rank(
         &mut self,
@@ -22,6 +30,11 @@ impl Assignment {
         mut live: Vec<(&Member, u32)>,
     ) -> Vec<BrokerInfo> {
         let is_far = |broker: &Member| zone.is_some() && broker.zone.as_deref() != zone;
+        // Every other node is probably sending its share of a crowd to the same broker.
+        let nodes = live.len() as u32;
+        for (broker, clients) in &mut live {
+            *clients += nodes * self.referred.get(&broker.id).unwrap_or(&0);
+        }
         live.sort_by_key(|&(broker, _)| is_far(broker));
         let near = live.partition_point(|&(broker, _)| is_far(broker) == is_far(live[0].0));
         let (near, far) = live.split_at_mut(near);
@@ -33,6 +46,7 @@ impl Assignment {
             let best = brokers.iter().position(|&(_, clients)| clients <= least + least / 8);
             brokers[..best.map_or(0, |place| place + 1)].rotate_right(best.map_or(0, |_| 1));
         }
+        near.first().inspect(|(best, _)| *self.referred.entry(best.id).or_default() += 1);
         let is_chosen = |(broker, _): &&(&Member, u32)| Some(broker.name.as_str()) == chose;
         let best = near.iter().take(MOST_RANKED).chain(far.iter().take(MOST_RANKED));
         let ranked =
@@ -43,7 +57,7 @@ impl Assignment {
 
 /// Where a broker with so many clients should send some, given the others of its zone. It is one
 /// broker for each client, and half of what would even them out, since others may be doing the same.
-pub fn hand_offs<'a>(own: u32, mut others: Vec<(&'a Member, u32)>, most: u32) -> Vec<&'a Member> {
+pub fn hand_offs(own: u32, mut others: Vec<(&Member, u32)>, most: u32) -> Vec<&Member> {
     let mean =
         (own + others.iter().map(|&(_, clients)| clients).sum::<u32>()) / (others.len() as u32 + 1);
     let excess = own.saturating_sub(mean);
@@ -58,8 +72,6 @@ pub fn hand_offs<'a>(own: u32, mut others: Vec<(&'a Member, u32)>, most: u32) ->
 
 #[cfg(test)]
 mod tests {
-    use tidings_protocol::NodeId;
-
     use super::*;
 
     fn broker(id: u32, zone: &str) -> Member {
@@ -90,6 +102,14 @@ mod tests {
         let firsts =
             [(); 4].map(|()| ids(assignment.rank(None, None, vec![(&one, 3), (&two, 3)]))[0]);
         assert_eq!(firsts, [1, 2, 1, 2]);
+    }
+
+    #[test]
+    fn a_crowd_does_not_all_go_to_the_broker_that_was_emptiest_at_the_last_heartbeat() {
+        let (one, two, mut assignment) = (broker(1, "a"), broker(2, "a"), Assignment::default());
+        let firsts =
+            [(); 20].map(|()| ids(assignment.rank(None, None, vec![(&one, 0), (&two, 8)]))[0]);
+        assert_eq!(firsts.iter().filter(|&&id| id == 1).count(), 12);
     }
 
     #[test]

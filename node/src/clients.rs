@@ -202,6 +202,7 @@ impl Clients {
     /// Tells clients of new brokers, and sends away those that this one should not have.
     pub fn balance(&mut self, out: &mut Outside) {
         let (map, now) = (out.map.clone(), out.now());
+        self.assignment.handle_heartbeat();
         let mut live = self.live(&map, out);
         self.announced.retain(|&id| map.member(id).is_some_and(Member::takes_clients));
         let known = self.announced.len();

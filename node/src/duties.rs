@@ -109,9 +109,10 @@ impl Duties {
         let (is_holder, stays) =
             (placement.holders.contains(&self.me), placement.target.stores.contains(&self.me));
         if stays && (self.is_current || present == Source::Own) {
-            return (present != Source::Own)
-                .then(|| groups.broker.set_source(Source::Own, out))
-                .unwrap_or(());
+            if present != Source::Own {
+                groups.broker.set_source(Source::Own, out);
+            }
+            return;
         }
         // Those that are alike take turns, so that each store has its share of the followers.
         let turn = |id: NodeId| (self.me.0 * (2 * id.0 + 1)).wrapping_mul(0x9e37_79b9);

@@ -121,11 +121,12 @@ impl Admission {
         if !std::mem::take(&mut self.stirred) {
             return Vec::new();
         }
-        let is_ready = |(_, applicant): &(&Key, &Box<Applicant>)| {
+        let is_ready = |applicant: &Applicant| {
             applicant.version <= announced
                 && applicant.lanes_awaited(&self.reached).next().is_none()
         };
-        let ready = Vec::from_iter(self.applicants.iter().filter(is_ready).map(|(&key, _)| key));
+        let ready = self.applicants.iter().filter(|(_, applicant)| is_ready(applicant));
+        let ready = Vec::from_iter(ready.map(|(&key, _)| key));
         ready.iter().filter_map(|key| self.applicants.remove_entry(key)).collect()
     }
 

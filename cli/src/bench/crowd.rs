@@ -25,8 +25,10 @@ pub struct Crowd {
     pub worst_ms: f64,
     /// How many each of the two survivors has.
     pub clients_after: Vec<u32>,
-    /// The times that a survivor was suspected, and that a client left one.
+    /// The times that a survivor was suspected.
     pub false_failovers: u64,
+    /// The clients that left a survivor, which was too busy to answer them in time.
+    pub moved_again: usize,
 }
 
 impl Crowd {
@@ -82,7 +84,8 @@ impl Crowd {
             median_ms: milliseconds(resumed[clients / 2].at - killed),
             worst_ms: milliseconds(resumed[clients - 1].at - killed),
             clients_after: status.nodes[1..].iter().map(|node| node.clients).collect(),
-            false_failovers: suspected(&status) - before + strayed as u64,
+            false_failovers: suspected(&status) - before,
+            moved_again: strayed,
         })
     }
 }

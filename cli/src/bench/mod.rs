@@ -222,11 +222,11 @@ impl Bench {
     async fn crowd(&self, clients: usize) -> Outcome {
         note(format_args!("connecting {clients} subscribers to one broker"));
         let run = Crowd::measure(&mut self.cluster().await?, clients).await?;
-        let Crowd { median_ms, worst_ms, clients_after, false_failovers, .. } = &run;
+        let Crowd { median_ms, worst_ms, clients_after, false_failovers, moved_again, .. } = &run;
         Ok(match self.json {
             true => print_json(&run),
             false => print(format_args!(
-                "half had resumed after {median_ms} ms and all after {worst_ms} ms; the survivors have {clients_after:?}; false failovers: {false_failovers}"
+                "half had resumed after {median_ms} ms and all after {worst_ms} ms; the survivors have {clients_after:?}; false failovers: {false_failovers}; clients that moved again: {moved_again}"
             )),
         }?)
     }

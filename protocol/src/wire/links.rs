@@ -57,7 +57,7 @@ struct StreamState {
 /// methods, which is what bounds its queues.
 #[derive(Debug, Default)]
 pub struct Links {
-    links: BTreeMap<LinkId, Link>,
+    links: BTreeMap<LinkId, Box<Link>>,
     dialled: u64,
     client_frame_limit: usize,
     /// Links that may have something to write.
@@ -76,7 +76,7 @@ impl Links {
     pub fn dial(&mut self, address: SocketAddr) -> LinkId {
         self.dialled += 2;
         let link = LinkId(self.dialled);
-        self.links.insert(link, Link::default());
+        self.links.insert(link, Box::default());
         self.actions.push_back(NetAction::Dial { link, address });
         link
     }
@@ -115,7 +115,7 @@ impl Links {
         match event {
             NetEvent::Opened { link, identity } => {
                 if link.0 % 2 == 1 {
-                    self.links.insert(link, Link::default());
+                    self.links.insert(link, Box::default());
                 }
                 let Some(state) = self.links.get_mut(&link) else { return };
                 state.frame_limit = match identity {

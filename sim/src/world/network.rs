@@ -276,6 +276,11 @@ impl<'a> Network<'a> {
             from.sent_bytes -= chunks.iter().map(Bytes::len).sum::<usize>();
             self.events.push((to.host, NetEvent::Received { link: to.link, stream, chunks }));
         }
+        if queue.is_empty() && from.host.max(to.host) >= self.ids.len() {
+            // A hundred thousand idle clients must fit in memory.
+            from.sent.remove(&stream);
+            from.sent.is_empty().then(|| from.sent.clear());
+        }
         if from.is_open && from.sent_bytes < WINDOW_BYTES {
             let written = |stream| (from.host, NetEvent::Written { link: from.link, stream });
             self.events.extend(from.unanswered.drain(..).map(written));
