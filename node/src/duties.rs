@@ -64,7 +64,10 @@ impl Duties {
         match &self.shedding {
             _ if is_holder || own.is_blank => self.shedding = None,
             None => self.shedding = Some(groups.barriers(|group| group == Group::Coordinator)),
-            Some(barriers) if groups.has_reached(barriers) && upkeep.let_go() => {
+            Some(barriers)
+                if groups.has_reached(barriers)
+                    && upkeep.let_go(now + 2 * self.timing.heartbeat) =>
+            {
                 LaneId::all(groups.broker.lanes().len() as u8)
                     .for_each(|lane| groups.broker.lane(lane).discard());
             }

@@ -41,6 +41,7 @@ pub struct Upkeep {
     pub finished: u64,
     last_ended: Moment,
     due_at: Moment,
+    paused_until: Moment,
     is_hurried: bool,
     starts_afresh: bool,
     /// Whether the keeper had more to do when it last ran.
@@ -69,6 +70,7 @@ impl Upkeep {
             finished: begun,
             last_ended: now,
             due_at: now,
+            paused_until: now,
             is_hurried: false,
             has_more: false,
             chore,
@@ -96,16 +98,18 @@ impl Upkeep {
     }
 
     /// Forgets all that it knew of the lanes' files, unless a chore is reading them. Returns whether it did.
-    pub fn let_go(&mut self) -> bool {
+    /// No other begins before `next_try`, or on a slow disk one would always be running.
+    pub fn let_go(&mut self, next_try: Moment) -> bool {
+        self.paused_until = next_try;
         if self.begun == self.finished {
-            (self.starts_afresh, self.can_cope) = (true, true);
+            (self.starts_afresh, self.can_cope, self.has_more) = (true, true, false);
             (self.asked, self.settled, self.clean_through, self.unmade) = Default::default();
         }
         self.begun == self.finished
     }
 
     pub fn deadline(&self) -> Moment {
-        if self.begun == self.finished { self.due_at } else { Moment::NEVER }
+        if self.begun == self.finished { self.due_at.max(self.paused_until) } else { Moment::NEVER }
     }
 
     /// What to tell the peers. A replica that is being repaired may yet fetch older values.

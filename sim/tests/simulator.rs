@@ -83,6 +83,8 @@ fn membership_seeds_that_once_failed_pass() {
     explore(learners_that_were_still_being_probed);
     let a_new_store_that_knew_nobody_to_repair_from = [4350];
     explore(a_new_store_that_knew_nobody_to_repair_from);
+    let upkeep_that_never_paused_for_replicas_to_be_discarded = [5544];
+    explore(upkeep_that_never_paused_for_replicas_to_be_discarded);
 }
 
 #[test]
