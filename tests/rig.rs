@@ -87,11 +87,18 @@ impl Process {
     /// Reads standard error until a line holds `text`.
     #[track_caller]
     pub fn once_it_says(mut self, text: &str) -> Self {
+        self.line_with(text);
+        self
+    }
+
+    /// The same, and gives that line.
+    #[track_caller]
+    pub fn line_with(&mut self, text: &str) -> String {
         let mut said = Vec::new();
         let mut lines =
             self.stderr.by_ref().map(Result::unwrap).inspect(|line| said.push(line.clone()));
         assert!(lines.any(|line| line.contains(text)), "it never said {text:?}, but {said:?}");
-        self
+        said.pop().unwrap()
     }
 
     /// Writes all of standard input. The process may end without reading it.
@@ -124,6 +131,8 @@ pub struct Node {
     pid: i32,
     pub dir: PathBuf,
     pub address: SocketAddr,
+    pub mqtt: SocketAddr,
+    pub http: SocketAddr,
     command: Vec<String>,
     #[serde(skip)]
     restarted: Option<Process>,
@@ -145,8 +154,12 @@ impl Cluster {
 
     /// `history` is the text of each node's `[history]` table.
     pub fn with_history(brokers: u8, history: &str) -> Self {
+        Self::with_config(brokers, &format!("[history]\n{history}"))
+    }
+
+    pub fn with_config(brokers: u8, config: &str) -> Self {
         let mut cluster = Self { nodes: Vec::new(), dev: None, home: TempDir::new().unwrap() };
-        std::fs::write(cluster.file("config.toml"), format!("[history]\n{history}")).unwrap();
+        std::fs::write(cluster.file("config.toml"), config).unwrap();
         cluster.open(&[
             "--brokers",
             &brokers.to_string(),

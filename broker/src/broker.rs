@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use tidings_protocol::wire::{
-    Call, LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, Stream, Subscribe, ToClient,
-    Word, home_lane,
+    Call, LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, SessionCall, Stream, Subscribe,
+    ToClient, Word, home_lane, session_lane,
 };
 use tidings_protocol::{
     Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp,
@@ -19,6 +19,7 @@ use crate::history::{HistoryConfig, Sieve};
 use crate::lane::{Claim, Lane, Page, Request, Route, outcome_of};
 use crate::overlay::{Relay, Relayed, Summary};
 use crate::past::{Doubts, Finding};
+use crate::session::{Seat, Visit};
 use crate::{BrokerMessage, Outlet};
 
 /// With this much waiting for a lane's leader, further batches are turned away, and their
@@ -60,6 +61,7 @@ pub const FIRST_NODE_TOKEN: u64 = 1 << 63;
 /// Call the `handle_` methods in any order, then [`advance`](Self::advance).
 pub struct Broker {
     me: NodeId,
+    boot: u32,
     limits: Limits,
     /// They are blank unless the node has been given replicas.
     pub(crate) lanes: Vec<Lane>,
@@ -94,12 +96,14 @@ impl Broker {
         let (count, BrokerConfig { me, boot, limits, is_store, .. }) =
             (lanes.len() as u8, config.clone());
         let open = |((disk, config), lane): ((&mut dyn Disk, ReplicaConfig), LaneId)| {
-            Lane::open(lane, count, disk, &config, now).map_err(|error| LaneFailure { lane, error })
+            Lane::open(lane, count, disk, (&config, limits), now)
+                .map_err(|error| LaneFailure { lane, error })
         };
         let lanes: Vec<_> = lanes.zip(LaneId::all(u8::MAX)).map(open).collect::<Result<_, _>>()?;
         let heads: Vec<_> = lanes.iter().map(Lane::head).collect();
         Ok(Self {
             me,
+            boot: boot as u32,
             intake: Intake::new(
                 me,
                 boot,
@@ -279,6 +283,20 @@ impl Broker {
         Ok(())
     }
 
+    /// A gateway repeats it if no leader answers, and is asked to when the way to the leader changes.
+    pub fn handle_session_call(&mut self, link: LinkId, call: SessionCall, out: &mut dyn Outlet) {
+        let lane = session_lane(&call.client, self.lanes.len() as u8);
+        let visit =
+            Visit { seat: Seat { route: Route { broker: self.me, link }, boot: self.boot }, call };
+        self.publishers.insert(link, lane);
+        match self.leader_elsewhere(lane) {
+            Some(leader) => {
+                out.send_peer(leader, Stream::Control, BrokerMessage::Visit(visit.into()))
+            }
+            None => self.lane(lane).handle_visit(visit),
+        }
+    }
+
     /// Any channel has been resolved. The caller repeats it if no office answers.
     pub fn handle_call(&mut self, link: LinkId, mut call: Call, out: &mut dyn Outlet) {
         let (count, route) = (self.lanes.len() as u8, Route { broker: self.me, link });
@@ -396,6 +414,9 @@ impl Broker {
                 let Some(lane) = self.lanes.get_mut(claim.name.lane.index()) else { return false };
                 lane.handle_claim(claim);
             }
+            BrokerMessage::Visit(visit) => self
+                .lane(session_lane(&visit.call.client, self.lanes.len() as u8))
+                .handle_visit(*visit),
             BrokerMessage::Call { link, call } => {
                 self.offices.handle_call(Route { broker: from, link }, *call, &self.lanes, out)
             }

@@ -1,5 +1,6 @@
 //! Internal to Tidings: the broker's core. Lanes store samples, history trims them, delivery
-//! matches and sends them, offices keep durable subscriptions and groups, feeds
+//! matches and sends them, offices keep durable subscriptions and groups, lanes' clerks keep MQTT sessions,
+//! feeds
 //! carry the lanes to brokers that have no replicas, and the overlay carries best-effort samples.
 //!
 //! It does no I/O, and reaches clients, peers and disks only through an [`Outlet`].
@@ -16,6 +17,7 @@ mod message;
 mod outlet;
 mod overlay;
 mod past;
+mod session;
 mod trie;
 
 pub use agreement::Inquiry;
@@ -24,3 +26,4 @@ pub use feed::Source;
 pub use group::{Name, Names, OFFICE_LINK};
 pub use message::BrokerMessage;
 pub use outlet::Outlet;
+pub use session::Process;

@@ -11,6 +11,7 @@ use crate::feed::FeedMessage;
 use crate::history::Sieve;
 use crate::lane::{Claim, Request};
 use crate::overlay::Update;
+use crate::session::Visit;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum BrokerMessage {
@@ -36,6 +37,7 @@ pub enum BrokerMessage {
         cut: Box<Sieve>,
     },
     Claim(Claim),
+    Visit(Box<Visit>),
     /// From the client on this link of the sender, for an office.
     Call {
         link: LinkId,

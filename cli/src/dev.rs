@@ -24,12 +24,15 @@ pub struct Dev {
     /// Where the cluster keeps its data [default: tidings/dev in the user's data folder]
     #[arg(long)]
     dir: Option<PathBuf>,
-    /// Give a new cluster any free ports, rather than 7400 and up
+    /// Give a new cluster any free ports, rather than 7400, 1883 for MQTT and 7480 for HTTP, and up
     #[arg(long)]
     any_port: bool,
-    /// A file of limits, failover timings and history settings for every node, as for `serve`
+    /// A file of limits, failover timings, history and gateway settings for every node, as for `serve`
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Sites whose pages may use the cluster, such as http://localhost:8000
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    allow_origin: Vec<String>,
 }
 
 impl Dev {
@@ -52,6 +55,7 @@ impl Dev {
         if let Some(file) = self.config.as_ref().map(std::path::absolute).transpose()? {
             cluster.nodes.iter_mut().for_each(|node| node.configure(file.clone()));
         }
+        cluster.nodes.iter_mut().for_each(|node| node.open_doors(&self.allow_origin));
         cluster.nodes.iter_mut().try_for_each(LocalNode::start)?;
         cluster.wait_until(|_| true).await?;
         let advice = save_context(&cluster.context, &dir, self.dir.is_none())?;
@@ -60,7 +64,10 @@ impl Dev {
             &serde_json::to_string_pretty(&cluster.nodes).map_err(Failure::failed)?,
         )?;
         for node in &cluster.nodes {
-            note(format_args!("{} is up on {} as process {}", node.name, node.address, node.pid));
+            let LocalNode { name, address, mqtt, http, pid, .. } = node;
+            note(format_args!(
+                "{name} is up on {address}, with MQTT on {mqtt} and HTTP on {http}, as process {pid}"
+            ));
         }
         note(format_args!("the cluster in {} is ready; {advice}", dir.display()));
         loop {

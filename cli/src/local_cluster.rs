@@ -1,7 +1,7 @@
 //! Real `serve` processes on loopback, for `dev`, `demo` and `bench`.
 
 use std::fs::{self, File};
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -31,6 +31,8 @@ pub struct LocalNode {
     pub pid: u32,
     dir: PathBuf,
     pub address: SocketAddr,
+    pub mqtt: SocketAddr,
+    pub http: SocketAddr,
     command: Vec<PathBuf>,
     #[serde(skip)]
     child: Option<Child>,
@@ -43,6 +45,15 @@ impl LocalNode {
 
     pub fn configure(&mut self, file: PathBuf) {
         self.command.extend(["--config".into(), file]);
+    }
+
+    /// Has it take anonymous MQTT and HTTP clients.
+    pub fn open_doors(&mut self, origins: &[String]) {
+        let [mqtt, http] = [self.mqtt, self.http].map(|address| address.to_string());
+        self.command.extend(["--anonymous", "--mqtt", &mqtt, "--http", &http].map(PathBuf::from));
+        self.command.extend(
+            origins.iter().flat_map(|origin| ["--allow-origin", origin]).map(PathBuf::from),
+        );
     }
 
     pub fn start(&mut self) -> Outcome {
@@ -139,6 +150,8 @@ impl LocalCluster {
                 pid: 0,
                 dir,
                 address,
+                mqtt: doors_of(address)[0],
+                http: doors_of(address)[1],
                 command,
                 child: None,
             }));
@@ -214,18 +227,33 @@ impl Drop for LocalCluster {
     }
 }
 
+/// The TCP addresses for MQTT and HTTP. They follow from the node's own, so they never change.
+fn doors_of(address: SocketAddr) -> [SocketAddr; 2] {
+    let ports = match address.port().checked_sub(DEFAULT_PORT).filter(|&number| number < 100) {
+        Some(number) => [1883 + number, 7480 + number],
+        None => [address.port(), address.port() + 1],
+    };
+    ports.map(|port| SocketAddr::new(address.ip(), port))
+}
+
 /// Writes each founder's directory, and returns the first founder.
 fn found(dir: &Path, brokers: u8, lanes: u8, any_port: bool) -> Outcome<Identity> {
-    let bind = |port| UdpSocket::bind(("127.0.0.1", port));
+    let bind = |port: u16| {
+        let address = SocketAddr::from(([127, 0, 0, 1], port));
+        let failed = |address: SocketAddr| move |error| format!("port {}: {error}", address.port());
+        doors_of(address)
+            .into_iter()
+            .try_for_each(|door| TcpListener::bind(door).map(drop).map_err(failed(door)))?;
+        UdpSocket::bind(address).map_err(failed(address))
+    };
     let reserve = |number: u16| {
         if !any_port {
-            let port = DEFAULT_PORT + number;
-            let taken = |error| Failure::failed(format!("port {port}: {error}; try --any-port"));
-            return bind(port).map_err(taken);
+            return bind(DEFAULT_PORT + number)
+                .map_err(|problem| Failure::failed(format!("{problem}; try --any-port")));
         }
         // Below the ports that the system hands out, so that none is taken while its node is down.
         let mut tries =
-            (0..100).map(|_| bind(10_000 + (tidings_transport::random() % 22_000) as u16));
+            (0..100).map(|_| bind(10_000 + 2 * (tidings_transport::random() % 11_000) as u16));
         tries.find_map(Result::ok).ok_or_else(|| Failure::failed("no free port was found"))
     };
     let sockets = (0..brokers.into()).map(reserve).collect::<Outcome<Vec<_>>>()?;

@@ -51,7 +51,7 @@ struct Arguments {
 enum Command {
     Demo(demo::Demo),
     Dev(dev::Dev),
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     Pub(publish::Pub),
     Sub(Box<subscribe::Sub>),
     Request(request::Request),

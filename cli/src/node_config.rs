@@ -4,6 +4,9 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use tidings_gateway::MqttConfig;
+use tidings_gateway::net::Door;
+use tidings_node::runtime::Doors;
 use tidings_node::{HistoryConfig, Timing};
 use tidings_protocol::wire::check_label;
 use tidings_protocol::{Limits, Roles};
@@ -23,9 +26,33 @@ pub enum Role {
     Coordinator,
 }
 
+/// An address to listen on, or `off`.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Listener(Option<SocketAddr>);
+
+impl TryFrom<String> for Listener {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl std::str::FromStr for Listener {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let address = (!text.eq_ignore_ascii_case("off")).then(|| text.parse()).transpose();
+        address
+            .map(Self)
+            .map_err(|_| "it should be an address and port, such as 127.0.0.1:1883, or off")
+    }
+}
+
 /// Every flag is also a key of the file.
 #[derive(clap::Args, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct NodeConfig {
     /// Where the node keeps its data [default: tidings/node in the user's data folder]
     #[arg(long)]
@@ -51,6 +78,29 @@ pub struct NodeConfig {
     /// How many lanes the cluster has, fixed when it is founded [default: 6]
     #[arg(long, value_name = "N")]
     pub lanes: Option<u8>,
+    /// The TCP address for MQTT, or `off` [default: as at the last start, and at first off]
+    #[arg(long, value_name = "ADDR", help_heading = "MQTT and HTTP")]
+    pub mqtt: Option<Listener>,
+    /// The same, for MQTT over TLS
+    #[arg(long, value_name = "ADDR", help_heading = "MQTT and HTTP")]
+    pub mqtt_tls: Option<Listener>,
+    /// The same, for HTTP and for MQTT over WebSocket
+    #[arg(long, value_name = "ADDR", help_heading = "MQTT and HTTP")]
+    pub http: Option<Listener>,
+    /// The same, for those over TLS
+    #[arg(long, value_name = "ADDR", help_heading = "MQTT and HTTP")]
+    pub https: Option<Listener>,
+    /// Names by which MQTT and HTTP clients reach the node, besides its addresses [default: as at the last start]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "MQTT and HTTP")]
+    pub allow_host: Option<Vec<String>>,
+    /// Sites whose pages may use the node, such as https://example.org [default: as at the last start]
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',', help_heading = "MQTT and HTTP")]
+    pub allow_origin: Option<Vec<String>>,
+    /// Take MQTT and HTTP clients with no credential, on loopback only, as the nodes of `dev` do
+    #[arg(long, help_heading = "MQTT and HTTP")]
+    pub anonymous: bool,
+    #[arg(skip)]
+    pub gateway: MqttConfig,
     #[arg(skip)]
     pub limits: Limits,
     #[arg(skip)]
@@ -77,6 +127,14 @@ impl NodeConfig {
             join: self.join.or(file.join),
             roles: self.roles.or(file.roles),
             lanes: self.lanes.or(file.lanes),
+            mqtt: self.mqtt.or(file.mqtt),
+            mqtt_tls: self.mqtt_tls.or(file.mqtt_tls),
+            http: self.http.or(file.http),
+            https: self.https.or(file.https),
+            allow_host: self.allow_host.or(file.allow_host),
+            allow_origin: self.allow_origin.or(file.allow_origin),
+            anonymous: self.anonymous || file.anonymous,
+            gateway: file.gateway,
             limits: file.limits,
             failover: file.failover,
             history: file.history,
@@ -85,6 +143,64 @@ impl NodeConfig {
 
     pub fn dir(&self) -> Outcome<PathBuf> {
         self.dir.clone().map_or_else(|| default_dir("node"), Ok)
+    }
+
+    /// Fills in what is left out from the last start.
+    pub fn doors(&self, last: &Doors) -> Result<Doors, String> {
+        let given = [
+            (Door::Mqtt, self.mqtt),
+            (Door::MqttTls, self.mqtt_tls),
+            (Door::Http, self.http),
+            (Door::Https, self.https),
+        ];
+        let address = |(door, given): (Door, Option<Listener>)| {
+            Some((door, given.map_or(last.addresses.get(&door).copied(), |given| given.0)?))
+        };
+        let list = |given: &Option<Vec<String>>, last: &Vec<String>| {
+            Vec::from_iter(
+                given
+                    .as_ref()
+                    .unwrap_or(last)
+                    .iter()
+                    .map(|one| one.trim().to_owned())
+                    .filter(|one| !one.is_empty()),
+            )
+        };
+        let (hosts, origins) =
+            (list(&self.allow_host, &last.hosts), list(&self.allow_origin, &last.origins));
+        let doors =
+            Doors { addresses: given.into_iter().filter_map(address).collect(), hosts, origins };
+        if let Some((door, address)) = doors
+            .addresses
+            .iter()
+            .find(|(_, address)| self.anonymous && !address.ip().is_loopback())
+        {
+            return Err(format!(
+                "anonymous clients are taken only on loopback, and {} is at {address}",
+                door.name()
+            ));
+        }
+        let is_origin = |text: &&String| {
+            *text == "*"
+                || text
+                    .split_once("://")
+                    .is_some_and(|(_, rest)| !rest.trim_end_matches('/').contains('/'))
+        };
+        if let Some(text) = doors.origins.iter().find(|text| !is_origin(text)) {
+            return Err(format!(
+                "{text:?} is not an origin, which looks like https://example.org:8000"
+            ));
+        }
+        let is_host = |text: &&String| {
+            text.parse::<std::net::IpAddr>().is_ok()
+                || text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        };
+        match doors.hosts.iter().find(|text| !is_host(text)) {
+            Some(text) => {
+                Err(format!("{text:?} is not a host's name, which looks like broker.example.org"))
+            }
+            None => Ok(doors),
+        }
     }
 
     pub fn roles(&self) -> Option<Roles> {
@@ -113,6 +229,10 @@ impl NodeConfig {
         if self.advertise.is_some_and(|address| address.port() == 0) {
             return Err("the advertised address needs a port".into());
         }
-        self.limits.validate().and(self.failover.validate()).and(self.history.validate())
+        self.limits
+            .validate()
+            .and(self.failover.validate())
+            .and(self.history.validate())
+            .and(self.gateway.validate())
     }
 }

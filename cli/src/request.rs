@@ -12,7 +12,6 @@ use tokio::process::Command;
 
 use crate::connection::{Connection, load_context};
 use crate::failure::{Failure, Outcome, Status};
-use crate::subscribe::as_json;
 use crate::terminal::{escape, note, print, print_json};
 use crate::values;
 
@@ -50,7 +49,7 @@ impl Request {
             return Err(Failure::failed(problem).at("the replier failed"));
         }
         match io::stdout().is_terminal() {
-            _ if self.json => print_json(&as_json(&reply))?,
+            _ if self.json => print_json(&reply)?,
             true => String::from_utf8_lossy(reply.payload())
                 .lines()
                 .try_for_each(|line| print(escape(line)))?,

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use tidings_client::Context;
+use tidings_gateway::GatewayConfig;
 use tidings_node::runtime::{self, Directory, Identity, Server, Settings};
 use tidings_protocol::wire::Application;
 use tidings_protocol::{ClusterMap, Member, NodeId};
@@ -24,7 +25,7 @@ use crate::terminal::note;
     after_help = "Examples:\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.5:7400\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.6:7400 --join TOKEN"
 )]
 pub struct Serve {
-    /// A TOML file whose keys are these flags, and which may also set limits, failover timings and history [default: as at the last start]
+    /// A TOML file whose keys are these flags, and which may also set limits, failover timings, history and the gateway [default: as at the last start]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -41,7 +42,10 @@ impl Serve {
             Some(path) => self.flags.over_file(path)?,
             None => self.flags,
         };
-        config.validate().map_err(Failure::invalid)?;
+        config
+            .validate()
+            .and(config.doors(&Default::default()).map(drop))
+            .map_err(Failure::invalid)?;
         let token = config
             .join
             .as_deref()
@@ -75,8 +79,14 @@ impl Serve {
             )
         };
         let (mut saved, mut is_removed) = (context(&map), false);
+        let doors = String::from_iter(
+            server.doors().iter().map(|(door, address)| format!(", {} on {address}", door.name())),
+        );
+        if server.doors().keys().any(|door| door.has_tls()) {
+            std::fs::write(dir.join("authority.pem"), &credential.authority)?;
+        }
         note(format_args!(
-            "{} is listening on {own}; {}",
+            "{} is listening on {own}{doors}; {}",
             member.name,
             save_context(&saved, &dir, config.dir.is_none())?
         ));
@@ -201,5 +211,11 @@ fn settings(
         limits: config.limits,
         timing: config.failover,
         history: config.history,
+        doors: config.doors(&identity.doors)?,
+        gateway: GatewayConfig {
+            mqtt: config.gateway,
+            is_anonymous: config.anonymous,
+            address: None,
+        },
     })
 }

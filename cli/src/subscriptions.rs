@@ -198,7 +198,7 @@ fn row(name: &NameInfo, lag: &Option<Lag>) -> [String; 6] {
 
 fn describe(name: &NameInfo, lag: &Option<Lag>) -> Value {
     let params: BTreeMap<_, _> =
-        name.params.iter().map(|(key, value)| (key, values::as_json(value))).collect();
+        name.params.iter().map(|(key, value)| (key, Value::from(value))).collect();
     let mut object = json!({
         "name": name.name,
         "kind": kind(name),

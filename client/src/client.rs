@@ -188,8 +188,8 @@ impl Connect {
         {
             return Err(Error::Invalid("each timing must be from 1ms to 1h".into()));
         }
-        if config.name.as_deref() == Some("") {
-            return Err(Error::Invalid("a publisher's name cannot be empty".into()));
+        if config.name.as_ref().is_some_and(|name| name.is_empty() || name.contains('\0')) {
+            return Err(Error::Invalid("a publisher's name cannot be empty or hold a NUL".into()));
         }
         if config.buffer_bytes == 0 {
             return Err(Error::Invalid("the buffer must hold at least one byte".into()));

@@ -31,6 +31,7 @@ pub mod core;
 mod driver;
 mod error;
 mod event;
+mod json;
 mod members;
 mod publish;
 mod request;

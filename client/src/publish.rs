@@ -74,6 +74,17 @@ impl<'a> Publish<'a> {
         self
     }
 
+    /// The payload's media type, which MQTT 5 receivers get as its content type.
+    pub fn content_type(self, media_type: impl Into<String>) -> Self {
+        self.attribute(Attributes::CONTENT_TYPE, media_type.into())
+    }
+
+    /// Bytes that a reply will carry too, which MQTT 5 receivers get as correlation data.
+    pub fn correlation(mut self, data: impl AsRef<[u8]>) -> Self {
+        self.attributes.set_correlation(data.as_ref());
+        self
+    }
+
     /// The default is exactly once.
     pub fn reliability(mut self, reliability: Reliability) -> Self {
         self.reliability = reliability;

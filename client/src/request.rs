@@ -5,10 +5,8 @@ use std::time::Duration;
 use tidings_protocol::wire::{Answer, Question};
 
 use crate::driver::Asked;
-use crate::{Client, Error, Event, Publish, Sample, Value};
+use crate::{Attributes, Client, Error, Event, Publish, Sample};
 
-/// The attribute that holds the topic for the answer.
-const REPLY_TO: &str = "$reply-to";
 /// A request may name only a topic under this, so that a replier cannot be made to publish elsewhere.
 const REPLY_TOPICS: &str = "$reply/";
 
@@ -30,7 +28,7 @@ impl Publish<'_> {
                 return Err(Error::Unreachable(format!("nobody is listening on {topic:?}")));
             }
             *is_published = true;
-            self.attribute(REPLY_TO, reply_to).await?;
+            self.attribute(Attributes::REPLY_TO, reply_to).await?;
             loop {
                 if let Event::Sample(reply) = replies.next().await.ok_or_else(Error::closed)?? {
                     return Ok(reply);
@@ -47,13 +45,16 @@ impl Publish<'_> {
 impl Client {
     /// Publishes the answer to a request. Set its payload, then `.await`.
     pub fn reply(&self, request: &Sample) -> Result<Publish<'_>, Error> {
-        match request.attributes().get(REPLY_TO) {
-            Some(Value::Text(topic)) if topic.starts_with(REPLY_TOPICS) => {
-                Ok(self.publish(topic.clone()).priority(request.priority()))
+        let (attributes, asked) = (request.attributes(), request.topic());
+        match attributes.text(Attributes::REPLY_TO) {
+            Some(topic) if topic.starts_with(REPLY_TOPICS) => {
+                let reply = self.publish(topic.to_owned()).priority(request.priority());
+                Ok(attributes.correlation().into_iter().fold(reply, Publish::correlation))
             }
-            _ => {
-                Err(Error::Invalid(format!("the sample on {:?} is not a request", request.topic())))
-            }
+            Some(topic) => Err(Error::Invalid(format!(
+                "the request on {asked:?} wants its reply on {topic:?}, which is not under {REPLY_TOPICS}"
+            ))),
+            None => Err(Error::Invalid(format!("the sample on {asked:?} is not a request"))),
         }
     }
 }

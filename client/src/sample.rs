@@ -20,6 +20,13 @@ pub struct Sample {
     pub(crate) subscription: Option<(Arc<Handle>, SubscriptionId)>,
 }
 
+#[doc(hidden)]
+impl From<Handed> for Sample {
+    fn from(handed: Handed) -> Self {
+        Self { handed, subscription: None }
+    }
+}
+
 impl Sample {
     /// The topic that it was published to.
     pub fn topic(&self) -> &str {

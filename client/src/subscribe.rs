@@ -21,6 +21,16 @@ pub enum After {
     Cursor(Cursor),
 }
 
+impl After {
+    #[doc(hidden)]
+    pub fn apply_to(self, request: &mut Request) {
+        match self {
+            Self::Stamp(stamp) => request.start = Start::AfterStamp(stamp),
+            Self::Cursor(cursor) => request.cursor = Some(cursor),
+        }
+    }
+}
+
 impl From<Stamp> for After {
     fn from(stamp: Stamp) -> Self {
         Self::Stamp(stamp)
@@ -200,10 +210,7 @@ impl<'a> Subscribe<'a> {
 
     /// Begins with the history after a cursor or a stamp.
     pub fn after(mut self, place: impl Into<After>) -> Self {
-        match place.into() {
-            After::Stamp(stamp) => self.request.start = Start::AfterStamp(stamp),
-            After::Cursor(cursor) => self.request.cursor = Some(cursor),
-        }
+        place.into().apply_to(&mut self.request);
         self.starts = self.starts.saturating_add(1);
         self
     }

@@ -7,7 +7,8 @@ use std::{fmt, io};
 use tidings_broker::history::HistoryConfig;
 use tidings_broker::{BrokerConfig, lane};
 use tidings_coordinator::{coordinator_roster, lane_roster};
-use tidings_protocol::wire::{self, AuthorityKeys};
+use tidings_gateway::GatewayConfig;
+use tidings_protocol::wire::{self, AuthorityKeys, Welcome};
 use tidings_protocol::{
     Build, ClusterId, ClusterMap, Cursor, Founding, LaneId, Limits, Member, NodeId, REPLICAS,
     Roles, Seating,
@@ -111,6 +112,7 @@ pub struct NodeConfig {
     pub limits: Limits,
     pub timing: Timing,
     pub history: HistoryConfig,
+    pub gateway: GatewayConfig,
     pub sizes: LogSizes,
     /// Different each time the node starts.
     pub boot: u64,
@@ -136,6 +138,28 @@ impl NodeConfig {
         BrokerConfig { me, boot, is_store, epochs: self.founding.epochs.clone(), limits, history }
     }
 
+    /// The part of what it tells clients that never changes.
+    pub(crate) fn welcome(&self) -> Welcome {
+        let Founding { cluster, lanes, ref epochs, .. } = self.founding;
+        let (members, time, standing, rules, brokers) = Default::default();
+        let (node, name, epochs, limits) =
+            (self.me, self.map.name(self.me), epochs.clone(), self.limits);
+        Welcome {
+            cluster,
+            node,
+            name,
+            members,
+            lanes,
+            epochs,
+            lane: LaneId(0),
+            limits,
+            time,
+            standing,
+            rules,
+            brokers,
+        }
+    }
+
     /// What it tells the coordinator of itself.
     pub(crate) fn own_entry(&self) -> Member {
         let formats = [
@@ -148,6 +172,7 @@ impl NodeConfig {
         let formats = formats.map(|(format, version)| (format.to_owned(), version)).into();
         let build = Some(Build { release: env!("CARGO_PKG_VERSION").to_owned(), formats });
         Member {
+            mqtt: self.gateway.address,
             zone: self.zone.clone(),
             roles: self.roles,
             build,

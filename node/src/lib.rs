@@ -1,5 +1,5 @@
 //! Internal to Tidings: one process of a cluster. A broker and a coordinator replica share its
-//! listener, its links to other nodes, and their heartbeats.
+//! listener, its links to other nodes, and their heartbeats. A gateway stands in front of the broker.
 //!
 //! [`Node`] does no I/O. [`runtime`] runs it on a real network and disk, and the simulator on others.
 
@@ -13,6 +13,7 @@ mod config;
 mod duties;
 mod errands;
 mod groups;
+mod hosting;
 mod mesh;
 mod message;
 mod node;

@@ -32,6 +32,8 @@ pub enum PeerMessage {
 pub struct Heartbeat {
     /// The sender's vote on the cluster's time.
     pub wall: Timestamp,
+    /// Which of its lives this is.
+    pub boot: u32,
     pub clients: u32,
     pub is_serving: bool,
     /// A write to its disk is overdue, so it should be treated as if it were silent.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tidings_broker::{Broker, LaneFailure, Outlet};
 use tidings_coordinator::{Coordinator, CoordinatorOutput};
+use tidings_gateway::Gateway;
 use tidings_protocol::wire::{Identity, LinkEvent, LinkId, NetAction, NetEvent, Stream};
 use tidings_protocol::{ClusterMap, LaneId, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
@@ -43,6 +44,9 @@ pub struct Node {
     pub(crate) groups: Groups,
     pub(crate) coordinator_is_suspended: bool,
     pub(crate) clients: Clients,
+    pub(crate) gateway: Gateway,
+    /// Whether the gateway has left work for the broker.
+    gateway_has_asked: bool,
     admissions: Admissions,
     duties: Duties,
     /// Whether something has happened that the duties should not wait for a heartbeat to act on.
@@ -70,6 +74,14 @@ impl Node {
         let replicas = LaneId::all(config.founding.lanes).map(|id| config.replica(Group::Lane(id)));
         let lanes = lane_disks.iter_mut().map(|disk| disk as &mut dyn Disk).zip(replicas);
         let mut node = Self {
+            gateway: Gateway::new(
+                config.gateway,
+                config.welcome(),
+                config.history.name_expiry,
+                config.boot,
+                now.moment,
+            ),
+            gateway_has_asked: false,
             admissions: Admissions::default(),
             duties: Duties::new(&config, now.moment),
             is_stirred: true,
@@ -138,7 +150,10 @@ impl Node {
     }
 
     pub fn deadline(&self) -> Moment {
-        if self.out.links.has_events() || self.out.mesh.has_events() || self.is_stirred {
+        let has_events = self.out.links.has_events()
+            || self.out.mesh.has_events()
+            || !self.out.for_gateway.is_empty();
+        if has_events || self.is_stirred || self.gateway_has_asked {
             return Moment(0);
         }
         let coordinator = if self.coordinator_is_suspended {
@@ -153,6 +168,7 @@ impl Node {
             self.surveys.deadline(),
             self.upkeep.deadline(),
             self.errands.deadline(),
+            self.gateway.deadline(),
         ];
         parts.into_iter().fold(self.out.mesh.deadline(), Moment::min)
     }
@@ -176,7 +192,7 @@ impl Node {
     }
 
     pub fn clients(&self) -> u32 {
-        self.clients.attached()
+        self.clients.attached() + self.gateway.clients()
     }
 
     pub fn heartbeats_sent(&self) -> u64 {
@@ -218,8 +234,11 @@ impl Node {
         self.admissions.advance(&mut self.groups, &mut self.out);
         self.advance_coordinator()?;
         self.clients.review_rules(self.groups.coordinator.rules(), &mut self.out);
+        self.begin_gateway_turn();
+        self.advance_gateway();
         self.groups.broker.advance(&mut self.out)?;
         self.errands.advance(&mut self.groups, &mut self.out);
+        self.gateway_has_asked = self.advance_gateway();
         let (surveys, examined, out) = self.for_survey();
         surveys.advance(examined, out);
         let led = self.groups.broker.leaders().all(|leader| leader.is_some());
@@ -239,6 +258,7 @@ impl Node {
             let heartbeat = self.heartbeat(stalled);
             self.out.mesh.beat(now, heartbeat, &mut self.out.links);
             self.clients.balance(&mut self.out);
+            self.review_sessions();
         }
         self.take_mesh_events();
         let (me, source) = (self.config.me, self.out.source_of(&self.groups.broker));
@@ -261,7 +281,8 @@ impl Node {
     fn heartbeat(&mut self, stalled: bool) -> Heartbeat {
         Heartbeat {
             wall: self.wall,
-            clients: self.clients.attached(),
+            boot: self.config.boot as u32,
+            clients: self.clients(),
             is_serving: self.clients.standing().serving,
             stalled,
             fullness: self.upkeep.fullness,
@@ -299,8 +320,8 @@ impl Node {
     }
 
     pub(crate) fn for_survey(&mut self) -> (&mut Surveys, Examined<'_>, &mut Outside) {
-        let Self { groups, upkeep, clients, surveys, out, .. } = self;
-        (surveys, Examined { groups, upkeep, clients: clients.attached() }, out)
+        let (clients, Self { groups, upkeep, surveys, out, .. }) = (self.clients(), self);
+        (surveys, Examined { groups, upkeep, clients }, out)
     }
 
     fn advance_coordinator(&mut self) -> Result<(), Failure> {
@@ -358,9 +379,7 @@ impl Node {
             }
             LinkEvent::Room { link } => self.groups.broker.handle_room(link),
             LinkEvent::Closed { link, .. } if self.clients.remove(link) => {
-                self.proxy.handle_lost_client(link);
-                self.errands.handle_lost_client(link);
-                self.groups.broker.handle_lost_client(link, out);
+                self.handle_lost_client(link)
             }
             LinkEvent::Closed { link, reason } => {
                 self.admissions.handle_closed(link);

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tidings_broker::{Broker, BrokerMessage, OFFICE_LINK, Outlet, Source};
+use tidings_gateway::is_gateway_link;
 use tidings_protocol::wire::{Answer, LinkId, Links, QuestionId, Refusal, Stream, ToClient};
 use tidings_protocol::{ClusterMap, LaneId, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{ClusterClock, DiskJob};
@@ -22,6 +23,8 @@ pub struct Outside {
     pub disk_jobs: VecDeque<(Group, DiskJob)>,
     /// For the broker's own shared groups, whose windows bound it.
     for_offices: VecDeque<ToClient>,
+    /// Likewise for the gateway's readings and outboxes.
+    pub for_gateway: VecDeque<(LinkId, ToClient)>,
     /// For each group, when its write in progress began.
     writing_since: Vec<Moment>,
     now: Moment,
@@ -38,6 +41,7 @@ impl Outside {
             clock: ClusterClock::new(config.me, config.map.members.len(), now),
             disk_jobs: VecDeque::new(),
             for_offices: VecDeque::new(),
+            for_gateway: VecDeque::new(),
             writing_since: Group::all(config.founding.lanes).map(|_| Moment::NEVER).collect(),
             now: now.moment,
             time: now.wall,
@@ -73,7 +77,7 @@ impl Outside {
                 Stream::Replication,
                 PeerMessage::Answer((link, id), answer.into()),
             ),
-            None => self.links.send(link, Stream::Control, ToClient::Answer { id, answer }),
+            None => self.send_client(link, Stream::Control, ToClient::Answer { id, answer }),
         }
     }
 
@@ -124,6 +128,7 @@ impl Outlet for Outside {
     fn send_client(&mut self, link: LinkId, stream: Stream, message: ToClient) {
         match link {
             OFFICE_LINK => self.for_offices.push_back(message),
+            _ if is_gateway_link(link) => self.for_gateway.push_back((link, message)),
             _ => self.links.send(link, stream, message),
         }
     }
@@ -133,7 +138,7 @@ impl Outlet for Outside {
     }
 
     fn client_has_room(&self, link: LinkId, stream: Stream) -> bool {
-        link == OFFICE_LINK || self.links.has_room(link, stream)
+        link == OFFICE_LINK || is_gateway_link(link) || self.links.has_room(link, stream)
     }
 
     fn send_peer(&mut self, peer: NodeId, stream: Stream, message: BrokerMessage) {

@@ -37,6 +37,23 @@ impl Node {
                 })
             }
             ToBroker::Locate => answer = Some(ToClient::Brokers(self.locate(link))),
+            request => {
+                let is_administrator = client.identity == Identity::Administrator;
+                self.handle_request(link, request, is_administrator)?
+            }
+        }
+        answer.into_iter().for_each(|answer| self.out.send_client(link, Stream::Control, answer));
+        Ok(())
+    }
+
+    /// What native clients and the gateway ask alike.
+    pub(crate) fn handle_request(
+        &mut self,
+        link: LinkId,
+        request: ToBroker,
+        is_administrator: bool,
+    ) -> Result<(), &'static str> {
+        match request {
             ToBroker::Publish(publish) => {
                 self.groups.broker.handle_publish(link, publish, &mut self.out)?
             }
@@ -44,14 +61,14 @@ impl Node {
                 _ = self.start(link, Task::Subscribe(Box::new(request)))
             }
             ToBroker::Call(call) => match call.errand {
-                Errand::Seek { .. } | Errand::Delete { .. }
-                    if client.identity != Identity::Administrator =>
-                {
-                    answer = Some(ToClient::Word {
-                        id: call.id,
-                        caller: call.caller,
-                        word: Word::Ended(only_administrators()),
-                    });
+                Errand::Seek { .. } | Errand::Delete { .. } if !is_administrator => {
+                    let (id, caller, word) =
+                        (call.id, call.caller, Word::Ended(only_administrators()));
+                    self.out.send_client(
+                        link,
+                        Stream::Control,
+                        ToClient::Word { id, caller, word },
+                    );
                 }
                 _ => _ = self.start(link, Task::Call(call)),
             },
@@ -63,14 +80,17 @@ impl Node {
                 self.errands.cancel(link, id);
                 self.groups.broker.handle_unsubscribe(link, id);
             }
-            ToBroker::Ask { id, question } => {
-                let is_administrator = client.identity == Identity::Administrator;
-                self.ask((link, id), question, is_administrator);
-            }
+            ToBroker::Ask { id, question } => self.ask((link, id), question, is_administrator),
             ToBroker::Retract { id } => self.groups.broker.handle_retract(link, id, &mut self.out),
+            _ => return Err("only a native connection says that"),
         }
-        answer.into_iter().for_each(|answer| self.out.send_client(link, Stream::Control, answer));
         Ok(())
+    }
+
+    pub(crate) fn handle_lost_client(&mut self, link: LinkId) {
+        self.proxy.handle_lost_client(link);
+        self.errands.handle_lost_client(link);
+        self.groups.broker.handle_lost_client(link, &mut self.out);
     }
 
     pub(crate) fn ask(
@@ -205,26 +225,21 @@ impl Node {
     }
 
     fn welcome(&mut self, link: LinkId) -> Welcome {
-        let (brokers, founding, map) = (self.locate(link), &self.config.founding, &self.out.map);
+        let (brokers, map) = (self.locate(link), &self.out.map);
         let is_unknown = self
             .clients
             .get(link)
             .and_then(|client| client.chose.as_ref())
             .is_some_and(|name| map.named(name).is_none());
         Welcome {
-            cluster: founding.cluster,
-            node: self.config.me,
-            name: map.name(self.config.me),
             members: is_unknown
                 .then(|| map.members.iter().map(|member| member.name.clone()).collect()),
-            lanes: founding.lanes,
-            epochs: founding.epochs.clone(),
             lane: self.groups.broker.suggest_lane(),
-            limits: self.config.limits,
             time: self.out.time(),
             standing: self.clients.standing().clone(),
             rules: self.groups.coordinator.rules().clone(),
             brokers,
+            ..self.config.welcome()
         }
     }
 }

@@ -333,16 +333,19 @@ impl Upkeep {
     }
 }
 
-/// What the names of all lanes still need of one.
+/// What the names and sessions of all lanes still need of one.
 fn pins(lanes: &[Lane], of: LaneId) -> BTreeMap<Pattern, Timestamp> {
     let mut floors = BTreeMap::new();
-    for name in lanes
-        .iter()
-        .flat_map(|lane| lane.state().names.all.values())
-        .filter(|name| !name.is_expired)
+    let states = || lanes.iter().map(Lane::state);
+    let names = states().flat_map(|state| state.names.all.values()).filter(|name| !name.is_expired);
+    let sessions = states().flat_map(|state| state.sessions.0.values());
+    let sessions = sessions
+        .filter_map(|session| Some((session.place.cursor.as_deref()?, &session.wants.patterns)));
+    for (cursor, patterns) in
+        names.map(|name| (&name.cursor, &name.terms.scope.patterns)).chain(sessions)
     {
-        let floor = name.cursor.position.floor(of);
-        for text in &name.terms.scope.patterns {
+        let floor = cursor.position.floor(of);
+        for text in patterns {
             floors
                 .entry(text)
                 .and_modify(|lowest: &mut Timestamp| *lowest = floor.min(*lowest))

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 
 use crate::{LimitError, Limits};
@@ -33,11 +35,78 @@ macro_rules! value_from {
 value_from!(bool => Boolean, i32 => Integer, u32 => Integer, i64 => Integer, f64 => Float,
     &str => Text, String => Text);
 
+impl Value {
+    /// A boolean or a number if that changes nothing of how the text reads, and else the text.
+    #[doc(hidden)]
+    pub fn read(text: &str) -> Self {
+        let integer = text.parse().ok().filter(|number: &i64| number.to_string() == text);
+        let float = text
+            .parse()
+            .ok()
+            .filter(|number: &f64| number.is_finite() && format!("{number:?}") == text);
+        let typed = text.parse().ok().map(Self::Boolean).or(integer.map(Self::Integer));
+        typed.or(float.map(Self::Float)).unwrap_or_else(|| text.into())
+    }
+}
+
+impl std::fmt::Display for Value {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Boolean(value) => value.fmt(f),
+            Self::Integer(value) => value.fmt(f),
+            Self::Float(value) => write!(f, "{value:?}"),
+            Self::Text(value) => value.fmt(f),
+        }
+    }
+}
+
+impl From<&Value> for serde_json::Value {
+    fn from(value: &Value) -> Self {
+        match value {
+            Value::Boolean(value) => (*value).into(),
+            Value::Integer(value) => (*value).into(),
+            Value::Float(value) => (*value).into(),
+            Value::Text(value) => value.as_str().into(),
+        }
+    }
+}
+
+const CORRELATION: &str = "$correlation";
+/// In its place, for bytes that are not text.
+const CORRELATION_BASE64: &str = "$correlation-base64";
+
 /// A sample's attributes, by name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attributes(BTreeMap<String, Value>);
 
 impl Attributes {
+    /// The attribute that holds the payload's media type, which is MQTT's content type.
+    pub const CONTENT_TYPE: &str = "$content-type";
+    /// The attribute that holds the topic for an answer, which is MQTT's response topic.
+    pub const REPLY_TO: &str = "$reply-to";
+
+    /// The value of one attribute, if that is text.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        if let Value::Text(text) = self.get(name)? { Some(text) } else { None }
+    }
+
+    /// What ties an answer to its request, which is MQTT's correlation data.
+    pub fn correlation(&self) -> Option<Vec<u8>> {
+        self.text(CORRELATION)
+            .map(Vec::from)
+            .or_else(|| STANDARD.decode(self.text(CORRELATION_BASE64)?).ok())
+    }
+
+    /// Sets what [`correlation`](Self::correlation) gives.
+    pub fn set_correlation(&mut self, data: &[u8]) {
+        self.0.remove(CORRELATION);
+        self.0.remove(CORRELATION_BASE64);
+        match str::from_utf8(data) {
+            Ok(text) => self.insert(CORRELATION, text),
+            Err(_) => self.insert(CORRELATION_BASE64, STANDARD.encode(data)),
+        };
+    }
+
     /// Sets an attribute, and returns the value that it replaces.
     pub fn insert(&mut self, name: impl Into<String>, value: impl Into<Value>) -> Option<Value> {
         self.0.insert(name.into(), value.into())

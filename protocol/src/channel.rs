@@ -32,10 +32,17 @@ impl Channel {
 
     /// The names of the values that a subscriber must give.
     pub fn parameters(&self) -> BTreeSet<String> {
+        self.parameters_in_order().into_iter().collect()
+    }
+
+    /// As they first appear in the pattern and then the filter, which is how MQTT clients give them.
+    pub fn parameters_in_order(&self) -> Vec<String> {
         let levels =
             self.pattern.split('/').filter_map(|level| level.strip_prefix(':')).map(str::to_owned);
+        let mut seen = BTreeSet::new();
         levels
             .chain(self.filter.iter().flat_map(|text| Filter::parameters(text).unwrap_or_default()))
+            .filter(|name| seen.insert(name.clone()))
             .collect()
     }
 

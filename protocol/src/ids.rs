@@ -46,6 +46,12 @@ impl PublisherId {
         let step = |hash: u128, byte: u8| (hash ^ u128::from(byte)).wrapping_mul((1 << 88) + 0x13b);
         Self(name.bytes().fold(0x6c62272e_07bb0142_62b82175_6295c58d, step))
     }
+
+    /// The lane of a publisher that has a name.
+    #[doc(hidden)]
+    pub fn home(self, lanes: u8) -> LaneId {
+        LaneId((self.0 % u128::from(lanes)) as u8)
+    }
 }
 
 impl LaneId {

@@ -19,6 +19,7 @@ mod rule;
 mod sets;
 mod settings;
 mod share;
+pub mod spelling;
 mod stamp;
 pub mod status;
 mod time;

@@ -52,6 +52,8 @@ pub struct Member {
     pub id: NodeId,
     pub name: String,
     pub address: SocketAddr,
+    /// Where it takes MQTT clients.
+    pub mqtt: Option<SocketAddr>,
     pub zone: Option<String>,
     pub roles: Roles,
     pub state: MemberState,
@@ -167,7 +169,7 @@ impl Member {
     /// One that has yet to run.
     pub fn new(id: NodeId, name: String, address: SocketAddr) -> Self {
         let (zone, roles, state, build) = Default::default();
-        Self { id, name, address, zone, roles, state, build }
+        Self { id, name, address, mqtt: None, zone, roles, state, build }
     }
 
     pub fn takes_clients(&self) -> bool {

@@ -46,6 +46,12 @@ pub enum Bug {
     NoChecksums,
     /// A subscription is confirmed before its broker's feed carries what it wants.
     StaleInterest,
+    /// A lane does not record the packet ids of QoS 2 samples.
+    NoPacketIds,
+    /// An MQTT packet leaves before what it rests on has been saved.
+    SendBeforeSave,
+    /// Nobody closes the sessions of a broker that has died.
+    NoOrphans,
 }
 
 #[cfg(debug_assertions)]

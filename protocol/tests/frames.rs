@@ -20,6 +20,7 @@ fn publish(payload: &[u8]) -> ToBroker {
     let (publisher, origin, body) = (PublisherId(1), Timestamp(9), body.into());
     let batch = Batch { publisher, flow, sequence: 1, count: 1, origin, body };
     ToBroker::Publish(Publish {
+        packet_ids: Vec::new(),
         lane: LaneId(0),
         session: 1,
         holder: 0,

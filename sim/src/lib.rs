@@ -11,4 +11,4 @@ pub mod scenario;
 pub mod timeline;
 mod world;
 
-pub use world::{Run, simulate};
+pub use world::{Run, play_packets, simulate};

@@ -47,6 +47,9 @@ caught! {
     unchecked_history_serves_damage: NoChecksums breaks Unwanted,
     a_feed_that_is_thinned_by_old_interest_loses_samples: StaleInterest breaks Lost,
     an_unfenced_name_has_two_holders: NoNameFencing breaks Fencing,
+    unrecorded_packet_ids_store_qos_2_twice: NoPacketIds breaks Repeated,
+    sending_before_the_session_is_saved_repeats_qos_2: SendBeforeSave breaks Repeated,
+    a_session_that_nobody_closes_keeps_its_will: NoOrphans breaks Will,
 }
 
 #[test]

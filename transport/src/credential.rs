@@ -84,16 +84,35 @@ impl Authority {
             Identity::Client => vec![CLIENT.to_owned()],
             Identity::Stranger => unreachable!("a stranger is one who has no certificate"),
         };
-        let mut params = CertificateParams::new(names.clone()).expect("the names are ASCII");
+        self.sign(names, uses).expect("the names are ASCII")
+    }
+
+    /// For a listener of MQTT or HTTP, whose clients check its host. It names no role, and cannot dial.
+    pub fn issue_for_hosts(&self, hosts: &[String]) -> Result<Credential, CredentialError> {
+        let names = hosts
+            .iter()
+            .filter(|host| !host.to_ascii_lowercase().ends_with(".tidings"))
+            .cloned()
+            .collect();
+        self.sign(names, vec![ExtendedKeyUsagePurpose::ServerAuth])
+            .map_err(CredentialError::of("host names"))
+    }
+
+    fn sign(
+        &self,
+        names: Vec<String>,
+        uses: Vec<ExtendedKeyUsagePurpose>,
+    ) -> Result<Credential, rcgen::Error> {
+        let mut params = CertificateParams::new(names.clone())?;
         params.distinguished_name.push(DnType::CommonName, &names[0]);
-        params.extended_key_usages = uses;
+        (params.extended_key_usages, params.use_authority_key_identifier_extension) = (uses, true);
         let key = new_key();
-        let certificate = params.signed_by(&key, &self.issuer).expect("the parameters are valid");
-        Credential {
+        let certificate = params.signed_by(&key, &self.issuer)?;
+        Ok(Credential {
             authority: self.certificate.clone(),
             certificate: certificate.pem(),
             key: key.serialize_pem(),
-        }
+        })
     }
 }
 
@@ -112,7 +131,7 @@ fn new_key() -> KeyPair {
 }
 
 /// The role in a certificate that TLS has verified.
-pub(crate) fn identity_of(certificate: &CertificateDer<'_>) -> Option<Identity> {
+pub fn identity_of(certificate: &CertificateDer<'_>) -> Option<Identity> {
     let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
     certificate.valid_dns_names().find_map(|name| match name {
         ADMINISTRATOR => Some(Identity::Administrator),

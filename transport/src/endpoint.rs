@@ -76,6 +76,34 @@ fn trusting(roots: Arc<RootCertStore>) -> ConfigBuilder<rustls::ClientConfig, Wa
         .with_root_certificates(roots)
 }
 
+/// A node that asks to join has no certificate, nor need a gateway's client. Any that is shown is verified.
+fn accepting(
+    credential: &Credential,
+    versions: &[&'static rustls::SupportedProtocolVersion],
+) -> Result<rustls::ServerConfig, CredentialError> {
+    let roots = Arc::new(RootCertStore { roots: vec![trust_anchor(credential)?] });
+    let verifier =
+        WebPkiClientVerifier::builder_with_provider(roots, provider()).allow_unauthenticated();
+    rustls::ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(versions)
+        .expect("ring has them")
+        .with_client_cert_verifier(verifier.build().expect("there is a root"))
+        .with_single_cert(
+            vec![certificate(&credential.certificate, "certificate")?],
+            key_of(credential)?,
+        )
+        .map_err(CredentialError::of("key"))
+}
+
+/// For TCP, where many devices still have only TLS 1.2.
+pub fn tls_for_gateway(credential: &Credential) -> Result<rustls::ServerConfig, CredentialError> {
+    accepting(credential, rustls::ALL_VERSIONS)
+}
+
+fn key_of(credential: &Credential) -> Result<PrivateKeyDer<'static>, CredentialError> {
+    PrivateKeyDer::from_pem_slice(credential.key.as_bytes()).map_err(CredentialError::of("key"))
+}
+
 fn client_config(mut client: rustls::ClientConfig, version: u8) -> Arc<QuicClientConfig> {
     client.alpn_protocols = protocols(version);
     Arc::new(QuicClientConfig::try_from(client).expect("ring has QUIC's cipher"))
@@ -85,19 +113,10 @@ impl Tls {
     pub fn new(credential: &Credential, version: u8) -> Result<Self, CredentialError> {
         let roots = Arc::new(RootCertStore { roots: vec![trust_anchor(credential)?] });
         let chain = vec![certificate(&credential.certificate, "certificate")?];
-        let key = PrivateKeyDer::from_pem_slice(credential.key.as_bytes())
-            .map_err(CredentialError::of("key"))?;
+        let key = key_of(credential)?;
         let secret = hmac::Key::new(hmac::HMAC_SHA256, key.secret_der());
 
-        // A node that asks to join has no certificate yet. Any that is shown is still verified.
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider())
-            .allow_unauthenticated();
-        let mut server = rustls::ServerConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&rustls::version::TLS13])
-            .expect("ring has TLS 1.3")
-            .with_client_cert_verifier(verifier.build().expect("there is a root"))
-            .with_single_cert(chain.clone(), key.clone_key())
-            .map_err(CredentialError::of("key"))?;
+        let mut server = accepting(credential, &[&rustls::version::TLS13])?;
         (server.alpn_protocols, server.send_tls13_tickets) = (protocols(version), 0);
         let mut server = ServerConfig::with_crypto(Arc::new(
             QuicServerConfig::try_from(server).expect("ring has QUIC's cipher"),

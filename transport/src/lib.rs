@@ -12,7 +12,8 @@ mod reports;
 mod token;
 
 pub use clock::Clock;
-pub use credential::{Authority, Credential, CredentialError};
+pub use credential::{Authority, Credential, CredentialError, identity_of};
+pub use endpoint::tls_for_gateway;
 pub use network::{Diallers, Network};
 pub use token::Token;
 

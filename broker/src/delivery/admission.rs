@@ -39,7 +39,7 @@ impl Applicant {
         let fits_start = match &request.start {
             Start::After(position) => usize::from(position.lanes()) == lanes.len(),
             Start::AfterStamp(stamp) => stamp.lane().index() < lanes.len(),
-            Start::Now | Start::Since(_) | Start::Select(_) => true,
+            Start::Now | Start::Since(_) | Start::Select(_) | Start::Onward => true,
         };
         if !fits_start || matches!(&request.until, Until::Lanes(all) if all.len() != lanes.len()) {
             let last = lanes.len() - 1;
@@ -50,7 +50,7 @@ impl Applicant {
         // A selection can be made only of all that it is as of.
         let resumes_selection =
             matches!(&request.start, Start::After(position) if position.selection().is_some());
-        let needs_now = matches!(request.start, Start::Now | Start::Select(_))
+        let needs_now = matches!(request.start, Start::Now | Start::Select(_) | Start::Onward)
             || resumes_selection
             || request.until == Until::Now;
         let asked = lanes.filter(|_| needs_now && !Bug::NoReadFencing.is_planted());
@@ -66,7 +66,7 @@ impl Applicant {
     /// Where it starts, and where it ends in each lane.
     pub fn span(&self, heads: &[Timestamp]) -> (Position, Option<Vec<Timestamp>>) {
         let start = match &self.request.start {
-            Start::Now => Position::from_floors(heads.iter().copied()),
+            Start::Now | Start::Onward => Position::from_floors(heads.iter().copied()),
             Start::Since(time) => Position::from_floors(heads.iter().map(|_| time.previous())),
             Start::AfterStamp(stamp) => Position::after(*stamp, heads.len() as u8),
             Start::After(position) => position.clone(),

@@ -1,13 +1,13 @@
 //! Which subscriptions want which samples.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tidings_protocol::filter::{Filter, Subject, TooCostly};
 use tidings_protocol::format::encode;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
-use tidings_protocol::wire::{Refusal, Scope};
+use tidings_protocol::wire::{Refusal, Scope, Subscribe};
 use tidings_protocol::{Batch, Limits, Record};
 
 use super::Key;
@@ -25,21 +25,49 @@ pub struct Interest {
     filter: Option<(Vec<u8>, Filter)>,
     /// By which blocks of history are skipped.
     pub keys: Option<Arc<[u32]>>,
+    /// If it has several scopes, each of them. It then has all their patterns, and no filter of its own.
+    parts: Vec<Interest>,
 }
 
 impl Interest {
-    pub fn parse(scope: &Scope, limits: &Limits) -> Result<Self, Refusal> {
-        let (patterns, filter) = scope.parse(limits)?;
-        let filter = filter.map(|filter| (encode(&(&scope.filter, &scope.params)), filter));
-        Ok(Self { keys: keys_of(&patterns), patterns, filter })
+    pub fn parse(request: &Subscribe, limits: &Limits) -> Result<Self, Refusal> {
+        if request.also.is_empty() {
+            return Self::of(&request.scope, limits);
+        }
+        limits.check_patterns(request.scopes().map(|scope| scope.patterns.len()).sum())?;
+        let parts: Vec<_> =
+            request.scopes().map(|scope| Self::of(scope, limits)).collect::<Result<_, _>>()?;
+        let all = BTreeSet::from_iter(parts.iter().flat_map(|part| &part.patterns));
+        let patterns = Vec::from_iter(all.into_iter().cloned());
+        Ok(Self { keys: keys_of(&patterns), patterns, filter: None, parts })
     }
 
-    fn filter(&self) -> Option<&Filter> {
-        self.filter.as_ref().map(|(_, filter)| filter)
+    /// One for each scope, in order.
+    pub fn parts(&self) -> &[Self] {
+        if self.parts.is_empty() { std::slice::from_ref(self) } else { &self.parts }
+    }
+
+    fn of(scope: &Scope, limits: &Limits) -> Result<Self, Refusal> {
+        let (patterns, filter) = scope.parse(limits)?;
+        let filter = filter.map(|filter| (encode(&(&scope.filter, &scope.params)), filter));
+        Ok(Self { keys: keys_of(&patterns), patterns, filter, parts: Vec::new() })
+    }
+
+    /// Each pattern, with the filter that goes with it.
+    fn terms(&self) -> impl Iterator<Item = (&Pattern, Option<&Filter>)> {
+        self.parts().iter().flat_map(|part| {
+            part.patterns
+                .iter()
+                .map(|pattern| (pattern, part.filter.as_ref().map(|(_, filter)| filter)))
+        })
     }
 
     fn name(&self) -> Name {
-        (self.patterns.clone(), self.filter.as_ref().map(|(text, _)| text.clone()))
+        encode(&Vec::from_iter(
+            self.parts()
+                .iter()
+                .map(|part| (&part.patterns, part.filter.as_ref().map(|(text, _)| text))),
+        ))
     }
 
     /// The first of these patterns that shares a topic with one of its own.
@@ -48,12 +76,20 @@ impl Interest {
     }
 
     fn passes(&self, subject: &Subject<'_>) -> Result<bool, TooCostly> {
-        self.filter.as_ref().map_or(Ok(true), |(_, filter)| filter.matches(subject))
+        if self.parts.is_empty() {
+            return self.filter.as_ref().map_or(Ok(true), |(_, filter)| filter.matches(subject));
+        }
+        let matching = self.parts.iter().filter(|part| part.matches_topic(subject.topic()));
+        matching
+            .map(|part| part.passes(subject))
+            .find(|passes| *passes != Ok(false))
+            .unwrap_or(Ok(false))
     }
 
     /// About how many nanoseconds it takes to test one sample.
     fn effort(&self) -> usize {
-        20 + self.filter.as_ref().map_or(0, |(text, _)| 4 * text.len())
+        let parts = self.parts.iter().map(|part| 20 * part.patterns.len() + part.effort());
+        20 + self.filter.as_ref().map_or(parts.sum(), |(text, _)| 4 * text.len())
     }
 
     pub fn matches_topic(&self, topic: &str) -> bool {
@@ -89,7 +125,7 @@ impl Interest {
     }
 }
 
-type Name = (Vec<Pattern>, Option<Vec<u8>>);
+type Name = Vec<u8>;
 
 /// A batch with its records decoded once, for all who look at it.
 pub struct Samples<'a> {
@@ -138,10 +174,7 @@ impl Matcher {
                 self.audiences.push(None);
                 self.audiences.len() - 1
             });
-            interest
-                .patterns
-                .iter()
-                .for_each(|pattern| self.trie.insert(pattern, interest.filter(), slot));
+            interest.terms().for_each(|(pattern, filter)| self.trie.insert(pattern, filter, slot));
             let (interest, members, picked) = (Arc::new(interest), Vec::new(), Ok(Vec::new()));
             self.audiences[slot] = Some(Audience { interest, members, picked });
             slot
@@ -157,10 +190,7 @@ impl Matcher {
         let members = &mut self.audience(slot).members;
         members.remove(members.binary_search(&key).expect("the subscription was inserted"));
         if members.is_empty() {
-            interest
-                .patterns
-                .iter()
-                .for_each(|pattern| self.trie.remove(pattern, interest.filter(), slot));
+            interest.terms().for_each(|(pattern, filter)| self.trie.remove(pattern, filter, slot));
             self.by_name.remove(&name);
             self.audiences[slot] = None;
             self.vacant.push(slot);

@@ -5,6 +5,7 @@ mod admission;
 mod catch_up;
 mod convoy;
 mod delays;
+mod enrolment;
 mod gaps;
 mod marks;
 mod matcher;
@@ -17,40 +18,31 @@ mod subscription;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
-use tidings_protocol::wire::{
-    Gap, GapReason, LinkId, Notice, Refusal, Stream, Subscribe, ToClient, Until,
-};
+use tidings_protocol::wire::{Gap, GapReason, LinkId, Notice, Refusal, Stream, ToClient};
 use tidings_protocol::{
     Batch, LaneId, Limits, Mismatch, Moment, Priority, Stamp, SubscriptionId, Timestamp, Track,
 };
 use tidings_replication::{Query, Round};
 
-use self::admission::{Admission, Applicant};
+use self::admission::Admission;
 use self::catch_up::CatchUp;
 use self::convoy::{Convoy, Convoys};
 use self::delays::Delays;
 use self::marks::Marks;
-use self::matcher::{Interest, Matcher, Samples};
+use self::matcher::{Matcher, Samples};
 use self::progress::Progress;
 use self::selection::Walks;
 use self::subscription::{Report, Subscription};
 use crate::Outlet;
 use crate::agreement::{Agreements, Standing};
-use crate::feed::Intake;
-use crate::group::OFFICE_LINK;
 use crate::lane::Stored;
 use crate::overlay::{Span, Summary, Want};
 
 /// About how many nanoseconds of matching one turn spends on the tail, and again on history.
 const EFFORT_PER_TURN: usize = 4_000_000;
-/// How many subscriptions of clients that have gone one turn removes.
-const REMOVALS_PER_TURN: usize = 1024;
-/// A subscription that resumes from further back would hold up the others on its link for too long.
-const CONVOY_REACH: Duration = Duration::from_secs(30);
 
 /// A subscription within a broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -147,78 +139,6 @@ impl Delivery {
 
     pub fn subscriptions(&self) -> usize {
         self.subscriptions.len() + self.admission.applicants.len()
-    }
-
-    pub fn handle_subscribe(
-        &mut self,
-        link: LinkId,
-        request: Subscribe,
-        intake: &mut Intake,
-        out: &mut dyn Outlet,
-    ) {
-        let key = Key { link, id: request.id };
-        self.remove(key);
-        let count = self.counts.entry(link).or_default();
-        // A group's terms have been checked by its first member's broker, whose limits may differ.
-        let limits = if link == OFFICE_LINK { &Limits::CEILING } else { &self.limits };
-        let applicant = (limits.check_subscriptions(*count + 1).map_err(Refusal::from))
-            .and_then(|()| request.validate())
-            .and_then(|()| Interest::parse(&request.scope, limits))
-            .and_then(|interest| Applicant::new(request, interest, intake, out.now()));
-        match applicant {
-            Ok(mut applicant) => {
-                *count += 1;
-                if !applicant.request.is_probe {
-                    self.wants.insert(
-                        key,
-                        self.summary.claim(&applicant.interest.patterns, &applicant.request.scope),
-                    );
-                    applicant.version = self.summary.next_version();
-                }
-                self.admission.insert(key, applicant);
-            }
-            Err(refusal) => key.refuse(refusal, out),
-        }
-    }
-
-    pub fn handle_unsubscribe(&mut self, link: LinkId, id: SubscriptionId) {
-        self.remove(Key { link, id });
-    }
-
-    pub fn handle_lost_client(&mut self, link: LinkId) {
-        self.departed.insert(link);
-    }
-
-    fn remove_departed(&mut self) {
-        let mut left = REMOVALS_PER_TURN;
-        while let Some(&link) = self.departed.first().filter(|_| left > 0) {
-            let confirmed = self.subscriptions.range(Key::all_of(link)).map(|(&key, _)| key);
-            let waiting = self.admission.applicants.range(Key::all_of(link)).map(|(&key, _)| key);
-            let keys: Vec<Key> = confirmed.chain(waiting).rev().take(left).collect();
-            left -= keys.len();
-            keys.into_iter().for_each(|key| self.remove(key));
-            if left > 0 {
-                self.departed.remove(&link);
-                self.counts.remove(&link);
-                self.convoys.forget(link);
-            }
-        }
-    }
-
-    fn remove(&mut self, key: Key) {
-        self.summary.release(self.wants.remove(&key).unwrap_or_default());
-        if let Some(subscription) = self.subscriptions.remove(&key) {
-            self.mismatches.extend(subscription.outflow.mismatches);
-            self.ordering.remove(&key);
-            self.matcher.remove(key, &subscription.interest);
-            self.progress.moving.remove(&key);
-            self.catch_up.abandon(key);
-            self.walks.abandon(key);
-            self.stalled.remove(&key);
-        } else if self.admission.applicants.remove(&key).is_none() {
-            return;
-        }
-        self.counts.entry(key.link).and_modify(|count| *count -= 1);
     }
 
     pub fn handle_credit(&mut self, link: LinkId, id: SubscriptionId, of: Priority, bytes: u32) {
@@ -448,44 +368,6 @@ impl Delivery {
                 }
             }
         }
-    }
-
-    fn confirm(
-        &mut self,
-        key: Key,
-        applicant: Applicant,
-        adverts: &Agreements,
-        out: &mut dyn Outlet,
-    ) {
-        let (start, ends) = applicant.span(&self.heads);
-        let until = ends.clone().map_or(Until::Forever, Until::Lanes);
-        let budget = applicant.request.qos.latency_budget;
-        let delay = budget.and_then(|(_, chance)| self.delays.quantile(chance, out.time()));
-        let confirmation = ToClient::Subscribed { id: key.id, start: start.clone(), until, delay };
-        out.send_client(key.link, Stream::Control, confirmation);
-        if applicant.request.is_probe {
-            self.counts.entry(key.link).and_modify(|count| *count -= 1);
-            return;
-        }
-        let interest = self.matcher.insert(key, applicant.interest);
-        let mut new =
-            Subscription::new(key, interest, &applicant.request, start, ends, &self.heads);
-        adverts
-            .standing()
-            .for_each(|advert| self.mismatches.extend(new.check_against(advert, out)));
-        if applicant.request.is_resumed && self.counts[&key.link] >= convoy::LEAST_SUBSCRIPTIONS {
-            for (lane, track, time) in new.join_convoys(out.time() - CONVOY_REACH) {
-                self.convoys.hold(Convoy { link: key.link, track, lane }, time, self.heads.len());
-            }
-        }
-        self.walks.waiting.extend(new.selection_awaited().map(|_| key));
-        let behind = new.tracks_behind();
-        behind.iter().for_each(|track| self.catch_up.enrol(key, track));
-        if new.has_end() || !behind.is_empty() {
-            self.progress.moving.insert(key);
-        }
-        self.subscriptions.insert(key, new.into());
-        self.report_if_at_end(key, out);
     }
 
     /// A subscription that ends need not wait for the next round of reports to hear so.

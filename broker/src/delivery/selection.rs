@@ -174,8 +174,8 @@ impl Walk {
             return Ok(Stride::Waits);
         }
         let keys = match self.picks.selection.pick {
-            Pick::Retained if self.unfinished.is_none() => Some([keys::RETAINED].into()),
-            _ => self.interest.keys.clone(),
+            Pick::Retained => Some(keys::only_retained(self.interest.keys.as_deref())),
+            Pick::Last(_) => self.interest.keys.clone(),
         };
         Ok(Stride::Scan(lane, Query { track: None, keys, from: source.rest, backward: true }))
     }

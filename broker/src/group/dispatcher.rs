@@ -69,6 +69,7 @@ impl Dispatcher {
             .into_iter()
             .for_each(|span| losses.add_gap(Gap::new(GapReason::Epoch, span)));
         turn.outputs.push(OfficeOutput::Read(Box::new(Subscribe {
+            also: Vec::new(),
             id,
             scope: name.terms.scope.clone(),
             is_probe: false,

@@ -26,7 +26,10 @@ fn first_level(text: &str) -> &str {
 pub fn add_keys(batch: &Batch, keys: &mut Vec<u32>) {
     let (mut topic, mut level, mut has_retained) = ("", None, false);
     for (record, _) in batch.records().filter(|(record, _)| !record.is_withdrawn()) {
-        has_retained |= record.retention != Retention::None;
+        if record.retention != Retention::None {
+            has_retained = true;
+            keys.extend([record.topic, first_level(record.topic)].map(|text| retained(key(text))));
+        }
         if std::mem::replace(&mut topic, record.topic) != topic {
             keys.push(key(topic));
             if level.replace(first_level(topic)) != level {
@@ -35,6 +38,15 @@ pub fn add_keys(batch: &Batch, keys: &mut Vec<u32>) {
         }
     }
     keys.extend(has_retained.then_some(RETAINED));
+}
+
+fn retained(key: u32) -> u32 {
+    if key == ANY { ANY } else { !key }
+}
+
+/// What [`keys_of`] gave, for one who looks only for samples that are or were retained.
+pub fn only_retained(keys: Option<&[u32]>) -> Arc<[u32]> {
+    keys.map_or([RETAINED].into(), |keys| keys.iter().copied().map(retained).collect())
 }
 
 /// Keys of which a block that matters to the patterns has one. `None` if any block may matter.

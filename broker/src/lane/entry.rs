@@ -9,6 +9,7 @@ use tidings_replication::{StorageError, Summary};
 
 use crate::group::Amendment;
 use crate::history::{Sieve, keys};
+use crate::session::Change;
 
 /// About what a record's header and an entry's own take.
 const ENTRY_OVERHEAD_BYTES: u64 = 84;
@@ -25,24 +26,20 @@ pub enum Content {
     /// Shows readers that nothing earlier is still to come.
     Mark,
     /// A publisher's name passes to a holder.
-    Claim {
-        publisher: PublisherId,
-        holder: u64,
-    },
+    Claim { publisher: PublisherId, holder: u64 },
     Publish {
         session: u32,
         settled_below: u64,
+        packet_ids: Vec<u16>,
         batch: Batch,
         verdict: Verdict,
     },
     /// Removes history.
     Cut(Sieve),
     /// Changes a durable subscription or group, and stores the dead letter that goes with that.
-    Amend {
-        name: String,
-        amendment: Box<Amendment>,
-        dead_letter: Option<Batch>,
-    },
+    Amend { name: String, amendment: Box<Amendment>, dead_letter: Option<Batch> },
+    /// Changes an MQTT session, and stores the will that goes with that.
+    Session { client: String, change: Box<Change>, will: Option<Batch> },
     /// What compaction kept of a batch. It is never proposed.
     Kept(Batch),
     /// Nor is this, which repair puts in place of all from the entry's time through this one.
@@ -125,6 +122,7 @@ impl Entry {
             postcard::take_from_bytes(bytes).map_err(|_| StorageError::damaged("an entry"))?;
         if let Content::Publish { batch, .. }
         | Content::Amend { dead_letter: Some(batch), .. }
+        | Content::Session { will: Some(batch), .. }
         | Content::Kept(batch) = &mut entry.content
         {
             batch.body = bytes.slice(bytes.len() - body.len()..);
@@ -137,7 +135,9 @@ impl Entry {
             Content::Publish { batch, verdict: Verdict::Stored, .. } | Content::Kept(batch) => {
                 Some(batch)
             }
-            Content::Amend { dead_letter, .. } => dead_letter.as_ref(),
+            Content::Amend { dead_letter: batch, .. } | Content::Session { will: batch, .. } => {
+                batch.as_ref()
+            }
             _ => None,
         }
     }

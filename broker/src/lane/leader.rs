@@ -7,16 +7,17 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use tidings_protocol::planted::Bug;
-use tidings_protocol::wire::{Answer, NameClaim, Outcome, ToClient};
+use tidings_protocol::wire::{Answer, NameClaim, Outcome, ToClient, session_publisher};
 use tidings_protocol::{
-    Batch, Flow, Moment, PerPriority, PrioritySet, PublisherId, Share, Timestamp,
+    Batch, Flow, Limits, Moment, PerPriority, PrioritySet, PublisherId, Share, Timestamp,
 };
 
 use super::entry::{Content, Entry, Verdict};
 use super::pipeline::Pipeline;
 use super::publishers::Publishers;
 use super::slots::Slots;
-use super::{Claim, Request, Route};
+use super::{Claim, Request, Route, State};
+use crate::session::{Change, Clerk};
 
 /// When this much of one priority waits to be proposed, further batches are turned away, and their
 /// publishers send them again.
@@ -43,6 +44,7 @@ pub struct Leader {
     mark_wanted: Option<Timestamp>,
     /// Cuts and amendments. There is one at most for each sieve and each name.
     pub notes: Vec<Content>,
+    pub clerk: Clerk,
 }
 
 #[derive(Debug)]
@@ -79,6 +81,7 @@ impl Leader {
             last_time,
             mark_wanted: None,
             notes: Vec::new(),
+            clerk: Clerk::default(),
         }
     }
 
@@ -104,6 +107,7 @@ impl Leader {
     pub fn has_work(&self) -> bool {
         self.mark_wanted.is_some()
             || !self.notes.is_empty()
+            || self.clerk.has_work()
             || self.claims_proposed < self.claims.len()
             || !self.admitted().is_empty()
     }
@@ -112,15 +116,16 @@ impl Leader {
         self.pipeline.admitted(self.waiting.those(|queue| !queue.is_empty()))
     }
 
-    /// The next entries to propose. `head` is the last applied time, and `now` cluster time.
+    /// The next entries to propose. `now` is cluster time.
     pub fn take_entries(
         &mut self,
-        publishers: &Publishers,
-        head: Timestamp,
+        state: &State,
+        limits: &Limits,
         (moment, now): (Moment, Timestamp),
         mut answer: impl FnMut(Route, ToClient),
     ) -> Vec<Bytes> {
-        self.last_time = self.last_time.max(head);
+        let publishers = &state.publishers;
+        self.last_time = self.last_time.max(state.head);
         let (mut entries, mut bytes) = (Vec::new(), 0);
         while let Some(&Claim { route, id, name }) = self.claims.get(self.claims_proposed) {
             let NameClaim { publisher, holder, replaces, .. } = name;
@@ -131,14 +136,22 @@ impl Leader {
                 continue;
             }
             self.claims_proposed += 1;
-            let proposed = self.add_proposed(publisher, (holder, route), publishers);
-            if std::mem::replace(&mut proposed.holder, holder) != holder {
-                (proposed.session, proposed.next_sequences) = Default::default();
-            }
+            self.pass(publisher, (holder, route), publishers);
             entries.push(self.stamp(Content::Claim { publisher, holder }, now));
         }
         for content in std::mem::take(&mut self.notes) {
             entries.push(self.stamp(content, now));
+        }
+        // Sessions get half of a proposal at most, so that a crowd of them holds up no sample for long.
+        while bytes < PROPOSAL_BYTES / 2 && self.clerk.has_work() {
+            let Some(content) = self.clerk.step(state, limits, now, &mut answer) else { continue };
+            if let Content::Session { client, change, .. } = &content
+                && let Change::Open { holder, seat, .. } = **change
+            {
+                self.pass(session_publisher(client), (holder, seat.route), publishers);
+            }
+            entries.push(self.stamp(content, now));
+            bytes += entries.last().map_or(0, Bytes::len);
         }
         while bytes < PROPOSAL_BYTES
             && let Some(priority) = self.share.pick(self.admitted())
@@ -169,6 +182,19 @@ impl Leader {
             entries.push(self.stamp(Content::Mark, now.max(time)));
         }
         entries
+    }
+
+    /// Notes an entry that gives the publisher to a holder.
+    fn pass(
+        &mut self,
+        publisher: PublisherId,
+        (holder, route): (u64, Route),
+        publishers: &Publishers,
+    ) {
+        let proposed = self.add_proposed(publisher, (holder, route), publishers);
+        if std::mem::replace(&mut proposed.holder, holder) != holder {
+            (proposed.session, proposed.next_sequences) = Default::default();
+        }
     }
 
     /// The publisher's holder and session, once all that is proposed has been applied.
@@ -246,7 +272,8 @@ impl Leader {
             proposed.session = session;
             proposed.next_sequences.insert(batch.flow, batch.next_sequence());
         }
-        Content::Publish { session, settled_below: publish.settled_below, batch, verdict }
+        let (settled_below, packet_ids) = (publish.settled_below, publish.packet_ids);
+        Content::Publish { session, settled_below, packet_ids, batch, verdict }
     }
 
     fn stamp(&mut self, content: Content, earliest: Timestamp) -> Bytes {
@@ -259,24 +286,39 @@ impl Leader {
     }
 
     /// The answer to send, if the applied entry is one of this leader's.
-    pub fn settle(&mut self, entry: &Entry, publishers: &Publishers) -> Option<(Route, ToClient)> {
-        let publisher = match &entry.content {
-            Content::Publish { batch, .. } => batch.publisher,
-            Content::Claim { publisher, .. } => *publisher,
+    pub fn settle(&mut self, entry: &Entry, state: &State) -> Option<(Route, ToClient)> {
+        let (publisher, route) = match &entry.content {
+            Content::Publish { batch, verdict, .. } => {
+                return Some((
+                    self.take_route(batch.publisher)?,
+                    outcome_of(batch, verdict.outcome(entry.time)),
+                ));
+            }
+            Content::Session { client, change, .. } => {
+                if matches!(**change, Change::Open { .. }) {
+                    self.take_route(session_publisher(client));
+                }
+                return self.clerk.handle_applied(client, &state.sessions);
+            }
+            &Content::Claim { publisher, .. } => (publisher, self.take_route(publisher)?),
             _ => return None,
         };
+        self.claims_proposed -= 1;
+        let (id, answer) = (
+            self.claims.pop_front()?.id,
+            Ok(Answer::Claimed(state.publishers.numbered(publisher))),
+        );
+        Some((route, ToClient::Answer { id, answer }))
+    }
+
+    /// That of the publisher's oldest entry which was not yet applied.
+    fn take_route(&mut self, publisher: PublisherId) -> Option<Route> {
         let proposed = self.proposed.get_mut(&publisher)?;
         let (_, route) = proposed.routes.pop_front()?;
         if proposed.routes.is_empty() {
             self.proposed.remove(&publisher);
         }
-        if let Content::Publish { batch, verdict, .. } = &entry.content {
-            return Some((route, outcome_of(batch, verdict.outcome(entry.time))));
-        }
-        self.claims_proposed -= 1;
-        let (id, answer) =
-            (self.claims.pop_front()?.id, Ok(Answer::Claimed(publishers.numbered(publisher))));
-        Some((route, ToClient::Answer { id, answer }))
+        Some(route)
     }
 }
 

@@ -9,12 +9,13 @@ mod state;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
 use tidings_protocol::wire::{LinkId, NameClaim, Publish, QuestionId, ToClient};
-use tidings_protocol::{LaneId, Moment, NodeId, Timestamp};
+use tidings_protocol::{LaneId, Limits, Moment, NodeId, Timestamp};
 use tidings_replication::{
     Disk, DiskJob, Output, RaftMessage, Replica, ReplicaConfig, Round, StorageError,
 };
@@ -25,6 +26,7 @@ pub use self::leader::outcome_of;
 use self::slots::Slots;
 pub use self::state::State;
 use crate::history::{Sieve, Sieves};
+use crate::session::{Process, Visit};
 
 /// The way back to a publisher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +110,7 @@ pub enum LaneOutput {
 pub struct Lane {
     slots: Slots,
     me: NodeId,
+    limits: Limits,
     pub replica: Replica,
     state: State,
     /// The latest [`Replica::barrier`] that was reached.
@@ -124,7 +127,7 @@ impl Lane {
         lane: LaneId,
         lanes: u8,
         disk: &mut dyn Disk,
-        config: &ReplicaConfig,
+        (config, limits): (&ReplicaConfig, Limits),
         now: Moment,
     ) -> Result<Self, StorageError> {
         let (replica, state) = Replica::open(disk, config, now)?;
@@ -134,6 +137,7 @@ impl Lane {
         Ok(Self {
             slots,
             me: config.me,
+            limits,
             replica,
             state,
             reached: Round::default(),
@@ -198,6 +202,25 @@ impl Lane {
         }
     }
 
+    /// Likewise.
+    pub fn handle_visit(&mut self, visit: Visit) {
+        if self.led_by == Some(self.me) {
+            self.leader.clerk.admit(visit);
+        }
+    }
+
+    /// Has the leader see to sessions whose time is up, or whose brokers have not run for `patience`.
+    pub fn review_sessions(
+        &mut self,
+        is_running: &dyn Fn(Process) -> bool,
+        patience: Duration,
+        clocks: (Moment, Timestamp),
+    ) {
+        if self.is_in_office() {
+            self.leader.clerk.review(&self.state.sessions, is_running, patience, clocks);
+        }
+    }
+
     /// Whoever wants the mark asks again until it comes, so a follower has nothing to do.
     pub fn handle_mark_request(&mut self, time: Timestamp) {
         if self.led_by == Some(self.me) {
@@ -218,8 +241,8 @@ impl Lane {
             }
             if self.leader.has_work() && self.replica.can_propose() {
                 let answer = |route, message| self.answers.push_back((route, message));
-                let State { head, publishers, .. } = &self.state;
-                let entries = self.leader.take_entries(publishers, *head, (now, time), answer);
+                let entries =
+                    self.leader.take_entries(&self.state, &self.limits, (now, time), answer);
                 if !entries.is_empty() {
                     self.replica.propose(entries);
                 }
@@ -259,7 +282,7 @@ impl Lane {
 
     fn apply(&mut self, entry: Entry) -> LaneOutput {
         self.state.apply(&entry);
-        self.answers.extend(self.leader.settle(&entry, &self.state.publishers));
+        self.answers.extend(self.leader.settle(&entry, &self.state));
         let amended = if let Content::Amend { name, .. } = &entry.content {
             Some(name.clone())
         } else {

@@ -1,15 +1,17 @@
 //! What a lane remembers of its publishers, so that a resend is stored once. Every replica builds
 //! it from the log alone.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::wire::{Numbering, Outcome};
+use tidings_protocol::planted::Bug;
+use tidings_protocol::wire::{Numbering, Outcome, session_publisher};
 use tidings_protocol::{Batch, Flow, PublisherId, Timestamp};
 
 use super::entry::{Content, Entry, Verdict};
+use crate::session::Change;
 
 /// How often, by the log's own time, idle publishers are looked for.
 const SWEEP_EVERY: Duration = Duration::from_secs(600);
@@ -27,7 +29,21 @@ struct Publisher {
     holder: u64,
     session: u32,
     last_active: Timestamp,
-    flows: BTreeMap<Flow, FlowRecord>,
+    flows: BTreeMap<Flow, Box<FlowRecord>>,
+    /// It is an MQTT session's, and lasts as long as that.
+    is_of_session: bool,
+    /// Those of its stored QoS 2 samples that its client has not released.
+    packet_ids: BTreeSet<u16>,
+}
+
+impl Publisher {
+    fn pass_to(&mut self, holder: u64, time: Timestamp) {
+        if std::mem::replace(&mut self.holder, holder) != holder {
+            self.session = 0;
+            self.flows.values_mut().for_each(|flow| flow.rewind());
+        }
+        self.last_active = time;
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -67,8 +83,17 @@ impl Publishers {
             .collect()
     }
 
+    pub fn packet_ids(&self, publisher: PublisherId) -> Vec<u16> {
+        self.records
+            .get(&publisher)
+            .into_iter()
+            .flat_map(|record| &record.packet_ids)
+            .copied()
+            .collect()
+    }
+
     fn flow(&self, batch: &Batch) -> Option<&FlowRecord> {
-        self.records.get(&batch.publisher)?.flows.get(&batch.flow)
+        self.records.get(&batch.publisher)?.flows.get(&batch.flow).map(Box::as_ref)
     }
 
     /// The number that the batch's flow has reached. `None` for a flow that is not known.
@@ -84,13 +109,18 @@ impl Publishers {
     }
 
     pub fn apply(&mut self, entry: &Entry) {
-        if let Content::Publish { session, settled_below, batch, verdict } = &entry.content
+        if let Content::Publish { session, settled_below, packet_ids, batch, verdict } =
+            &entry.content
             && verdict.counts()
         {
             let record = self.records.entry(batch.publisher).or_default();
             (record.session, record.last_active) = (*session, entry.time);
+            if record.is_of_session && *verdict == Verdict::Stored && !Bug::NoPacketIds.is_planted()
+            {
+                record.packet_ids.extend(packet_ids);
+            }
             let FlowRecord { next_sequence, outcomes, refused } =
-                record.flows.entry(batch.flow).or_default();
+                &mut **record.flows.entry(batch.flow).or_default();
             *next_sequence = batch.next_sequence();
             match refused.last_mut() {
                 _ if record.holder == 0 || *verdict == Verdict::Stored => {}
@@ -104,18 +134,34 @@ impl Publishers {
             outcomes.drain(..settled.max(outcomes.len().saturating_sub(MOST_OUTCOMES)));
             outcomes.push_back((batch.sequence, verdict.outcome(entry.time)));
         }
-        if let Content::Claim { publisher, holder } = entry.content {
-            let record = self.records.entry(publisher).or_default();
-            if std::mem::replace(&mut record.holder, holder) != holder {
-                record.session = 0;
-                record.flows.values_mut().for_each(FlowRecord::rewind);
+        match &entry.content {
+            &Content::Claim { publisher, holder } => {
+                self.records.entry(publisher).or_default().pass_to(holder, entry.time)
             }
-            record.last_active = entry.time;
+            Content::Session { client, change, .. } => {
+                self.follow_session(session_publisher(client), change, entry.time)
+            }
+            _ => {}
         }
         // After the entry, so that its own publisher keeps all its flows, as the leader assumed.
         if entry.time - self.swept >= SWEEP_EVERY {
             self.swept = entry.time;
-            self.records.retain(|_, record| entry.time - record.last_active < Batch::REMEMBERED);
+            self.records.retain(|_, record| {
+                record.is_of_session || entry.time - record.last_active < Batch::REMEMBERED
+            });
+        }
+    }
+
+    fn follow_session(&mut self, publisher: PublisherId, change: &Change, time: Timestamp) {
+        let record = self.records.entry(publisher).or_default();
+        match *change {
+            Change::Open { holder, is_resumed, .. } => {
+                record.pass_to(holder, time);
+                record.is_of_session = true;
+                record.packet_ids.retain(|_| is_resumed);
+            }
+            Change::End => drop(self.records.remove(&publisher)),
+            _ => change.released().iter().for_each(|id| _ = record.packet_ids.remove(id)),
         }
     }
 }

@@ -10,6 +10,7 @@ use super::entry::{Content, Entry};
 use super::publishers::Publishers;
 use crate::group::Names;
 use crate::history::Sieves;
+use crate::session::Sessions;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct State {
@@ -18,6 +19,7 @@ pub struct State {
     pub publishers: Publishers,
     pub sieves: Arc<Sieves>,
     pub names: Names,
+    pub sessions: Sessions,
 }
 
 impl State {
@@ -37,6 +39,9 @@ impl State {
             Content::Cut(cut) => Arc::make_mut(&mut self.sieves).apply(cut.clone()),
             Content::Amend { name, amendment, dead_letter } => {
                 self.names.apply(name, amendment, entry.time, dead_letter.is_some());
+            }
+            Content::Session { client, change, .. } => {
+                self.sessions.apply(client, change, entry.time)
             }
             _ => {}
         }

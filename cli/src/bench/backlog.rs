@@ -52,8 +52,13 @@ impl Backlog {
 }
 
 pub fn peak_memory(node: &LocalNode) -> Outcome<u64> {
+    memory(node, "VmHWM:")
+}
+
+/// `key` starts a line of the process's status in `/proc`.
+pub fn memory(node: &LocalNode, key: &str) -> Outcome<u64> {
     let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid)).unwrap_or_default();
-    let figure = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    let figure = status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB"));
     let kibibytes: Option<u64> = figure.and_then(|figure| figure.trim().parse().ok());
     let unknown =
         || Failure::failed(format!("Linux's /proc does not give the memory of {}", node.name));

@@ -6,6 +6,7 @@ mod endurance;
 mod failover;
 mod filters;
 mod history;
+mod idle;
 mod latency;
 mod load;
 mod throughput;
@@ -24,6 +25,7 @@ use self::endurance::Endurance;
 use self::failover::{Blow, Gaps, Trial};
 use self::filters::Filters;
 use self::history::History;
+use self::idle::{Idle, Past};
 use self::latency::Latency;
 use self::load::Load;
 use self::throughput::Throughput;
@@ -75,6 +77,11 @@ enum Workload {
     },
     /// Kill a broker that has very many connections
     Crowd {
+        #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u16).range(1..=25_000))]
+        clients: u16,
+    },
+    /// The memory that each idle MQTT connection takes in a single node
+    Idle {
         #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u16).range(1..=25_000))]
         clients: u16,
     },
@@ -136,6 +143,7 @@ impl Bench {
             }
             (Workload::Failover { rounds }, None) => self.failover(rounds).await,
             (Workload::Crowd { clients }, None) => self.crowd(clients.into()).await,
+            (Workload::Idle { clients }, None) => self.idle(clients.into()).await,
             (Workload::Endurance { duration }, None) => self.endurance(duration).await,
             (Workload::Latency, None) => self.latency().await,
             (Workload::Backlog { behind }, None) => self.backlog(behind).await,
@@ -228,6 +236,19 @@ impl Bench {
             false => print(format_args!(
                 "half had resumed after {median_ms} ms and all after {worst_ms} ms; the survivors have {clients_after:?}; false failovers: {false_failovers}; clients that moved again: {moved_again}"
             )),
+        }?)
+    }
+
+    async fn idle(&self, clients: usize) -> Outcome {
+        let mut runs = Vec::new();
+        for past in [Past::Connected, Past::Subscribed, Past::Persistent] {
+            note(format_args!("making {clients} connections"));
+            runs.push(Idle::measure(&self.parent(), clients, past).await?);
+        }
+        let row = |run: &Idle| [format!("{:?}", run.past), ByteSize(run.bytes_each).to_string()];
+        Ok(match self.json {
+            true => print_json(&json!({ "runs": runs })),
+            false => print_table(["CLIENTS", "MEMORY EACH"], runs.iter().map(row)),
         }?)
     }
 

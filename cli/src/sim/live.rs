@@ -27,6 +27,9 @@ const LINGER: Duration = Duration::from_millis(300);
 pub fn refuse_what_it_cannot_do(scenario: &Scenario) -> Outcome {
     let refuse =
         |what: &str| Err(Failure::invalid(format!("`sim live` cannot {what}; `sim run` can")));
+    if !scenario.devices.is_empty() {
+        return refuse("run MQTT clients");
+    }
     for fault in &scenario.faults {
         let is_on_nodes =
             fault.targets.iter().all(|name| scenario.node_names().any(|node| node == *name));

@@ -16,7 +16,6 @@ use tokio::time::Instant;
 
 use self::cursor_file::CursorFile;
 use self::naming::NamingFlags;
-pub use self::output::as_json;
 use self::output::{Format, Output};
 use self::qos::QosFlags;
 pub use self::qos::request_qos;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tidings_protocol::wire::SkipReason;
 use tidings_protocol::{
-    Cursor, Ledger, Order, Priority, PublisherId, Record, Records, Reliability, Requested, Run,
-    Stamp, Timestamp, Track,
+    Cursor, Flow, Ledger, Order, Priority, PublisherId, Record, Records, Reliability, Requested,
+    Run, Stamp, Timestamp, Track,
 };
 
 use crate::Error;
@@ -18,6 +18,7 @@ pub struct Arrival {
     pub publisher: PublisherId,
     pub sequence: u64,
     pub origin: Timestamp,
+    pub offered: Flow,
     pub priority: Priority,
     pub reliability: Reliability,
     pub order: Order,
@@ -36,6 +37,7 @@ impl Arrival {
             publisher: batch.publisher,
             sequence: batch.sequence.saturating_add(run.offset(nth).into()),
             origin: batch.origin,
+            offered: batch.flow,
             priority: batch.flow.priority,
             reliability: batch.flow.reliability.min(qos.reliability()),
             order: batch.flow.order.min(qos.order()),

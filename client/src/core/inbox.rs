@@ -114,6 +114,7 @@ impl Inbox {
         let subscribe = Subscribe {
             id,
             scope,
+            also: Vec::new(),
             is_probe: false,
             is_resumed: false,
             qos,
@@ -180,6 +181,10 @@ impl Inbox {
         if self.end.is_none() {
             self.handover.events.push(event);
         }
+    }
+
+    pub fn is_requested(&self) -> bool {
+        self.session.requested
     }
 
     pub fn owes_credit(&self) -> bool {

@@ -23,23 +23,20 @@ use tidings_protocol::wire::{
     Stream, ToBroker, ToClient, Welcome, decode,
 };
 use tidings_protocol::{
-    Cursor, Flow, Limits, Moment, Order, PublisherId, QosRule, Reliability, Retention, Stamp,
-    SubscriptionId, Track,
+    Cursor, Flow, Limits, Moment, PublisherId, QosRule, Stamp, SubscriptionId, Track,
 };
 
 pub use self::arrival::{Capacity, Handed};
 pub use self::contact::Timing;
 use self::failover::{Change, Failover};
-use self::inbox::{Inbox, Readings};
-pub use self::inbox::{Item, Request};
+pub use self::inbox::{Item, Readings, Request};
+use self::member::Member;
 pub use self::member::{Awaited, Membership, Purpose};
-use self::member::{ID_BITS, Member};
-use self::outbox::Outbox;
-pub use self::outbox::{Draft, Ticket};
+pub use self::outbox::{Draft, Outbox, Ticket};
 use self::questions::Questions;
 pub use self::questions::Reply;
-use self::reading::Reading;
-use self::rulebook::Rulebook;
+pub use self::reading::Reading;
+pub use self::rulebook::Rulebook;
 use crate::event::Events;
 use crate::{Error, Event};
 
@@ -98,9 +95,13 @@ pub struct Core {
 
 impl Core {
     pub fn new(config: Config, now: Moment) -> Self {
+        let (publisher, holder) = match &config.name {
+            Some(name) => (PublisherId::named(name), config.seed as u64 | 1),
+            None => (PublisherId(config.seed), 0),
+        };
         Self {
             links: Links::new(&Limits::default()),
-            outbox: Outbox::new(&config, now),
+            outbox: Outbox::new(publisher, holder, config.buffer_bytes, now),
             naming: if config.name.is_some() { Naming::Unclaimed } else { Naming::Done },
             callers: fastrand::Rng::with_seed((config.seed ^ config.seed >> 64) as u64),
             calls: BTreeMap::new(),
@@ -177,20 +178,7 @@ impl Core {
         }
         self.outbox.has_room(draft.flow.priority).then(|| {
             self.stirred = true;
-            let ticket = self.outbox.push(&draft, limits, now)?;
-            if draft.flow.is_stored() || draft.retention == Retention::None {
-                return Ok(ticket);
-            }
-            let flow = Flow {
-                reliability: Reliability::AtLeastOnce,
-                order: Order::Publisher,
-                ..draft.flow
-            };
-            self.outbox.push(
-                &Draft { flow, retention: Retention::OnlyCurrent, ..draft },
-                limits,
-                now,
-            )
+            self.outbox.push(&draft, limits, now)
         })
     }
 
@@ -223,12 +211,7 @@ impl Core {
         self.last_id.0 += 1;
         let past = request.cursor.as_ref().and_then(|cursor| cursor.past);
         let welcome = self.failover.welcome().expect("it has limits");
-        let inbox = match request.membership {
-            Some(_) => Reading::Named(
-                Member::new(self.last_id, self.callers.u64(1..), request, welcome)?.into(),
-            ),
-            None => Reading::Plain(Inbox::new(self.last_id, request, welcome)?.into()),
-        };
+        let inbox = Reading::new(self.last_id, request, welcome, || self.callers.u64(1..))?;
         self.outbox.past = self.outbox.past.max(past);
         self.inboxes.insert(self.last_id, inbox);
         self.stir(self.last_id);
@@ -407,7 +390,16 @@ impl Core {
         self.questions.advance(now, |message| self.links.send(link, Stream::Control, message));
         // Without the cluster's time a lifespan cannot be told, and no majority is up to store it.
         if let Some(time) = self.failover.time(now) {
-            self.outbox.advance(link, time, now, &mut self.links);
+            self.outbox.advance(now);
+            while let Some(publish) =
+                self.outbox.poll(time, now, |of| self.links.has_room(link, Stream::Samples(of)))
+            {
+                self.links.send(
+                    link,
+                    Stream::Samples(publish.batch.flow.priority),
+                    ToBroker::Publish(publish),
+                );
+            }
         }
         // A great many subscriptions move to a new broker as fast as the link takes them.
         while self.links.has_room(link, Stream::Control)
@@ -490,7 +482,7 @@ impl Core {
             ToClient::Rules(rules) => self.rulebook.update(&rules),
             message => {
                 let wire_id = message.subscription().ok_or("it sent a message out of turn")?;
-                let id = SubscriptionId(wire_id.0 & ((1 << ID_BITS) - 1));
+                let id = Reading::owner(wire_id);
                 if let Some((inbox, welcome)) =
                     self.inboxes.get_mut(&id).zip(self.failover.welcome())
                 {

@@ -6,16 +6,13 @@ use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::check_topic;
-use tidings_protocol::wire::{
-    LinkId, Links, NameClaim, Numbering, Outcome, Publish, Question, Stream, ToBroker,
-};
+use tidings_protocol::wire::{NameClaim, Numbering, Outcome, Publish, Question};
 use tidings_protocol::{
     Attributes, Batch, Flow, LaneId, Limits, Moment, Order, PerPriority, Priority, PublisherId,
-    Record, Records, Retention, Stamp, Timestamp,
+    Record, Records, Reliability, Retention, Stamp, Timestamp,
 };
 use tokio::sync::SetOnce;
 
-use super::Config;
 use crate::Error;
 
 /// What one flow may have in flight. The rest waits in the buffer, where it gathers into batches.
@@ -70,6 +67,10 @@ impl Ticket {
         self.settlement.get().map(|settled| settled.clone().map(|first| first.map(own)))
     }
 
+    pub fn is_stored(&self) -> bool {
+        self.flow.is_stored()
+    }
+
     /// Waits until the outcome is known.
     pub async fn settled(&self) {
         self.settlement.wait().await;
@@ -81,6 +82,7 @@ struct Pending {
     /// Its publisher, number, origin and body are filled in when it is first sent, and never
     /// change after.
     batch: Batch,
+    packet_ids: Vec<u16>,
     begun: Moment,
     unsent_body: Option<Vec<u8>>,
     cost: usize,
@@ -130,10 +132,10 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(config: &Config, now: Moment) -> Self {
+    pub fn new(publisher: PublisherId, holder: u64, buffer_bytes: usize, now: Moment) -> Self {
         Self {
-            publisher: config.name.as_deref().map_or(PublisherId(config.seed), PublisherId::named),
-            holder: if config.name.is_some() { config.seed as u64 | 1 } else { 0 },
+            publisher,
+            holder,
             is_superseded: false,
             past: None,
             lane: None,
@@ -141,7 +143,7 @@ impl Outbox {
             attempt: 0,
             flows: BTreeMap::new(),
             buffered: PerPriority::default(),
-            buffer_bytes: config.buffer_bytes,
+            buffer_bytes,
             progressed: now,
             last_stored: now,
             resend_at: None,
@@ -152,7 +154,7 @@ impl Outbox {
 
     /// What a named publisher must ask before it publishes. It fixes the home lane.
     pub fn claim(&mut self, lanes: u8, replaces: u64) -> Question {
-        let lane = *self.lane.insert(LaneId((self.publisher.0 % u128::from(lanes)) as u8));
+        let lane = *self.lane.insert(self.publisher.home(lanes));
         Question::Claim(NameClaim {
             lane,
             publisher: self.publisher,
@@ -166,6 +168,18 @@ impl Outbox {
             (flow, FlowQueue { numbered: used, inherited: used, refused, ..FlowQueue::default() })
         };
         self.flows = numbered.iter().cloned().map(queue).collect();
+    }
+
+    /// What another outbox must inherit to go on from here. `None` while any outcome is awaited.
+    pub fn bequest(&self) -> Option<Vec<Numbering>> {
+        let numbering = |(&flow, queue): (&Flow, &FlowQueue)| {
+            queue.batches.is_empty().then(|| Numbering {
+                flow,
+                used: queue.numbered,
+                refused: Vec::new(),
+            })
+        };
+        self.flows.iter().map(numbering).collect()
     }
 
     /// Returns whether an earlier holder of the name has already published that number.
@@ -203,7 +217,29 @@ impl Outbox {
         self.buffered[priority] < self.buffer_bytes
     }
 
+    /// A retained best-effort sample also gets a stored copy, whose ticket it then gives.
     pub fn push(
+        &mut self,
+        draft: &Draft<'_>,
+        limits: &Limits,
+        now: Moment,
+    ) -> Result<Ticket, Error> {
+        let ticket = self.push_one(draft, limits, now)?;
+        if draft.flow.is_stored() || draft.retention == Retention::None {
+            return Ok(ticket);
+        }
+        let flow =
+            Flow { reliability: Reliability::AtLeastOnce, order: Order::Publisher, ..draft.flow };
+        self.push_one(&Draft { flow, retention: Retention::OnlyCurrent, ..*draft }, limits, now)
+    }
+
+    /// Has the lane record an MQTT packet id together with the sample that was just pushed.
+    pub fn note_packet_id(&mut self, ticket: &Ticket, id: u16) {
+        let last = self.flows.get_mut(&ticket.flow).and_then(|queue| queue.batches.back_mut());
+        last.expect("the sample was just pushed").packet_ids.push(id);
+    }
+
+    fn push_one(
         &mut self,
         draft: &Draft<'_>,
         limits: &Limits,
@@ -392,38 +428,48 @@ impl Outbox {
         self.resend_at.or(unasked).unwrap_or(Moment::NEVER)
     }
 
-    /// `time` is cluster time.
-    pub fn advance(&mut self, link: LinkId, time: Timestamp, now: Moment, links: &mut Links) {
+    /// Call it before each round of [`poll`](Self::poll).
+    pub fn advance(&mut self, now: Moment) {
         if self.waiting_since().is_none() {
             self.progressed = now;
         }
         if now >= self.deadline() {
             self.begin_attempt(now);
         }
+    }
+
+    /// The next batch to send, of a priority that has room. `time` is cluster time.
+    pub fn poll(
+        &mut self,
+        time: Timestamp,
+        now: Moment,
+        has_room: impl Fn(Priority) -> bool,
+    ) -> Option<Publish> {
         let Self { publisher, holder, session, attempt, .. } = *self;
         let lane = self.lane.expect("a broker has been joined");
-        for (flow, queue) in &mut self.flows {
-            let stream = Stream::Samples(flow.priority);
+        let may_go = |flow: &Flow| {
+            (self.resend_at.is_none() || !flow.is_stored()) && has_room(flow.priority)
+        };
+        self.flows.iter_mut().filter(|(flow, _)| may_go(flow)).find_map(|(flow, queue)| {
             if holder != 0 && !flow.is_stored() && queue.numbered == 0 {
                 queue.numbered = time.0 / NANOSECONDS_PER_NUMBER;
             }
             let past = self.past.filter(|_| flow.order >= Order::Causal);
-            while (self.resend_at.is_none() || !flow.is_stored())
-                && links.has_room(link, stream)
-                && let Some(batch) = queue.take_next(publisher, time, now)
-            {
-                let settled_below = queue.batches[0].batch.sequence;
-                let publish =
-                    Publish { lane, session, holder, past, attempt, settled_below, batch };
-                links.send(link, stream, ToBroker::Publish(publish));
-            }
-        }
+            let (batch, packet_ids) = queue.take_next(publisher, time, now)?;
+            let settled_below = queue.batches[0].batch.sequence;
+            Some(Publish { lane, session, holder, past, attempt, settled_below, packet_ids, batch })
+        })
     }
 }
 
 impl FlowQueue {
     /// The next batch to send, if the window allows one.
-    fn take_next(&mut self, publisher: PublisherId, time: Timestamp, now: Moment) -> Option<Batch> {
+    fn take_next(
+        &mut self,
+        publisher: PublisherId,
+        time: Timestamp,
+        now: Moment,
+    ) -> Option<(Batch, Vec<u16>)> {
         let pending = self.batches.get_mut(self.sent)?;
         let most = if pending.is_full() { WINDOW_BATCHES } else { EAGER_BATCHES };
         if self.sent >= most || self.sent_bytes >= WINDOW_BYTES {
@@ -439,7 +485,7 @@ impl FlowQueue {
         pending.times_sent += 1;
         self.sent += 1;
         self.sent_bytes += pending.cost;
-        Some(pending.batch.clone())
+        Some((pending.batch.clone(), pending.packet_ids.clone()))
     }
 
     fn pop_settled(&mut self) -> Option<Pending> {
@@ -455,6 +501,7 @@ impl Pending {
         let settlement = Settlement::default();
         Self {
             batch,
+            packet_ids: Vec::new(),
             begun,
             unsent_body: Some(Vec::new()),
             cost: BATCH_OVERHEAD_BYTES,

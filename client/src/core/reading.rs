@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use tidings_protocol::wire::{SkipReason, ToBroker, ToClient, Welcome};
-use tidings_protocol::{Cursor, Moment};
+use tidings_protocol::{Cursor, Moment, SubscriptionId};
 
 use super::handover::Clocks;
-use super::inbox::{Inbox, Item, Readings};
-use super::member::Member;
-use crate::Event;
+use super::inbox::{Inbox, Item, Readings, Request};
+use super::member::{ID_BITS, Member};
+use crate::{Error, Event};
 
 #[derive(Debug)]
 pub enum Reading {
@@ -27,6 +27,24 @@ macro_rules! either {
 }
 
 impl Reading {
+    /// `caller` draws a number above zero at random, if one is needed.
+    pub fn new(
+        id: SubscriptionId,
+        request: Request,
+        welcome: &Welcome,
+        caller: impl FnOnce() -> u64,
+    ) -> Result<Self, Error> {
+        Ok(match request.membership {
+            Some(_) => Self::Named(Member::new(id, caller(), request, welcome)?.into()),
+            None => Self::Plain(Inbox::new(id, request, welcome)?.into()),
+        })
+    }
+
+    /// The id of the reading to which a broker's message with this one belongs.
+    pub fn owner(id: SubscriptionId) -> SubscriptionId {
+        SubscriptionId(id.0 & ((1 << ID_BITS) - 1))
+    }
+
     pub fn member(&mut self) -> Option<&mut Member> {
         if let Self::Named(member) = self { Some(member) } else { None }
     }
@@ -57,6 +75,14 @@ impl Reading {
         match self {
             Self::Plain(inbox) => inbox.owes_credit(),
             Self::Named(member) => member.has_news(),
+        }
+    }
+
+    /// As [`talk`](Self::talk), for one who calls it on every turn. It sends no credit that is not yet due.
+    pub fn talk_if_due(&mut self, now: Moment, send: &mut dyn FnMut(ToBroker)) -> Moment {
+        match self {
+            Self::Plain(inbox) if inbox.is_requested() && !inbox.owes_credit() => Moment::NEVER,
+            _ => self.talk(now, send),
         }
     }
 

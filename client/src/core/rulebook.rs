@@ -42,16 +42,27 @@ impl Rulebook {
         flow
     }
 
-    /// Applies the rules, and tells of each the first time that it changes a sample.
-    pub fn overrule(&mut self, draft: &mut Draft<'_>, events: &mut Events) {
+    /// Applies the rules, and calls `tell` with each that changes the sample, and its place.
+    pub fn apply(&self, draft: &mut Draft<'_>, mut tell: impl FnMut(usize, &QosRule)) {
         for (place, (pattern, rule)) in self.rules.iter().enumerate() {
             let offered = (draft.flow, draft.lifespan);
             if pattern.matches(draft.topic) {
                 rule.apply(&mut draft.flow, &mut draft.lifespan);
             }
-            if (draft.flow, draft.lifespan) != offered && self.told.insert(place) {
-                events.push(Event::Overruled(rule.clone()));
+            if (draft.flow, draft.lifespan) != offered {
+                tell(place, rule);
             }
         }
+    }
+
+    /// Applies the rules, and tells of each the first time that it changes a sample.
+    pub(super) fn overrule(&mut self, draft: &mut Draft<'_>, events: &mut Events) {
+        let mut told = std::mem::take(&mut self.told);
+        self.apply(draft, |place, rule| {
+            if told.insert(place) {
+                events.push(Event::Overruled(rule.clone()));
+            }
+        });
+        self.told = told;
     }
 }

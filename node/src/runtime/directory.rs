@@ -12,7 +12,7 @@ use tidings_protocol::{ClusterId, ClusterMap, Founding, Member, NodeId};
 use tidings_replication::FileDisk;
 use tidings_transport::{Authority, Credential};
 
-use super::Error;
+use super::{Doors, Error};
 use crate::{Failure, Group};
 
 pub const FORMAT: u8 = 1;
@@ -26,10 +26,11 @@ pub struct Identity {
     /// Of all the other values, so that line ends and spacing do not matter.
     checksum: u32,
     pub id: NodeId,
-    /// These three are as it was last started.
+    /// These four are as it was last started.
     pub listen: SocketAddr,
     pub advertise: Option<SocketAddr>,
     pub config_file: Option<PathBuf>,
+    pub doors: Doors,
     authority_key: String,
     pub founding: Founding,
     pub credential: Credential,
@@ -74,6 +75,7 @@ impl Identity {
             listen,
             advertise: None,
             config_file: None,
+            doors: Doors::default(),
             authority_key: authority.keys().key,
             founding,
             credential,

@@ -4,15 +4,19 @@ mod check;
 mod chores;
 mod directory;
 mod disks;
+mod doors;
 mod join;
 mod rebuild;
 mod recover;
 mod restore;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use tidings_gateway::GatewayConfig;
+use tidings_gateway::net::{Door, Sockets};
 use tidings_protocol::{ClusterMap, Limits, Moment, Roles};
 use tidings_replication::{LogSizes, Timing};
 use tidings_transport::{Clock, CredentialError, Network};
@@ -22,6 +26,7 @@ use self::chores::Chores;
 pub(crate) use self::directory::FORMAT as IDENTITY_FORMAT;
 pub use self::directory::{Directory, Identity, write_private};
 use self::disks::Disks;
+pub use self::doors::Doors;
 pub use self::join::join;
 pub use self::rebuild::{LaneSummary, Rebuilt};
 pub use self::recover::{recover, repair};
@@ -30,6 +35,7 @@ use crate::{Failure, HistoryConfig, JoinError, Node, NodeConfig};
 
 /// The most events that the core is handed between two turns of its timers.
 const EVENTS_PER_TURN: usize = 32;
+const SOCKET_EVENTS_PER_TURN: usize = 256;
 
 /// Why a node cannot start or go on.
 #[derive(Debug, thiserror::Error)]
@@ -63,12 +69,15 @@ pub struct Settings {
     pub limits: Limits,
     pub timing: Timing,
     pub history: HistoryConfig,
+    pub doors: Doors,
+    pub gateway: GatewayConfig,
 }
 
 /// A node that has recovered its files and is listening. It must be used within a tokio runtime.
 pub struct Server {
     node: Node,
     network: Network,
+    sockets: Sockets,
     disks: Disks,
     chores: Chores,
     clock: Clock,
@@ -84,17 +93,32 @@ impl Server {
         settings: Settings,
     ) -> Result<Self, Error> {
         let Identity { id: me, founding, credential, map, .. } = identity.clone();
-        let Settings { listen, advertise, config_file, zone, roles, limits, timing, history } =
-            settings;
+        let Settings {
+            listen,
+            advertise,
+            config_file,
+            zone,
+            roles,
+            limits,
+            timing,
+            history,
+            doors,
+            gateway,
+        } = settings;
         let mut network = Network::new(&credential)?;
         let bound =
             network.listen(listen).map_err(|error| Error::Listen { address: listen, error })?;
         let address = advertise.unwrap_or(bound);
-        if (identity.listen, identity.advertise, &identity.config_file)
-            != (bound, advertise, &config_file)
+        let (sockets, mqtt) = doors.open(address.ip(), &identity, &limits)?;
+        let started = (bound, advertise, config_file, doors);
+        if (
+            identity.listen,
+            identity.advertise,
+            identity.config_file.clone(),
+            identity.doors.clone(),
+        ) != started
         {
-            (identity.listen, identity.advertise, identity.config_file) =
-                (bound, advertise, config_file);
+            (identity.listen, identity.advertise, identity.config_file, identity.doors) = started;
             directory.write_identity(&identity)?;
         }
 
@@ -112,6 +136,7 @@ impl Server {
             limits,
             timing,
             history,
+            gateway: GatewayConfig { address: mqtt, ..gateway },
             sizes,
             boot,
         };
@@ -120,12 +145,17 @@ impl Server {
         let node = node.map_err(|failure| directory.explain(failure))?;
         let disks = Disks::start(directory.disks(lanes), directory.disks(lanes));
         let chores = Chores::start(directory.disks(lanes), directory.catalog());
-        Ok(Self { node, network, disks, chores, clock, address, directory, identity })
+        Ok(Self { node, network, sockets, disks, chores, clock, address, directory, identity })
     }
 
     /// Where clients reach it.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Where it listens for MQTT and HTTP.
+    pub fn doors(&self) -> &BTreeMap<Door, SocketAddr> {
+        &self.sockets.addresses
     }
 
     /// Serves until `stop` is ready or the node is removed, and tells `watch` of each new map. Nothing
@@ -157,6 +187,9 @@ impl Server {
             while let Some(action) = self.node.poll_net() {
                 self.network.perform(action);
             }
+            while let Some((socket, action)) = self.node.poll_socket() {
+                self.sockets.perform(socket, action);
+            }
             if let Some(map) = self.node.poll_map() {
                 self.identity.map = (*map).clone();
                 if let Err(error) = self.directory.write_identity(&self.identity) {
@@ -179,11 +212,15 @@ impl Server {
                     event = self.network.next() => self.node.handle_net(event),
                     (group, done) = self.disks.next() => self.node.handle_disk(group, done),
                     done = self.chores.done.recv() => self.node.handle_chore(done.expect("chores do not panic")),
+                    event = self.sockets.next() => self.node.handle_socket(event),
                     () = &mut timer => {}
                 }
             }
             let waiting = std::iter::from_fn(|| self.network.try_next()).take(EVENTS_PER_TURN);
             waiting.for_each(|event| self.node.handle_net(event));
+            let waiting =
+                std::iter::from_fn(|| self.sockets.try_next()).take(SOCKET_EVENTS_PER_TURN);
+            waiting.for_each(|event| self.node.handle_socket(event));
             self.chores.done.try_recv().into_iter().for_each(|done| self.node.handle_chore(done));
             while let Some((group, done)) = self.disks.try_next() {
                 self.node.handle_disk(group, done);

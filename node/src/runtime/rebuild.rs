@@ -161,6 +161,7 @@ impl<'a> Rebuild<'a> {
                 .values_mut()
                 .filter(|name| !name.is_expired)
                 .for_each(|name| name.last_used = began);
+            state.sessions.0.values_mut().for_each(|session| session.since = began);
             lanes.push(LaneSummary { names: state.names.all.len(), ..summary });
             close(draft, began, encode(&state), (folder, &founders))?;
         }

@@ -9,6 +9,7 @@ mod office;
 mod question;
 mod session;
 mod subscribe;
+mod tenancy;
 
 pub use frame::{Deframer, FrameError, Message, Outgoing, decode};
 pub use links::{LinkEvent, Links};
@@ -22,6 +23,10 @@ pub use office::{
 pub use question::{Answer, BackupPart, NameClaim, NameRecord, Numbering, Question, QuestionId};
 pub use session::{Outcome, Publish, Refusal, Standing, ToBroker, ToClient, Welcome};
 pub use subscribe::{Scope, Start, Subscribe, Until, parse_interest};
+pub use tenancy::{
+    Inheritance, Place, Saving, SessionCall, SessionStep, SessionWord, Wants, Will, session_lane,
+    session_publisher,
+};
 
 /// The protocol version. Both ends agree on it in the TLS handshake, before any frame.
 pub const VERSION: u8 = 1;

@@ -30,7 +30,7 @@ pub fn check_name(what: &str, name: &str) -> Result<(), Refusal> {
 }
 
 pub fn home_lane(name: &str, lanes: u8) -> LaneId {
-    LaneId((PublisherId::named(name).0 % u128::from(lanes)) as u8)
+    PublisherId::named(name).home(lanes)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, Call, Gap, Message, Notice, Question, QuestionId, SkipReason, Stream, Subscribe, Until,
-    Word,
+    Answer, Call, Gap, Message, Notice, Question, QuestionId, SessionWord, SkipReason, Stream,
+    Subscribe, Until, Word,
 };
 use crate::{
     Batch, BrokerInfo, ClusterId, Epoch, Flow, LaneId, LimitError, Limits, Mismatch, NodeId,
@@ -71,6 +71,8 @@ pub struct Publish {
     pub attempt: u32,
     /// The publisher has the outcome of every sample of this flow that is numbered below this.
     pub settled_below: u64,
+    /// Those of an MQTT session's QoS 2 samples, which the lane records in the same entry.
+    pub packet_ids: Vec<u16>,
     pub batch: Batch,
 }
 
@@ -155,6 +157,11 @@ pub enum ToClient {
     Mismatch(Mismatch),
     /// Sent whenever they change.
     Rules(Rules),
+    /// For a gateway, from the lane of a session.
+    Session {
+        holder: u64,
+        word: SessionWord,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -23,6 +23,8 @@ pub struct Scope {
 pub struct Subscribe {
     pub id: SubscriptionId,
     pub scope: Scope,
+    /// Further scopes, none a channel. A sample that is in several comes once.
+    pub also: Vec<Scope>,
     /// It only asks where it would start, and ends with its confirmation.
     pub is_probe: bool,
     /// It was running on another broker until just now.
@@ -39,6 +41,10 @@ pub struct Subscribe {
 impl Subscribe {
     /// The most that a subscription's window may be.
     pub const MOST_WINDOW_BYTES: u32 = 256 << 20;
+
+    pub fn scopes(&self) -> impl Iterator<Item = &Scope> {
+        [&self.scope].into_iter().chain(&self.also)
+    }
 
     /// Checks the request. Library and broker both do.
     pub fn validate(&self) -> Result<(), Refusal> {
@@ -123,6 +129,9 @@ pub enum Start {
     After(Position),
     /// Now, after the samples that it picks.
     Select(Pick),
+    /// Where the running subscription of this id stands. Only its scopes change, and its confirmation
+    /// says from where they hold.
+    Onward,
 }
 
 /// Where a subscription ends.

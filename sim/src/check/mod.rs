@@ -4,6 +4,7 @@
 mod agreement;
 mod completeness;
 mod conflation;
+mod devices;
 mod groups;
 mod names;
 mod order;
@@ -66,6 +67,10 @@ pub enum Rule {
     /// A shared group tried a sample too often, or gave it up wrongly.
     Attempts,
     KeyOrder,
+    /// An MQTT connection ended with no DISCONNECT, and its will did not come.
+    Will,
+    /// A broker broke a rule of MQTT, or lost a session.
+    Mqtt,
     Stalled,
     /// A node panicked or stopped of its own accord.
     Crashed,
@@ -214,6 +219,7 @@ pub fn check(
     let (evidence, mut findings) = (Evidence::new(history, scenario), Findings::default());
     soundness::check(&evidence, &mut findings);
     names::check(&evidence, &mut findings);
+    devices::check_what_came(history, scenario, &mut findings);
     groups::check_what_came(&evidence, &mut findings);
     removal::check_that_history_goes(&evidence, &mut findings);
     for reading in history.readings.iter().filter(|reading| !reading.wants.is_shared()) {
@@ -233,6 +239,7 @@ pub fn check(
         findings.0.insert(rule, detail);
     } else {
         completeness::check(&evidence, &mut findings);
+        devices::check_what_is_owed(history, &mut findings);
         progress::check(history, scenario, &mut findings);
     }
     findings.0.into_iter().map(|(rule, detail)| Violation { rule, detail }).collect()
@@ -242,6 +249,7 @@ pub fn check(
 pub fn is_incomplete(history: &History, scenario: &Scenario) -> bool {
     let mut findings = Findings::default();
     completeness::check(&Evidence::new(history, scenario), &mut findings);
+    devices::check_what_is_owed(history, &mut findings);
     !findings.0.is_empty()
 }
 

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use tidings_client::{Priority, Reliability};
 
 use crate::check::Violation;
-use crate::scenario::{Fault, Kind, Link, Publisher, Scenario, Span, Subscriber};
+use crate::scenario::{Device, Fault, Kind, Link, Publisher, Scenario, Span, Subscriber};
 use crate::simulate;
 
 const TOPICS: [&str; 6] = ["a", "a/b", "a/b/c", "b/b", "/b", "$s/b"];
@@ -113,7 +113,23 @@ pub fn draw(seed: u64) -> Scenario {
             wants.window
         };
     }
+    // Their traffic would upset what is checked of the timing of a run with no fault.
+    if seed % 7 < 2 && scenario.node.history.limit.is_none() && !scenario.faults.is_empty() {
+        let dice = &mut Dice(Rng::with_seed(seed.rotate_left(8)));
+        scenario.devices = (0..dice.0.usize(2..=3)).map(|_| draw_device(dice)).collect();
+        scenario.devices.push(Device { count: 2, once: true, ..Device::default() });
+    }
     scenario
+}
+
+fn draw_device(dice: &mut Dice) -> Device {
+    Device {
+        qos: dice.pick(&[1, 2, 2, 2]),
+        rate: dice.pick(&[10.0, 60.0]),
+        receive_maximum: dice.pick(&[2, 20, 1000]),
+        roams: dice.maybe(2, &[150, 600].map(Span::millis)),
+        ..Device::default()
+    }
 }
 
 /// The seed's scenario with no QoS but reliability, priority and lifespan.

@@ -1,6 +1,7 @@
 //! What the clients did and saw, which is all that the checkers are given. Simulated and live runs
 //! record it alike. Times count from the start of the run.
 
+mod devices;
 mod publishing;
 mod reading;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use tidings_client::{Order, Stamp};
 
+pub use self::devices::{DeviceLog, Note, Sending, Visit};
 pub use self::publishing::{Fate, Published, Speaker};
 pub use self::reading::{Acknowledgement, Delivery, Granted, Purpose, Reading, Silence};
 use crate::scenario::{Policy, QosRule, Scenario, Subscriber};
@@ -27,6 +29,7 @@ pub struct History {
     pub speakers: Vec<Speaker>,
     pub published: Vec<Published>,
     pub readings: Vec<Reading>,
+    pub devices: Vec<DeviceLog>,
     /// The highest stamp that any client had seen when the closing audits began.
     pub audited_through: Option<Stamp>,
     pub ended_at: Duration,
@@ -44,7 +47,11 @@ impl History {
             all: true,
             ..Policy::default()
         }));
-        Self { rule: scenario.qos_rule.clone(), policies, ..Self::default() }
+        let devices = scenario
+            .each_device()
+            .map(|plan| DeviceLog { plan: plan.clone(), ..DeviceLog::default() })
+            .collect();
+        Self { rule: scenario.qos_rule.clone(), policies, devices, ..Self::default() }
     }
 
     /// Whether every subscriber that starts at time zero has been confirmed or refused.

@@ -1,6 +1,7 @@
 //! What to simulate, as written in a TOML file. `docs/simulator.md` describes each key.
 
 mod clients;
+mod devices;
 mod fault;
 mod history;
 mod members;
@@ -14,6 +15,7 @@ use tidings_node::{HistoryConfig, Timing};
 use tidings_protocol::Limits;
 
 pub use self::clients::{ClientSettings, Publisher, QosRule, Subscriber};
+pub use self::devices::Device;
 pub use self::fault::{Fault, Kind};
 pub use self::history::{Membership, Policy};
 pub use self::variant::Variant;
@@ -39,6 +41,7 @@ built_in!(
     "damaged-disk",
     "full-disk",
     "worker-crash",
+    "mqtt-sessions",
     "grow-and-shrink",
     "replace-node",
     "link-cut",
@@ -114,6 +117,8 @@ pub struct Scenario {
     pub publishers: Vec<Publisher>,
     #[serde(rename = "subscriber")]
     pub subscribers: Vec<Subscriber>,
+    #[serde(rename = "mqtt")]
+    pub devices: Vec<Device>,
     #[serde(rename = "fault")]
     pub faults: Vec<Fault>,
     pub expect: Expectations,
@@ -142,6 +147,7 @@ impl Default for Scenario {
             policies: Vec::new(),
             publishers: Vec::new(),
             subscribers: Vec::new(),
+            devices: Vec::new(),
             faults: Vec::new(),
             expect: Expectations::default(),
             variants: Vec::new(),
@@ -324,6 +330,7 @@ impl Scenario {
             )?;
         }
         clients::validate(self)?;
+        devices::validate(self)?;
         history::validate(self)?;
         members::validate(self)?;
         fault::validate(self)

@@ -9,6 +9,7 @@ use tidings_node::Node;
 use tidings_protocol::{ClusterMap, MemberState, NodeId};
 
 use super::agenda::{Agenda, Event, HostId};
+use super::device::Device;
 use super::host::{Client, Host, Input, Role};
 use super::members::unrest;
 use super::network::Network;
@@ -87,6 +88,18 @@ impl<'a> Engine<'a> {
         for ((name, wants), at) in scenario.each_subscriber().zip(starts) {
             let reading = engine.history.add_reading(name, wants.clone(), Purpose::Subscriber);
             engine.add_reader(reading, if scenario.warm_up { at } else { wants.at.0 });
+        }
+        engine.network.devices =
+            engine.hosts.len()..engine.hosts.len() + engine.history.devices.len();
+        for (place, plan) in scenario.each_device().enumerate() {
+            // So that the others have subscribed, as a rule, before it makes its will.
+            let at = settled + CLIENT_SPACING * if plan.once { 250 } else { 1 };
+            engine.add(
+                format!("MQTT client {}", place + 1),
+                None,
+                Role::Device(Device::new(place, scenario.nodes).into()),
+                at,
+            );
         }
         if let Some(reading) = engine.history.add_dead_letter_reading() {
             engine.add_reader(reading, settled);
@@ -230,6 +243,8 @@ impl<'a> Engine<'a> {
                     self.observer.trace_turn(host, self.agenda.now);
                     if host < self.scenario.nodes {
                         self.server_turn(host)?
+                    } else if self.network.devices.contains(&host) {
+                        self.device_turn(host)
                     } else {
                         self.client_turn(host)?
                     }
@@ -384,6 +399,7 @@ impl<'a> Engine<'a> {
                 let time = now.saturating_sub(self.zero);
                 client.start(scenario, &mut self.history, &mut self.random, now, time);
             }
+            Role::Device(_) => {}
         }
         Ok(())
     }
@@ -406,6 +422,7 @@ impl<'a> Engine<'a> {
                     subscribing.crash(&mut self.history);
                 }
             }
+            Role::Device(_) => unreachable!("no fault can name one"),
         }
     }
 }

@@ -10,6 +10,7 @@ use tidings_protocol::Moment;
 use tidings_protocol::wire::NetEvent;
 use tidings_replication::DiskDone;
 
+use super::device::Device;
 use super::network::address_of;
 use super::operator::Operator;
 use super::publisher::Publishing;
@@ -101,6 +102,7 @@ impl Client {
 pub enum Role {
     Server(Box<Server>),
     Client(Box<Client>),
+    Device(Box<Device>),
 }
 
 pub struct Host {
@@ -121,15 +123,22 @@ impl Host {
         Self { role, has_booted: false, inputs, turn_at, busy_until, troubled_at }
     }
 
+    fn device(&self) -> Option<&Device> {
+        if let Role::Device(device) = &self.role { Some(device) } else { None }
+    }
+
     pub fn is_up(&self) -> bool {
         match &self.role {
             Role::Server(server) => server.node.is_some() || server.applicant.is_some(),
             Role::Client(client) => client.core.is_some(),
+            Role::Device(_) => self.has_booted,
         }
     }
 
     pub fn is_connected(&self, with_standby: bool) -> bool {
-        let Role::Client(client) = &self.role else { return true };
+        let Role::Client(client) = &self.role else {
+            return self.device().is_none_or(|device| device.is_ready);
+        };
         client.core.as_ref().is_some_and(|core| {
             core.is_ready() && core.broker().is_some() && (core.has_standby() || !with_standby)
         })
@@ -137,7 +146,9 @@ impl Host {
 
     /// Whether it has nothing left to publish or to hear the outcome of.
     pub fn has_settled(&self) -> bool {
-        let Role::Client(client) = &self.role else { return true };
+        let Role::Client(client) = &self.role else {
+            return self.device().is_none_or(|device| device.has_settled);
+        };
         match (&client.publishing, &client.core) {
             (Some(publishing), Some(core)) => publishing.is_finished(core),
             _ => client.plan.is_none(),

@@ -1,6 +1,7 @@
 //! One simulated run: faults while the publishers publish, then healing, then the audits.
 
 mod agenda;
+mod device;
 mod disk;
 mod engine;
 mod host;
@@ -12,6 +13,8 @@ mod operator;
 mod paths;
 mod publisher;
 mod server;
+mod sockets;
+mod solo;
 mod subscriber;
 mod turns;
 
@@ -19,6 +22,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use self::engine::Engine;
+pub use self::solo::play_packets;
 use crate::check::{Rule, Violation, check, is_incomplete};
 use crate::history::History;
 use crate::scenario::Scenario;

@@ -12,6 +12,7 @@ use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream};
 
 use super::agenda::{Agenda, End, HostId, Packet};
 use super::paths::{Path, Paths};
+use super::sockets::SOCKET;
 use crate::scenario::Fault;
 use crate::timeline::Traffic;
 
@@ -68,12 +69,14 @@ pub struct Network<'a> {
     /// For the hosts. The world drains it after every call.
     pub events: Vec<(HostId, NetEvent)>,
     pub traffic: Traffic,
+    /// The hosts that speak MQTT.
+    pub devices: std::ops::Range<HostId>,
 }
 
 impl<'a> Network<'a> {
     pub fn new(paths: Paths<'a>, ids: Vec<Option<NodeId>>, random: Rng) -> Self {
-        let (connections, open_ends, is_running, events, traffic) = Default::default();
-        Self { paths, ids, random, connections, open_ends, is_running, events, traffic }
+        let (connections, open_ends, is_running, events, traffic, devices) = Default::default();
+        Self { paths, ids, random, connections, open_ends, is_running, events, traffic, devices }
     }
 
     fn side(&mut self, end: End) -> &mut Side {
@@ -106,7 +109,7 @@ impl<'a> Network<'a> {
                 let end = End(self.connections.len(), 0);
                 let listener = Side::new(
                     (address.port() - FIRST_PORT).into(),
-                    LinkId(2 * end.0 as u64 + 1),
+                    LinkId(2 * end.0 as u64 + 1 + SOCKET * u64::from(self.devices.contains(&host))),
                     false,
                 );
                 self.connections.push([Side::new(host, link, true), listener]);

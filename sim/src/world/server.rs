@@ -133,6 +133,7 @@ impl Server {
             limits: scenario.node.limits,
             timing: scenario.node.failover,
             history: scenario.node.history,
+            gateway: Default::default(),
             sizes: if scenario.small_logs { SMALL_LOGS } else { LogSizes::default() },
             boot: 0,
         };

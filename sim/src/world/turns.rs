@@ -1,4 +1,4 @@
-//! One turn of a node, of a node that has yet to join, or of a client.
+//! One turn of a node, of a node that has yet to join, or of a client of either kind.
 
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use super::agenda::HostId;
 use super::engine::{Engine, crashed};
 use super::host::{Host, Input, Role};
 use super::server::Stage;
+use super::sockets;
 use crate::check::Violation;
 use crate::timeline::Happening;
 
@@ -36,7 +37,7 @@ impl Engine<'_> {
                 machine.message.0
             };
             match input {
-                Input::Net(event) => node.handle_net(event),
+                Input::Net(event) => sockets::give(node, event),
                 Input::Disk(group, done) => node.handle_disk(group, done),
                 Input::Chore(done) => node.handle_chore(*done),
             }
@@ -48,12 +49,12 @@ impl Engine<'_> {
             self.stop(id);
             return self.conform(id);
         }
-        while let Some(action) = node.poll_net() {
+        while let Some(action) = sockets::take(node) {
             busy += machine.message.0;
             self.network
                 .perform(id, action, &mut self.agenda)
                 .into_iter()
-                .for_each(|answer| node.handle_net(answer));
+                .for_each(|answer| sockets::give(node, answer));
         }
         let suspected =
             self.observer.watch(id, self.network.ids[id].map(|own| (own, &mut *node)), time);
@@ -121,6 +122,26 @@ impl Engine<'_> {
         }
         self.stop(id);
         self.conform(id)
+    }
+
+    pub(super) fn device_turn(&mut self, id: HostId) {
+        let (now, span) = (self.agenda.now, self.zero..self.zero + self.scenario.duration.0);
+        let Host { role: Role::Device(device), inputs, busy_until, .. } = &mut self.hosts[id]
+        else {
+            unreachable!("it speaks MQTT")
+        };
+        let log = &mut self.history.devices[device.place];
+        for input in inputs.drain(..) {
+            let Input::Net(event) = input else { unreachable!("a client has no disk") };
+            device.handle_net(event, log, now, &mut self.random);
+        }
+        let next = device.act(log, now, span, &mut self.random);
+        device
+            .actions
+            .drain(..)
+            .for_each(|action| drop(self.network.perform(id, action, &mut self.agenda)));
+        *busy_until = now + SHORTEST_TURN;
+        self.wake(id, next.min(now + Duration::from_secs(3600)));
     }
 
     pub(super) fn client_turn(&mut self, id: HostId) -> Result<(), Violation> {

@@ -6,8 +6,7 @@ use super::*;
 /// A leader, and the state that its entries make once they are applied.
 struct Lane {
     leader: Leader,
-    publishers: Publishers,
-    head: Timestamp,
+    state: State,
     now: Timestamp,
 }
 
@@ -16,6 +15,7 @@ fn request(sequence: u64, session: u32) -> Request {
     let (publisher, origin, body) = (PublisherId(1), Timestamp::START, Bytes::new());
     let batch = Batch { publisher, flow, sequence, count: 1, origin, body };
     let publish = Publish {
+        packet_ids: Vec::new(),
         lane: LaneId(0),
         session,
         holder: 0,
@@ -30,8 +30,8 @@ fn request(sequence: u64, session: u32) -> Request {
 
 impl Lane {
     fn new() -> Self {
-        let (publishers, head, now) = Default::default();
-        Self { leader: Leader::new(Slots { lane: LaneId(0), lanes: 1 }), publishers, head, now }
+        let (state, now) = Default::default();
+        Self { leader: Leader::new(Slots { lane: LaneId(0), lanes: 1 }), state, now }
     }
 
     /// The outcome that the request gets, or `None` if it is to be sent again.
@@ -40,12 +40,11 @@ impl Lane {
         let mut answers = Vec::new();
         let note = |_, answer| answers.push(answer);
         for bytes in
-            self.leader.take_entries(&self.publishers, self.head, (Moment(0), self.now), note)
+            self.leader.take_entries(&self.state, &Limits::default(), (Moment(0), self.now), note)
         {
             let entry = Entry::decode(&bytes).unwrap();
-            self.head = entry.last_time();
-            self.publishers.apply(&entry);
-            answers.extend(self.leader.settle(&entry, &self.publishers).map(|(_, answer)| answer));
+            self.state.apply(&entry);
+            answers.extend(self.leader.settle(&entry, &self.state).map(|(_, answer)| answer));
         }
         match &answers[..] {
             [ToClient::Outcome { outcome, .. }] => Some(outcome.clone()),
@@ -82,7 +81,7 @@ fn a_resend_gets_its_first_outcome_and_a_refusal_leaves_no_hole() {
 fn a_resend_after_a_day_of_silence_is_told_that_its_session_expired() {
     let mut lane = Lane::new();
     lane.submit(request(1, 1));
-    lane.now = lane.head + Batch::REMEMBERED;
-    lane.publishers.apply(&Entry { time: lane.now, content: Content::Mark });
+    lane.now = lane.state.head + Batch::REMEMBERED;
+    lane.state.publishers.apply(&Entry { time: lane.now, content: Content::Mark });
     assert_eq!(lane.submit(request(1, 1)), Some(Outcome::SessionExpired));
 }

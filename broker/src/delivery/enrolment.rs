@@ -1,0 +1,166 @@
+//! The part of delivery that takes subscriptions on, changes their scopes, and lets them go.
+
+use std::time::Duration;
+
+use tidings_protocol::wire::{LinkId, Refusal, Start, Stream, Subscribe, ToClient, Until};
+use tidings_protocol::{Limits, SubscriptionId};
+
+use super::admission::Applicant;
+use super::convoy::{self, Convoy};
+use super::matcher::Interest;
+use super::subscription::Subscription;
+use super::{Delivery, Key};
+use crate::Outlet;
+use crate::agreement::Agreements;
+use crate::feed::Intake;
+use crate::group::OFFICE_LINK;
+
+/// How many subscriptions of clients that have gone one turn removes.
+const REMOVALS_PER_TURN: usize = 1024;
+/// A subscription that resumes from further back would hold up the others on its link for too long.
+const CONVOY_REACH: Duration = Duration::from_secs(30);
+
+impl Delivery {
+    pub fn handle_subscribe(
+        &mut self,
+        link: LinkId,
+        request: Subscribe,
+        intake: &mut Intake,
+        out: &mut dyn Outlet,
+    ) {
+        let key = Key { link, id: request.id };
+        let is_running =
+            self.subscriptions.contains_key(&key) && !self.admission.applicants.contains_key(&key);
+        let is_new = request.start != Start::Onward;
+        if is_new {
+            self.remove(key);
+        } else if !is_running {
+            return self.end(
+                key,
+                Refusal::Invalid("only a running subscription can go on with other scopes".into()),
+                out,
+            );
+        }
+        let count = self.counts.entry(link).or_default();
+        // A group's terms have been checked by its first member's broker, whose limits may differ.
+        let limits = if link == OFFICE_LINK { &Limits::CEILING } else { &self.limits };
+        let applicant =
+            (limits.check_subscriptions(*count + usize::from(is_new)).map_err(Refusal::from))
+                .and_then(|()| request.validate())
+                .and_then(|()| Interest::parse(&request, limits))
+                .and_then(|interest| Applicant::new(request, interest, intake, out.now()));
+        match applicant {
+            Ok(mut applicant) => {
+                *count += usize::from(is_new);
+                if !applicant.request.is_probe || !is_new {
+                    let wants = self.wants.entry(key).or_default();
+                    for (part, scope) in
+                        applicant.interest.parts().iter().zip(applicant.request.scopes())
+                    {
+                        wants.reserve_exact(part.patterns.len());
+                        wants.extend(self.summary.claim(&part.patterns, scope));
+                    }
+                    applicant.version = self.summary.next_version();
+                }
+                self.admission.insert(key, applicant);
+            }
+            Err(refusal) => self.end(key, refusal, out),
+        }
+    }
+
+    pub fn handle_unsubscribe(&mut self, link: LinkId, id: SubscriptionId) {
+        self.remove(Key { link, id });
+    }
+
+    pub fn handle_lost_client(&mut self, link: LinkId) {
+        self.departed.insert(link);
+    }
+
+    pub(super) fn remove_departed(&mut self) {
+        let mut left = REMOVALS_PER_TURN;
+        while let Some(&link) = self.departed.first().filter(|_| left > 0) {
+            let confirmed = self.subscriptions.range(Key::all_of(link)).map(|(&key, _)| key);
+            let waiting = self.admission.applicants.range(Key::all_of(link)).map(|(&key, _)| key);
+            let keys: Vec<Key> = confirmed.chain(waiting).rev().take(left).collect();
+            left -= keys.len();
+            keys.into_iter().for_each(|key| self.remove(key));
+            if left > 0 {
+                self.departed.remove(&link);
+                self.counts.remove(&link);
+                self.convoys.forget(link);
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, key: Key) {
+        self.summary.release(self.wants.remove(&key).unwrap_or_default());
+        let applicant = self.admission.applicants.remove(&key);
+        if let Some(subscription) = self.subscriptions.remove(&key) {
+            self.mismatches.extend(subscription.outflow.mismatches);
+            self.ordering.remove(&key);
+            self.matcher.remove(key, &subscription.interest);
+            self.progress.moving.remove(&key);
+            self.catch_up.abandon(key);
+            self.walks.abandon(key);
+            self.stalled.remove(&key);
+        } else if applicant.is_none() {
+            return;
+        }
+        self.counts.entry(key.link).and_modify(|count| *count -= 1);
+    }
+
+    pub(super) fn confirm(
+        &mut self,
+        key: Key,
+        applicant: Applicant,
+        adverts: &Agreements,
+        out: &mut dyn Outlet,
+    ) {
+        let (start, ends) = applicant.span(&self.heads);
+        let until = ends.clone().map_or(Until::Forever, Until::Lanes);
+        let budget = applicant.request.qos.latency_budget;
+        let delay = budget.and_then(|(_, chance)| self.delays.quantile(chance, out.time()));
+        let confirmation = ToClient::Subscribed { id: key.id, start: start.clone(), until, delay };
+        out.send_client(key.link, Stream::Control, confirmation);
+        if applicant.request.start == Start::Onward {
+            return self.rescope(key, applicant.interest);
+        }
+        if applicant.request.is_probe {
+            self.counts.entry(key.link).and_modify(|count| *count -= 1);
+            return;
+        }
+        let interest = self.matcher.insert(key, applicant.interest);
+        let mut new =
+            Subscription::new(key, interest, &applicant.request, start, ends, &self.heads);
+        adverts
+            .standing()
+            .for_each(|advert| self.mismatches.extend(new.check_against(advert, out)));
+        if applicant.request.is_resumed && self.counts[&key.link] >= convoy::LEAST_SUBSCRIPTIONS {
+            for (lane, track, time) in new.join_convoys(out.time() - CONVOY_REACH) {
+                self.convoys.hold(Convoy { link: key.link, track, lane }, time, self.heads.len());
+            }
+        }
+        self.walks.waiting.extend(new.selection_awaited().map(|_| key));
+        let behind = new.tracks_behind();
+        behind.iter().for_each(|track| self.catch_up.enrol(key, track));
+        if new.has_end() || !behind.is_empty() {
+            self.progress.moving.insert(key);
+        }
+        self.subscriptions.insert(key, new.into());
+        self.report_if_at_end(key, out);
+    }
+
+    /// What it wanted before has come without a break. What it has newly asked for is whole from now on.
+    fn rescope(&mut self, key: Key, interest: Interest) {
+        let subscription = self.subscriptions.get_mut(&key).expect("it was running when it asked");
+        let (wants, claimed) = (
+            self.wants.entry(key).or_default(),
+            interest.parts().iter().map(|part| part.patterns.len()),
+        );
+        self.summary.release(wants.drain(..wants.len() - claimed.sum::<usize>()).collect());
+        self.matcher.remove(key, &subscription.interest);
+        subscription.interest = self.matcher.insert(key, interest);
+        // Its readers' pages lack what it did not then want.
+        self.catch_up.abandon(key);
+    }
+}

@@ -1,0 +1,52 @@
+//! A node's settings for its gateway.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+use tidings_protocol::wire::Subscribe;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct MqttConfig {
+    /// How many QoS 1 and 2 messages an MQTT 5 client may have unfinished.
+    pub receive_maximum: u16,
+    /// The longest that an MQTT 5 client may have, and what one gets that asks for none.
+    #[serde(with = "humantime_serde")]
+    pub keep_alive: Option<Duration>,
+    /// How much of each priority waits for a slow client before the rest is left on disk.
+    pub window: ByteSize,
+}
+
+impl Default for MqttConfig {
+    fn default() -> Self {
+        Self { receive_maximum: 1024, keep_alive: None, window: ByteSize::mib(4) }
+    }
+}
+
+impl MqttConfig {
+    pub fn validate(&self) -> Result<(), String> {
+        let is_seconds =
+            |span: Duration| span.subsec_nanos() == 0 && (1..=65_535).contains(&span.as_secs());
+        if self.receive_maximum == 0 {
+            return Err("gateway.receive-maximum must be from 1 to 65535".into());
+        }
+        if !self.keep_alive.is_none_or(is_seconds) {
+            return Err("gateway.keep-alive must be whole seconds, from 1s to 65535s".into());
+        }
+        if !(1..=Subscribe::MOST_WINDOW_BYTES.into()).contains(&self.window.0) {
+            return Err("gateway.window must be from 1B to 256MiB".into());
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GatewayConfig {
+    pub mqtt: MqttConfig,
+    /// Whether a client needs no credential.
+    pub is_anonymous: bool,
+    /// Where other nodes may send MQTT clients.
+    pub address: Option<SocketAddr>,
+}

@@ -1,0 +1,357 @@
+//! The gateway's core: it keeps the connections, and gives each a turn when it has something to do.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidings_protocol::wire::{Identity, LinkId, Standing, ToClient, Welcome};
+use tidings_protocol::{LaneId, Moment, PublisherId, Rules, Settings, Timestamp};
+
+use crate::http::{EventStream, Posts};
+use crate::mqtt::Connection;
+use crate::turn::{Request, Service, Station, Turn};
+use crate::{GatewayConfig, HttpRequest, Rejection, SocketAction, SocketEvent, SocketId, access};
+
+/// A gateway's links have this bit, then some of the node's boot, and then the socket's number. So no
+/// answer that was meant for the node's last life finds a connection.
+const GATEWAY_LINKS: u64 = 1 << 62;
+const SOCKET_BITS: u32 = 40;
+/// Under which all that is published over HTTP goes.
+const POSTS: SocketId = SocketId((1 << SOCKET_BITS) - 1);
+/// About the most packets that one turn reads and writes.
+const EFFORT_PER_TURN: usize = 8192;
+/// What a connection's turn costs besides its packets.
+const EFFORT_PER_CONNECTION: usize = 16;
+/// Clients are sent away once the broker has not served for this long.
+const LONGEST_INTERRUPTION: Duration = Duration::from_secs(2);
+/// After a stall this long, the sockets get as long to be heard before any client is taken for silent.
+const STALL: Duration = Duration::from_millis(500);
+/// While unfinished CONNECT packets take this much in all, further large ones are refused.
+const GREETING_BYTES: usize = 8 << 20;
+
+pub fn is_gateway_link(link: LinkId) -> bool {
+    link.0 >> 62 == 1
+}
+
+/// What the node knows at the start of a turn.
+pub struct Surroundings<'a> {
+    pub now: Moment,
+    pub time: Timestamp,
+    pub standing: &'a Standing,
+    pub rules: &'a Rules,
+    pub settings: &'a Arc<Settings>,
+    /// The lane that a new publisher should take.
+    pub lane: &'a mut dyn FnMut() -> LaneId,
+    /// Other brokers that take MQTT clients.
+    pub elsewhere: &'a dyn Fn() -> Vec<SocketAddr>,
+}
+
+enum Peer {
+    Mqtt(Box<Connection>),
+    Events(Box<EventStream>),
+}
+
+struct Entry {
+    peer: Peer,
+    is_stirred: bool,
+    /// Its place among the timers, which may be earlier than it needs.
+    wake_at: Moment,
+    /// Its place among the claims.
+    claim: Option<(PublisherId, u64)>,
+}
+
+/// Call the `handle_` methods in any order, then [`advance`](Self::advance), then drain the `poll_`
+/// methods. Do so again by the [`deadline`](Self::deadline).
+pub struct Gateway {
+    station: Station,
+    links_from: u64,
+    /// The driver bounds the sockets. An entry outlives its socket until its session has been closed.
+    entries: BTreeMap<SocketId, Entry>,
+    posts: Posts,
+    /// Requests that have arrived since the last turn, which has the time.
+    arrivals: Vec<(SocketId, Box<HttpRequest>)>,
+    stirred: VecDeque<SocketId>,
+    timers: BTreeSet<(Moment, SocketId)>,
+    timers_from: Moment,
+    /// Connections by client and arrival. Only a client's first has a session, so that what it did is
+    /// saved before the next takes over.
+    claims: BTreeMap<(PublisherId, u64), SocketId>,
+    claims_made: u64,
+    greeting_bytes: usize,
+    served_at: Moment,
+}
+
+impl Gateway {
+    /// `boot` is different each time the node starts. No session outlasts its connection by more than
+    /// `longest_session`.
+    pub fn new(
+        config: GatewayConfig,
+        welcome: Welcome,
+        longest_session: Duration,
+        boot: u64,
+        now: Moment,
+    ) -> Self {
+        let (settings, rulebook, elsewhere, time, may_time_out, effort, requests, actions) =
+            Default::default();
+        let (service, mut random) = (Service::Interrupted, fastrand::Rng::with_seed(boot));
+        let (entries, arrivals, stirred, timers, claims) = Default::default();
+        Self {
+            posts: Posts::new(PublisherId(random.u128(..))),
+            station: Station {
+                config,
+                welcome,
+                longest_session,
+                settings,
+                rulebook,
+                service,
+                elsewhere,
+                now,
+                time,
+                may_time_out,
+                random,
+                effort,
+                requests,
+                actions,
+            },
+            links_from: GATEWAY_LINKS | (boot << SOCKET_BITS) & (GATEWAY_LINKS - 1),
+            entries,
+            arrivals,
+            stirred,
+            timers,
+            timers_from: now,
+            claims,
+            claims_made: 0,
+            greeting_bytes: 0,
+            served_at: now,
+        }
+    }
+
+    /// How many MQTT connections and event streams it has.
+    pub fn clients(&self) -> u32 {
+        self.entries.len() as u32
+    }
+
+    pub fn poll_request(&mut self) -> Option<(LinkId, Request)> {
+        self.station.requests.pop_front()
+    }
+
+    pub fn poll_socket(&mut self) -> Option<(SocketId, SocketAction)> {
+        self.station.actions.pop_front()
+    }
+
+    pub fn deadline(&self) -> Moment {
+        if !self.stirred.is_empty() || !self.station.requests.is_empty() {
+            return Moment(0);
+        }
+        let first = self.timers.first().map_or(Moment::NEVER, |&(at, _)| at);
+        first.max(self.timers_from).min(self.posts.deadline())
+    }
+
+    fn stir(&mut self, socket: SocketId) -> Option<&mut Peer> {
+        let entry = self.entries.get_mut(&socket)?;
+        self.stirred.extend((!std::mem::replace(&mut entry.is_stirred, true)).then_some(socket));
+        Some(&mut entry.peer)
+    }
+
+    fn insert(&mut self, socket: SocketId, peer: Peer) {
+        self.entries
+            .insert(socket, Entry { peer, is_stirred: false, wake_at: Moment::NEVER, claim: None });
+        self.stir(socket);
+    }
+
+    pub fn handle_socket(&mut self, event: SocketEvent) {
+        match event {
+            SocketEvent::Opened { socket, identity, request: None } => {
+                self.insert(socket, Peer::Mqtt(Connection::new(identity).into()))
+            }
+            SocketEvent::Opened { socket, identity, request: Some(request) } => {
+                self.handle_request(socket, identity, request)
+            }
+            SocketEvent::Received { socket, bytes } => {
+                if let Some(Peer::Mqtt(connection)) = self.stir(socket) {
+                    connection.handle_received(bytes);
+                }
+            }
+            SocketEvent::Written { socket, bytes } => match self.stir(socket) {
+                Some(Peer::Mqtt(connection)) => connection.handle_written(bytes),
+                Some(Peer::Events(stream)) => stream.output.handle_written(bytes),
+                None => {}
+            },
+            SocketEvent::Closed { socket } => match self.stir(socket) {
+                Some(Peer::Mqtt(connection)) => connection.handle_closed(),
+                Some(Peer::Events(stream)) => stream.has_ended = true,
+                None => self.arrivals.retain(|(of, request)| {
+                    *of != socket || matches!(**request, HttpRequest::Publish { .. })
+                }),
+            },
+        }
+    }
+
+    fn handle_request(&mut self, socket: SocketId, identity: Identity, request: Box<HttpRequest>) {
+        match access::admit(identity, &self.station.config) {
+            Ok(()) => self.arrivals.push((socket, request)),
+            Err(reason) => self.reject(socket, Rejection::Unauthorized(reason)),
+        }
+    }
+
+    fn reject(&mut self, socket: SocketId, rejection: Rejection) {
+        self.station.actions.extend([
+            (socket, SocketAction::Answer(Err(rejection))),
+            (socket, SocketAction::Close),
+        ]);
+    }
+
+    /// Takes what the broker has sent on one of the gateway's links.
+    pub fn handle_message(&mut self, link: LinkId, message: ToClient) {
+        let Some(socket) =
+            Some(link.0 ^ self.links_from).filter(|&number| number <= POSTS.0).map(SocketId)
+        else {
+            return;
+        };
+        self.stir(socket);
+        let turn = &mut Turn { station: &mut self.station, socket, link };
+        match self.entries.get_mut(&socket).map(|entry| &mut entry.peer) {
+            Some(Peer::Mqtt(connection)) => connection.handle_message(message, turn),
+            Some(Peer::Events(stream)) => turn.tell_reading(&mut stream.reading, message),
+            None if socket == POSTS => self.posts.handle_message(&message, turn),
+            None => {}
+        }
+    }
+
+    /// Call it once at the start of each of the node's turns, and then [`advance`](Self::advance) as often as need be.
+    pub fn begin_turn(&mut self, around: Surroundings<'_>) {
+        let Surroundings { now, time, standing, .. } = around;
+        if now - std::mem::replace(&mut self.station.now, now) >= STALL {
+            (self.timers_from, self.served_at) =
+                (now + STALL, self.served_at.max(now - LONGEST_INTERRUPTION / 2));
+        }
+        self.served_at = if standing.serving { now } else { self.served_at };
+        let service = match standing.serving {
+            true => Service::Open,
+            false if standing.is_closed || now - self.served_at >= LONGEST_INTERRUPTION => {
+                Service::Closed
+            }
+            false => self.station.service.max(Service::Interrupted),
+        };
+        if std::mem::replace(&mut self.station.service, service) != service {
+            Vec::from_iter(self.entries.keys().copied())
+                .into_iter()
+                .for_each(|socket| _ = self.stir(socket));
+        }
+        if service == Service::Closed && !self.stirred.is_empty() {
+            self.station.elsewhere = (around.elsewhere)();
+        }
+        if !self.arrivals.is_empty() {
+            self.posts.prepare(around.lane, now);
+        }
+        self.station.welcome.standing.knows_time = standing.knows_time;
+        self.station.rulebook.update(around.rules);
+        if !Arc::ptr_eq(&self.station.settings, around.settings) {
+            self.station.settings = around.settings.clone();
+        }
+        (self.station.time, self.station.effort) = (time, EFFORT_PER_TURN);
+        while let Some(&(at, socket)) =
+            self.timers.first().filter(|&&(at, _)| at.max(self.timers_from) <= now)
+        {
+            self.timers.remove(&(at, socket));
+            self.entries.entry(socket).and_modify(|entry| entry.wake_at = Moment::NEVER);
+            self.stir(socket);
+        }
+        self.station.may_time_out = now >= self.timers_from;
+    }
+
+    fn turn(&mut self, socket: SocketId) -> Turn<'_> {
+        Turn { station: &mut self.station, socket, link: LinkId(self.links_from | socket.0) }
+    }
+
+    pub fn advance(&mut self) {
+        for (socket, request) in std::mem::take(&mut self.arrivals) {
+            let turn = &mut Turn {
+                station: &mut self.station,
+                socket,
+                link: LinkId(self.links_from | socket.0),
+            };
+            let taken = match *request {
+                HttpRequest::Publish { topic, query, content_type, payload } => {
+                    self.posts.take((&topic, &payload), &query, content_type, turn)
+                }
+                HttpRequest::Subscribe { query, last_event_id } => {
+                    EventStream::open(&query, last_event_id, turn)
+                        .map(|stream| self.insert(socket, Peer::Events(stream.into())))
+                }
+            };
+            taken.err().into_iter().for_each(|error| self.reject(socket, error.into()));
+        }
+        self.posts.advance(&mut Turn {
+            station: &mut self.station,
+            socket: POSTS,
+            link: LinkId(self.links_from | POSTS.0),
+        });
+        while self.station.effort > EFFORT_PER_CONNECTION
+            && let Some(socket) = self.stirred.pop_front()
+        {
+            self.station.effort -= EFFORT_PER_CONNECTION;
+            self.give_turn(socket);
+        }
+    }
+
+    fn give_turn(&mut self, socket: SocketId) {
+        let Some(entry) = self.entries.get_mut(&socket) else { return };
+        let turn = &mut Turn {
+            station: &mut self.station,
+            socket,
+            link: LinkId(self.links_from | socket.0),
+        };
+        let (mut claimed, is_first) = (None, |claim: (PublisherId, u64)| {
+            self.claims.range((claim.0, 0)..claim).next().is_none()
+        });
+        entry.is_stirred = false;
+        let next = match &mut entry.peer {
+            Peer::Events(stream) => stream.advance(turn),
+            Peer::Mqtt(connection) => {
+                self.greeting_bytes -= connection.counted_greeting_bytes();
+                let may_greet = self.greeting_bytes < GREETING_BYTES;
+                let next = connection.advance(entry.claim.is_some_and(is_first), may_greet, turn);
+                self.greeting_bytes += connection.counted_greeting_bytes();
+                claimed = connection.client().filter(|_| entry.claim.is_none());
+                next
+            }
+        };
+        let Some(next) = next else { return self.remove(socket) };
+        if next < entry.wake_at {
+            self.timers.remove(&(std::mem::replace(&mut entry.wake_at, next), socket));
+            self.timers.insert((next, socket));
+        }
+        if let Some(client) = claimed {
+            self.claims_made += 1;
+            let claim = *entry.claim.insert((client, self.claims_made));
+            for earlier in
+                Vec::from_iter(self.claims.range((client, 0)..claim).map(|(_, &socket)| socket))
+            {
+                if let Some(Peer::Mqtt(connection)) = self.stir(earlier) {
+                    connection.give_way();
+                }
+            }
+            self.claims.insert(claim, socket);
+        }
+        if claimed.is_some() || self.station.effort == 0 {
+            self.stir(socket);
+        }
+    }
+
+    fn remove(&mut self, socket: SocketId) {
+        let entry = self.entries.remove(&socket).expect("it had a turn");
+        self.timers.remove(&(entry.wake_at, socket));
+        self.turn(socket).request(Request::HangUp);
+        if let Some(claim @ (client, _)) = entry.claim {
+            self.claims.remove(&claim);
+            let next = self
+                .claims
+                .range((client, 0)..=(client, u64::MAX))
+                .next()
+                .map(|(_, &socket)| socket);
+            next.into_iter().for_each(|socket| _ = self.stir(socket));
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! A connection's hold on its session: the one call that it has out to the session's lane.
+
+use std::time::Duration;
+
+use tidings_protocol::wire::{Saving, SessionCall, SessionStep, SessionWord};
+use tidings_protocol::{Moment, Timestamp};
+
+use crate::turn::{Request, Turn};
+
+/// As a rule it is repeated sooner, when the broker says that the way to the leader has changed.
+const CALL_AGAIN: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub struct Tenancy {
+    pub client: Box<str>,
+    pub holder: u64,
+    opened: Timestamp,
+    /// With when it is next sent.
+    call: Option<(Box<SessionStep>, Moment)>,
+    serial: u64,
+}
+
+impl Tenancy {
+    pub fn new(client: String, turn: &mut Turn<'_>) -> Self {
+        let holder = turn.station.random.u64(1..);
+        Self { client: client.into(), holder, opened: Timestamp::START, call: None, serial: 0 }
+    }
+
+    pub fn call(&mut self, step: SessionStep) {
+        self.call = Some((step.into(), Moment(0)));
+    }
+
+    /// Whether it may make another call. A mere check gives way to any.
+    pub fn is_free(&self) -> bool {
+        self.call.as_ref().is_none_or(|(step, _)| **step == SessionStep::Check)
+    }
+
+    pub fn number(&mut self, saving: Saving) -> Saving {
+        self.serial += 1;
+        Saving { serial: self.serial, ..saving }
+    }
+
+    /// The way to the leader has changed, so a call may have been lost, or word that another has the session.
+    pub fn handle_new_way(&mut self) {
+        match &mut self.call {
+            Some((_, at)) => *at = Moment(0),
+            None if self.opened > Timestamp::START => self.call(SessionStep::Check),
+            None => {}
+        }
+    }
+
+    /// Gives the word back if it is news, and no answer to a call that was repeated.
+    pub fn handle_word(&mut self, word: SessionWord) -> Option<SessionWord> {
+        let is_news = match (&word, self.call.as_mut().map(|(step, at)| (&mut **step, at))) {
+            (&SessionWord::HeldBy(holder), Some((SessionStep::Open { replaces, .. }, at))) => {
+                *at = if std::mem::replace(replaces, holder) == holder { *at } else { Moment(0) };
+                return None;
+            }
+            (SessionWord::Opened(inheritance), Some((SessionStep::Open { .. }, _))) => {
+                self.opened = inheritance.opened;
+                true
+            }
+            (SessionWord::Saved(_), Some((SessionStep::Check, _))) => {
+                return self.call.take().and(None);
+            }
+            (&SessionWord::Saved(serial), Some((SessionStep::Save(saving), _))) => {
+                serial == saving.serial
+            }
+            (SessionWord::Refused(_), Some((SessionStep::Open { .. }, _)))
+            | (SessionWord::Gone, _) => true,
+            _ => false,
+        };
+        self.call.take_if(|_| is_news);
+        is_news.then_some(word)
+    }
+
+    /// Gives when it must next be called.
+    pub fn talk(&mut self, turn: &mut Turn<'_>) -> Moment {
+        let Some((step, at)) = &mut self.call else { return Moment::NEVER };
+        if turn.now() >= *at {
+            *at = turn.now() + CALL_AGAIN;
+            let (client, step) = (self.client.to_string(), SessionStep::clone(step));
+            turn.request(Request::Session(
+                SessionCall { client, holder: self.holder, opened: self.opened, step }.into(),
+            ));
+        }
+        *at
+    }
+}

@@ -1,0 +1,260 @@
+//! A gateway's real sockets: TCP and TLS listeners for MQTT and for HTTP.
+//!
+//! They have a thread of their own, so that handshakes and system calls hold up no heartbeat.
+
+mod guard;
+mod line;
+mod web;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use socket2::{SockRef, TcpKeepalive};
+use tidings_protocol::Limits;
+use tidings_protocol::wire::Identity;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+
+pub use self::guard::Guard;
+use self::line::{Exchange, Mailbox, Report};
+use self::web::Web;
+use crate::{SocketAction, SocketEvent, SocketId};
+
+/// While this many reports wait for the core, no socket is read.
+const WAITING_REPORTS: usize = 256;
+/// Files that sockets leave to the node's own storage.
+const SPARE_FILES: u64 = 512;
+const BACKLOG: u32 = 4096;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// Further connections wait while this many are in their TLS handshakes.
+const MOST_HANDSHAKES: usize = 1024;
+/// The system takes no more while this much is unsent, so that a backlog waits where it can be overtaken.
+const UNSENT_BYTES: u32 = 128 << 10;
+
+/// What a listener speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Door {
+    Mqtt,
+    MqttTls,
+    Http,
+    Https,
+}
+
+impl Door {
+    /// That of its flag.
+    pub fn name(self) -> &'static str {
+        ["mqtt", "mqtt-tls", "http", "https"][self as usize]
+    }
+
+    pub fn has_tls(self) -> bool {
+        matches!(self, Self::MqttTls | Self::Https)
+    }
+}
+
+/// Dropping it closes them all.
+pub struct Sockets {
+    pub addresses: BTreeMap<Door, SocketAddr>,
+    reports: mpsc::Receiver<Report>,
+    /// So that there is always a sender, even with no listener.
+    _exchange: Arc<Exchange>,
+    mailboxes: BTreeMap<SocketId, Arc<Mailbox>>,
+    _stop: oneshot::Sender<()>,
+}
+
+struct Porter {
+    exchange: Arc<Exchange>,
+    web: Arc<Web>,
+    tls: Option<TlsAcceptor>,
+    /// One for each connection that the system has files for.
+    places: Arc<Semaphore>,
+    handshakes: Semaphore,
+}
+
+impl Sockets {
+    /// `tls` is needed if a door has it. An error names the address that it is about.
+    pub fn listen(
+        doors: &BTreeMap<Door, SocketAddr>,
+        tls: Option<ServerConfig>,
+        guard: Guard,
+        limits: &Limits,
+    ) -> Result<Self, (SocketAddr, io::Error)> {
+        let bound = doors.iter().map(|(&door, &address)| {
+            bind(address).map(|listener| (door, listener)).map_err(|error| (address, error))
+        });
+        let listeners: Vec<_> = bound.collect::<Result<_, _>>()?;
+        let ((sender, reports), (stop, stopped)) =
+            (mpsc::channel(WAITING_REPORTS), oneshot::channel());
+        let exchange = Arc::new(Exchange::new(sender));
+        let addresses = listeners.iter().map(|(door, (_, address))| (*door, *address)).collect();
+        if !listeners.is_empty() {
+            let (web, tls) = (
+                Web::new(exchange.clone(), guard, limits).into(),
+                tls.map(|config| Arc::new(config).into()),
+            );
+            let (places, handshakes) =
+                (Semaphore::new(most_connections()).into(), Semaphore::new(MOST_HANDSHAKES));
+            let porter =
+                Arc::new(Porter { exchange: exchange.clone(), web, tls, places, handshakes });
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()
+                .expect("a runtime can be started");
+            for (door, (listener, _)) in listeners {
+                let porter = porter.clone();
+                runtime.spawn(async move {
+                    porter
+                        .accept(door, TcpListener::from_std(listener).expect("it is in a runtime"))
+                        .await
+                });
+            }
+            let thread = std::thread::Builder::new().name("gateway".into());
+            thread.spawn(move || runtime.block_on(stopped)).expect("a thread can be started");
+        }
+        Ok(Self {
+            addresses,
+            reports,
+            _exchange: exchange,
+            mailboxes: BTreeMap::new(),
+            _stop: stop,
+        })
+    }
+
+    /// Waits for an event. It is safe to cancel.
+    pub async fn next(&mut self) -> SocketEvent {
+        let report = self.reports.recv().await.expect("it holds a sender");
+        self.note(report)
+    }
+
+    /// An event that is already waiting.
+    pub fn try_next(&mut self) -> Option<SocketEvent> {
+        self.reports.try_recv().ok().map(|report| self.note(report))
+    }
+
+    fn note(&mut self, Report { event, mailbox }: Report) -> SocketEvent {
+        match event {
+            SocketEvent::Opened { socket, .. } => {
+                self.mailboxes.extend(mailbox.map(|mailbox| (socket, mailbox)))
+            }
+            SocketEvent::Closed { socket } => drop(self.mailboxes.remove(&socket)),
+            _ => {}
+        }
+        event
+    }
+
+    pub fn perform(&mut self, socket: SocketId, action: SocketAction) {
+        if let Some(mailbox) = self.mailboxes.get(&socket) {
+            mailbox.post(action);
+        }
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<(std::net::TcpListener, SocketAddr)> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    let listener = socket.listen(BACKLOG)?.into_std()?;
+    listener.local_addr().map(|address| (listener, address))
+}
+
+/// Raises the process's limit on open files as far as it goes, and gives what that leaves for sockets.
+pub fn most_connections() -> usize {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let files = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+        .map_or(current, |()| maximum);
+    let files = files.unwrap_or(u64::MAX).min(1 << 20);
+    files.saturating_sub(SPARE_FILES).max(files / 2) as usize
+}
+
+impl Porter {
+    async fn accept(self: Arc<Self>, door: Door, listener: TcpListener) {
+        loop {
+            let accepted = listener.accept().await;
+            let (stream, place) = match (accepted, self.places.clone().try_acquire_owned()) {
+                (Ok((stream, _)), Ok(place)) => (stream, place),
+                (outcome, _) => {
+                    let problem = outcome.map_or_else(
+                        |error| error.to_string(),
+                        |_| "the limit on open files is reached".into(),
+                    );
+                    tracing::warn!("cannot take a connection for {}: {problem}", door.name());
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let options = SockRef::from(&stream);
+            let keep_alive = TcpKeepalive::new()
+                .with_time(Duration::from_secs(120))
+                .with_interval(Duration::from_secs(15));
+            let set = stream
+                .set_nodelay(true)
+                .and(options.set_tcp_notsent_lowat(UNSENT_BYTES))
+                .and(options.set_tcp_keepalive(&keep_alive));
+            let Ok(local) = set.and_then(|()| stream.local_addr()) else { continue };
+            // Each kind is a task of its own size, and the plainest must be small.
+            match door {
+                Door::Mqtt => drop(tokio::spawn(line::serve_stream(
+                    self.exchange.clone(),
+                    stream,
+                    Identity::Stranger,
+                    place,
+                ))),
+                Door::Http => drop(tokio::spawn(self.web.clone().serve(
+                    stream,
+                    Identity::Stranger,
+                    local,
+                    place,
+                ))),
+                Door::MqttTls | Door::Https => {
+                    drop(tokio::spawn(self.clone().serve_tls(door, stream, local, place)))
+                }
+            }
+        }
+    }
+
+    async fn serve_tls(
+        self: Arc<Self>,
+        door: Door,
+        stream: TcpStream,
+        local: SocketAddr,
+        place: OwnedSemaphorePermit,
+    ) {
+        match tokio::time::timeout(HANDSHAKE_TIME, self.shake_hands(stream))
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+        {
+            Ok((stream, identity)) if door == Door::Https => {
+                drop(tokio::spawn(self.web.clone().serve(stream, identity, local, place)))
+            }
+            Ok((stream, identity)) => drop(tokio::spawn(line::serve_stream(
+                self.exchange.clone(),
+                stream,
+                identity,
+                place,
+            ))),
+            Err(error) => tracing::debug!("a TLS handshake failed: {error}"),
+        }
+    }
+
+    async fn shake_hands(
+        &self,
+        stream: TcpStream,
+    ) -> io::Result<(impl AsyncRead + AsyncWrite + Unpin + use<>, Identity)> {
+        // One that sends nothing takes no turn.
+        stream.readable().await?;
+        let _turn = self.handshakes.acquire().await;
+        let stream = Box::pin(self.tls.as_ref().expect("the door has TLS").accept(stream)).await?;
+        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let identity =
+            certificate.and_then(tidings_transport::identity_of).unwrap_or(Identity::Stranger);
+        Ok((Box::new(stream), identity))
+    }
+}

@@ -1,0 +1,274 @@
+//! The routes of the HTTP port.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::ws::{Message, WebSocket};
+use axum::extract::{Path, Query, Request, State, WebSocketUpgrade};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use bytes::{Bytes, BytesMut};
+use futures_util::stream::SplitSink;
+use futures_util::{SinkExt, StreamExt};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use serde_json::json;
+use tidings_client::Error;
+use tidings_protocol::Limits;
+use tidings_protocol::wire::Identity;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Guard;
+use super::line::{Exchange, Writer};
+use crate::{HttpRequest, Rejection};
+
+const HEAD_TIME: Duration = Duration::from_secs(30);
+const HEAD_BYTES: usize = 128 << 10;
+const BODY_TIME: Duration = Duration::from_secs(60);
+/// Further requests wait while the bodies being read could come to this many payloads of the most size.
+const BODIES: usize = 8;
+
+type Pairs = Query<Vec<(String, String)>>;
+
+struct Shared {
+    exchange: Arc<Exchange>,
+    guard: Guard,
+    limits: Limits,
+    body_bytes: Semaphore,
+}
+
+/// Who is on the connection of a request.
+#[derive(Clone)]
+struct Caller {
+    identity: Identity,
+    local: SocketAddr,
+    _place: Arc<OwnedSemaphorePermit>,
+}
+
+pub struct Web(Router);
+
+impl Web {
+    pub fn new(exchange: Arc<Exchange>, guard: Guard, limits: &Limits) -> Self {
+        let shared = Arc::new(Shared {
+            exchange,
+            guard,
+            limits: *limits,
+            body_bytes: Semaphore::new(BODIES * limits.payload_bytes),
+        });
+        let routes = Router::new()
+            .route("/v1/publish/{*topic}", post(publish))
+            .route("/v1/subscribe", get(subscribe))
+            .route("/mqtt", get(mqtt))
+            .fallback(async || complain(StatusCode::NOT_FOUND, "there are only POST /v1/publish/TOPIC, GET /v1/subscribe and the WebSocket /mqtt"));
+        Self(
+            routes.layer(middleware::from_fn_with_state(shared.clone(), screen)).with_state(shared),
+        )
+    }
+
+    pub async fn serve(
+        self: Arc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        identity: Identity,
+        local: SocketAddr,
+        place: OwnedSemaphorePermit,
+    ) {
+        let (routes, caller) = (
+            TowerToHyperService::new(self.0.clone()),
+            Caller { identity, local, _place: place.into() },
+        );
+        let service = hyper::service::service_fn(move |mut request: Request<_>| {
+            request.extensions_mut().insert(caller.clone());
+            hyper::service::Service::call(&routes, request)
+        });
+        let mut builder = hyper::server::conn::http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(HEAD_BYTES);
+        if let Err(error) =
+            builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await
+        {
+            tracing::debug!("an HTTP connection failed: {error}");
+        }
+    }
+}
+
+fn complain(status: StatusCode, problem: impl ToString) -> Response {
+    (status, Json(json!({ "error": problem.to_string() }))).into_response()
+}
+
+impl IntoResponse for Rejection {
+    fn into_response(self) -> Response {
+        match self {
+            Self::Unauthorized(reason) => complain(StatusCode::FORBIDDEN, reason),
+            Self::Error(error @ Error::Invalid(_)) => complain(StatusCode::BAD_REQUEST, error),
+            Self::Error(error @ Error::Refused(_)) => {
+                complain(StatusCode::UNPROCESSABLE_ENTITY, error)
+            }
+            Self::Error(error @ Error::OutcomeUnknown(_)) => {
+                complain(StatusCode::GATEWAY_TIMEOUT, error)
+            }
+            Self::Error(error) => complain(StatusCode::SERVICE_UNAVAILABLE, error),
+        }
+    }
+}
+
+async fn screen(
+    State(shared): State<Arc<Shared>>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let origin = match shared.guard.check(request.headers(), caller.local) {
+        Ok(origin) => origin,
+        Err(problem) => return complain(StatusCode::FORBIDDEN, problem),
+    };
+    let preflight = [
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
+        (header::ACCESS_CONTROL_ALLOW_HEADERS, "content-type, last-event-id"),
+    ];
+    let mut response = match *request.method() {
+        Method::OPTIONS => (StatusCode::NO_CONTENT, preflight).into_response(),
+        _ => next.run(request).await,
+    };
+    let fixed = [
+        (header::VARY, "origin"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response
+        .headers_mut()
+        .extend(fixed.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    response
+}
+
+fn text_of(headers: &HeaderMap, name: &str) -> Option<String> {
+    headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
+}
+
+async fn publish(
+    State(shared): State<Arc<Shared>>,
+    Extension(caller): Extension<Caller>,
+    Path(topic): Path<String>,
+    Query(query): Pairs,
+    request: Request,
+) -> Response {
+    let (content_type, most) =
+        (text_of(request.headers(), "content-type"), shared.limits.payload_bytes);
+    let claimed =
+        hyper::body::Body::size_hint(request.body()).exact().map_or(most, |bytes| bytes as usize);
+    if let Err(limit) = shared.limits.check_payload(claimed) {
+        return complain(StatusCode::PAYLOAD_TOO_LARGE, limit);
+    }
+    let room = shared.body_bytes.acquire_many(claimed as u32).await;
+    let payload = match tokio::time::timeout(
+        BODY_TIME,
+        axum::body::to_bytes(request.into_body(), most),
+    )
+    .await
+    {
+        Ok(Ok(payload)) => payload,
+        Ok(Err(error)) => {
+            return complain(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!(
+                    "{error}; a payload is {most} bytes at most (setting limits.payload-bytes)"
+                ),
+            );
+        }
+        Err(_) => {
+            return complain(StatusCode::REQUEST_TIMEOUT, "the payload did not arrive in time");
+        }
+    };
+    let line = shared
+        .exchange
+        .open(
+            caller.identity,
+            Some(HttpRequest::Publish { topic, query, content_type, payload }.into()),
+        )
+        .await;
+    drop(room);
+    line.answer()
+        .await
+        .map(|stamp| Json(json!({ "stamp": stamp.map(|stamp| stamp.to_string()) })))
+        .into_response()
+}
+
+async fn subscribe(
+    State(shared): State<Arc<Shared>>,
+    Extension(caller): Extension<Caller>,
+    Query(query): Pairs,
+    headers: HeaderMap,
+) -> Response {
+    let (last_event_id, events) =
+        (text_of(&headers, "last-event-id"), [(header::CONTENT_TYPE, "text/event-stream")]);
+    let is_resumed = last_event_id.is_some();
+    let line = shared
+        .exchange
+        .open(caller.identity, Some(HttpRequest::Subscribe { query, last_event_id }.into()))
+        .await;
+    match line.answer().await {
+        Ok(_) => {
+            let next = async |(line, mut untold): (super::line::Line, usize)| {
+                let bytes = line.next_write(&mut untold).await?;
+                Some((Ok::<_, Infallible>(bytes), (line, untold)))
+            };
+            (events, Body::from_stream(futures_util::stream::unfold((line, 0), next)))
+                .into_response()
+        }
+        // A browser gives up for good on any status but 200, and tries again when a stream ends.
+        Err(Rejection::Error(Error::Unreachable(message))) if is_resumed => (
+            events,
+            format!(
+                "event: disconnected\ndata: {}\n\n",
+                json!({ "event": "disconnected", "message": message })
+            ),
+        )
+            .into_response(),
+        Err(rejection) => rejection.into_response(),
+    }
+}
+
+async fn mqtt(
+    State(shared): State<Arc<Shared>>,
+    Extension(caller): Extension<Caller>,
+    upgrade: WebSocketUpgrade,
+) -> Response {
+    let most = shared.limits.frame_bytes();
+    let upgrade = upgrade
+        .protocols(["mqtt", "mqttv3.1"])
+        .read_buffer_size(4 << 10)
+        .write_buffer_size(0)
+        .max_message_size(most)
+        .max_frame_size(most);
+    upgrade.on_upgrade(async move |socket| {
+        let (output, messages) = socket.split();
+        // Any other data than binary ends the connection (MQTT-6.0.0-1).
+        let input = messages.scan((), |(), message| {
+            std::future::ready(match message {
+                Ok(Message::Binary(bytes)) => Some(BytesMut::from(&bytes[..])),
+                Ok(Message::Ping(_) | Message::Pong(_)) => Some(BytesMut::new()),
+                _ => None,
+            })
+        });
+        shared.exchange.open(caller.identity, None).await.carry(input, output).await;
+        drop(caller);
+    })
+}
+
+impl Writer for SplitSink<WebSocket, Message> {
+    async fn write(&mut self, bytes: Bytes) -> bool {
+        self.send(Message::Binary(bytes)).await.is_ok()
+    }
+
+    async fn close(&mut self) {
+        SinkExt::close(self).await.ok();
+    }
+}

@@ -1,0 +1,74 @@
+//! What a gateway and its sockets say to each other.
+
+use bytes::{Bytes, BytesMut};
+use tidings_client::Error;
+use tidings_protocol::Stamp;
+use tidings_protocol::wire::Identity;
+
+/// An MQTT connection or an HTTP request. No two are numbered alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SocketId(pub u64);
+
+#[derive(Debug)]
+pub enum HttpRequest {
+    Publish {
+        topic: String,
+        query: Vec<(String, String)>,
+        content_type: Option<String>,
+        payload: Bytes,
+    },
+    Subscribe {
+        query: Vec<(String, String)>,
+        last_event_id: Option<String>,
+    },
+}
+
+#[derive(Debug)]
+pub enum SocketEvent {
+    /// With no request it speaks MQTT.
+    Opened {
+        socket: SocketId,
+        identity: Identity,
+        request: Option<Box<HttpRequest>>,
+    },
+    Received {
+        socket: SocketId,
+        bytes: BytesMut,
+    },
+    /// So many more bytes have left. It need not be told until they come to [`SocketEvent::UNTOLD_BYTES`].
+    Written {
+        socket: SocketId,
+        bytes: usize,
+    },
+    Closed {
+        socket: SocketId,
+    },
+}
+
+impl SocketEvent {
+    pub const UNTOLD_BYTES: usize = 64 << 10;
+}
+
+/// Why an HTTP request was not carried out.
+#[derive(Debug)]
+pub enum Rejection {
+    Unauthorized(String),
+    Error(Error),
+}
+
+impl<E: Into<Error>> From<E> for Rejection {
+    fn from(error: E) -> Self {
+        Self::Error(error.into())
+    }
+}
+
+#[derive(Debug)]
+pub enum SocketAction {
+    Write(Bytes),
+    /// Whether to stop reading.
+    Pause(bool),
+    /// For an HTTP request, before any write.
+    Answer(Result<Option<Stamp>, Rejection>),
+    /// After what has been written, as far as the other end takes that soon.
+    Close,
+}

@@ -1,0 +1,81 @@
+//! The part of a node that stands between its gateway and its broker.
+
+use tidings_broker::{Outlet, Process};
+use tidings_gateway::{Request, SocketAction, SocketEvent, SocketId, Surroundings};
+use tidings_protocol::LaneId;
+
+use crate::Node;
+
+impl Node {
+    pub fn handle_socket(&mut self, event: SocketEvent) {
+        self.gateway.handle_socket(event);
+    }
+
+    pub fn poll_socket(&mut self) -> Option<(SocketId, SocketAction)> {
+        self.gateway.poll_socket()
+    }
+
+    pub(crate) fn begin_gateway_turn(&mut self) {
+        let (out, groups) = (&self.out, &mut self.groups);
+        let elsewhere = || {
+            let serving = out.mesh.trusted().filter(|(_, heartbeat)| heartbeat.is_serving);
+            let open = serving.filter_map(|(id, _)| {
+                out.map.member(id).filter(|member| member.takes_clients() && member.mqtt.is_some())
+            });
+            let (near, far): (Vec<_>, Vec<_>) =
+                open.partition(|member| member.zone.as_deref() == out.map.zone(self.config.me));
+            if near.is_empty() { far } else { near }
+                .iter()
+                .filter_map(|member| member.mqtt)
+                .collect()
+        };
+        self.gateway.begin_turn(Surroundings {
+            now: out.now(),
+            time: out.time(),
+            standing: self.clients.standing(),
+            rules: groups.coordinator.rules(),
+            settings: groups.coordinator.settings(),
+            lane: &mut || groups.broker.suggest_lane(),
+            elsewhere: &elsewhere,
+        });
+    }
+
+    /// Returns whether it asked anything of the broker.
+    pub(crate) fn advance_gateway(&mut self) -> bool {
+        while let Some((link, message)) = self.out.for_gateway.pop_front() {
+            self.gateway.handle_message(link, message);
+        }
+        self.gateway.advance();
+        let mut has_asked = false;
+        while let Some((link, request)) = self.gateway.poll_request() {
+            has_asked = true;
+            match request {
+                // Of what only an administrator may ask, the gateway asks for the channels, and keeps them to itself.
+                Request::Native(request) => self
+                    .handle_request(link, request, true)
+                    .expect("the gateway keeps to the protocol"),
+                Request::Session(call) => {
+                    self.groups.broker.handle_session_call(link, *call, &mut self.out)
+                }
+                Request::HangUp => self.handle_lost_client(link),
+            }
+        }
+        has_asked
+    }
+
+    /// A broker that is not heard for an election's time has lost its MQTT connections, or is about to close them.
+    pub(crate) fn review_sessions(&mut self) {
+        let (out, own) = (&self.out, (self.config.me, self.config.boot as u32));
+        let is_running = |process: Process| {
+            process == own
+                || out.mesh.live(process.0).is_some_and(|heartbeat| heartbeat.boot == process.1)
+        };
+        for lane in LaneId::all(self.config.founding.lanes).filter(|_| out.knows_time()) {
+            self.groups.broker.lane(lane).review_sessions(
+                &is_running,
+                self.config.timing.election_timeout(),
+                (out.now(), out.time()),
+            );
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! What a gateway says to the leader of an MQTT session's home lane, on behalf of the connection that
+//! holds the session.
+//!
+//! A call may be lost. Its holder has one out at a time, and repeats it unchanged until it is answered.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::Numbering;
+use crate::{Cursor, Flow, LaneId, PublisherId, Timestamp};
+
+/// Under which a session publishes. No name of a native publisher holds a NUL.
+pub fn session_publisher(client: &str) -> PublisherId {
+    PublisherId::named(&format!("\0{client}"))
+}
+
+pub fn session_lane(client: &str, lanes: u8) -> LaneId {
+    session_publisher(client).home(lanes)
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SessionCall {
+    pub client: String,
+    /// Drawn at random for each connection. It also fences the session's publisher.
+    pub holder: u64,
+    /// When the session passed to the holder, if it has. A leader that has not come so far is deposed.
+    pub opened: Timestamp,
+    pub step: SessionStep,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SessionStep {
+    /// Answered by `Opened`, `HeldBy` or `Refused`.
+    Open {
+        /// It works only against this holder, so that one which was held up cannot oust a newer.
+        replaces: u64,
+        is_clean: bool,
+        expiry: Duration,
+        will: Option<Box<Will>>,
+    },
+    /// These two are answered by `Saved` or `Gone`.
+    Save(Saving),
+    Check,
+    /// Answered by `Gone`.
+    Close {
+        last: Option<Saving>,
+        expiry: Duration,
+        keeps_will: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Will {
+    pub delay: Duration,
+    pub flow: Flow,
+    /// One encoded record.
+    pub sample: Bytes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Saving {
+    /// From 1 for each holder.
+    pub serial: u64,
+    /// Packet ids of stored samples, which the client has since released.
+    pub released: Vec<u16>,
+    /// `None` if they are as they were.
+    pub wants: Option<Wants>,
+    pub place: Place,
+}
+
+/// A session's subscriptions. The lane reads only the patterns, for which it keeps history.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Wants {
+    pub patterns: Vec<String>,
+    pub subscriptions: Bytes,
+}
+
+/// How far a session has come. The lane reads only the cursor.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    pub cursor: Option<Box<Cursor>>,
+    pub deliveries: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SessionWord {
+    Opened(Box<Inheritance>),
+    HeldBy(u64),
+    Refused(String),
+    /// The serial of the last that was.
+    Saved(u64),
+    /// The holder no longer has the session. It also comes unasked.
+    Gone,
+}
+
+/// What a new holder finds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Inheritance {
+    pub opened: Timestamp,
+    pub is_resumed: bool,
+    pub wants: Wants,
+    pub place: Place,
+    pub numbered: Vec<Numbering>,
+    /// Those of stored samples that the client has yet to release.
+    pub packet_ids: Vec<u16>,
+}
