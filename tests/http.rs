@@ -172,3 +172,23 @@ fn foreign_origins_and_hosts_are_refused_unless_they_are_allowed() {
         "{head}"
     );
 }
+
+#[test]
+fn stalled_uploads_hold_up_no_small_post_and_a_broken_body_is_a_bad_request() {
+    let cluster = Cluster::start(1);
+    let address = cluster.nodes[0].http;
+    let begin = |_| {
+        let mut stream = TcpStream::connect(address).unwrap();
+        let head =
+            format!("POST /v1/publish/t HTTP/1.1\r\nHost: {address}\r\nTransfer-Encoding: chunked");
+        write!(stream, "{head}\r\n\r\n10001\r\n{}\r\n", "x".repeat(0x10001)).unwrap();
+        stream
+    };
+    let mut stalled = Vec::from_iter((0..10).map(begin));
+    assert_eq!(post(address, "/v1/publish/t", &[], "small").0, 200);
+    let mut last = stalled.pop().unwrap();
+    drop(stalled);
+    last.write_all(b"no size\r\n").and(last.set_read_timeout(Some(PATIENCE))).unwrap();
+    assert_eq!(BufReader::new(last).lines().next().unwrap().unwrap(), "HTTP/1.1 400 Bad Request");
+    assert_eq!(cluster.replay("#", &[]), "small\n");
+}

@@ -10,7 +10,8 @@ use tidings_protocol::topic::Pattern;
 #[derive(Debug)]
 pub struct Trie<T> {
     here: FilterIndex<T>,
-    below: BTreeMap<Box<str>, Trie<T>>,
+    /// Boxed, since a map has room for eleven, and most hold one.
+    below: BTreeMap<Box<str>, Box<Trie<T>>>,
 }
 
 impl<T> Default for Trie<T> {
@@ -21,8 +22,9 @@ impl<T> Default for Trie<T> {
 
 impl<T: Copy + Ord> Trie<T> {
     pub fn insert(&mut self, pattern: &Pattern, filter: Option<&Filter>, value: T) {
-        let node =
-            pattern.levels().fold(self, |node, level| node.below.entry(level.into()).or_default());
+        let node = pattern
+            .levels()
+            .fold(self, |node, level| &mut **node.below.entry(level.into()).or_default());
         node.here.set(filter, value, true);
     }
 

@@ -88,6 +88,12 @@ fn membership_seeds_that_once_failed_pass() {
 }
 
 #[test]
+fn mqtt_seeds_that_send_messages_again_pass() {
+    let (after_a_refusal, from_before_a_subscription) = (71, 343);
+    explore([after_a_refusal, from_before_a_subscription]);
+}
+
+#[test]
 fn power_loss_on_all_nodes_loses_nothing_that_was_acknowledged() {
     loses_nothing("power-loss", 10);
 }
@@ -286,4 +292,12 @@ fn a_report_keeps_the_users_text_as_text() {
     study.summary.variant = Some("<script>".into());
     let html = page("<script>", &[study]);
     assert!(html.contains("&lt;script&gt;") && !html.contains("<script"));
+}
+
+#[test]
+fn a_report_has_a_key_for_each_of_many_nodes() {
+    let mut scenario = built_in("broker-crash");
+    scenario.nodes = 12;
+    let html = page("many", &[study(scenario, 1)]);
+    assert_eq!(html.matches("<span class=key").count(), 12);
 }

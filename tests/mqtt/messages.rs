@@ -180,6 +180,7 @@ fn a_refused_message_gets_its_reason_code_and_at_qos_0_ends_the_connection() {
     assert_eq!(device.publish(message("t", "large", 1)), 0x97);
     assert_eq!(device.publish(message("$tidings/events", "", 1)), 0x90);
     assert_eq!(device.publish(with(users(&[("tidings-priority", "10")]).into(), b"")), 0x83);
+    assert_eq!(device.publish(with(users(&[("tidings-prio", "1")]).into(), b"")), 0x83);
     assert_eq!(
         device.publish(with(
             PublishProperties { is_utf8_payload: true, ..Default::default() },

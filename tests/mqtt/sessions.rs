@@ -199,3 +199,18 @@ fn a_broker_that_was_frozen_learns_that_its_client_has_moved() {
     assert!([0x8E, 0x9C].contains(&old.dismissal()));
     assert_eq!(new.publish(message("t", "", 2)), 0);
 }
+
+#[test]
+fn a_normal_disconnect_drops_the_will_though_messages_are_still_being_stored() {
+    let cluster = Cluster::start(3);
+    for round in 0..6 {
+        let mut old = Device::connect(cluster.nodes[round % 3].mqtt, with_will(clean("a"), 0));
+        let large = "x".repeat(100_000);
+        (1..40)
+            .for_each(|n| old.send(Publish { packet_id: Some(id(n)), ..message("t", &large, 1) }));
+        old.send(v5::Disconnect::default());
+        while old.receive().is_some() {}
+        Device::connect(cluster.nodes[(round + 1) % 3].mqtt, clean("a")).leave();
+    }
+    assert_eq!(cluster.replay("wills", &[]), "");
+}

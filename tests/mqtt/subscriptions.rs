@@ -223,3 +223,37 @@ fn a_shared_subscription_gives_each_message_to_one_member_and_a_dead_members_to_
     assert_eq!(other.texts(20).len(), 20);
     assert_eq!(cluster.json(&["subscriptions", "list"])[0]["name"], "g@jobs%2F%23");
 }
+
+#[test]
+fn subscribing_again_keeps_the_queue_and_an_unfinished_replay() {
+    let cluster = Cluster::start(1);
+    cluster.publish("t", &lines(0..5), &[]);
+    let mut device = Device::connect(cluster.nodes[0].mqtt, clean("").receive_max(1));
+    device.subscribe(subscription("t", at(1), &[("tidings-since", "start")]));
+    let first = device.unanswered();
+    cluster.publish("t", &lines(5..10), &[]);
+    device.subscribe(subscription("t", at(1), &[]));
+    device.subscribe(subscription("t", at(1), &[("tidings-since", "1ms")]));
+    cluster.publish("t", &lines(10..11), &[]);
+    device.send(Packet::PublishAck(ack(first.packet_id.unwrap())));
+    assert_eq!(device.texts(10).join("\n") + "\n", lines(1..11));
+}
+
+#[test]
+fn many_replays_take_turns_and_all_finish_after_a_reconnection() {
+    let cluster = Cluster::start(1);
+    let topics = ["a", "b", "c", "d", "e"];
+    topics.iter().for_each(|topic| _ = cluster.publish(topic, &lines(0..3), &[]));
+    let mut device = Device::connect(cluster.nodes[0].mqtt, lasting("a").receive_max(1));
+    for topic in topics {
+        device.subscribe(subscription(topic, at(1), &[("tidings-since", "start")]));
+        (topic == "a").then(|| device.unanswered());
+    }
+    device.leave();
+    let mut device = Device::connect(cluster.nodes[0].mqtt, lasting("a").receive_max(1));
+    let got = Vec::from_iter((0..15).map(|_| device.take()));
+    for topic in topics {
+        let own = got.iter().filter(|got| got.topic == topic).map(text);
+        assert_eq!(Vec::from_iter(own), ["0", "1", "2"]);
+    }
+}

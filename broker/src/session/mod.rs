@@ -89,8 +89,8 @@ pub enum Change {
         expiry: Duration,
         keeps_will: bool,
     },
-    /// The will is in the same entry.
-    WillSent,
+    /// If the will is sent, it is in the same entry.
+    DropWill,
     End,
 }
 
@@ -131,7 +131,7 @@ impl Sessions {
                 (session.seat, session.since, session.expiry) = (None, time, *expiry);
                 session.will.take_if(|_| !keeps_will);
             }
-            (Change::WillSent, Some(session)) => session.will = None,
+            (Change::DropWill, Some(session)) => session.will = None,
             (Change::End, _) => drop(self.0.remove(client)),
             // Only repair that has lost the session's opening gets here.
             (_, None) => {}

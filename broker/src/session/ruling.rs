@@ -55,6 +55,10 @@ pub fn rule(
             return Ruling::Propose(Change::Save(saving.clone()), false);
         }
         (SessionStep::Save(_) | SessionStep::Check, Some(held)) => SessionWord::Saved(held.saved),
+        (SessionStep::DropWill, Some(held)) if held.will.is_some() => {
+            return Ruling::Propose(Change::DropWill, false);
+        }
+        (SessionStep::DropWill, Some(_)) => return Ruling::Ignore,
         (SessionStep::Close { last, expiry, keeps_will }, Some(held)) => {
             return close(held, last.clone(), *expiry, *keeps_will);
         }
@@ -79,7 +83,7 @@ pub fn rule_unasked(session: &Session, is_orphan: bool, time: Timestamp) -> Ruli
         _ if is_orphan => close(session, None, session.expiry, true),
         _ if time < session.due() => Ruling::Ignore,
         (_, ends) if time >= ends => Ruling::Propose(Change::End, true),
-        _ => Ruling::Propose(Change::WillSent, true),
+        _ => Ruling::Propose(Change::DropWill, true),
     }
 }
 

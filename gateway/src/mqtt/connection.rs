@@ -35,7 +35,7 @@ enum Stage {
     /// It has no CONNACK yet, though it may have its session.
     Opening(Box<Greeting>),
     Running,
-    /// Its socket is closed. What it published is still being stored, and then this is said to its lane.
+    /// Its client has gone. What it published is still being stored, and then this is said to its lane.
     Leaving {
         last: Option<Box<Saving>>,
     },
@@ -58,6 +58,8 @@ pub struct Connection {
     is_paused: bool,
     /// The client has closed the socket. What it sent before that still counts.
     has_hung_up: bool,
+    /// After a DISCONNECT the socket is left open until the lane knows, so a client can wait for that.
+    lingers: bool,
     /// Why it must end at its next turn.
     doom: Option<Box<Fault>>,
 }
@@ -79,6 +81,7 @@ impl Connection {
             silent_at,
             is_paused,
             has_hung_up,
+            lingers: false,
             doom,
         }
     }
@@ -176,7 +179,10 @@ impl Connection {
         }
         let mut next = Moment::NEVER;
         match (&mut self.stage, &mut self.tenancy) {
-            (Stage::Ended, _) | (Stage::Leaving { .. }, None) => return None,
+            (Stage::Ended, _) | (Stage::Leaving { .. }, None) => {
+                self.lingers.then(|| turn.act(SocketAction::Close));
+                return None;
+            }
             (Stage::Leaving { last }, Some(tenancy)) => {
                 match self.session.as_mut().and_then(|session| session.finish(turn)) {
                     Some(at) => next = at,
@@ -345,6 +351,13 @@ impl Connection {
         )?;
         self.expiry = expiry.min(turn.station.longest_session);
         self.keeps_will = disconnect.reason_code != DisconnectReasonCode::NormalDisconnection;
+        if let Some((session, tenancy)) = self.session.as_ref().zip(self.tenancy.as_ref())
+            && !self.keeps_will
+            && (session.is_storing() || !tenancy.is_free())
+        {
+            tenancy.say(SessionStep::DropWill, turn);
+        }
+        self.lingers = true;
         self.end(None, turn);
         Ok(())
     }
@@ -415,7 +428,7 @@ impl Connection {
             });
         }
         self.wire.output.flush(turn);
-        turn.act(SocketAction::Close);
+        (!self.lingers).then(|| turn.act(SocketAction::Close));
         let held = self.session.as_mut().zip(self.tenancy.as_mut());
         let last = held
             .and_then(|(session, tenancy)| session.leave(tenancy, self.wire.is_persistent, turn));

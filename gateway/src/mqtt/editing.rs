@@ -528,15 +528,18 @@ fn begin(
     } else {
         heads.to_vec()
     };
-    let id = outbound.last_reading + 1;
+    let (id, replays) = (outbound.last_reading + 1, outbound.replays());
     for entry in outbound.table.entries() {
         let mut own = wishes.iter().flatten().filter(|wish| wish.text == entry.text);
         let Supply::Live { after, prelude } = &mut entry.supply else { continue };
-        if own.clone().any(|wish| wish.is_new || since.is_some()) {
+        // One that exists keeps its queue, and what is left of its replay.
+        let is_new = own.clone().any(|wish| wish.is_new);
+        if is_new {
             *after =
                 until.iter().map(|&time| time.max(since.unwrap_or_default().previous())).collect();
         }
-        if own.any(|wish| wish.wants_retained || since.is_some()) {
+        let wants_retained = own.any(|wish| wish.wants_retained) && !replays.contains(prelude);
+        if since.map_or(wants_retained, |_| is_new) {
             *prelude = id;
         }
     }

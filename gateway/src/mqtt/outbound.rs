@@ -26,6 +26,8 @@ use super::wire::{When, Wire};
 use crate::turn::Turn;
 
 const EVENTS: &str = "$tidings/events";
+/// Later ones are not yet requested, since each may hold a whole window.
+const PRELUDES_AT_ONCE: usize = 2;
 /// Of what the session's lane keeps for the gateway.
 const SAVED: Format = Format { magic: b"", version: 1 };
 
@@ -155,6 +157,13 @@ impl Outbound {
         self.sources.iter().find(|source| matches!(source.role, Role::Live))
     }
 
+    /// The ids of the preludes that replay history, and are not over.
+    pub fn replays(&self) -> Vec<u64> {
+        let is_replay =
+            |source: &&Source| matches!(source.role, Role::Prelude { is_retained: false, .. });
+        self.sources.iter().filter(is_replay).map(|source| source.id).collect()
+    }
+
     /// Starts the live reading or a prelude. Its scopes are taken from the table when it is sent.
     pub fn read(
         &mut self,
@@ -234,7 +243,13 @@ impl Outbound {
                 turn.send(message);
             })
         };
-        self.sources.iter_mut().map(talk).fold(Moment::NEVER, Moment::min)
+        let mut preludes = 0;
+        let has_its_turn = |source: &&mut Source| {
+            let is_playing = matches!(source.role, Role::Prelude { .. }) && !source.has_ended;
+            preludes += usize::from(is_playing);
+            !is_playing || preludes <= PRELUDES_AT_ONCE
+        };
+        self.sources.iter_mut().filter(has_its_turn).map(talk).fold(Moment::NEVER, Moment::min)
     }
 
     /// Takes a PUBACK, PUBREC or PUBCOMP. One for an id that is not in use repeats an earlier one.

@@ -56,6 +56,13 @@ pub fn offer_of(publish: &Publish, limits: &Limits) -> Result<Result<Offer, Faul
                 Code::BadPayloadFormat.because("the payload is said to be UTF-8, and is not")
             ));
         }
+        // A client may pass on a stamp with the rest of what it received.
+        let is_unknown =
+            |name: &str| name.starts_with("tidings-") && name != PRIORITY && name != STAMP;
+        if let Some((name, _)) = users.iter().find(|(name, _)| is_unknown(name)) {
+            let reason = format!("bad {name}: a PUBLISH takes only {PRIORITY}");
+            return Ok(Err(Code::ImplementationSpecific.because(reason)));
+        }
         properties.is_utf8_payload.then(|| attributes.insert(UTF8, true));
         content_type
             .iter()

@@ -61,6 +61,11 @@ impl Session {
         self.outbound.begin(self.receive_maximum, wire);
     }
 
+    /// Whether a message of the client's has no outcome yet.
+    pub fn is_storing(&self) -> bool {
+        !self.inbound.is_idle()
+    }
+
     pub fn takes_packets(&self) -> bool {
         self.edit.is_none() && self.inbound.has_room()
     }

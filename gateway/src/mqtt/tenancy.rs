@@ -77,13 +77,18 @@ impl Tenancy {
     /// Gives when it must next be called.
     pub fn talk(&mut self, turn: &mut Turn<'_>) -> Moment {
         let Some((step, at)) = &mut self.call else { return Moment::NEVER };
-        if turn.now() >= *at {
-            *at = turn.now() + CALL_AGAIN;
-            let (client, step) = (self.client.to_string(), SessionStep::clone(step));
-            turn.request(Request::Session(
-                SessionCall { client, holder: self.holder, opened: self.opened, step }.into(),
-            ));
+        if turn.now() < *at {
+            return *at;
         }
-        *at
+        *at = turn.now() + CALL_AGAIN;
+        let (step, next) = (SessionStep::clone(step), *at);
+        self.say(step, turn);
+        next
+    }
+
+    /// Sends it once.
+    pub fn say(&self, step: SessionStep, turn: &mut Turn<'_>) {
+        let (client, holder, opened) = (self.client.to_string(), self.holder, self.opened);
+        turn.request(Request::Session(SessionCall { client, holder, opened, step }.into()));
     }
 }

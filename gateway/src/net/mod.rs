@@ -2,6 +2,7 @@
 //!
 //! They have a thread of their own, so that handshakes and system calls hold up no heartbeat.
 
+mod bodies;
 mod guard;
 mod line;
 mod web;

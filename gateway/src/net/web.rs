@@ -23,17 +23,15 @@ use tidings_client::Error;
 use tidings_protocol::Limits;
 use tidings_protocol::wire::Identity;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::Guard;
+use super::bodies::Bodies;
 use super::line::{Exchange, Writer};
 use crate::{HttpRequest, Rejection};
 
 const HEAD_TIME: Duration = Duration::from_secs(30);
 const HEAD_BYTES: usize = 128 << 10;
-const BODY_TIME: Duration = Duration::from_secs(60);
-/// Further requests wait while the bodies being read could come to this many payloads of the most size.
-const BODIES: usize = 8;
 
 type Pairs = Query<Vec<(String, String)>>;
 
@@ -41,7 +39,7 @@ struct Shared {
     exchange: Arc<Exchange>,
     guard: Guard,
     limits: Limits,
-    body_bytes: Semaphore,
+    bodies: Bodies,
 }
 
 /// Who is on the connection of a request.
@@ -56,12 +54,8 @@ pub struct Web(Router);
 
 impl Web {
     pub fn new(exchange: Arc<Exchange>, guard: Guard, limits: &Limits) -> Self {
-        let shared = Arc::new(Shared {
-            exchange,
-            guard,
-            limits: *limits,
-            body_bytes: Semaphore::new(BODIES * limits.payload_bytes),
-        });
+        let shared =
+            Arc::new(Shared { exchange, guard, limits: *limits, bodies: Bodies::new(limits) });
         let routes = Router::new()
             .route("/v1/publish/{*topic}", post(publish))
             .route("/v1/subscribe", get(subscribe))
@@ -160,32 +154,10 @@ async fn publish(
     Query(query): Pairs,
     request: Request,
 ) -> Response {
-    let (content_type, most) =
-        (text_of(request.headers(), "content-type"), shared.limits.payload_bytes);
-    let claimed =
-        hyper::body::Body::size_hint(request.body()).exact().map_or(most, |bytes| bytes as usize);
-    if let Err(limit) = shared.limits.check_payload(claimed) {
-        return complain(StatusCode::PAYLOAD_TOO_LARGE, limit);
-    }
-    let room = shared.body_bytes.acquire_many(claimed as u32).await;
-    let payload = match tokio::time::timeout(
-        BODY_TIME,
-        axum::body::to_bytes(request.into_body(), most),
-    )
-    .await
-    {
-        Ok(Ok(payload)) => payload,
-        Ok(Err(error)) => {
-            return complain(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!(
-                    "{error}; a payload is {most} bytes at most (setting limits.payload-bytes)"
-                ),
-            );
-        }
-        Err(_) => {
-            return complain(StatusCode::REQUEST_TIMEOUT, "the payload did not arrive in time");
-        }
+    let content_type = text_of(request.headers(), "content-type");
+    let (payload, room) = match shared.bodies.read(request.into_body()).await {
+        Ok(read) => read,
+        Err((status, problem)) => return complain(status, problem),
     };
     let line = shared
         .exchange

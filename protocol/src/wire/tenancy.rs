@@ -43,6 +43,9 @@ pub enum SessionStep {
     /// These two are answered by `Saved` or `Gone`.
     Save(Saving),
     Check,
+    /// Said once, beside the call that is out, when a `Close` that drops the will has to wait. Otherwise
+    /// the client's next connection might come first, and send the will.
+    DropWill,
     /// Answered by `Gone`.
     Close {
         last: Option<Saving>,

@@ -399,6 +399,15 @@ impl Log {
         self.tail.last_index + 1 - self.cache.len() as u64
     }
 
+    /// Whether the block is the one that is growing, and so far has none of the query's keys.
+    pub fn grows_without(&self, block: &Block, query: &Query) -> bool {
+        let is_growing = block.keys.is_none()
+            && block.last == self.archive.last()
+            && self.archive.sealed < self.archive.segments.len();
+        let lacks = |keys: &[u32]| !keys.iter().any(|key| self.keys.contains(key));
+        is_growing && query.keys.as_deref().is_some_and(lacks)
+    }
+
     /// The block's entries, if they are all in memory as its file has them.
     pub fn cached(&self, block: &Block) -> Option<Vec<Entry>> {
         let start = (block.after.index + 1)

@@ -93,6 +93,7 @@ impl Custody {
         let (entries, through) = match log.archive.search(&query) {
             _ if log.applied() < log.trusted_from => return self.parked.push((token, query)),
             Err(through) => (Vec::new(), through),
+            Ok((_, block)) if log.grows_without(block, &query) => (Vec::new(), query.past(block)),
             Ok((segment, block)) => match log.cached(block) {
                 Some(entries) => (entries, query.past(block)),
                 None if log.damaged.contains(&segment.extent.file) || !log.is_readable(segment) => {

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Findings, Rule};
-use crate::history::{History, Note};
-use crate::scenario::Scenario;
+use crate::history::{History, Note, Sending};
+use crate::scenario::{Kind, Scenario};
 
 pub(super) fn check_what_came(history: &History, scenario: &Scenario, findings: &mut Findings) {
+    let may_refuse = scenario.faults.iter().any(|fault| fault.kind == Kind::FullDisk);
     for (place, device) in history.devices.iter().enumerate() {
         let (name, mut seen, mut latest) =
             (format!("MQTT client {}", place + 1), BTreeSet::new(), BTreeMap::new());
@@ -31,9 +32,14 @@ pub(super) fn check_what_came(history: &History, scenario: &Scenario, findings: 
                 Rule::Repeated,
                 || format!("{name} got {note:?} twice at QoS 2"),
             );
-            let earlier = (is_first && matches!(note, Note::Message(..)))
-                .then(|| latest.insert(from, number))
-                .flatten();
+            // A message that is sent again comes in that later place, if a full disk refused its first
+            // copy or, at QoS 1, if that copy was from before the subscription.
+            let has_moved = |sent: Sending| {
+                let is_early = device.subscribed_at.is_none_or(|since| sent.at <= since);
+                sent.was_resent && (may_refuse || sender.plan.qos == 1 && is_early)
+            };
+            let has_place = matches!(note, Note::Message(..)) && !has_moved(sender.sent[number]);
+            let earlier = (is_first && has_place).then(|| latest.insert(from, number)).flatten();
             findings.require(earlier < Some(number), Rule::OutOfOrder, || {
                 format!("{name} got {note:?} after number {earlier:?}")
             });

@@ -18,6 +18,7 @@ pub struct Sending {
     pub at: Duration,
     /// Whether the broker took it, once it has said.
     pub is_stored: Option<bool>,
+    pub was_resent: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -46,7 +46,7 @@ fn section(study: &Study) -> String {
     if shown.trace_hash.is_some() {
         html += "<p>The lane's leader, or the node suspected:";
         for (name, plotters::style::RGBColor(red, green, blue)) in
-            scenario.node_names().zip(plots::COLOURS)
+            scenario.node_names().zip((0..).map(plots::colour))
         {
             html += &format!(
                 "<span class=key style='background:rgb({red},{green},{blue})'></span>{name}"

@@ -16,7 +16,7 @@ const FONT: (&str, u32) = ("sans-serif", 15);
 const GRID: RGBColor = RGBColor(230, 230, 230);
 const FAULT: RGBColor = RGBColor(90, 90, 90);
 /// Okabe and Ito's colours, which most colour-blind readers can tell apart.
-pub const COLOURS: [RGBColor; 9] = [
+const COLOURS: [RGBColor; 9] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
@@ -27,6 +27,11 @@ pub const COLOURS: [RGBColor; 9] = [
     RGBColor(0, 0, 0),
     RGBColor(153, 153, 153),
 ];
+
+/// They repeat after the ninth.
+pub fn colour(number: usize) -> RGBColor {
+    COLOURS[number % COLOURS.len()]
+}
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Drawn = Result<(), Box<dyn Error>>;
@@ -76,9 +81,9 @@ pub fn timeline(study: &Study) -> String {
     let faults = faults.map(|(row, fault)| bar(row, fault.at.0, fault.ends(scenario), FAULT));
     let leaders = reigns.iter().filter(|(.., to)| !to.is_zero());
     let leaders =
-        leaders.map(|&(lane, node, from, to)| bar(first_lane + lane, from, to, COLOURS[node]));
+        leaders.map(|&(lane, node, from, to)| bar(first_lane + lane, from, to, colour(node)));
     let suspicions = study.shown.timeline.happenings.iter().filter_map(|&(at, what)| match what {
-        Happening::Suspected { node, .. } => Some(bar(rows.len() - 1, at, at, COLOURS[node])),
+        Happening::Suspected { node, .. } => Some(bar(rows.len() - 1, at, at, colour(node))),
         _ => None,
     });
     svg(70 + 24 * rows.len() as u32, |area| {
@@ -213,7 +218,7 @@ fn lines(area: &Area<'_>, series: &[Series], axis: Axis<'_>, unit: &str, is_log:
         .x_label_formatter(&x_label)
         .y_label_formatter(&y_label)
         .draw()?;
-    for ((name, points), colour) in series.iter().zip(COLOURS) {
+    for ((name, points), colour) in series.iter().zip((0..).map(colour)) {
         let line = LineSeries::new(
             points.iter().map(|&(x, y)| (x, scale(y))),
             colour.filled().stroke_width(2),

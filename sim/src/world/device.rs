@@ -246,8 +246,9 @@ impl Device {
         (0..self.unfinished.len()).for_each(|place| self.transmit(place, true, log));
     }
 
-    fn transmit(&mut self, place: usize, dup: bool, log: &DeviceLog) {
+    fn transmit(&mut self, place: usize, dup: bool, log: &mut DeviceLog) {
         let Unfinished { id, number, is_released } = self.unfinished[place];
+        log.sent[number].was_resent |= dup && !is_released;
         let payload =
             serde_json::to_vec(&Note::Message(self.place, number)).expect("it is numbers").into();
         let topic = format!("$mqtt/{}", number % 3).into();
@@ -317,7 +318,7 @@ impl Device {
                 number: log.sent.len(),
                 is_released: false,
             });
-            log.sent.push(Sending { at: now, is_stored: None });
+            log.sent.push(Sending { at: now, is_stored: None, was_resent: false });
             self.transmit(self.unfinished.len() - 1, false, log);
         }
         if !self.output.is_empty() {
