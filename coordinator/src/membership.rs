@@ -208,7 +208,12 @@ impl Register {
             self.map.members.iter().filter(|other| other.id != member.id && other.build.is_some())
         };
         match state {
-            _ if state == member.state => return Ok(()),
+            // It counts as a change all the same, or a drain that was held up could follow its resume.
+            _ if state == member.state => {
+                let changes = self.state_changes.entry(member.id).or_default();
+                *changes += u64::from(*changes == after);
+                return Ok(());
+            }
             _ if after != self.state_changes(member.id) => {
                 return Err(format!("the state of {name} has just changed; try again"));
             }

@@ -85,12 +85,20 @@ fn membership_seeds_that_once_failed_pass() {
     explore(a_new_store_that_knew_nobody_to_repair_from);
     let upkeep_that_never_paused_for_replicas_to_be_discarded = [5544];
     explore(upkeep_that_never_paused_for_replicas_to_be_discarded);
+    let a_drain_that_was_held_up_until_after_its_resume = [2164];
+    explore(a_drain_that_was_held_up_until_after_its_resume);
 }
 
 #[test]
-fn mqtt_seeds_that_send_messages_again_pass() {
-    let (after_a_refusal, from_before_a_subscription) = (71, 343);
-    explore([after_a_refusal, from_before_a_subscription]);
+fn mqtt_seeds_that_once_failed_pass() {
+    let (resent_after_a_refusal, resent_from_before_a_subscription) = (71, 343);
+    let (refused_only_when_resent, a_cut_off_broker_that_opened_a_session_twice) = (2975, 3507);
+    explore([
+        resent_after_a_refusal,
+        resent_from_before_a_subscription,
+        refused_only_when_resent,
+        a_cut_off_broker_that_opened_a_session_twice,
+    ]);
 }
 
 #[test]

@@ -36,11 +36,14 @@ pub fn rule(
                 packet_ids: state.publishers.packet_ids(publisher),
             }))
         }
+        (SessionStep::Open { replaces: None, .. }, None) => {
+            SessionWord::HeldBy(session.map_or(0, |session| session.holder), state.head)
+        }
         (&SessionStep::Open { replaces, is_clean, expiry, ref will }, None) if own.is_none() => {
             let room = limits.check_sessions(state.sessions.0.len() + 1);
             match (session, room) {
                 (None, Err(limit)) => SessionWord::Refused(limit.to_string()),
-                (Some(old), _) if old.holder != replaces => SessionWord::HeldBy(old.holder),
+                (Some(old), _) if Some(old.holder) != replaces => SessionWord::Gone,
                 (old, _) => {
                     let (will_at, ends) = old.map(|old| old.terms(time)).unwrap_or_default();
                     let (is_resumed, will) = (!is_clean && time < ends, will.clone());

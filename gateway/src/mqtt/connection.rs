@@ -290,7 +290,7 @@ impl Connection {
                     (greeting.is_clean, greeting.expiry, greeting.will.take());
                 let tenancy =
                     self.tenancy.insert(Tenancy::new(std::mem::take(&mut greeting.client), turn));
-                tenancy.call(SessionStep::Open { replaces: 0, is_clean, expiry, will });
+                tenancy.call(SessionStep::Open { replaces: None, is_clean, expiry, will });
                 Stage::Opening(greeting)
             }
             Stage::Opening(greeting)
@@ -429,6 +429,7 @@ impl Connection {
         }
         self.wire.output.flush(turn);
         (!self.lingers).then(|| turn.act(SocketAction::Close));
+        self.tenancy.take_if(|tenancy| tenancy.has_only_asked());
         let held = self.session.as_mut().zip(self.tenancy.as_mut());
         let last = held
             .and_then(|(session, tenancy)| session.leave(tenancy, self.wire.is_persistent, turn));

@@ -35,6 +35,13 @@ impl Tenancy {
         self.call.as_ref().is_none_or(|(step, _)| **step == SessionStep::Check)
     }
 
+    /// Whether it has only asked who holds the session, so that there is nothing to close.
+    pub fn has_only_asked(&self) -> bool {
+        self.call
+            .as_ref()
+            .is_some_and(|(step, _)| matches!(**step, SessionStep::Open { replaces: None, .. }))
+    }
+
     pub fn number(&mut self, saving: Saving) -> Saving {
         self.serial += 1;
         Saving { serial: self.serial, ..saving }
@@ -52,8 +59,11 @@ impl Tenancy {
     /// Gives the word back if it is news, and no answer to a call that was repeated.
     pub fn handle_word(&mut self, word: SessionWord) -> Option<SessionWord> {
         let is_news = match (&word, self.call.as_mut().map(|(step, at)| (&mut **step, at))) {
-            (&SessionWord::HeldBy(holder), Some((SessionStep::Open { replaces, .. }, at))) => {
-                *at = if std::mem::replace(replaces, holder) == holder { *at } else { Moment(0) };
+            (
+                &SessionWord::HeldBy(holder, time),
+                Some((SessionStep::Open { replaces: replaces @ None, .. }, at)),
+            ) => {
+                (*replaces, self.opened, *at) = (Some(holder), time, Moment(0));
                 return None;
             }
             (SessionWord::Opened(inheritance), Some((SessionStep::Open { .. }, _))) => {

@@ -25,17 +25,19 @@ pub struct SessionCall {
     pub client: String,
     /// Drawn at random for each connection. It also fences the session's publisher.
     pub holder: u64,
-    /// When the session passed to the holder, if it has. A leader that has not come so far is deposed.
+    /// When the session passed to the holder, or else the time of the `HeldBy` that it got. A leader that
+    /// has not come so far is deposed.
     pub opened: Timestamp,
     pub step: SessionStep,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SessionStep {
-    /// Answered by `Opened`, `HeldBy` or `Refused`.
+    /// Answered by `Opened`, `Refused` or `Gone`.
     Open {
-        /// It works only against this holder, so that one which was held up cannot oust a newer.
-        replaces: u64,
+        /// It works only against this holder, so that one which was held up cannot oust a newer,
+        /// nor take the session a second time. With none it only asks who that is, and gets `HeldBy`.
+        replaces: Option<u64>,
         is_clean: bool,
         expiry: Duration,
         will: Option<Box<Will>>,
@@ -90,7 +92,8 @@ pub struct Place {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SessionWord {
     Opened(Box<Inheritance>),
-    HeldBy(u64),
+    /// The holder, or 0 if there is no session, as of that time in the lane.
+    HeldBy(u64, Timestamp),
     Refused(String),
     /// The serial of the last that was.
     Saved(u64),

@@ -18,7 +18,11 @@ pub(super) fn check_what_came(history: &History, scenario: &Scenario, findings: 
             let (Note::Message(from, number) | Note::Will(from, number)) = note;
             let (sender, is_first) = (&history.devices[from], seen.insert(note));
             let is_wanted = match note {
-                Note::Message(..) => sender.sent[number].is_stored != Some(false),
+                // At QoS 1 a refusal of one copy says nothing of an earlier one.
+                Note::Message(..) => {
+                    let Sending { is_stored, was_resent, .. } = sender.sent[number];
+                    is_stored != Some(false) || was_resent && sender.plan.qos == 1
+                }
                 // A DISCONNECT may be lost with its broker, or be overtaken by its client's next connection.
                 Note::Will(..) => {
                     !scenario.faults.is_empty()

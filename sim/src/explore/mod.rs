@@ -114,7 +114,13 @@ pub fn draw(seed: u64) -> Scenario {
         };
     }
     // Their traffic would upset what is checked of the timing of a run with no fault.
-    if seed % 7 < 2 && scenario.node.history.limit.is_none() && !scenario.faults.is_empty() {
+    // And a dedicated coordinator never serves them, though it serves native clients as a last resort.
+    let has_broker = scenario.founders() > scenario.coordinators || !scenario.warm_up;
+    if seed % 7 < 2
+        && scenario.node.history.limit.is_none()
+        && !scenario.faults.is_empty()
+        && has_broker
+    {
         let dice = &mut Dice(Rng::with_seed(seed.rotate_left(8)));
         scenario.devices = (0..dice.0.usize(2..=3)).map(|_| draw_device(dice)).collect();
         scenario.devices.push(Device { count: 2, once: true, ..Device::default() });
