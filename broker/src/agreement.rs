@@ -34,6 +34,8 @@ pub enum AgreementMessage {
         origin: Origin,
     },
     Mismatch(Mismatch),
+    /// A name is passing to a holder that has not heard of its mismatches.
+    NewHolder(PublisherId),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -90,6 +92,18 @@ impl Agreements {
 
     pub fn note_publisher(&mut self, link: LinkId, publisher: PublisherId) {
         self.publishers.insert(link, publisher);
+    }
+
+    pub fn note_new_holder(
+        &mut self,
+        link: LinkId,
+        publisher: PublisherId,
+        delivery: &mut Delivery,
+        out: &mut dyn Outlet,
+    ) {
+        self.note_publisher(link, publisher);
+        delivery.forget_mismatches(publisher);
+        self.broadcast(AgreementMessage::NewHolder(publisher), out);
     }
 
     fn origins(&self, link: LinkId) -> impl Iterator<Item = Origin> {
@@ -192,6 +206,7 @@ impl Agreements {
             }
             AgreementMessage::Retract { origin } => drop(self.standing.remove(&(from, origin))),
             AgreementMessage::Mismatch(mismatch) => self.tell_publisher(&mismatch, out),
+            AgreementMessage::NewHolder(publisher) => delivery.forget_mismatches(publisher),
         }
     }
 

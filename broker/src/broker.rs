@@ -274,6 +274,9 @@ impl Broker {
         self.lanes
             .get(name.lane.index())
             .ok_or_else(|| Refusal::Invalid("there is no such lane".into()))?;
+        if name.replaces != 0 {
+            self.agreements.note_new_holder(link, name.publisher, &mut self.delivery, out);
+        }
         let claim = Claim { route: Route { broker: self.me, link }, id, name };
         self.publishers.insert(link, name.lane);
         match self.leader_elsewhere(name.lane) {

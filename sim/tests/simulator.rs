@@ -102,6 +102,11 @@ fn mqtt_seeds_that_once_failed_pass() {
 }
 
 #[test]
+fn a_new_holder_of_a_name_hears_of_a_mismatch_too() {
+    explore([8981]);
+}
+
+#[test]
 fn power_loss_on_all_nodes_loses_nothing_that_was_acknowledged() {
     loses_nothing("power-loss", 10);
 }

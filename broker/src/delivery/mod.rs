@@ -23,7 +23,8 @@ use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{Gap, GapReason, LinkId, Notice, Refusal, Stream, ToClient};
 use tidings_protocol::{
-    Batch, LaneId, Limits, Mismatch, Moment, Priority, Stamp, SubscriptionId, Timestamp, Track,
+    Batch, LaneId, Limits, Mismatch, Moment, Priority, PublisherId, Stamp, SubscriptionId,
+    Timestamp, Track,
 };
 use tidings_replication::{Query, Round};
 
@@ -308,6 +309,13 @@ impl Delivery {
         for subscription in self.subscriptions.values_mut() {
             self.mismatches.extend(subscription.check_against(advert, out));
         }
+    }
+
+    /// So that the publisher's next sample that falls short is told of again.
+    pub fn forget_mismatches(&mut self, publisher: PublisherId) {
+        self.subscriptions
+            .values_mut()
+            .for_each(|subscription| subscription.outflow.forget_mismatches(publisher));
     }
 
     pub fn poll_request(&mut self) -> Option<(LaneId, LaneRequest)> {

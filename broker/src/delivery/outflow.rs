@@ -69,6 +69,10 @@ impl Outflow {
         mismatch
     }
 
+    pub fn forget_mismatches(&mut self, publisher: PublisherId) {
+        self.told.retain(|&(of, _)| of != publisher);
+    }
+
     pub fn send(
         &mut self,
         samples: &Samples<'_>,
