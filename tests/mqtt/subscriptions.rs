@@ -243,7 +243,7 @@ fn subscribing_again_keeps_the_queue_and_an_unfinished_replay() {
 fn many_replays_take_turns_and_all_finish_after_a_reconnection() {
     let cluster = Cluster::start(1);
     let topics = ["a", "b", "c", "d", "e"];
-    topics.iter().for_each(|topic| _ = cluster.publish(topic, &lines(0..3), &[]));
+    topics.iter().for_each(|topic| cluster.publish(topic, &lines(0..3), &[]));
     let mut device = Device::connect(cluster.nodes[0].mqtt, lasting("a").receive_max(1));
     for topic in topics {
         device.subscribe(subscription(topic, at(1), &[("tidings-since", "start")]));
