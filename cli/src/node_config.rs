@@ -93,7 +93,7 @@ pub struct NodeConfig {
     /// Names by which MQTT and HTTP clients reach the node, besides its addresses [default: as at the last start]
     #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "MQTT and HTTP")]
     pub allow_host: Option<Vec<String>>,
-    /// Sites whose pages may use the node, such as https://example.org [default: as at the last start]
+    /// Sites whose pages may use the node, such as `https://example.org` [default: as at the last start]
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',', help_heading = "MQTT and HTTP")]
     pub allow_origin: Option<Vec<String>>,
     /// Take MQTT and HTTP clients with no credential, on loopback only, as the nodes of `dev` do
