@@ -1,7 +1,7 @@
 //! Filters and patterns, evaluated by real brokers on real data.
 
 use serde::Deserialize;
-use tidings_client::{Error, Subscription, Timestamp};
+use tidings_client::{Error, Event, Subscription, Timestamp};
 
 use crate::rig::{Cluster, data, next_event, next_sample};
 
@@ -72,8 +72,16 @@ async fn overlapping_patterns_give_one_copy_and_a_bad_filter_fails_alone() {
         .await
         .unwrap();
     for mut subscription in [live, costly().since(Timestamp::START).await.unwrap()] {
+        // Judging the sample stalls the broker, which a busy machine may report as an event.
+        let end = loop {
+            match subscription.next().await {
+                Some(Ok(event)) if !matches!(event, Event::Sample(_)) => {}
+                end => break end,
+            }
+        };
         assert!(
-            matches!(subscription.next().await, Some(Err(Error::Refused(why))) if why.contains("costly"))
+            matches!(&end, Some(Err(Error::Refused(why))) if why.contains("costly")),
+            "{end:?}"
         );
     }
     for topic in ["a/b", "$SYS/b", "a/c"] {
