@@ -41,7 +41,7 @@ fn channels_are_listed_and_deleted_and_a_bad_one_is_refused() {
     cluster.run(&["channel", "create", "c", "b/:x"]).failed(4, "exists, and differs");
     cluster.run(&["channel", "create", "d", "a", "--filter", "x > > :y"]).failed(2, "bad filter");
     assert_eq!(cluster.json(&["channel", "list"])[0]["parameters"][0], "x");
-    cluster.run(&["channel", "delete", "c"]).succeeded();
+    cluster.run(&["channel", "delete", "c", "--yes"]).succeeded();
     cluster.run(&["sub", "--channel", "c", "--param", "x=1"]).failed(2, "there is no channel");
     cluster.run(&["sub", "a", "--filter", "x > :y"]).failed(2, "only a channel");
 }

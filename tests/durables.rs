@@ -31,8 +31,8 @@ fn a_durable_subscription_goes_on_where_it_stopped_on_any_broker_and_shows_its_l
     assert_eq!(take(&cluster, &["--count", "2"]), lines(0..2));
     cluster.run(&["subscriptions", "seek", "d", "--now"]).succeeded();
     assert_eq!(take(&cluster, &["--until", "now"]), "");
-    cluster.run(&["subscriptions", "delete", "d"]).succeeded();
-    cluster.run(&["subscriptions", "delete", "d"]).failed(2, "there is no");
+    cluster.run(&["subscriptions", "delete", "d", "--yes"]).succeeded();
+    cluster.run(&["subscriptions", "delete", "d", "--yes"]).failed(2, "there is no");
 }
 
 #[test]

@@ -24,10 +24,7 @@ impl Raw {
         let mut raw =
             Self { network: Network::new(cluster.context().credential()).unwrap(), links, link };
         assert!(matches!(raw.next().await, LinkEvent::Opened { .. }));
-        assert!(matches!(
-            raw.ask(ToBroker::Hello { zone: None, broker: None }).await,
-            ToClient::Welcome(_)
-        ));
+        assert!(matches!(raw.ask(ToBroker::Hello(Box::default())).await, ToClient::Welcome(_)));
         raw
     }
 

@@ -79,7 +79,7 @@ fn a_purge_is_in_force_on_every_broker_once_it_returns_and_spares_the_current_va
     let cluster = Cluster::start(3);
     cluster.publish("a/old", &lines(0..10), &["--retain"]);
     cluster.publish("b", "kept", &[]);
-    cluster.run(&["history", "purge", "a/#"]).succeeded();
+    cluster.run(&["history", "purge", "a/#", "--yes"]).succeeded();
     cluster.publish("a/new", "later", &[]);
     for node in &cluster.nodes {
         assert_eq!(
@@ -225,7 +225,7 @@ fn a_full_node_refuses_publishes_serves_reads_and_resumes_where_a_named_publishe
     assert_eq!(cluster.replay("job", &[]), lines(0..5));
     cluster.run(&["cluster", "health"]).failed(1, "is at its storage limit");
 
-    cluster.run(&["history", "purge", "filler"]).succeeded();
+    cluster.run(&["history", "purge", "filler", "--yes"]).succeeded();
     cluster.await_health();
     wait_for("room", || job(&lines(0..10)).status == 0);
     assert_eq!(cluster.replay("job", &[]), lines(0..10));

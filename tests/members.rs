@@ -152,7 +152,7 @@ fn under_traffic_one_node_grows_to_five_two_are_removed_and_the_rest_restart_in_
         "{status}"
     );
     for name in ["n1", "n3"] {
-        fleet.run(&["cluster", "remove", name]).succeeded();
+        fleet.run(&["cluster", "remove", name, "--yes"]).succeeded();
         let ended = fleet.running.remove(name).unwrap().end();
         assert!(ended.status == 0 && ended.stderr.contains("has been removed"), "{ended:?}");
     }
@@ -316,8 +316,8 @@ fn a_running_node_is_not_removed_while_too_few_others_are_up_to_take_over() {
     cluster.kill(2);
     wait_for("n3 to be missed", || cluster.json(&["cluster", "status"])["nodes"][2]["up"] == false);
     wait_for("a drain to be refused", || cluster.run(&["cluster", "drain", "n1"]).status == 4);
-    cluster.run(&["cluster", "remove", "n1"]).failed(4, "first restart or remove n3");
-    cluster.run(&["cluster", "remove", "n3"]).succeeded();
+    cluster.run(&["cluster", "remove", "n1", "--yes"]).failed(4, "first restart or remove n3");
+    cluster.run(&["cluster", "remove", "n3", "--yes"]).succeeded();
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Joins a broker's parts: publishes go to lanes or the relay, and what comes of them to delivery.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{
     Call, LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, SessionCall, Stream, Subscribe,
     ToClient, Word, home_lane, session_lane,
@@ -14,7 +16,7 @@ use tidings_replication::{Disk, Query, Replica, ReplicaConfig, StorageError};
 use crate::agreement::{Agreements, Inquiry};
 use crate::delivery::Delivery;
 use crate::feed::{self, FeedMessage, Feeder, Intake, Item, Scan, Source};
-use crate::group::{Offices, Switchboard};
+use crate::group::{Caller, Offices, Switchboard};
 use crate::history::{HistoryConfig, Sieve};
 use crate::lane::{Claim, Lane, Page, Request, Route, outcome_of};
 use crate::overlay::{Relay, Relayed, Summary};
@@ -198,14 +200,17 @@ impl Broker {
         LaneId(self.suggested as u8)
     }
 
-    /// An error is a message that no library sends, and the link should be closed.
+    /// `denial` is why its user may not send it. An error is a message that no library sends, and the link
+    /// should be closed.
     pub fn handle_publish(
         &mut self,
         link: LinkId,
         publish: Publish,
+        denial: Option<String>,
         out: &mut dyn Outlet,
     ) -> Result<(), &'static str> {
-        let (batch, mut refusal) = (&publish.batch, publish.batch.check(&self.limits)?.err());
+        let (batch, mut refusal) =
+            (&publish.batch, publish.batch.check(&self.limits)?.err().or(denial));
         self.agreements.note_publisher(link, batch.publisher);
         if !batch.flow.is_stored() {
             if refusal.is_none() {
@@ -301,9 +306,15 @@ impl Broker {
     }
 
     /// Any channel has been resolved. The caller repeats it if no office answers.
-    pub fn handle_call(&mut self, link: LinkId, mut call: Call, out: &mut dyn Outlet) {
+    pub fn handle_call(
+        &mut self,
+        link: LinkId,
+        mut call: Call,
+        grant: Arc<Grant>,
+        out: &mut dyn Outlet,
+    ) {
         let (count, route) = (self.lanes.len() as u8, Route { broker: self.me, link });
-        if let Err(refusal) = self.switchboard.admit(link, &mut call, count, &self.limits) {
+        if let Err(refusal) = self.switchboard.admit(link, &mut call, count, &self.limits, &grant) {
             let word =
                 ToClient::Word { id: call.id, caller: call.caller, word: Word::Ended(refusal) };
             return out.send_client(link, Stream::Control, word);
@@ -312,9 +323,9 @@ impl Broker {
             Some(leader) => out.send_peer(
                 leader,
                 Stream::Control,
-                BrokerMessage::Call { link, call: Box::new(call) },
+                BrokerMessage::Call { link, call: Box::new(call), grant },
             ),
-            None => self.offices.handle_call(route, call, &self.lanes, out),
+            None => self.offices.handle_call(Caller { route, grant }, call, &self.lanes, out),
         }
     }
 
@@ -358,8 +369,18 @@ impl Broker {
         self.agreements.retract((link, id), out);
     }
 
-    pub fn handle_subscribe(&mut self, link: LinkId, request: Subscribe, out: &mut dyn Outlet) {
-        self.delivery.handle_subscribe(link, request, &mut self.intake, out);
+    pub fn handle_subscribe(
+        &mut self,
+        link: LinkId,
+        request: Subscribe,
+        grant: &Grant,
+        out: &mut dyn Outlet,
+    ) {
+        self.delivery.handle_subscribe(link, request, grant, &mut self.intake, out);
+    }
+
+    pub fn handle_grant(&mut self, link: LinkId, grant: &Grant, out: &mut dyn Outlet) {
+        self.delivery.handle_grant(link, grant, out);
     }
 
     pub fn handle_credit(&mut self, link: LinkId, id: SubscriptionId, of: Priority, bytes: u32) {
@@ -420,9 +441,12 @@ impl Broker {
             BrokerMessage::Visit(visit) => self
                 .lane(session_lane(&visit.call.client, self.lanes.len() as u8))
                 .handle_visit(*visit),
-            BrokerMessage::Call { link, call } => {
-                self.offices.handle_call(Route { broker: from, link }, *call, &self.lanes, out)
-            }
+            BrokerMessage::Call { link, call, grant } => self.offices.handle_call(
+                Caller { route: Route { broker: from, link }, grant },
+                *call,
+                &self.lanes,
+                out,
+            ),
             BrokerMessage::Agreement(message) => {
                 self.agreements.handle_message(from, message, &mut self.delivery, out)
             }

@@ -1,6 +1,7 @@
 //! A broker's turn: it takes what the lanes have committed to delivery, to the offices and to the
 //! brokers that it feeds.
 
+use tidings_protocol::access::Grant;
 use tidings_protocol::wire::Stream;
 use tidings_protocol::{LaneId, Moment, Timestamp};
 
@@ -67,7 +68,9 @@ impl Broker {
             match output {
                 OfficeOutput::Tell(route, message) => self.send_back(route, message, out),
                 OfficeOutput::Note(lane, content) => self.lanes[lane.index()].note(content),
-                OfficeOutput::Read(request) => self.handle_subscribe(OFFICE_LINK, *request, out),
+                OfficeOutput::Read(request) => {
+                    self.handle_subscribe(OFFICE_LINK, *request, &Grant::administrator(), out)
+                }
                 OfficeOutput::Credit { id, priority, bytes } => {
                     self.handle_credit(OFFICE_LINK, id, priority, bytes)
                 }

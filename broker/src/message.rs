@@ -1,7 +1,10 @@
 //! What brokers say to each other.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{Call, LinkId, Message, ToClient};
 use tidings_protocol::{Batch, LaneId, NodeId, Timestamp};
 use tidings_replication::RaftMessage;
@@ -42,6 +45,7 @@ pub enum BrokerMessage {
     Call {
         link: LinkId,
         call: Box<Call>,
+        grant: Arc<Grant>,
     },
     Agreement(AgreementMessage),
     Relay(RelayMessage),

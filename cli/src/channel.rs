@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 use tidings_client::{Channel, Client};
 
+use crate::confirmation::Confirmation;
 use crate::connection::{administer, promptly};
 use crate::failure::Outcome;
 use crate::terminal::{or_dash, print_json, print_table};
@@ -31,7 +32,11 @@ pub enum Channels {
         json: bool,
     },
     /// Delete a channel
-    Delete { name: String },
+    Delete {
+        name: String,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
 }
 
 impl Channels {
@@ -46,7 +51,12 @@ impl Channels {
                 channel.filter = filter;
                 promptly(client.create_channel(channel)).await
             }
-            Self::Delete { name } => promptly(client.delete_channel(name)).await,
+            Self::Delete { name, confirmation } => {
+                confirmation.obtain(format_args!(
+                    "delete the channel {name:?}, which its subscribers need to reconnect"
+                ))?;
+                promptly(client.delete_channel(name)).await
+            }
             Self::List { json } => {
                 let channels = promptly(client.channels()).await?;
                 let object = |one: &Channel| json!({ "name": one.name, "pattern": one.pattern, "filter": one.filter, "parameters": one.parameters() });

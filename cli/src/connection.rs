@@ -21,8 +21,18 @@ pub struct Connection {
     pub publisher: Option<String>,
 }
 
+/// A credential in the environment takes the place of the file's.
 pub fn load_context(file: Option<PathBuf>) -> Outcome<Context> {
-    Ok(file.map_or_else(Context::load, Context::from_file)?)
+    let context = file.map_or_else(Context::load, Context::from_file)?;
+    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    match ["TIDINGS_TOKEN", "TIDINGS_USER", "TIDINGS_PASSWORD"].map(variable) {
+        [None, None, None] => Ok(context),
+        [Some(token), None, None] => Ok(context.token(token.trim())),
+        [None, Some(user), Some(password)] => Ok(context.password(user, password)),
+        _ => {
+            Err(Failure::invalid("set either TIDINGS_TOKEN, or TIDINGS_USER and TIDINGS_PASSWORD"))
+        }
+    }
 }
 
 /// Connects, does an operator's work, and disconnects.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use tidings_node::Group;
 use tidings_node::runtime::{self, Directory, Finding, Identity, LaneSummary, Rebuilt};
+use tidings_protocol::access::EVERYONE;
 
 use crate::failure::{Failure, Outcome};
 use crate::node_config::DEFAULT_PORT;
@@ -144,13 +145,14 @@ fn report(rebuilt: &Rebuilt, dir: &Path, as_json: bool) -> Outcome {
         lanes.iter().map(|lane| lane.samples).sum::<u64>(),
         lanes.iter().map(|lane| lane.names).sum::<usize>(),
     );
+    let users = settings.users.from("").filter(|user| user.name != EVERYONE).count();
     let (policies, channels) = (settings.policies.len(), settings.channels.len());
     let mut losses = Vec::from_iter(
         intact_through.map(|time| format!("samples stored after {time} may be missing")),
     );
-    losses.extend(
-        lost_settings.then(|| "some policies, channels or QoS rules may be missing".to_owned()),
-    );
+    losses.extend(lost_settings.then(|| {
+        "some policies, channels, QoS rules, users or revocations may be missing".to_owned()
+    }));
     for (number, lane) in lanes.iter().enumerate() {
         losses.extend(lane.lost_state.then(|| format!("lane {number} has lost its checkpoint, and maybe durable subscriptions and groups with it")));
         losses.extend(
@@ -166,7 +168,7 @@ fn report(rebuilt: &Rebuilt, dir: &Path, as_json: bool) -> Outcome {
             "subscriptions": names,
             "policies": policies,
             "channels": channels,
-            "qos_rules": rules,
+            "qos_rules": rules, "users": users,
             "intact_through": intact_through.map(|time| time.to_string()),
             "lanes": Vec::from_iter(lanes.iter().map(lane)),
             "losses": losses,
@@ -178,7 +180,7 @@ fn report(rebuilt: &Rebuilt, dir: &Path, as_json: bool) -> Outcome {
     };
     print_table(["LANE", "SAMPLES", "LAST", "SUBSCRIPTIONS"], lanes.iter().enumerate().map(row))?;
     print(format_args!(
-        "\nkept: {samples} samples, {names} durable subscriptions and groups, {policies} policies, {channels} channels, {rules} QoS rules"
+        "\nkept: {samples} samples, {names} durable subscriptions and groups, {policies} policies, {channels} channels, {rules} QoS rules, {users} users"
     ))?;
     losses.iter().try_for_each(|loss| print(format_args!("loss: {loss}")))?;
     old_files.iter().for_each(|folder| {

@@ -62,7 +62,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error {
             Error::Invalid(_) => Status::Invalid,
-            Error::Refused(_) | Error::Fenced(_) => Status::Refused,
+            Error::Refused(_) | Error::Denied(_) | Error::Fenced(_) => Status::Refused,
             Error::Unreachable(_) => Status::Unreachable,
             Error::OutcomeUnknown(_) => Status::Unknown,
             _ => Status::Failed,

@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use serde_json::json;
 use tidings_client::{Client, Policy, Timestamp};
 
+use crate::confirmation::Confirmation;
 use crate::connection::{administer, promptly};
 use crate::failure::Outcome;
 use crate::terminal::{or_dash, print_json, print_table};
@@ -54,6 +55,8 @@ pub enum History {
         /// Only what was stored before this time, date in UTC, or duration ago
         #[arg(long, value_name = "TIME", value_parser = values::time)]
         before: Option<Timestamp>,
+        #[command(flatten)]
+        confirmation: Confirmation,
     },
 }
 
@@ -72,7 +75,8 @@ impl History {
                 promptly(client.set_policy(policy)).await
             }
             Self::Unset { pattern } => promptly(client.set_policy(Policy::new(pattern))).await,
-            Self::Purge { pattern, before } => {
+            Self::Purge { pattern, before, confirmation } => {
+                confirmation.obtain(format_args!("remove the history of {pattern:?} for good"))?;
                 promptly(client.purge(pattern, before.map(Timestamp::previous))).await
             }
             Self::List { json } => Ok(list(&promptly(client.policies()).await?, json)?),

@@ -214,7 +214,7 @@ impl LocalCluster {
 impl Drop for LocalCluster {
     fn drop(&mut self) {
         for node in &self.nodes {
-            node.signal(Signal::TERM).and(node.signal(Signal::CONT)).ok();
+            node.signal(Signal::INT).and(node.signal(Signal::CONT)).ok();
         }
         let started = Instant::now();
         for node in &mut self.nodes {
@@ -261,7 +261,7 @@ fn found(dir: &Path, brokers: u8, lanes: u8, any_port: bool) -> Outcome<Identity
         Ok(Member::new(NodeId(n), format!("n{n}"), socket.local_addr()?))
     };
     let members = sockets.iter().zip(1..).map(member).collect::<Outcome<_>>()?;
-    let mut identities = Identity::found(members, lanes);
+    let mut identities = Identity::found(members, lanes, None);
     // The first is written last, since it is what says that the cluster exists.
     for identity in identities.iter().rev() {
         Directory::lock(&dir.join(identity.map.name(identity.id)))?.initialise(identity)?;

@@ -5,6 +5,7 @@ mod backup;
 mod bench;
 mod channel;
 mod cluster;
+mod confirmation;
 mod connection;
 mod demo;
 mod dev;
@@ -13,7 +14,9 @@ mod failure;
 mod history;
 mod interrupt;
 mod local_cluster;
+mod logging;
 mod node_config;
+mod node_keys;
 mod pace;
 mod publish;
 mod qos;
@@ -23,6 +26,7 @@ mod sim;
 mod subscribe;
 mod subscriptions;
 mod terminal;
+mod user;
 mod values;
 
 use std::path::PathBuf;
@@ -64,6 +68,8 @@ enum Command {
     Subscriptions(subscriptions::Subscriptions),
     #[command(subcommand)]
     Channel(channel::Channels),
+    #[command(subcommand)]
+    User(user::Users),
     Backup(backup::Backup),
     Restore(directory::Restore),
     Check(directory::Check),
@@ -120,6 +126,7 @@ async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
         Command::Subscriptions(subscriptions) => subscriptions.run(context).await,
         Command::Channel(channels) => channels.run(context).await,
         Command::Backup(backup) => interrupt::unless_interrupted(backup.run(context)).await,
+        Command::User(users) => users.run(context).await,
         Command::Restore(restore) => restore.run(),
         Command::Check(check) => check.run(),
         Command::Recover(recover) => recover.run(),

@@ -8,11 +8,16 @@ use tidings_gateway::MqttConfig;
 use tidings_gateway::net::Door;
 use tidings_node::runtime::Doors;
 use tidings_node::{HistoryConfig, Timing};
+use tidings_protocol::access::{ANONYMOUS, check_user_name};
 use tidings_protocol::wire::check_label;
 use tidings_protocol::{Limits, Roles};
+use toml::Spanned;
+use toml::de::{DeTable, Deserializer};
 
 use crate::connection::default_dir;
 use crate::failure::{Failure, Outcome};
+use crate::logging::LogFormat;
+use crate::node_keys::NodeKeys;
 
 pub const DEFAULT_LANES: u8 = 6;
 pub const DEFAULT_PORT: u16 = 7400;
@@ -72,6 +77,12 @@ pub struct NodeConfig {
     /// Join the cluster that gave this token with `cluster invite`. A node that has joined ignores it
     #[arg(long, value_name = "TOKEN")]
     pub join: Option<String>,
+    /// The same, from a file, which other users of the machine cannot see as they can a command line
+    #[arg(long, value_name = "FILE", conflicts_with = "join")]
+    pub join_file: Option<PathBuf>,
+    /// How the log is written to standard error. TIDINGS_LOG sets its level [default: text]
+    #[arg(long, value_name = "FORMAT")]
+    pub log_format: Option<LogFormat>,
     /// What the node is willing to be [default: broker,coordinator, or as at the last start]
     #[arg(long, value_delimiter = ',')]
     pub roles: Option<Vec<Role>>,
@@ -99,6 +110,15 @@ pub struct NodeConfig {
     /// Take MQTT and HTTP clients with no credential, on loopback only, as the nodes of `dev` do
     #[arg(long, help_heading = "MQTT and HTTP")]
     pub anonymous: bool,
+    /// Take MQTT and HTTP clients with no credential for this user, whose rights they get
+    #[arg(long, value_name = "USER", help_heading = "MQTT and HTTP")]
+    pub guest: Option<String>,
+    /// Let --mqtt and --http listen off loopback, where passwords and samples travel unencrypted
+    #[arg(long, help_heading = "MQTT and HTTP")]
+    pub allow_plaintext: bool,
+    #[command(flatten)]
+    #[serde(skip)]
+    pub keys: NodeKeys,
     #[arg(skip)]
     pub gateway: MqttConfig,
     #[arg(skip)]
@@ -110,21 +130,36 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
-    /// Fills in what the flags left out. A `dir` in the file is relative to the file.
+    /// Fills in what the flags left out. A path in the file is relative to the file.
     pub fn over_file(self, path: &Path) -> Outcome<Self> {
         let complain = |problem: String| Failure::invalid(problem).at(path.display());
         let text = std::fs::read_to_string(path).map_err(|error| complain(error.to_string()))?;
-        let file: Self = toml::from_str(&text).map_err(|error| {
-            let line = 1 + text[..error.span().unwrap_or_default().start].matches('\n').count();
-            complain(format!("line {line}: {}", error.message()))
-        })?;
+        let explain = |error: toml::de::Error| {
+            let line = error
+                .span()
+                .map(|span| format!("line {}: ", 1 + text[..span.start].matches('\n').count()));
+            complain(line.unwrap_or_default() + error.message())
+        };
+        // The file has one level, and each of the two structures takes its own keys from it.
+        let mut table = DeTable::parse(&text).map_err(explain)?;
+        let mut keys = Spanned::new(table.span(), DeTable::new());
+        keys.get_mut()
+            .extend(NodeKeys::NAMES.iter().filter_map(|name| table.get_mut().remove_entry(*name)));
+        let keys = NodeKeys::deserialize(Deserializer::from(keys)).map_err(explain)?;
+        let file = Self::deserialize(Deserializer::from(table)).map_err(explain)?;
+        let beside = |file: PathBuf| path.with_file_name("").join(file);
         Ok(Self {
-            dir: self.dir.or(file.dir.map(|dir| path.with_file_name("").join(dir))),
+            dir: self.dir.or(file.dir.map(beside)),
             name: self.name.or(file.name),
             zone: self.zone.or(file.zone),
             listen: self.listen.or(file.listen),
             advertise: self.advertise.or(file.advertise),
             join: self.join.or(file.join),
+            join_file: self.join_file.or(file.join_file.map(beside)),
+            log_format: self.log_format.or(file.log_format),
+            guest: self.guest.or(file.guest),
+            allow_plaintext: self.allow_plaintext || file.allow_plaintext,
+            keys: self.keys.or(keys, beside),
             roles: self.roles.or(file.roles),
             lanes: self.lanes.or(file.lanes),
             mqtt: self.mqtt.or(file.mqtt),
@@ -168,15 +203,32 @@ impl NodeConfig {
         };
         let (hosts, origins) =
             (list(&self.allow_host, &last.hosts), list(&self.allow_origin, &last.origins));
-        let doors =
-            Doors { addresses: given.into_iter().filter_map(address).collect(), hosts, origins };
+        let doors = Doors {
+            addresses: given.into_iter().filter_map(address).collect(),
+            hosts,
+            origins,
+            key_files: self.keys.files(&last.key_files)?,
+        };
+        let is_exposed = |&(door, address): &(Door, SocketAddr)| {
+            !door.has_tls() && !address.ip().is_loopback() && !self.allow_plaintext
+        };
+        if let Some((door, address)) =
+            given.into_iter().filter_map(|(door, given)| Some((door, given?.0?))).find(is_exposed)
+        {
+            let safe = if door == Door::Mqtt { Door::MqttTls } else { Door::Https };
+            return Err(format!(
+                "{} at {address} would be off loopback with no TLS; use --{}, or else pass --allow-plaintext",
+                door.name(),
+                safe.name()
+            ));
+        }
         if let Some((door, address)) = doors
             .addresses
             .iter()
             .find(|(_, address)| self.anonymous && !address.ip().is_loopback())
         {
             return Err(format!(
-                "anonymous clients are taken only on loopback, and {} is at {address}",
+                "anonymous clients are taken only on loopback, and {} is at {address}; see --guest",
                 door.name()
             ));
         }
@@ -203,6 +255,10 @@ impl NodeConfig {
         }
     }
 
+    pub fn guest(&self) -> Option<String> {
+        self.anonymous.then(|| ANONYMOUS.to_owned()).or(self.guest.clone())
+    }
+
     pub fn roles(&self) -> Option<Roles> {
         self.roles.as_ref().map(|roles| {
             match [Role::Broker, Role::Coordinator].map(|role| roles.contains(&role)) {
@@ -218,6 +274,11 @@ impl NodeConfig {
             return Err(format!("lanes must be from 1 to {MOST_LANES}"));
         }
         check_label("name", self.name.as_deref()).and(check_label("zone", self.zone.as_deref()))?;
+        self.guest.iter().try_for_each(|guest| check_user_name(guest))?;
+        if self.anonymous && self.guest.is_some() {
+            return Err("a node takes one of anonymous and guest".into());
+        }
+        self.keys.validate()?;
         if self.roles.as_ref().is_some_and(Vec::is_empty) {
             return Err("a node needs a role".into());
         }

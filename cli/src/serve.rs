@@ -1,6 +1,5 @@
 //! `tidings serve`
 
-use std::io::{self, IsTerminal};
 use std::net::{SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -11,13 +10,11 @@ use tidings_node::runtime::{self, Directory, Identity, Server, Settings};
 use tidings_protocol::wire::Application;
 use tidings_protocol::{ClusterMap, Member, NodeId};
 use tidings_transport::Token;
-use tracing_subscriber::EnvFilter;
 
 use crate::connection::save_context;
 use crate::failure::{Failure, Outcome};
 use crate::interrupt::interruption;
 use crate::node_config::{DEFAULT_LANES, DEFAULT_PORT, NodeConfig};
-use crate::terminal::note;
 
 /// Run one node. With no arguments it is a whole working system on loopback
 #[derive(clap::Args)]
@@ -52,7 +49,8 @@ impl Serve {
             .map(str::parse::<Token>)
             .transpose()
             .map_err(Failure::invalid)?;
-        start_logging()?;
+        let log = config.log_format.unwrap_or_default();
+        log.start()?;
         let mut interrupted = std::pin::pin!(interruption()?);
         let dir = config.dir()?;
         let directory = Directory::lock(&dir)?;
@@ -85,22 +83,22 @@ impl Serve {
         if server.doors().keys().any(|door| door.has_tls()) {
             std::fs::write(dir.join("authority.pem"), &credential.authority)?;
         }
-        note(format_args!(
+        log.tell(format_args!(
             "{} is listening on {own}{doors}; {}",
             member.name,
             save_context(&saved, &dir, config.dir.is_none())?
         ));
         let watch = |map: &ClusterMap| {
             is_removed = map.has_removed(member.id);
-            if std::mem::replace(&mut saved, context(map)) != saved
+            if std::mem::replace(&mut saved, context(map)).addresses() != saved.addresses()
                 && let Err(failure) = save_context(&saved, &dir, config.dir.is_none())
             {
-                note(format_args!("warning: {}", failure.message));
+                tracing::warn!("{}", failure.message);
             }
         };
         server.run(interrupted, watch).await?;
         if is_removed {
-            note(format_args!(
+            log.tell(format_args!(
                 "{} has been removed from its cluster, and {} may be deleted",
                 member.name,
                 dir.display()
@@ -110,18 +108,6 @@ impl Serve {
     }
 }
 
-fn start_logging() -> Outcome {
-    let wanted = std::env::var("TIDINGS_LOG").unwrap_or_else(|_| "error,tidings=info".into());
-    let filter =
-        EnvFilter::try_new(wanted).map_err(|error| Failure::invalid(error).at("TIDINGS_LOG"))?;
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    log.with_ansi(io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .with_writer(io::stderr)
-        .init();
-    Ok(())
-}
-
 /// Joins the token's cluster, or else founds a cluster of one.
 async fn begin(
     directory: &Directory,
@@ -129,6 +115,14 @@ async fn begin(
     token: Option<&Token>,
 ) -> Outcome<Identity> {
     directory.check_vacant(u8::MAX)?;
+    let read = |path: &PathBuf| {
+        let text = std::fs::read_to_string(path).map_err(|error| error.to_string());
+        text.and_then(|text| text.parse::<Token>())
+            .map_err(|problem| Failure::invalid(problem).at(path.display()))
+    };
+    let filed = config.join_file.as_ref().filter(|_| token.is_none()).map(read).transpose()?;
+    let token = token.or(filed.as_ref());
+
     // So that an address which is taken does not cost the token.
     let address = config.listen.unwrap_or(([127, 0, 0, 1], DEFAULT_PORT).into());
     let bound = UdpSocket::bind(address).and_then(|socket| socket.local_addr());
@@ -146,6 +140,11 @@ async fn begin(
                 "a node that joins takes the lanes of its cluster, so `lanes` cannot be set",
             ));
         }
+        Some(_) if config.keys.names_authority() => {
+            return Err(Failure::invalid(
+                "a node that joins takes the authority of its cluster, so none can be set",
+            ));
+        }
         Some(token) => {
             let wall = SystemTime::now().into();
             runtime::join(
@@ -160,7 +159,12 @@ async fn begin(
                 roles,
                 ..Member::new(NodeId(1), name.unwrap_or("n1".into()), address)
             };
-            Identity::found(vec![founder], config.lanes.unwrap_or(DEFAULT_LANES)).remove(0)
+            Identity::found(
+                vec![founder],
+                config.lanes.unwrap_or(DEFAULT_LANES),
+                config.keys.authority()?,
+            )
+            .remove(0)
         }
     };
     (identity.listen, identity.advertise) = (listen, config.advertise);
@@ -176,8 +180,11 @@ fn settings(
     token: Option<&Token>,
 ) -> Result<Settings, String> {
     let (lanes, is_alone) = (identity.founding.lanes, identity.map.members.len() == 1);
-    if token.is_some_and(|token| !token.is_for(&identity.credential)) {
+    if token.is_some_and(|token| !token.is_for(&identity.authority.certificate)) {
         return Err("the node here belongs to another cluster than the token; to join, use an empty directory".into());
+    }
+    if config.keys.names_other_than(&identity.authority) {
+        return Err("the cluster was founded under another authority, which is final".into());
     }
     if config.name.as_ref().is_some_and(|name| *name != member.name) {
         return Err(format!("the node here is named {}, and cannot be renamed", member.name));
@@ -212,10 +219,8 @@ fn settings(
         timing: config.failover,
         history: config.history,
         doors: config.doors(&identity.doors)?,
-        gateway: GatewayConfig {
-            mqtt: config.gateway,
-            is_anonymous: config.anonymous,
-            address: None,
-        },
+        gateway: GatewayConfig { mqtt: config.gateway, address: None },
+        guest: config.guest(),
+        certificate_lifetime: config.keys.lifetime(),
     })
 }

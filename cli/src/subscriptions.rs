@@ -8,6 +8,7 @@ use indicatif::{ProgressBar, ProgressIterator};
 use serde_json::{Value, json};
 use tidings_client::{After, Client, Error, Event, NameInfo, NameKind, Subscribe, Timestamp};
 
+use crate::confirmation::Confirmation;
 use crate::connection::{administer, promptly};
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{or_dash, print_json, print_table};
@@ -51,7 +52,11 @@ pub enum Subscriptions {
         now: bool,
     },
     /// Delete it, and so free the history that it holds. Its running members are fenced
-    Delete { name: String },
+    Delete {
+        name: String,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
 }
 
 /// What a name has yet to acknowledge.
@@ -79,7 +84,10 @@ impl Subscriptions {
                 promptly(client.seek_to_time(name, time)).await
             }
             Self::Seek { name, after, .. } => promptly(client.seek(name, after)).await,
-            Self::Delete { name } => promptly(client.delete_name(name)).await,
+            Self::Delete { name, confirmation } => {
+                confirmation.obtain(format_args!("delete {name:?} with its cursor and backlog"))?;
+                promptly(client.delete_name(name)).await
+            }
             Self::Show { name, json } => {
                 let found =
                     promptly(client.names()).await?.into_iter().find(|one| one.name == name);
@@ -201,7 +209,7 @@ fn describe(name: &NameInfo, lag: &Option<Lag>) -> Value {
         name.params.iter().map(|(key, value)| (key, Value::from(value))).collect();
     let mut object = json!({
         "name": name.name,
-        "kind": kind(name),
+        "owner": name.owner, "kind": kind(name),
         "patterns": name.patterns,
         "filter": name.filter,
         "channel": name.channel,

@@ -18,6 +18,8 @@ use crate::{After, Channel, Client, Cursor, Error, Order, Policy, Subscription, 
 pub struct NameInfo {
     /// What subscribers call it.
     pub name: String,
+    /// The user who made it.
+    pub owner: String,
     /// Who receives.
     pub kind: NameKind,
     /// Its own, or its channel's as they were when it was made or last updated.
@@ -64,7 +66,7 @@ pub enum NameKind {
 
 impl NameInfo {
     fn new(
-        NameRecord { name, terms, cursor, fence, last_used, is_expired, dead_letters }: NameRecord,
+        NameRecord { name, owner, terms, cursor, fence, last_used, is_expired, dead_letters }: NameRecord,
     ) -> Self {
         let kind = match terms.kind {
             Kind::Durable => NameKind::Durable,
@@ -79,6 +81,7 @@ impl NameInfo {
             (terms.order, terms.scope);
         Self {
             name,
+            owner,
             kind,
             patterns,
             filter,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tidings_protocol::status::ClusterStatus;
 use tidings_protocol::wire::{Answer, Question};
-use tidings_transport::{Credential, Diallers, Network};
+use tidings_transport::{Diallers, Network};
 
 use crate::core::{Config, Timing};
 use crate::driver::{Asked, Handle, State};
@@ -22,7 +22,7 @@ pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 #[derive(Clone, Debug)]
 pub struct Client {
     pub(crate) handle: Arc<Handle>,
-    pub(crate) credential: Arc<Credential>,
+    pub(crate) context: Arc<Context>,
     diallers: Diallers,
 }
 
@@ -34,6 +34,7 @@ impl Client {
             zone: context.zone.clone(),
             broker: None,
             name: None,
+            secret: context.secret(),
             standby: true,
             timing: Timing::default(),
             buffer_bytes: 32 << 20,
@@ -63,7 +64,7 @@ impl Client {
         let tickets = self.handle.with(|state| state.core.unsettled());
         let ended = |state: &mut State| match tickets.iter().all(|t| t.outcome().is_some()) {
             true => Some(Ok(())),
-            false => state.is_closed.then(|| Err(Error::closed())),
+            false => state.is_closed.then(|| Err(state.core.closing())),
         };
         self.handle.until(ended).await
     }
@@ -80,6 +81,16 @@ impl Client {
         self.handle.with(|state| state.core.broker().map(str::to_owned))
     }
 
+    /// What operators know it by: the publisher's name, or else a random number.
+    pub fn id(&self) -> String {
+        self.handle.with(|state| state.core.id())
+    }
+
+    /// The user that it has signed in as.
+    pub fn user(&self) -> String {
+        self.handle.with(|state| state.core.grant().user.clone())
+    }
+
     /// Whether a second broker is connected and ready to take over.
     pub fn has_standby(&self) -> bool {
         self.handle.with(|state| state.core.has_standby())
@@ -90,7 +101,7 @@ impl Client {
         self.handle.with(|state| state.core.welcome().map_or(0, |w| w.limits.payload_bytes))
     }
 
-    /// Asks every node how it stands. Only an administrator may. It waits while no broker can be
+    /// Asks every node how it stands. Only an administrator or a monitor may. It waits while no broker can be
     /// reached, and is safe to cancel.
     pub async fn status(&self) -> Result<ClusterStatus, Error> {
         match Asked::new(&self.handle, Question::Survey).answer().await? {
@@ -148,7 +159,8 @@ impl Connect {
         self
     }
 
-    /// How long to try for a first broker. The default is 5 s. Once connected, it never gives up.
+    /// How long to try for a first broker. The default is 5 s. Once connected, it gives up only if its
+    /// credential is denied.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -197,9 +209,15 @@ impl Connect {
         let network = Network::new(&context.credential);
         let network = network.map_err(|error| Error::Invalid(format!("bad context: {error}")))?;
         let wanted = config.broker.clone();
-        let handle = Handle::start(config, network.dialling_from(diallers.clone()));
+        let handle =
+            Handle::start(config, context.clone(), network.dialling_from(diallers.clone()));
         let members = handle.until(|state| {
-            state.core.welcome().filter(|_| state.core.is_ready()).map(|w| w.members.clone())
+            let ready = state
+                .core
+                .welcome()
+                .filter(|_| state.core.is_ready())
+                .map(|w| Ok(w.members.clone()));
+            ready.or(state.core.rejection().map(Err))
         });
         let Ok(members) = tokio::time::timeout(timeout, members).await else {
             if handle.with(|state| state.core.broker().is_some()) {
@@ -210,11 +228,11 @@ impl Connect {
             let trouble = handle.with(|state| state.core.trouble());
             return Err(Error::Unreachable(format!("cannot reach a broker ({trouble})")));
         };
-        if let Some((name, members)) = wanted.zip(members) {
+        if let Some((name, members)) = wanted.zip(members?) {
             let members = members.join(", ");
             return Err(Error::Invalid(format!("there is no broker {name:?}, only {members}")));
         }
-        Ok(Client { handle, credential: context.credential.into(), diallers })
+        Ok(Client { handle, context: context.into(), diallers })
     }
 }
 

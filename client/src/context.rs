@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use tidings_protocol::access::Secret;
 use tidings_transport::Credential;
 
 use crate::Error;
@@ -12,14 +13,30 @@ const FORMAT: u32 = 1;
 
 /// A cluster's addresses, its authority, a credential and optionally a zone.
 ///
-/// `tidings serve` and `tidings dev` write one as `context.toml`. It holds a private key.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// `tidings serve` and `tidings dev` write one as `context.toml`. So does `tidings user`, for each user.
+/// It holds a private key, a password or a token.
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Context {
     format: u32,
     pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) zone: Option<String>,
+    user: Option<String>,
+    password: Option<String>,
+    token: Option<String>,
     pub(crate) credential: Credential,
+    /// The file that it was read from, unless its credential has since been set.
+    #[serde(skip)]
+    path: Option<PathBuf>,
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Context")
+            .field("addresses", &self.addresses)
+            .field("zone", &self.zone)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Context {
@@ -38,13 +55,16 @@ impl Context {
         }
     }
 
-    /// Reads a context file.
+    /// Reads a context file. A client reads it again whenever it dials, so a credential that is renewed there
+    /// takes effect without a restart.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let text = std::fs::read_to_string(path).map_err(|error| error.to_string());
-        text.and_then(|text| Self::parse(&text)).map_err(|problem| {
-            Error::Invalid(format!("cannot use the context {}: {problem}", path.display()))
-        })
+        text.and_then(|text| Self::parse(&text))
+            .map(|context| Self { path: std::path::absolute(path).ok(), ..context })
+            .map_err(|problem| {
+                Error::Invalid(format!("cannot use the context {}: {problem}", path.display()))
+            })
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -61,7 +81,86 @@ impl Context {
         if context.addresses.is_empty() {
             return Err("it has no addresses".into());
         }
+        let kinds = [
+            !context.credential.key.is_empty(),
+            context.password.is_some(),
+            context.token.is_some(),
+        ];
+        if kinds.into_iter().filter(|&has| has).count() > 1 {
+            return Err("it has more than one of a key, a password and a token".into());
+        }
+        if context.password.is_some() && context.user.is_none() {
+            return Err("it has a password, and no user".into());
+        }
         Ok(context)
+    }
+
+    /// Signs in with a password, in place of the context's own credential.
+    #[must_use]
+    pub fn password(self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        Self {
+            user: Some(user.into()),
+            password: Some(password.into()),
+            ..self.without_credential()
+        }
+    }
+
+    /// Signs in with a token, in place of the context's own credential.
+    #[must_use]
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { user: self.user.clone(), token: Some(token.into()), ..self.without_credential() }
+    }
+
+    /// Just where the cluster is and how to know it, which is no secret.
+    #[must_use]
+    pub fn without_credential(self) -> Self {
+        Self {
+            zone: self.zone,
+            ..Self::new(self.addresses, Credential::trusting(&self.credential.authority))
+        }
+    }
+
+    pub(crate) fn of_user(self, user: String) -> Self {
+        Self { user: Some(user), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn secret(&self) -> Option<Secret> {
+        let password = self
+            .user
+            .clone()
+            .zip(self.password.clone())
+            .map(|(user, password)| Secret::Password { user, password });
+        password.or(self.token.clone().map(Secret::Token))
+    }
+
+    /// What its file now holds, if that is another credential of the same user and cluster.
+    pub(crate) fn renewed(&self) -> Option<Self> {
+        let new = Self::from_file(self.path.as_ref()?).ok()?;
+        let is_same =
+            (&new.user, &new.credential.authority) == (&self.user, &self.credential.authority);
+        (is_same && (&new.credential, new.secret()) != (&self.credential, self.secret()))
+            .then_some(new)
+    }
+
+    /// Where the cluster is first sought.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
+    }
+
+    /// Whose credential it holds, if it says.
+    pub fn user(&self) -> Option<&str> {
+        self.user.as_deref()
+    }
+
+    /// The certificate of the cluster's authority in PEM, which MQTT and HTTP clients need to trust.
+    pub fn authority(&self) -> &str {
+        &self.credential.authority
+    }
+
+    #[doc(hidden)]
+    pub fn preferred_zone(&self) -> Option<&str> {
+        self.zone.as_deref()
     }
 
     /// Where the default context is saved: `tidings/context.toml` in the user's configuration folder.
@@ -84,7 +183,16 @@ impl Context {
 
     #[doc(hidden)]
     pub fn new(addresses: Vec<SocketAddr>, credential: Credential) -> Self {
-        Self { format: FORMAT, addresses, zone: None, credential }
+        Self {
+            format: FORMAT,
+            addresses,
+            zone: None,
+            user: None,
+            password: None,
+            token: None,
+            credential,
+            path: None,
+        }
     }
 
     #[doc(hidden)]

@@ -3,13 +3,13 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
-use tidings_protocol::wire::{Answer, Question, QuestionId};
+use tidings_protocol::wire::{Answer, NetAction, Question, QuestionId};
 use tidings_protocol::{Moment, SubscriptionId};
 use tidings_transport::{Clock, Network};
 use tokio::sync::{Notify, SetOnce};
 
-use crate::Error;
 use crate::core::{Awaited, Config, Core, Reply};
+use crate::{Context, Error};
 
 /// The most events that the core is handed in one turn.
 const EVENTS_PER_TURN: usize = 32;
@@ -69,7 +69,7 @@ impl Shared {
     ) -> Result<(), Error> {
         let Some(awaited) = awaited else { return Ok(()) };
         self.until(|state| {
-            state.core.outcome(id, awaited).or(state.is_closed.then(|| Err(Error::closed())))
+            state.core.outcome(id, awaited).or(state.is_closed.then(|| Err(state.core.closing())))
         })
         .await
     }
@@ -87,13 +87,13 @@ impl State {
 pub struct Handle(Arc<Shared>);
 
 impl Handle {
-    pub fn start(config: Config, network: Network) -> Arc<Self> {
+    pub fn start(config: Config, context: Context, network: Network) -> Arc<Self> {
         let clock = Clock::start();
         let core = Core::new(config, clock.moment());
         let state = Mutex::new(State { core, wakers: Wakers::new(), is_closed: false });
         let (work, turned, stopped) = Default::default();
         let shared = Arc::new(Shared { state, clock, work, turned, stopped });
-        tokio::spawn(drive(shared.clone(), network));
+        tokio::spawn(drive(shared.clone(), context, network));
         Arc::new(Self(shared))
     }
 }
@@ -136,7 +136,7 @@ impl Asked {
         tokio::select! {
             biased;
             answer = self.reply.wait() => answer.clone(),
-            _ = self.handle.stopped.wait() => Err(Error::closed()),
+            _ = self.handle.stopped.wait() => Err(self.handle.with(|state| state.core.closing())),
         }
     }
 }
@@ -147,7 +147,7 @@ impl Drop for Asked {
     }
 }
 
-async fn drive(shared: Arc<Shared>, mut network: Network) {
+async fn drive(shared: Arc<Shared>, mut context: Context, mut network: Network) {
     let mut timer = std::pin::pin!(tokio::time::sleep_until(shared.clock.instant(Moment(0))));
     let (mut events, mut actions) = (Vec::new(), Vec::new());
     loop {
@@ -162,8 +162,16 @@ async fn drive(shared: Arc<Shared>, mut network: Network) {
             state.core.advance(shared.clock.moment());
             actions.extend(std::iter::from_fn(|| state.core.poll_net()));
             state.wake_subscribers();
-            state.core.deadline()
+            state.is_closed = matches!(state.core.rejection(), Some(Error::Denied(_)));
+            if state.is_closed { Moment(0) } else { state.core.deadline() }
         };
+        if actions.iter().any(|action| matches!(action, NetAction::Dial { .. }))
+            && let Some(renewed) = context.renewed()
+            && network.keyring.replace(&renewed.credential, None).is_ok()
+        {
+            shared.lock().core.set_secret(renewed.secret());
+            context = renewed;
+        }
         actions.drain(..).for_each(|action| network.perform(action));
         shared.turned.notify_waiters();
         if deadline == Moment(0) {

@@ -14,9 +14,12 @@ pub enum Error {
     /// A topic, pattern, filter, cursor, payload or context is not valid.
     #[error("{0}")]
     Invalid(String),
-    /// The request is past a limit, is not permitted, or asks for QoS that cannot be honoured.
+    /// The request is past a limit, or asks for QoS that cannot be honoured.
     #[error("{0}")]
     Refused(String),
+    /// The credential is wrong, expired or revoked, or its user has no such right.
+    #[error("{0}")]
+    Denied(String),
     /// No broker could do it in the time allowed, or the client has been closed.
     #[error("{0}")]
     Unreachable(String),
@@ -68,6 +71,7 @@ impl From<Refusal> for Error {
         match refusal {
             Refusal::Invalid(problem) => Self::Invalid(problem),
             Refusal::Refused(problem) => Self::Refused(problem),
+            Refusal::Denied(problem) => Self::Denied(problem),
             Refusal::Failed(problem) => Self::Failed(problem),
             Refusal::Fenced(problem) => Self::Fenced(problem),
         }

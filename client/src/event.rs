@@ -18,6 +18,8 @@ pub enum Event {
     Sample(Sample),
     /// The broker has confirmed the subscription. Only [`open`](crate::Subscribe::open) shows this.
     Subscribed,
+    /// The user may read only some of the topics that the subscription asks for, and gets just those.
+    Restricted,
     /// Another member of the standby group is active.
     Standby,
     /// This member of the standby group is now the active one.
@@ -101,6 +103,9 @@ impl fmt::Display for Event {
                 write!(f, "latency budget broken: the last sample took {latency:?}")
             }
             Self::BudgetRestored => f.write_str("latency budget restored"),
+            Self::Restricted => {
+                f.write_str("restricted: the user may read only some of these topics")
+            }
             Self::Subscribed => f.write_str("subscribed"),
             Self::Standby => f.write_str("standby: another member is active"),
             Self::Active { fence } => write!(f, "active, with fencing number {fence}"),
@@ -119,6 +124,7 @@ impl fmt::Display for Event {
 impl From<Notice> for Event {
     fn from(notice: Notice) -> Self {
         match notice {
+            Notice::Restricted => Self::Restricted,
             Notice::Gap(gap) => Self::Gap(gap),
             Notice::Mismatch(mismatch) => Self::Mismatch(mismatch),
             Notice::Waiting { lane } => Self::Waiting { lane },

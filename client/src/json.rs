@@ -68,6 +68,7 @@ impl Event {
         match self {
             Self::Sample(_) => "sample",
             Self::Subscribed => "subscribed",
+            Self::Restricted => "restricted",
             Self::Standby => "standby",
             Self::Active { .. } => "active",
             Self::Mismatch(_) => "mismatch",

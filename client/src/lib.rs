@@ -38,6 +38,7 @@ mod request;
 mod sample;
 mod subscribe;
 mod subscription;
+mod users;
 
 pub use administer::{Backup, NameInfo, NameKind};
 pub use advertise::{Advertise, Advertisement};
@@ -49,6 +50,7 @@ pub use publish::{Publish, Receipt};
 pub use sample::Sample;
 pub use subscribe::{After, Subscribe};
 pub use subscription::Subscription;
+pub use tidings_protocol::access::{Protocol, Quota, Quotas, Rights, Role, User};
 pub use tidings_protocol::wire::{Gap, GapReason, SkipReason};
 pub use tidings_protocol::{
     Attributes, Channel, Cursor, CursorError, LaneId, Mismatch, Order, Policy, Priority,

@@ -18,7 +18,8 @@ impl Client {
         let mut nodes = self.status().await?.nodes;
         nodes.sort_by_key(|node| (!node.up, node.state != MemberState::Active));
         let addresses = nodes.iter().take(ADDRESSES_PER_TOKEN).map(|node| node.address).collect();
-        let token = Token::new(tidings_transport::random(), addresses, &self.credential);
+        let token =
+            Token::new(tidings_transport::random(), addresses, &self.context.credential.authority);
         let token = token.map_err(|error| Error::Invalid(format!("bad context: {error}")))?;
         self.ask(Question::Move(Motion::Invite { secret: token.secret, lasts })).await?;
         Ok(token.to_string())

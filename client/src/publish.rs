@@ -130,7 +130,8 @@ impl<'a> Publish<'a> {
         self
     }
 
-    /// Queues the sample, waiting only if the buffer of its priority is full. The library keeps
+    /// Queues the sample, waiting only if the buffer of its priority is full or the user is over its rate.
+    /// The library keeps
     /// trying to publish it while the client lives, even if the receipt is dropped.
     ///
     /// If it is cancelled, the sample is not published.
@@ -155,7 +156,7 @@ impl<'a> Publish<'a> {
                 sequence: self.sequence,
             };
             match state.is_closed {
-                true => Some(Err(Error::closed())),
+                true => Some(Err(state.core.closing())),
                 false => state.core.publish(draft, now),
             }
         };
@@ -163,7 +164,12 @@ impl<'a> Publish<'a> {
             Some(pushed) => pushed?,
             None => {
                 let pushed = handle.until(|state| push(state, handle.clock.moment()));
-                let full = |_| Error::Unreachable("not stored: the buffer stayed full".into());
+                let full = |_| {
+                    Error::Unreachable(
+                        "not stored: the buffer stayed full, or the user stayed over its rate"
+                            .into(),
+                    )
+                };
                 Box::pin(tokio::time::timeout(self.timeout, pushed)).await.map_err(full)??
             }
         };

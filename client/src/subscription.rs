@@ -93,7 +93,7 @@ impl Stream for Subscription {
             if let Some((stamp, track)) = in_hand.take() {
                 state.core.acknowledge(*id, stamp, track);
             }
-            let closed = state.is_closed.then(|| Item::End(Err(Error::closed())));
+            let closed = state.is_closed.then(|| Item::End(Err(state.core.closing())));
             let item = closed.or_else(|| state.core.next(*id, || handle.clock.moment()));
             if item.is_none() {
                 state.wakers.insert(*id, context.waker().clone());

@@ -45,8 +45,7 @@ impl MqttConfig {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GatewayConfig {
     pub mqtt: MqttConfig,
-    /// Whether a client needs no credential.
-    pub is_anonymous: bool,
+
     /// Where other nodes may send MQTT clients.
     pub address: Option<SocketAddr>,
 }

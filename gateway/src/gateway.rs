@@ -5,13 +5,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidings_protocol::wire::{Identity, LinkId, Standing, ToClient, Welcome};
+use tidings_client::Error;
+use tidings_protocol::access::{Grant, Protocol, Visitor};
+use tidings_protocol::wire::{LinkId, Refusal, Standing, ToClient, Welcome};
 use tidings_protocol::{LaneId, Moment, PublisherId, Rules, Settings, Timestamp};
 
 use crate::http::{EventStream, Posts};
 use crate::mqtt::Connection;
-use crate::turn::{Request, Service, Station, Turn};
-use crate::{GatewayConfig, HttpRequest, Rejection, SocketAction, SocketEvent, SocketId, access};
+use crate::turn::{Request, Service, SignIn, Station, Turn};
+use crate::{GatewayConfig, HttpRequest, Rejection, SocketAction, SocketEvent, SocketId};
 
 /// A gateway's links have this bit, then some of the node's boot, and then the socket's number. So no
 /// answer that was meant for the node's last life finds a connection.
@@ -54,6 +56,7 @@ enum Peer {
 
 struct Entry {
     peer: Peer,
+    grant: Arc<Grant>,
     is_stirred: bool,
     /// Its place among the timers, which may be earlier than it needs.
     wake_at: Moment,
@@ -69,12 +72,14 @@ pub struct Gateway {
     /// The driver bounds the sockets. An entry outlives its socket until its session has been closed.
     entries: BTreeMap<SocketId, Entry>,
     posts: Posts,
-    /// Requests that have arrived since the last turn, which has the time.
-    arrivals: Vec<(SocketId, Box<HttpRequest>)>,
+    /// Requests that are signing in. The node bounds how many, and for how long.
+    knocking: BTreeMap<SocketId, Box<HttpRequest>>,
+    /// Those that have signed in since the last turn, which has the time.
+    arrivals: Vec<(SocketId, Box<HttpRequest>, Arc<Grant>)>,
     stirred: VecDeque<SocketId>,
     timers: BTreeSet<(Moment, SocketId)>,
     timers_from: Moment,
-    /// Connections by client and arrival. Only a client's first has a session, so that what it did is
+    /// Connections by user, client and arrival. Only a client's first has a session, so that what it did is
     /// saved before the next takes over.
     claims: BTreeMap<(PublisherId, u64), SocketId>,
     claims_made: u64,
@@ -95,7 +100,7 @@ impl Gateway {
         let (settings, rulebook, elsewhere, time, may_time_out, effort, requests, actions) =
             Default::default();
         let (service, mut random) = (Service::Interrupted, fastrand::Rng::with_seed(boot));
-        let (entries, arrivals, stirred, timers, claims) = Default::default();
+        let (paces, knocking, entries, arrivals, stirred, timers, claims) = Default::default();
         Self {
             posts: Posts::new(PublisherId(random.u128(..))),
             station: Station {
@@ -104,6 +109,7 @@ impl Gateway {
                 longest_session,
                 settings,
                 rulebook,
+                paces,
                 service,
                 elsewhere,
                 now,
@@ -116,6 +122,7 @@ impl Gateway {
             },
             links_from: GATEWAY_LINKS | (boot << SOCKET_BITS) & (GATEWAY_LINKS - 1),
             entries,
+            knocking,
             arrivals,
             stirred,
             timers,
@@ -141,7 +148,10 @@ impl Gateway {
     }
 
     pub fn deadline(&self) -> Moment {
-        if !self.stirred.is_empty() || !self.station.requests.is_empty() {
+        if !self.stirred.is_empty()
+            || !self.arrivals.is_empty()
+            || !self.station.requests.is_empty()
+        {
             return Moment(0);
         }
         let first = self.timers.first().map_or(Moment::NEVER, |&(at, _)| at);
@@ -154,19 +164,23 @@ impl Gateway {
         Some(&mut entry.peer)
     }
 
-    fn insert(&mut self, socket: SocketId, peer: Peer) {
-        self.entries
-            .insert(socket, Entry { peer, is_stirred: false, wake_at: Moment::NEVER, claim: None });
+    fn insert(&mut self, socket: SocketId, peer: Peer, grant: Arc<Grant>) {
+        self.entries.insert(
+            socket,
+            Entry { peer, grant, is_stirred: false, wake_at: Moment::NEVER, claim: None },
+        );
         self.stir(socket);
     }
 
     pub fn handle_socket(&mut self, event: SocketEvent) {
         match event {
-            SocketEvent::Opened { socket, identity, request: None } => {
-                self.insert(socket, Peer::Mqtt(Connection::new(identity).into()))
-            }
-            SocketEvent::Opened { socket, identity, request: Some(request) } => {
-                self.handle_request(socket, identity, request)
+            SocketEvent::Opened { socket, visitor, request: None } => self.insert(
+                socket,
+                Peer::Mqtt(Connection::new(visitor).into()),
+                self.station.welcome.grant.clone(),
+            ),
+            SocketEvent::Opened { socket, visitor, request: Some(request) } => {
+                self.knock(socket, *visitor, request)
             }
             SocketEvent::Received { socket, bytes } => {
                 if let Some(Peer::Mqtt(connection)) = self.stir(socket) {
@@ -181,17 +195,70 @@ impl Gateway {
             SocketEvent::Closed { socket } => match self.stir(socket) {
                 Some(Peer::Mqtt(connection)) => connection.handle_closed(),
                 Some(Peer::Events(stream)) => stream.has_ended = true,
-                None => self.arrivals.retain(|(of, request)| {
-                    *of != socket || matches!(**request, HttpRequest::Publish { .. })
-                }),
+                None => self.abandon(socket),
             },
         }
     }
 
-    fn handle_request(&mut self, socket: SocketId, identity: Identity, request: Box<HttpRequest>) {
-        match access::admit(identity, &self.station.config) {
-            Ok(()) => self.arrivals.push((socket, request)),
-            Err(reason) => self.reject(socket, Rejection::Unauthorized(reason)),
+    fn knock(&mut self, socket: SocketId, visitor: Visitor, request: Box<HttpRequest>) {
+        let client = matches!(*request, HttpRequest::Subscribe { .. })
+            .then(|| format!("{:016x}", self.station.random.u64(..)));
+        self.knocking.insert(socket, request);
+        self.turn(socket)
+            .request(Request::SignIn(SignIn { visitor, protocol: Protocol::Http, client }.into()));
+    }
+
+    /// A sample is published even if nobody waits for the answer.
+    fn abandon(&mut self, socket: SocketId) {
+        let is_needless = |request: &HttpRequest| !matches!(request, HttpRequest::Publish { .. });
+        let knocking = self.knocking.get(&socket).is_some_and(|request| is_needless(request));
+        let arrived = self
+            .arrivals
+            .extract_if(.., |(of, request, _)| *of == socket && is_needless(request))
+            .count();
+        if knocking || arrived > 0 {
+            self.knocking.remove(&socket);
+            self.turn(socket).request(Request::HangUp);
+        }
+    }
+
+    fn socket_of(&self, link: LinkId) -> Option<SocketId> {
+        Some(link.0 ^ self.links_from).filter(|&number| number <= POSTS.0).map(SocketId)
+    }
+
+    /// Takes the answer to a sign-in, and later each change to it.
+    pub fn handle_admission(&mut self, link: LinkId, admission: Result<Arc<Grant>, Refusal>) {
+        let Some(socket) = self.socket_of(link) else { return };
+        self.stir(socket);
+        match (admission, self.knocking.remove(&socket), self.entries.get_mut(&socket)) {
+            (Ok(grant), Some(request), _) => self.arrivals.push((socket, request, grant)),
+            (Ok(grant), None, Some(entry)) => {
+                if let Peer::Mqtt(connection) = &mut entry.peer {
+                    connection.handle_admitted();
+                }
+                entry.grant = grant;
+            }
+            (Err(refusal), None, Some(entry)) => match &mut entry.peer {
+                Peer::Mqtt(connection) => connection.expel(refusal),
+                Peer::Events(stream) => stream.doom = Some(refusal.into()),
+            },
+            (Ok(grant), None, None) => self
+                .arrivals
+                .iter_mut()
+                .filter(|(of, ..)| *of == socket)
+                .for_each(|(.., own)| *own = grant.clone()),
+            (Err(refusal), _, _) => {
+                self.arrivals.retain(|(of, ..)| *of != socket);
+                self.turn(socket).request(Request::HangUp);
+                self.reject(
+                    socket,
+                    match refusal {
+                        Refusal::Denied(reason) => Rejection::Unauthorized(reason),
+                        Refusal::Refused(reason) => Rejection::Busy(reason),
+                        other => Error::Unreachable(other.into_reason()).into(),
+                    },
+                );
+            }
         }
     }
 
@@ -204,13 +271,14 @@ impl Gateway {
 
     /// Takes what the broker has sent on one of the gateway's links.
     pub fn handle_message(&mut self, link: LinkId, message: ToClient) {
-        let Some(socket) =
-            Some(link.0 ^ self.links_from).filter(|&number| number <= POSTS.0).map(SocketId)
-        else {
-            return;
-        };
+        let Some(socket) = self.socket_of(link) else { return };
         self.stir(socket);
-        let turn = &mut Turn { station: &mut self.station, socket, link };
+        let grant = self
+            .entries
+            .get(&socket)
+            .map_or(&self.station.welcome.grant, |entry| &entry.grant)
+            .clone();
+        let turn = &mut Turn { station: &mut self.station, socket, link, grant };
         match self.entries.get_mut(&socket).map(|entry| &mut entry.peer) {
             Some(Peer::Mqtt(connection)) => connection.handle_message(message, turn),
             Some(Peer::Events(stream)) => turn.tell_reading(&mut stream.reading, message),
@@ -242,7 +310,7 @@ impl Gateway {
         if service == Service::Closed && !self.stirred.is_empty() {
             self.station.elsewhere = (around.elsewhere)();
         }
-        if !self.arrivals.is_empty() {
+        if !self.arrivals.is_empty() || !self.knocking.is_empty() {
             self.posts.prepare(around.lane, now);
         }
         self.station.welcome.standing.knows_time = standing.knows_time;
@@ -262,32 +330,38 @@ impl Gateway {
     }
 
     fn turn(&mut self, socket: SocketId) -> Turn<'_> {
-        Turn { station: &mut self.station, socket, link: LinkId(self.links_from | socket.0) }
+        let (link, grant) =
+            (LinkId(self.links_from | socket.0), self.station.welcome.grant.clone());
+        Turn { station: &mut self.station, socket, link, grant }
+    }
+
+    fn serve(&mut self, socket: SocketId, request: HttpRequest, grant: Arc<Grant>) {
+        let link = LinkId(self.links_from | socket.0);
+        let turn = &mut Turn { station: &mut self.station, socket, link, grant: grant.clone() };
+        let peer = match request {
+            HttpRequest::Publish { topic, query, content_type, payload } => {
+                self.posts.take((&topic, &payload), &query, content_type, turn).map(|()| None)
+            }
+            HttpRequest::Subscribe { query, last_event_id } => {
+                EventStream::open(&query, last_event_id, turn)
+                    .map(|stream| Some(Peer::Events(stream.into())))
+                    .map_err(Rejection::from)
+            }
+        };
+        match peer {
+            Ok(Some(peer)) => return self.insert(socket, peer, grant),
+            Ok(None) => {}
+            Err(rejection) => self.reject(socket, rejection),
+        }
+        self.turn(socket).request(Request::HangUp);
     }
 
     pub fn advance(&mut self) {
-        for (socket, request) in std::mem::take(&mut self.arrivals) {
-            let turn = &mut Turn {
-                station: &mut self.station,
-                socket,
-                link: LinkId(self.links_from | socket.0),
-            };
-            let taken = match *request {
-                HttpRequest::Publish { topic, query, content_type, payload } => {
-                    self.posts.take((&topic, &payload), &query, content_type, turn)
-                }
-                HttpRequest::Subscribe { query, last_event_id } => {
-                    EventStream::open(&query, last_event_id, turn)
-                        .map(|stream| self.insert(socket, Peer::Events(stream.into())))
-                }
-            };
-            taken.err().into_iter().for_each(|error| self.reject(socket, error.into()));
+        for (socket, request, grant) in std::mem::take(&mut self.arrivals) {
+            self.serve(socket, *request, grant);
         }
-        self.posts.advance(&mut Turn {
-            station: &mut self.station,
-            socket: POSTS,
-            link: LinkId(self.links_from | POSTS.0),
-        });
+        let (link, grant) = (LinkId(self.links_from | POSTS.0), self.station.welcome.grant.clone());
+        self.posts.advance(&mut Turn { station: &mut self.station, socket: POSTS, link, grant });
         while self.station.effort > EFFORT_PER_CONNECTION
             && let Some(socket) = self.stirred.pop_front()
         {
@@ -302,6 +376,7 @@ impl Gateway {
             station: &mut self.station,
             socket,
             link: LinkId(self.links_from | socket.0),
+            grant: entry.grant.clone(),
         };
         let (mut claimed, is_first) = (None, |claim: (PublisherId, u64)| {
             self.claims.range((claim.0, 0)..claim).next().is_none()
@@ -314,7 +389,10 @@ impl Gateway {
                 let may_greet = self.greeting_bytes < GREETING_BYTES;
                 let next = connection.advance(entry.claim.is_some_and(is_first), may_greet, turn);
                 self.greeting_bytes += connection.counted_greeting_bytes();
-                claimed = connection.client().filter(|_| entry.claim.is_none());
+                claimed = connection
+                    .client()
+                    .filter(|_| entry.claim.is_none())
+                    .map(|client| entry.grant.own(client));
                 next
             }
         };

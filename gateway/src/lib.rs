@@ -4,7 +4,6 @@
 //! its broker's answers with the client library's own parts, so it has no delivery logic. [`net`] gives it
 //! real sockets, and the simulator others.
 
-mod access;
 mod config;
 mod gateway;
 mod http;
@@ -16,4 +15,4 @@ mod turn;
 pub use config::{GatewayConfig, MqttConfig};
 pub use gateway::{Gateway, Surroundings, is_gateway_link};
 pub use socket::{HttpRequest, Rejection, SocketAction, SocketEvent, SocketId};
-pub use turn::Request;
+pub use turn::{Request, SignIn};

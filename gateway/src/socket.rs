@@ -3,7 +3,7 @@
 use bytes::{Bytes, BytesMut};
 use tidings_client::Error;
 use tidings_protocol::Stamp;
-use tidings_protocol::wire::Identity;
+use tidings_protocol::access::Visitor;
 
 /// An MQTT connection or an HTTP request. No two are numbered alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,7 +28,7 @@ pub enum SocketEvent {
     /// With no request it speaks MQTT.
     Opened {
         socket: SocketId,
-        identity: Identity,
+        visitor: Box<Visitor>,
         request: Option<Box<HttpRequest>>,
     },
     Received {
@@ -52,7 +52,10 @@ impl SocketEvent {
 /// Why an HTTP request was not carried out.
 #[derive(Debug)]
 pub enum Rejection {
+    /// It has no credential that counts.
     Unauthorized(String),
+    /// Its user is at a limit, and may try again.
+    Busy(String),
     Error(Error),
 }
 

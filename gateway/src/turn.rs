@@ -8,13 +8,12 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use tidings_client::Error;
 use tidings_client::core::{self, Draft, Item, Outbox, Reading, Readings, Rulebook, Ticket};
-use tidings_protocol::wire::{LinkId, SessionCall, ToBroker, ToClient, Welcome};
+use tidings_protocol::access::{Grant, Paces, Protocol, Visitor};
+use tidings_protocol::wire::{LinkId, SessionCall, Subscribe, ToBroker, ToClient, Welcome};
 use tidings_protocol::{Limits, Moment, QosRule, Settings, SubscriptionId, Timestamp};
 
 use crate::{GatewayConfig, SocketAction, SocketId};
 
-/// Topics that only a gateway speaks on.
-const OWN_TOPICS: &str = "$tidings/";
 /// A socket with this much unwritten is given no further sample.
 const ROOM_BYTES: usize = 256 << 10;
 /// A shorter run is copied, since it could keep a whole block of history in memory while it waits.
@@ -24,10 +23,22 @@ const COPY_BELOW_BYTES: usize = 16 << 10;
 #[derive(Debug)]
 #[allow(clippy::large_enum_variant, reason = "nearly all are native, and none waits long")]
 pub enum Request {
+    /// A link's first. It is answered through [`Gateway::handle_admission`](crate::Gateway::handle_admission).
+    SignIn(Box<SignIn>),
     Native(ToBroker),
+    /// For an MQTT session, whose channels have been resolved and whose subscriptions have been counted.
+    Read(Subscribe),
     Session(Box<SessionCall>),
     /// The link has ended.
     HangUp,
+}
+
+#[derive(Debug)]
+pub struct SignIn {
+    pub visitor: Visitor,
+    pub protocol: Protocol,
+    /// What operators know it by. One request over HTTP is no connection, and has none.
+    pub client: Option<String>,
 }
 
 /// Whether the broker takes clients.
@@ -47,6 +58,7 @@ pub struct Station {
     pub longest_session: Duration,
     pub settings: Arc<Settings>,
     pub rulebook: Rulebook,
+    pub paces: Paces,
     pub service: Service,
     /// Other brokers that take MQTT clients, while this one does not.
     pub elsewhere: Vec<SocketAddr>,
@@ -66,6 +78,7 @@ pub struct Turn<'a> {
     pub station: &'a mut Station,
     pub socket: SocketId,
     pub link: LinkId,
+    pub grant: Arc<Grant>,
 }
 
 impl Turn<'_> {
@@ -102,13 +115,16 @@ impl Turn<'_> {
         mut tell: impl FnMut(&QosRule),
     ) -> Result<(), Error> {
         self.station.rulebook.apply(draft, |_, rule| tell(rule));
-        match draft.topic.starts_with(OWN_TOPICS) {
-            true => Err(Error::Invalid(format!("only the broker publishes under {OWN_TOPICS}"))),
-            false => Ok(()),
-        }
+        Ok(self.grant.check_publish(draft.topic, draft.flow.priority)?)
     }
 
-    pub fn push(&self, outbox: &mut Outbox, draft: &Draft<'_>) -> Result<Ticket, Error> {
+    /// When the user may publish again, if it is over its rate.
+    pub fn held_until(&self) -> Option<Moment> {
+        self.station.paces.held_until(&self.grant, Paces::BURST, self.now())
+    }
+
+    pub fn push(&mut self, outbox: &mut Outbox, draft: &Draft<'_>) -> Result<Ticket, Error> {
+        self.station.paces.take(&self.grant, 1, self.station.now);
         outbox.push(draft, self.limits(), self.now())
     }
 

@@ -3,13 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use bytes::Bytes;
 use tidings_broker::Outlet;
 use tidings_coordinator::Wish;
 use tidings_protocol::Moment;
-use tidings_protocol::wire::{
-    Admission, Application, LinkId, Motion, QuestionId, Ruling, Stream, decode,
-};
+use tidings_protocol::wire::{Admission, Application, LinkId, Motion, QuestionId, Ruling, Stream};
 
 use crate::groups::{Barriers, Groups};
 use crate::outside::Outside;
@@ -22,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 struct Stranger {
     link: LinkId,
     until: Moment,
-    application: Option<Application>,
+    application: Application,
     /// Its token may be newer than this node's replica.
     awaited: Option<Barriers>,
 }
@@ -31,13 +28,15 @@ struct Stranger {
 pub struct Admissions(VecDeque<Stranger>);
 
 impl Admissions {
-    pub fn handle_opened(&mut self, link: LinkId, out: &mut Outside) {
-        self.0.push_back(Stranger {
-            link,
-            until: out.now() + PATIENCE,
-            application: None,
-            awaited: None,
-        });
+    pub fn insert(
+        &mut self,
+        link: LinkId,
+        application: Application,
+        groups: &mut Groups,
+        out: &mut Outside,
+    ) {
+        let awaited = Some(groups.barriers(|group| group == Group::Coordinator));
+        self.0.push_back(Stranger { link, until: out.now() + PATIENCE, application, awaited });
         if self.0.len() > MOST_STRANGERS
             && let Some(oldest) = self.0.pop_front()
         {
@@ -53,24 +52,6 @@ impl Admissions {
         self.0.retain(|stranger| stranger.link != link);
     }
 
-    pub fn handle_frame(
-        &mut self,
-        link: LinkId,
-        frame: &Bytes,
-        groups: &mut Groups,
-    ) -> Result<(), &'static str> {
-        let stranger = self
-            .0
-            .iter_mut()
-            .find(|stranger| stranger.link == link && stranger.application.is_none());
-        let (stranger, application) = stranger
-            .zip(decode(frame).ok())
-            .ok_or("without a certificate, one may only ask to join")?;
-        (stranger.application, stranger.awaited) =
-            (Some(application), Some(groups.barriers(|group| group == Group::Coordinator)));
-        Ok(())
-    }
-
     /// Heartbeats see to it that this is called.
     pub fn advance(&mut self, groups: &mut Groups, out: &mut Outside) {
         for Stranger { link, until, application, awaited } in &mut self.0 {
@@ -84,8 +65,7 @@ impl Admissions {
             else {
                 continue;
             };
-            let (motion, time) =
-                (Motion::Admit(application.clone().expect("it has applied")), out.time());
+            let (motion, time) = (Motion::Admit(application.clone()), out.time());
             // It is tried on a copy first, so that a wrong token writes nothing to the log.
             let asked = register.apply(&motion, time).and_then(|()| {
                 groups.coordinator.configure(*link, QuestionId(0), Wish::Motion(motion, time))
@@ -104,8 +84,7 @@ impl Admissions {
         out: &mut Outside,
     ) {
         let admission = || {
-            let application =
-                self.0.iter().find(|stranger| stranger.link == link)?.application.as_ref()?;
+            let application = &self.0.iter().find(|stranger| stranger.link == link)?.application;
             let register = groups.coordinator.register()?;
             let (id, map) = (register.admitted(application.secret)?.id, register.map.clone());
             Some(Admission {

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tidings_protocol::wire::{
-    Admission, Application, LinkEvent, LinkId, Links, NetAction, NetEvent, Ruling, Stream, decode,
+    Admission, Application, LinkEvent, LinkId, Links, NetAction, NetEvent, Ruling, Stream,
+    ToBroker, decode,
 };
 use tidings_protocol::{Limits, Moment, Now};
 
@@ -63,7 +64,9 @@ impl Applicant {
                     self.links.send(
                         link,
                         Stream::Control,
-                        Application { wall: now.wall, ..self.application.clone() },
+                        ToBroker::Apply(
+                            Application { wall: now.wall, ..self.application.clone() }.into(),
+                        ),
                     );
                 }
                 LinkEvent::Frame { link, frame } => match decode(&frame) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tidings_broker::Outlet;
 use tidings_coordinator::{Assignment, hand_offs};
-use tidings_protocol::wire::{Identity, LinkId, Standing, Stream, ToClient};
+use tidings_protocol::wire::{Hello, LinkId, Standing, Stream, ToClient};
 use tidings_protocol::{BrokerInfo, ClusterMap, Member, Moment, NodeId, Rules};
 use tidings_replication::Timing;
 
@@ -21,11 +21,10 @@ const LEAVING_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Client {
-    pub identity: Identity,
     pub zone: Option<String>,
     /// The broker that its user chose.
     pub chose: Option<String>,
-    pub greeted: bool,
+
     /// Its other broker.
     pub watches: Option<NodeId>,
     /// When it was last told of a change in the standing.
@@ -77,22 +76,10 @@ impl Clients {
         }
     }
 
-    pub fn insert(&mut self, link: LinkId, identity: Identity) {
-        let (zone, chose, greeted, watches, told_at, attached_at, was_asked_to_move) =
-            Default::default();
-        self.by_link.insert(
-            link,
-            Client {
-                identity,
-                zone,
-                chose,
-                greeted,
-                watches,
-                told_at,
-                attached_at,
-                was_asked_to_move,
-            },
-        );
+    pub fn insert(&mut self, link: LinkId, Hello { zone, broker: chose, .. }: Hello) {
+        let (watches, told_at, attached_at, was_asked_to_move) = Default::default();
+        self.by_link
+            .insert(link, Client { zone, chose, watches, told_at, attached_at, was_asked_to_move });
     }
 
     pub fn get(&mut self, link: LinkId) -> Option<&mut Client> {
@@ -128,7 +115,7 @@ impl Clients {
     /// Tells every client if the rules have changed.
     pub fn review_rules(&mut self, rules: &Rules, out: &mut Outside) {
         if std::mem::replace(&mut self.rules_version, rules.version) != rules.version {
-            for (&link, _) in self.by_link.iter().filter(|(_, client)| client.greeted) {
+            for &link in self.by_link.keys() {
                 out.send_client(link, Stream::Control, ToClient::Rules(rules.clone()));
             }
         }
@@ -161,8 +148,7 @@ impl Clients {
                 client.attached_at.is_none() && client.watches.is_some_and(is_suspected)
             };
             let must_go = |client: &Client| client.attached_at.is_some() && !standing.serving;
-            let mut order =
-                Vec::from_iter(self.by_link.iter().filter(|(_, client)| client.greeted));
+            let mut order = Vec::from_iter(&self.by_link);
             order.sort_by_key(|(_, client)| (!must_go(client), !may_come(client), client.told_at));
             self.bulletin
                 .address_to(order.into_iter().map(|(&link, client)| (link, may_come(client))));

@@ -113,6 +113,8 @@ pub struct NodeConfig {
     pub timing: Timing,
     pub history: HistoryConfig,
     pub gateway: GatewayConfig,
+    /// Who an MQTT or HTTP client is that shows no credential.
+    pub guest: Option<String>,
     pub sizes: LogSizes,
     /// Different each time the node starts.
     pub boot: u64,
@@ -141,7 +143,7 @@ impl NodeConfig {
     /// The part of what it tells clients that never changes.
     pub(crate) fn welcome(&self) -> Welcome {
         let Founding { cluster, lanes, ref epochs, .. } = self.founding;
-        let (members, time, standing, rules, brokers) = Default::default();
+        let (members, time, standing, rules, grant, brokers) = Default::default();
         let (node, name, epochs, limits) =
             (self.me, self.map.name(self.me), epochs.clone(), self.limits);
         Welcome {
@@ -156,6 +158,7 @@ impl NodeConfig {
             time,
             standing,
             rules,
+            grant,
             brokers,
         }
     }

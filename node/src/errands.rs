@@ -6,22 +6,25 @@ use tidings_broker::{Outlet, Source};
 use tidings_protocol::format::encode;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    Answer, Call, Errand, LinkId, QuestionId, Refusal, Scope, Stream, Subscribe, ToClient, Word,
+    Answer, Call, Errand, LinkId, Question, QuestionId, Refusal, Scope, Stream, Subscribe,
+    ToClient, Word,
 };
 use tidings_protocol::{Founding, LaneId, Moment, Priority, Settings, SubscriptionId, Timestamp};
 
-use crate::Group;
 use crate::backup::Backups;
 use crate::groups::{Barriers, Groups};
 use crate::outside::Outside;
+use crate::{Group, NotaryJob};
 
 /// Further ones are refused while this many wait.
 const MOST_WAITING: usize = 4096;
-const NAMES_BYTES: usize = 1 << 20;
+const PAGE_BYTES: usize = 1 << 20;
+const LONGEST_CREDENTIAL: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 const MARK_AGAIN: Duration = Duration::from_millis(100);
 
 pub enum Task {
-    Settings(QuestionId),
+    /// A question that the settings answer.
+    Consult(QuestionId, Question),
     Names(QuestionId, String),
     /// Once the coordinator has it, it waits for every lane to make its cut.
     Purge {
@@ -61,7 +64,7 @@ impl Task {
 
     fn refuse(&self, link: LinkId, refusal: Refusal, out: &mut Outside) {
         let message = match *self {
-            Self::Settings(id)
+            Self::Consult(id, _)
             | Self::Names(id, _)
             | Self::Purge { id, .. }
             | Self::Backup(id, _) => return out.answer((link, id), Err(refusal)),
@@ -216,10 +219,23 @@ impl Errands {
             return task.refuse(link, refusal, out);
         }
         let (id, answer) = match task {
-            Task::Subscribe(request) => return groups.broker.handle_subscribe(link, *request, out),
-            Task::Call(call) => return groups.broker.handle_call(link, *call, out),
-            Task::Settings(id) => {
-                (id, Ok(Answer::Settings(Settings::clone(groups.coordinator.settings()))))
+            Task::Subscribe(request) => {
+                return groups.broker.handle_subscribe(
+                    link,
+                    *request,
+                    &out.passes.grant(link),
+                    out,
+                );
+            }
+            Task::Call(call) => {
+                return groups.broker.handle_call(link, *call, out.passes.grant(link), out);
+            }
+            Task::Consult(id, question) => {
+                match consult((link, id), question, groups.coordinator.settings(), out).transpose()
+                {
+                    Some(answer) => (id, answer),
+                    None => return,
+                }
             }
             Task::Names(id, from) => (id, Ok(names(from, groups))),
             Task::Purge { id, .. } => (id, Ok(Answer::Done)),
@@ -228,6 +244,39 @@ impl Errands {
             }
         };
         out.answer((link, id), answer);
+    }
+}
+
+/// `None` if the notary is to answer.
+fn consult(
+    asker: (LinkId, QuestionId),
+    question: Question,
+    settings: &Settings,
+    out: &mut Outside,
+) -> Result<Option<Answer>, Refusal> {
+    match question {
+        Question::Users { from } => {
+            let (mut users, mut page, mut bytes) = (settings.users.from(&from), Vec::new(), 0);
+            while bytes < PAGE_BYTES
+                && let Some(user) = users.next()
+            {
+                bytes += encode(user).len();
+                page.push(user.clone());
+            }
+            Ok(Some(Answer::Users(page, users.next().map(|user| user.name.clone()))))
+        }
+        Question::Issue { lasts, .. }
+            if !(Duration::from_secs(1)..=LONGEST_CREDENTIAL).contains(&lasts) =>
+        {
+            Err(Refusal::Invalid("a credential lasts from a second to a hundred years".into()))
+        }
+        Question::Issue { user, lasts, public_key } => {
+            let time = out.time();
+            let proof = settings.users.proof_for(&user, time + lasts).map_err(Refusal::Refused)?;
+            out.notary_jobs.push_back(NotaryJob::Issue { asker, proof, public_key, time });
+            Ok(None)
+        }
+        _ => Ok(Some(Answer::Settings(Settings { users: Default::default(), ..settings.clone() }))),
     }
 }
 
@@ -253,7 +302,7 @@ fn names(from: String, groups: &Groups) -> Answer {
     all.sort_by_key(|&(title, _)| title);
     let (mut records, mut bytes) = (Vec::new(), 0);
     for (title, name) in all {
-        if bytes >= NAMES_BYTES {
+        if bytes >= PAGE_BYTES {
             return Answer::Names(records, Some(title.clone()));
         }
         let record = name.record(title);

@@ -1,5 +1,7 @@
 //! The part of a node that stands between its gateway and its broker.
 
+use std::sync::Arc;
+
 use tidings_broker::{Outlet, Process};
 use tidings_gateway::{Request, SocketAction, SocketEvent, SocketId, Surroundings};
 use tidings_protocol::LaneId;
@@ -50,10 +52,20 @@ impl Node {
         while let Some((link, request)) = self.gateway.poll_request() {
             has_asked = true;
             match request {
-                // Of what only an administrator may ask, the gateway asks for the channels, and keeps them to itself.
-                Request::Native(request) => self
-                    .handle_request(link, request, true)
-                    .expect("the gateway keeps to the protocol"),
+                Request::SignIn(sign_in) => {
+                    self.lobby.enter(link, *sign_in, self.out.now());
+                    self.advance_sign_ins();
+                }
+                Request::Native(request) => {
+                    self.handle_request(link, request).expect("the gateway keeps to the protocol")
+                }
+                Request::Read(request) => {
+                    let mut grant = self.out.passes.grant(link);
+                    if grant.quotas.subscriptions.is_some() {
+                        Arc::make_mut(&mut grant).quotas.subscriptions = None;
+                    }
+                    self.groups.broker.handle_subscribe(link, request, &grant, &mut self.out)
+                }
                 Request::Session(call) => {
                     self.groups.broker.handle_session_call(link, *call, &mut self.out)
                 }

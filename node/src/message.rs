@@ -1,9 +1,12 @@
 //! What nodes say to each other within a session.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_broker::BrokerMessage;
 use tidings_coordinator::CoordinatorMessage;
+use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{Answer, LinkId, Message, Question, QuestionId, Refusal};
 use tidings_protocol::{NodeId, Timestamp};
 
@@ -23,7 +26,7 @@ pub enum PeerMessage {
         report: Report,
     },
     /// A question of the sender's client that only a store can answer.
-    Ask((LinkId, QuestionId), Box<Question>),
+    Ask((LinkId, QuestionId), Box<Question>, Arc<Grant>),
     Answer((LinkId, QuestionId), Box<Result<Answer, Refusal>>),
 }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tidings_broker::{Broker, LaneFailure, Outlet};
 use tidings_coordinator::{Coordinator, CoordinatorOutput};
-use tidings_gateway::Gateway;
+use tidings_gateway::{Gateway, SignIn};
+use tidings_protocol::access::{Protocol, Visitor};
 use tidings_protocol::wire::{Identity, LinkEvent, LinkId, NetAction, NetEvent, Stream};
 use tidings_protocol::{ClusterMap, LaneId, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
@@ -15,6 +16,7 @@ use crate::clients::Clients;
 use crate::duties::Duties;
 use crate::errands::Errands;
 use crate::groups::Groups;
+use crate::lobby::Lobby;
 use crate::mesh::MeshEvent;
 use crate::message::{Heartbeat, PeerMessage};
 use crate::outside::Outside;
@@ -47,7 +49,8 @@ pub struct Node {
     pub(crate) gateway: Gateway,
     /// Whether the gateway has left work for the broker.
     gateway_has_asked: bool,
-    admissions: Admissions,
+    pub(crate) admissions: Admissions,
+    pub(crate) lobby: Lobby,
     duties: Duties,
     /// Whether something has happened that the duties should not wait for a heartbeat to act on.
     is_stirred: bool,
@@ -83,6 +86,7 @@ impl Node {
             ),
             gateway_has_asked: false,
             admissions: Admissions::default(),
+            lobby: Lobby::new(config.guest.clone()),
             duties: Duties::new(&config, now.moment),
             is_stirred: true,
             proxy: Proxy::default(),
@@ -153,7 +157,8 @@ impl Node {
         let has_events = self.out.links.has_events()
             || self.out.mesh.has_events()
             || !self.out.for_gateway.is_empty();
-        if has_events || self.is_stirred || self.gateway_has_asked {
+        if has_events || self.is_stirred || self.gateway_has_asked || self.out.passes.is_reviewing()
+        {
             return Moment(0);
         }
         let coordinator = if self.coordinator_is_suspended {
@@ -165,6 +170,7 @@ impl Node {
             self.groups.broker.deadline(),
             coordinator,
             self.clients.deadline(),
+            self.lobby.deadline(),
             self.surveys.deadline(),
             self.upkeep.deadline(),
             self.errands.deadline(),
@@ -234,6 +240,7 @@ impl Node {
         self.admissions.advance(&mut self.groups, &mut self.out);
         self.advance_coordinator()?;
         self.clients.review_rules(self.groups.coordinator.rules(), &mut self.out);
+        self.advance_sign_ins();
         self.begin_gateway_turn();
         self.advance_gateway();
         self.groups.broker.advance(&mut self.out)?;
@@ -268,11 +275,15 @@ impl Node {
             return;
         };
         if store == me || self.out.mesh.live(store).is_some() {
-            for (asker, question) in self.proxy.unasked(store) {
+            for (asker, question, grant) in self.proxy.unasked(store) {
                 if store != me {
-                    self.out.send(store, Stream::Control, PeerMessage::Ask(asker, question.into()));
+                    self.out.send(
+                        store,
+                        Stream::Control,
+                        PeerMessage::Ask(asker, question.into(), grant),
+                    );
                 } else if self.proxy.settle(asker, me) {
-                    self.ask(asker, question, true);
+                    self.ask(asker, question, grant);
                 }
             }
         }
@@ -360,18 +371,22 @@ impl Node {
     fn handle_link_event(&mut self, event: LinkEvent) {
         let (now, out) = (self.out.now(), &mut self.out);
         match event {
-            LinkEvent::Opened { link, identity: Identity::Node(peer) } => {
+            LinkEvent::Opened { link, identity: Identity::Node(peer), .. } => {
                 out.mesh.handle_opened(link, peer, now, &mut out.links)
             }
-            LinkEvent::Opened { link, identity: Identity::Stranger } => {
-                self.admissions.handle_opened(link, out)
+            LinkEvent::Opened { link, identity, address } => {
+                let visitor = Visitor { identity, secret: None, address };
+                self.lobby.enter(
+                    link,
+                    SignIn { visitor, protocol: Protocol::Native, client: None },
+                    now,
+                );
             }
-            LinkEvent::Opened { link, identity } => self.clients.insert(link, identity),
             LinkEvent::Frame { link, frame } => {
                 let handled = if out.mesh.owns(link) {
                     out.mesh.handle_frame(link, &frame, now, &mut out.links)
-                } else if self.admissions.owns(link) {
-                    self.admissions.handle_frame(link, &frame, &mut self.groups)
+                } else if self.lobby.owns(link) {
+                    self.handle_first_frame(link, &frame)
                 } else {
                     self.handle_client_frame(link, &frame)
                 };
@@ -382,6 +397,7 @@ impl Node {
                 self.handle_lost_client(link)
             }
             LinkEvent::Closed { link, reason } => {
+                self.lobby.leave(link);
                 self.admissions.handle_closed(link);
                 out.mesh.handle_closed(link, &reason, now, &mut out.links);
             }
@@ -435,8 +451,8 @@ impl Node {
                 surveys.examine(from, id, examined, out);
             }
             PeerMessage::Report { id, report } => self.surveys.handle_report(from, id, report),
-            PeerMessage::Ask((link, id), question) => {
-                self.ask((proxy::stand_in(from, link), id), *question, true)
+            PeerMessage::Ask((link, id), question, grant) => {
+                self.ask((proxy::stand_in(from, link), id), *question, grant)
             }
             PeerMessage::Answer(asker, answer) if self.proxy.settle(asker, from) => {
                 self.out.answer(asker, *answer)

@@ -11,16 +11,20 @@ use tidings_replication::{ClusterClock, DiskJob};
 
 use crate::mesh::Mesh;
 use crate::message::PeerMessage;
-use crate::{Group, NodeConfig, proxy};
+use crate::passes::Passes;
+use crate::{Group, NodeConfig, NotaryJob, proxy};
 
 pub struct Outside {
     me: NodeId,
     pub links: Links,
     pub mesh: Mesh,
+    pub passes: Passes,
     pub map: Arc<ClusterMap>,
     pub clock: ClusterClock,
     /// One write for each group at most, and the reads of a bounded number of readers.
     pub disk_jobs: VecDeque<(Group, DiskJob)>,
+    /// The lobby and the errands bound these.
+    pub notary_jobs: VecDeque<NotaryJob>,
     /// For the broker's own shared groups, whose windows bound it.
     for_offices: VecDeque<ToClient>,
     /// Likewise for the gateway's readings and outboxes.
@@ -40,6 +44,8 @@ impl Outside {
             map: config.map.clone(),
             clock: ClusterClock::new(config.me, config.map.members.len(), now),
             disk_jobs: VecDeque::new(),
+            notary_jobs: VecDeque::new(),
+            passes: Passes::default(),
             for_offices: VecDeque::new(),
             for_gateway: VecDeque::new(),
             writing_since: Group::all(config.founding.lanes).map(|_| Moment::NEVER).collect(),

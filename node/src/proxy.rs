@@ -1,8 +1,10 @@
 //! Some questions need the state of every lane. A broker that is fed puts them to a store.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use tidings_protocol::NodeId;
+use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{LinkId, Question, QuestionId, Refusal};
 
 /// Further ones are refused while this many wait.
@@ -23,20 +25,24 @@ pub fn behind(link: LinkId) -> Option<(NodeId, LinkId)> {
 
 /// Each question, with the store that has been asked it. Any may be asked twice.
 #[derive(Debug, Default)]
-pub struct Proxy(BTreeMap<(LinkId, QuestionId), (Question, Option<NodeId>)>);
+pub struct Proxy(BTreeMap<Asker, (Asked, Option<NodeId>)>);
+
+type Asker = (LinkId, QuestionId);
+type Asked = (Question, Arc<Grant>);
 
 impl Proxy {
     pub fn insert(
         &mut self,
         asker: (LinkId, QuestionId),
         question: Question,
+        grant: Arc<Grant>,
     ) -> Result<(), Refusal> {
         if self.0.len() >= MOST_WAITING {
             return Err(Refusal::Refused(format!(
                 "{MOST_WAITING} requests already wait for a node that has the lanes"
             )));
         }
-        self.0.insert(asker, (question, None));
+        self.0.insert(asker, ((question, grant), None));
         Ok(())
     }
 
@@ -56,10 +62,13 @@ impl Proxy {
     }
 
     /// Those that have yet to be asked, which are taken to be asked of `store`.
-    pub fn unasked(&mut self, store: NodeId) -> Vec<((LinkId, QuestionId), Question)> {
+    pub fn unasked(&mut self, store: NodeId) -> Vec<(Asker, Question, Arc<Grant>)> {
         let unasked = self.0.iter_mut().filter(|(_, (_, asked))| asked.is_none());
         unasked
-            .map(|(&asker, (question, asked))| (asker, (question.clone(), asked.insert(store)).0))
+            .map(|(&asker, ((question, grant), asked))| {
+                *asked = Some(store);
+                (asker, question.clone(), grant.clone())
+            })
             .collect()
     }
 }

@@ -1,15 +1,19 @@
 //! The part of a node that takes its clients' frames.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use tidings_broker::lane::Lane;
 use tidings_broker::{Inquiry, Outlet, Source};
 use tidings_coordinator::{Wish, check_majority, check_successors};
+use tidings_gateway::is_gateway_link;
+use tidings_protocol::access::{Grant, Paces, Role, UserChange};
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    Answer, BackupPart, Errand, Identity, LinkId, Motion, Question, QuestionId, Refusal, Stream,
-    ToBroker, ToClient, Welcome, Word, check_label, decode,
+    Answer, BackupPart, Errand, LinkId, Motion, Publish, Question, QuestionId, Refusal, Stream,
+    ToBroker, ToClient, Welcome, Word, check_label, decode, parse_interest,
 };
-use tidings_protocol::{BrokerInfo, MemberState, Setting, Timestamp};
+use tidings_protocol::{BrokerInfo, Limits, MemberState, Priority, Setting, Timestamp};
 
 use crate::errands::Task;
 use crate::{Node, proxy};
@@ -23,11 +27,6 @@ impl Node {
         let client = self.clients.get(link).ok_or("the link is of no known kind")?;
         let mut answer = None;
         match decode(frame).map_err(|_| "a frame is malformed")? {
-            ToBroker::Hello { zone, broker } => {
-                (client.zone, client.chose, client.greeted) = (zone, broker, true);
-                answer = Some(ToClient::Welcome(self.welcome(link)));
-            }
-            _ if !client.greeted => return Err("the first message must be a hello"),
             ToBroker::Attach => self.clients.attach(link, self.out.now()),
             ToBroker::Watch(other) => client.watches = Some(other),
             ToBroker::Ping => {
@@ -37,10 +36,7 @@ impl Node {
                 })
             }
             ToBroker::Locate => answer = Some(ToClient::Brokers(self.locate(link))),
-            request => {
-                let is_administrator = client.identity == Identity::Administrator;
-                self.handle_request(link, request, is_administrator)?
-            }
+            request => self.handle_request(link, request)?,
         }
         answer.into_iter().for_each(|answer| self.out.send_client(link, Stream::Control, answer));
         Ok(())
@@ -51,27 +47,34 @@ impl Node {
         &mut self,
         link: LinkId,
         request: ToBroker,
-        is_administrator: bool,
     ) -> Result<(), &'static str> {
         match request {
-            ToBroker::Publish(publish) => {
-                self.groups.broker.handle_publish(link, publish, &mut self.out)?
+            ToBroker::Publish(publish) => self.handle_publish(link, publish)?,
+            // A channel's grant is for the patterns that this node fills in.
+            ToBroker::Subscribe(request)
+                if request.also.iter().any(|scope| scope.channel.is_some()) =>
+            {
+                return Err("only a first scope names a channel");
             }
             ToBroker::Subscribe(request) => {
                 _ = self.start(link, Task::Subscribe(Box::new(request)))
             }
-            ToBroker::Call(call) => match call.errand {
-                Errand::Seek { .. } | Errand::Delete { .. } if !is_administrator => {
-                    let (id, caller, word) =
-                        (call.id, call.caller, Word::Ended(only_administrators()));
-                    self.out.send_client(
-                        link,
-                        Stream::Control,
-                        ToClient::Word { id, caller, word },
-                    );
+            ToBroker::Call(call) => {
+                let is_petition =
+                    matches!(call.errand, Errand::Seek { .. } | Errand::Delete { .. });
+                match is_petition.then(|| self.out.passes.grant(link).require(Role::Administrator))
+                {
+                    Some(Err(refusal)) => {
+                        let (id, caller, word) = (call.id, call.caller, Word::Ended(refusal));
+                        self.out.send_client(
+                            link,
+                            Stream::Control,
+                            ToClient::Word { id, caller, word },
+                        );
+                    }
+                    _ => _ = self.start(link, Task::Call(call)),
                 }
-                _ => _ = self.start(link, Task::Call(call)),
-            },
+            }
             ToBroker::Credit { id, priority, bytes } => {
                 self.errands.handle_credit(link, id, priority, bytes);
                 self.groups.broker.handle_credit(link, id, priority, bytes);
@@ -80,14 +83,47 @@ impl Node {
                 self.errands.cancel(link, id);
                 self.groups.broker.handle_unsubscribe(link, id);
             }
-            ToBroker::Ask { id, question } => self.ask((link, id), question, is_administrator),
+            ToBroker::Ask { id, question } => {
+                self.ask((link, id), question, self.out.passes.grant(link))
+            }
             ToBroker::Retract { id } => self.groups.broker.handle_retract(link, id, &mut self.out),
-            _ => return Err("only a native connection says that"),
+            _ => return Err("it sent a message out of turn"),
         }
         Ok(())
     }
 
+    /// The gateway has checked each of its own samples.
+    fn handle_publish(&mut self, link: LinkId, publish: Publish) -> Result<(), &'static str> {
+        let (batch, now, passes, mut denial) =
+            (&publish.batch, self.out.now(), &mut self.out.passes, None);
+        if let Some(grant) =
+            passes.by_link.get(&link).filter(|_| !is_gateway_link(link)).map(|pass| &pass.grant)
+        {
+            // A refusal would use up the other's sequence numbers.
+            grant.check_publisher(batch.publisher).map_err(|_| "it published as another user")?;
+            // The library keeps to the rate by itself, so this holds back only a user's clients taken together.
+            match (passes.paces.held_until(grant, 2 * Paces::BURST, now), batch.flow.is_stored()) {
+                (Some(_), true) => {
+                    self.out.send_client(
+                        link,
+                        Stream::Control,
+                        ToClient::Resend { attempt: Some(publish.attempt) },
+                    );
+                    return Ok(());
+                }
+                (Some(_), false) => denial = Some(grant.over_rate()),
+                (None, _) => {
+                    passes.paces.take(grant, batch.count, now);
+                    denial = grant.check_batch(batch).err().map(Refusal::into_reason);
+                }
+            }
+        }
+        self.groups.broker.handle_publish(link, publish, denial, &mut self.out)
+    }
+
     pub(crate) fn handle_lost_client(&mut self, link: LinkId) {
+        self.lobby.leave(link);
+        self.out.passes.remove(link);
         self.proxy.handle_lost_client(link);
         self.errands.handle_lost_client(link);
         self.groups.broker.handle_lost_client(link, &mut self.out);
@@ -97,9 +133,11 @@ impl Node {
         &mut self,
         asker: (LinkId, QuestionId),
         question: Question,
-        is_administrator: bool,
+        grant: Arc<Grant>,
     ) {
-        if let Err(refusal) = self.handle_question(asker, question, is_administrator) {
+        if let Err(refusal) = check_question(asker.0, &question, &grant)
+            .and_then(|()| self.handle_question(asker, question, grant))
+        {
             self.out.answer(asker, Err(refusal));
         }
     }
@@ -108,20 +146,10 @@ impl Node {
         &mut self,
         asker: (LinkId, QuestionId),
         question: Question,
-        is_administrator: bool,
+        grant: Arc<Grant>,
     ) -> Result<(), Refusal> {
         let (broker, out) = (&mut self.groups.broker, &mut self.out);
         match question {
-            Question::Survey
-            | Question::Configure(_)
-            | Question::Move(_)
-            | Question::Settings
-            | Question::Names { .. }
-            | Question::Backup(_)
-                if !is_administrator =>
-            {
-                Err(only_administrators())
-            }
             Question::Names { .. }
             | Question::Backup(_)
             | Question::Configure(Setting::Purge(..))
@@ -131,7 +159,7 @@ impl Node {
                     Some(_) => Err(Refusal::Failed(
                         "the lanes have just moved to another node; try again".into(),
                     )),
-                    None => self.proxy.insert(asker, question),
+                    None => self.proxy.insert(asker, question, grant),
                 }
             }
             Question::Move(motion) => self.make_motion(asker, motion).map_err(Refusal::Refused),
@@ -143,14 +171,12 @@ impl Node {
             Question::Backup(part @ BackupPart::Next { .. }) => {
                 self.errands.backups.handle_next(asker, part, &mut self.groups)
             }
-            Question::Settings | Question::Names { .. } | Question::Backup(BackupPart::Begin) => {
-                let task = match question {
-                    Question::Settings => Task::Settings(asker.1),
-                    Question::Names { from } => Task::Names(asker.1, from),
-                    _ => Task::Backup(asker.1, out.time()),
-                };
-                self.start(asker.0, task);
-                Ok(())
+            Question::Backup(BackupPart::Begin) => {
+                self.wait_to_answer(asker.0, Task::Backup(asker.1, self.out.time()))
+            }
+            Question::Names { from } => self.wait_to_answer(asker.0, Task::Names(asker.1, from)),
+            Question::Settings | Question::Users { .. } | Question::Issue { .. } => {
+                self.wait_to_answer(asker.0, Task::Consult(asker.1, question))
             }
             Question::Advertise(advert) => {
                 broker.handle_inquiry(asker, Inquiry::Advert(advert), out)
@@ -158,6 +184,11 @@ impl Node {
             Question::Probe { topic } => broker.handle_inquiry(asker, Inquiry::Probe(topic), out),
             Question::Claim(name) => broker.handle_claim(asker, name, out),
         }
+    }
+
+    fn wait_to_answer(&mut self, link: LinkId, task: Task) -> Result<(), Refusal> {
+        self.start(link, task);
+        Ok(())
     }
 
     fn start(&mut self, link: LinkId, task: Task) -> bool {
@@ -170,6 +201,9 @@ impl Node {
         mut setting: Setting,
     ) -> Result<(), Refusal> {
         setting.validate(&self.config.limits)?;
+        if let Setting::User(_, UserChange::Revoke(time)) = &mut setting {
+            *time = self.out.time();
+        }
         if let Setting::Purge(text, through) = &mut setting {
             let heads = self.groups.broker.lanes().iter().map(Lane::head);
             *through = heads.fold(self.out.time(), Timestamp::max).min(*through);
@@ -224,7 +258,7 @@ impl Node {
         if self.coordinator_is_suspended { Vec::new() } else { self.clients.rank(link, &self.out) }
     }
 
-    fn welcome(&mut self, link: LinkId) -> Welcome {
+    pub(crate) fn welcome(&mut self, link: LinkId) -> Welcome {
         let (brokers, map) = (self.locate(link), &self.out.map);
         let is_unknown = self
             .clients
@@ -238,12 +272,30 @@ impl Node {
             time: self.out.time(),
             standing: self.clients.standing().clone(),
             rules: self.groups.coordinator.rules().clone(),
+            grant: self.out.passes.grant(link),
             brokers,
             ..self.config.welcome()
         }
     }
 }
 
-fn only_administrators() -> Refusal {
-    Refusal::Refused("only an administrator may do that".into())
+fn check_question(link: LinkId, question: &Question, grant: &Grant) -> Result<(), Refusal> {
+    match question {
+        // The gateway asks for the channels, and keeps them to itself.
+        Question::Settings if is_gateway_link(link) => Ok(()),
+        Question::Survey | Question::Settings | Question::Names { .. } => {
+            grant.require(Role::Monitor)
+        }
+        Question::Configure(_)
+        | Question::Move(_)
+        | Question::Backup(_)
+        | Question::Users { .. }
+        | Question::Issue { .. } => grant.require(Role::Administrator),
+        Question::Advertise(advert) => {
+            grant.check_publisher(advert.publisher)?;
+            grant.check_advert(&parse_interest(&advert.patterns, None, &Limits::CEILING)?.0)
+        }
+        Question::Probe { topic } => grant.check_publish(topic, Priority::LOWEST),
+        Question::Claim(claim) => grant.check_publisher(claim.publisher),
+    }
 }

@@ -71,6 +71,10 @@ impl Position {
         self.0.len() as u8
     }
 
+    pub fn floors(&self) -> Vec<Timestamp> {
+        LaneId::all(self.lanes()).map(|lane| self.floor(lane)).collect()
+    }
+
     /// The time through which every track of `lane` is finished.
     pub fn floor(&self, lane: LaneId) -> Timestamp {
         self[lane].0.into_iter().min().expect("a lane has tracks")

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use blake2::Digest;
 use serde::{Deserialize, Serialize};
 
 macro_rules! id {
@@ -39,12 +40,16 @@ id!(
     SubscriptionId(u64), "{}"
 );
 
+/// BLAKE2b in 128 bits. Users choose names, and must not be able to make one collide with another's.
+pub(crate) fn digest(text: &str) -> u128 {
+    u128::from_le_bytes(blake2::Blake2b128::digest(text).into())
+}
+
 impl PublisherId {
-    /// The id of a named publisher: the name's 128-bit FNV-1a hash.
+    /// The id of a named publisher.
     #[doc(hidden)]
     pub fn named(name: &str) -> Self {
-        let step = |hash: u128, byte: u8| (hash ^ u128::from(byte)).wrapping_mul((1 << 88) + 0x13b);
-        Self(name.bytes().fold(0x6c62272e_07bb0142_62b82175_6295c58d, step))
+        Self(digest(name))
     }
 
     /// The lane of a publisher that has a name.

@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O. Applications use `tidings-client`, which re-exports what they need.
 
+pub mod access;
 mod agreement;
 mod attributes;
 mod batch;

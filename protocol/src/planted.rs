@@ -24,6 +24,8 @@ pub enum Bug {
     NoExpiry,
     /// Replay ignores the filter.
     UnfilteredReplay,
+    /// Replay ignores what the user may read.
+    UnscreenedReplay,
     /// Idle lanes are never marked for a reader that waits on them.
     NoMarks,
     /// A lane stamps a sample without regard to what its publisher had received.

@@ -1,10 +1,12 @@
-//! What operators set for a whole cluster, besides QoS rules: history policies and channels.
+//! What operators set for a whole cluster, besides QoS rules: history policies, channels and users.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::access::{UserChange, Users};
 use crate::topic::Pattern;
 use crate::wire::{Refusal, parse_interest};
 use crate::{Channel, Limits, QosRule, Timestamp};
@@ -73,6 +75,7 @@ pub enum Setting {
     NoChannel(String),
     /// Removes the history of a pattern through a time.
     Purge(String, Timestamp),
+    User(String, UserChange),
 }
 
 impl Setting {
@@ -83,6 +86,7 @@ impl Setting {
             Self::Policy(policy) => check(&policy.pattern).and(policy.validate()),
             Self::Channel(channel) => channel.validate(limits),
             Self::NoChannel(_) => Ok(()),
+            Self::User(name, change) => change.validate(name, limits),
         }
     }
 }
@@ -94,6 +98,7 @@ pub struct Settings {
     /// For each pattern, the time through which it was last purged.
     pub purges: BTreeMap<Pattern, Timestamp>,
     pub channels: BTreeMap<String, Channel>,
+    pub users: Arc<Users>,
 }
 
 impl Settings {
@@ -160,6 +165,7 @@ impl Settings {
                     None => drop(self.channels.insert(channel.name.clone(), channel)),
                 }
             }
+            Setting::User(name, change) => Arc::make_mut(&mut self.users).apply(&name, change)?,
             Setting::NoChannel(name) => {
                 self.channels
                     .remove(&name)

@@ -63,6 +63,11 @@ impl Pattern {
         Ok(Self(text.to_owned()))
     }
 
+    /// For text that is known to be a pattern.
+    pub(crate) fn checked(text: String) -> Self {
+        Self(text)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -14,14 +14,13 @@ use ring::hmac;
 use rustls::client::WantsClientCert;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::ring::kx_group;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, TrustAnchor};
+use rustls::pki_types::TrustAnchor;
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ConfigBuilder, RootCertStore};
 use tidings_protocol::wire::Stream;
 
 use crate::reading::ReadingFirst;
-use crate::{Credential, CredentialError};
+use crate::{Credential, CredentialError, Trust};
 
 /// Larger packets double throughput on loopback, but it collapses near 9,000 bytes.
 const LARGEST_PACKET_BYTES: u16 = 6000;
@@ -39,23 +38,10 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 /// One credential at one protocol version, ready for use.
 pub(crate) struct Tls {
     client: Arc<QuicClientConfig>,
-    /// `None` for a stranger.
+    /// `None` for one who only dials.
     server: Option<ServerConfig>,
-    /// The same each time the credential is loaded.
-    secret: hmac::Key,
-}
-
-fn certificate(pem: &str, part: &'static str) -> Result<CertificateDer<'static>, CredentialError> {
-    CertificateDer::from_pem_slice(pem.as_bytes()).map_err(CredentialError::of(part))
-}
-
-pub(crate) fn trust_anchor(
-    credential: &Credential,
-) -> Result<TrustAnchor<'static>, CredentialError> {
-    let authority = certificate(&credential.authority, "authority")?;
-    webpki::anchor_from_trusted_cert(&authority)
-        .map(|anchor| anchor.to_owned())
-        .map_err(CredentialError::of("authority"))
+    pub trust: Trust,
+    pub version: u8,
 }
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is quick to build")]
@@ -76,32 +62,31 @@ fn trusting(roots: Arc<RootCertStore>) -> ConfigBuilder<rustls::ClientConfig, Wa
         .with_root_certificates(roots)
 }
 
-/// A node that asks to join has no certificate, nor need a gateway's client. Any that is shown is verified.
+/// A client need have no certificate. Any that is shown is verified.
 fn accepting(
     credential: &Credential,
+    trust: &Trust,
     versions: &[&'static rustls::SupportedProtocolVersion],
 ) -> Result<rustls::ServerConfig, CredentialError> {
-    let roots = Arc::new(RootCertStore { roots: vec![trust_anchor(credential)?] });
     let verifier =
-        WebPkiClientVerifier::builder_with_provider(roots, provider()).allow_unauthenticated();
+        WebPkiClientVerifier::builder_with_provider(trust.roots_of_clients(), provider())
+            .allow_unauthenticated();
+    let (chain, key) = credential.chain()?;
     rustls::ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(versions)
         .expect("ring has them")
         .with_client_cert_verifier(verifier.build().expect("there is a root"))
-        .with_single_cert(
-            vec![certificate(&credential.certificate, "certificate")?],
-            key_of(credential)?,
-        )
+        .with_single_cert(chain, key)
         .map_err(CredentialError::of("key"))
 }
 
-/// For TCP, where many devices still have only TLS 1.2.
-pub fn tls_for_gateway(credential: &Credential) -> Result<rustls::ServerConfig, CredentialError> {
-    accepting(credential, rustls::ALL_VERSIONS)
-}
-
-fn key_of(credential: &Credential) -> Result<PrivateKeyDer<'static>, CredentialError> {
-    PrivateKeyDer::from_pem_slice(credential.key.as_bytes()).map_err(CredentialError::of("key"))
+/// For TCP, where many devices still have only TLS 1.2. A browser offers a certificate only if it has one
+/// of an authority that is trusted here.
+pub fn tls_for_gateway(
+    credential: &Credential,
+    trust: &Trust,
+) -> Result<rustls::ServerConfig, CredentialError> {
+    accepting(credential, trust, rustls::ALL_VERSIONS)
 }
 
 fn client_config(mut client: rustls::ClientConfig, version: u8) -> Arc<QuicClientConfig> {
@@ -110,32 +95,45 @@ fn client_config(mut client: rustls::ClientConfig, version: u8) -> Arc<QuicClien
 }
 
 impl Tls {
-    pub fn new(credential: &Credential, version: u8) -> Result<Self, CredentialError> {
-        let roots = Arc::new(RootCertStore { roots: vec![trust_anchor(credential)?] });
-        let chain = vec![certificate(&credential.certificate, "certificate")?];
-        let key = key_of(credential)?;
-        let secret = hmac::Key::new(hmac::HMAC_SHA256, key.secret_der());
-
-        let mut server = accepting(credential, &[&rustls::version::TLS13])?;
-        (server.alpn_protocols, server.send_tls13_tickets) = (protocols(version), 0);
-        let mut server = ServerConfig::with_crypto(Arc::new(
-            QuicServerConfig::try_from(server).expect("ring has QUIC's cipher"),
-        ));
-
-        server.max_incoming(WAITING_HANDSHAKES);
-
-        let client = trusting(roots)
-            .with_client_auth_cert(chain, key)
-            .map_err(CredentialError::of("key"))?;
-        Ok(Self { client: client_config(client, version), server: Some(server), secret })
+    /// With `accepts` it also takes connections.
+    pub fn new(
+        credential: &Credential,
+        accepts: Option<Trust>,
+        version: u8,
+    ) -> Result<Self, CredentialError> {
+        let server = accepts
+            .as_ref()
+            .map(|trust| accepting(credential, trust, &[&rustls::version::TLS13]))
+            .transpose()?;
+        let server = server.map(|mut server| {
+            (server.alpn_protocols, server.send_tls13_tickets) = (protocols(version), 0);
+            let mut server = ServerConfig::with_crypto(Arc::new(
+                QuicServerConfig::try_from(server).expect("ring has QUIC's cipher"),
+            ));
+            server.max_incoming(WAITING_HANDSHAKES);
+            server
+        });
+        let trust = accepts.map_or_else(|| Trust::new(&credential.authority, None), Ok)?;
+        let builder = trusting(Arc::new(RootCertStore { roots: vec![trust.own.clone()] }));
+        let client = match credential.certificate.is_empty() && credential.key.is_empty() {
+            true => builder.with_no_client_auth(),
+            false => credential.chain().and_then(|(chain, key)| {
+                builder.with_client_auth_cert(chain, key).map_err(CredentialError::of("key"))
+            })?,
+        };
+        Ok(Self { client: client_config(client, version), server, trust, version })
     }
 
     /// It only dials, and proves nothing of itself.
     pub fn stranger(anchor: TrustAnchor<'static>, version: u8) -> Self {
         let client =
-            trusting(Arc::new(RootCertStore { roots: vec![anchor] })).with_no_client_auth();
-        let secret = hmac::Key::new(hmac::HMAC_SHA256, &crate::random().to_le_bytes());
-        Self { client: client_config(client, version), server: None, secret }
+            trusting(Arc::new(RootCertStore { roots: vec![anchor.clone()] })).with_no_client_auth();
+        Self {
+            client: client_config(client, version),
+            server: None,
+            trust: Trust::only(anchor),
+            version,
+        }
     }
 
     pub fn for_dialling(&self, address: SocketAddr) -> ClientConfig {
@@ -144,13 +142,14 @@ impl Tls {
         config
     }
 
-    pub fn for_accepting(&self) -> impl Fn(SocketAddr) -> Arc<ServerConfig> + use<> {
-        let config = self.server.clone().expect("a stranger does not listen");
-        move |address| Arc::new(config.clone().transport_config(transport(address)).clone())
+    pub fn for_accepting(&self, address: SocketAddr) -> Arc<ServerConfig> {
+        let mut config = self.server.clone().expect("only a node listens");
+        config.transport_config(transport(address));
+        Arc::new(config)
     }
 
-    /// Binds a socket. With `serves` it also accepts connections.
-    pub fn bind(&self, address: SocketAddr, serves: bool) -> io::Result<Endpoint> {
+    /// Binds a socket. With a `secret`, which is the same in each of a node's lives, it also accepts connections.
+    pub fn bind(&self, address: SocketAddr, secret: Option<&[u8]>) -> io::Result<Endpoint> {
         let socket = UdpSocket::bind(address)?;
         let options = socket2::SockRef::from(&socket);
         options.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
@@ -158,14 +157,16 @@ impl Tls {
 
         // With the keys of its last life, a restarted node can tell peers at once that their old
         // connections are gone.
-        let reset_key = hmac::sign(&self.secret, b"stateless reset");
-        let id_key = hmac::sign(&self.secret, b"connection ids");
+        let key =
+            hmac::Key::new(hmac::HMAC_SHA256, secret.unwrap_or(&crate::random().to_le_bytes()));
+        let reset_key = hmac::sign(&key, b"stateless reset");
+        let id_key = hmac::sign(&key, b"connection ids");
         let id_key = u64::from_le_bytes(*id_key.as_ref().first_chunk().expect("a tag is long"));
         let mut config =
             EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, reset_key.as_ref())));
         config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
         config.max_udp_payload_size(LARGEST_PACKET_BYTES).expect("the size is in range");
-        let server = self.server.clone().filter(|_| serves);
+        let server = self.server.clone().filter(|_| secret.is_some());
         Endpoint::new(config, server, socket, Arc::new(ReadingFirst::default()))
     }
 }

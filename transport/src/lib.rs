@@ -1,4 +1,4 @@
-//! Internal to Tidings: QUIC links, the TLS identities at their ends, and the real clock.
+//! Internal to Tidings: QUIC links, the credentials of nodes and users, and the real clock.
 //!
 //! A [`Network`] carries out the actions of a core and gives it events, and knows nothing of what
 //! the bytes mean.
@@ -6,16 +6,21 @@
 mod clock;
 mod credential;
 mod endpoint;
+mod jwt;
 mod network;
+pub mod password;
 mod reading;
 mod reports;
 mod token;
+mod trust;
 
 pub use clock::Clock;
-pub use credential::{Authority, Credential, CredentialError, identity_of};
+pub use credential::{Authority, Credential, CredentialError, Term, UserKey};
 pub use endpoint::tls_for_gateway;
-pub use network::{Diallers, Network};
+pub use jwt::{OutsideIssuer, Tokens};
+pub use network::{Diallers, Keyring, Network};
 pub use token::Token;
+pub use trust::Trust;
 
 /// A number from the operating system's generator, for ids and for seeding a core.
 pub fn random() -> u128 {

@@ -10,17 +10,15 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
-use quinn::{
-    Connecting, Connection, ConnectionError, Endpoint, RecvStream, SendStream, ServerConfig,
-};
+use quinn::{Connecting, Connection, ConnectionError, Endpoint, RecvStream, SendStream};
 use rustls::pki_types::CertificateDer;
-use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream, VERSION};
+use tidings_protocol::wire::{Hello, Identity, LinkId, NetAction, NetEvent, Stream, VERSION};
 use tokio::task::JoinSet;
 
-use crate::credential::{ANY_NODE, identity_of};
+use crate::credential::ANY_NODE;
 use crate::endpoint::Tls;
 use crate::reports::{self, Gate, Report, Reporter, Reporters, Reports};
-use crate::{Credential, CredentialError, Token};
+use crate::{Credential, CredentialError, Token, Trust};
 
 /// The most packets' worth of data in one event.
 const CHUNKS_PER_EVENT: usize = 32;
@@ -29,6 +27,8 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 const NO_COMMON_VERSION: u8 = 120;
 /// And its `unknown_ca`.
 const UNKNOWN_AUTHORITY: u8 = 48;
+/// And its `certificate_expired`.
+const EXPIRED: u8 = 45;
 
 struct Link {
     connection: Connection,
@@ -47,9 +47,34 @@ impl Diallers {
     }
 }
 
+/// A network's credential, which any thread may replace. Links that are open go on as they are.
+#[derive(Clone)]
+pub struct Keyring(Arc<Mutex<Arc<Tls>>>);
+
+impl Keyring {
+    fn lock(&self) -> std::sync::MutexGuard<'_, Arc<Tls>> {
+        self.0.lock().expect("nothing panics under the lock")
+    }
+
+    fn tls(&self) -> Arc<Tls> {
+        self.lock().clone()
+    }
+
+    /// `accepts` is as it was for the network.
+    pub fn replace(
+        &self,
+        credential: &Credential,
+        accepts: Option<Trust>,
+    ) -> Result<(), CredentialError> {
+        let tls = Tls::new(credential, accepts, self.tls().version)?;
+        *self.lock() = tls.into();
+        Ok(())
+    }
+}
+
 /// Dropping it closes its links. It must be used within a tokio runtime.
 pub struct Network {
-    tls: Tls,
+    pub keyring: Keyring,
     listener: Option<Endpoint>,
     diallers: Diallers,
     /// `None` while a link is being dialled.
@@ -63,13 +88,18 @@ pub struct Network {
 }
 
 impl Network {
+    /// One that only dials.
     pub fn new(credential: &Credential) -> Result<Self, CredentialError> {
-        Self::speaking(credential, VERSION)
+        Self::speaking(credential, None, VERSION)
     }
 
-    /// A network that knows only the given protocol version.
-    pub fn speaking(credential: &Credential, version: u8) -> Result<Self, CredentialError> {
-        Tls::new(credential, version).map(Self::with)
+    /// One that knows only the given protocol version, and with `accepts` may listen.
+    pub fn speaking(
+        credential: &Credential,
+        accepts: Option<Trust>,
+        version: u8,
+    ) -> Result<Self, CredentialError> {
+        Tls::new(credential, accepts, version).map(Self::with)
     }
 
     /// A network that only dials, and trusts the authority that the token pins.
@@ -80,21 +110,18 @@ impl Network {
     fn with(tls: Tls) -> Self {
         let (reporters, reports) = reports::channel();
         let (listener, diallers, links, written, gate, tasks) = Default::default();
-        Self { tls, listener, diallers, links, reporters, reports, written, gate, tasks }
+        let keyring = Keyring(Arc::new(Mutex::new(tls.into())));
+        Self { keyring, listener, diallers, links, reporters, reports, written, gate, tasks }
     }
 
     pub fn dialling_from(self, diallers: Diallers) -> Self {
         Self { diallers, ..self }
     }
 
-    /// Starts to accept links, and returns the address that it got.
-    pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
-        let endpoint = self.listener.insert(self.tls.bind(address, true)?);
-        self.tasks.spawn(accept(
-            endpoint.clone(),
-            self.tls.for_accepting(),
-            self.reporters.clone(),
-        ));
+    /// Starts to accept links, and returns the address that it got. `secret` is the same in each of a node's lives.
+    pub fn listen(&mut self, address: SocketAddr, secret: &[u8]) -> io::Result<SocketAddr> {
+        let endpoint = self.listener.insert(self.keyring.tls().bind(address, Some(secret))?);
+        self.tasks.spawn(accept(endpoint.clone(), self.keyring.clone(), self.reporters.clone()));
         endpoint.local_addr()
     }
 
@@ -103,8 +130,9 @@ impl Network {
         match action {
             NetAction::Dial { link, address } => {
                 self.links.insert(link, None);
-                let connecting = self.connect(address);
-                self.tasks.spawn(dial(link, connecting, self.reporters.clone()));
+                let tls = self.keyring.tls();
+                let connecting = self.connect(address, &tls);
+                self.tasks.spawn(dial(link, connecting, tls, self.reporters.clone()));
             }
             NetAction::Write { link, stream, mut chunks } => {
                 let Some(Some(state)) = self.links.get_mut(&link) else { return };
@@ -136,7 +164,7 @@ impl Network {
         }
     }
 
-    fn connect(&mut self, address: SocketAddr) -> Result<Connecting, String> {
+    fn connect(&mut self, address: SocketAddr, tls: &Tls) -> Result<Connecting, String> {
         let local: IpAddr = match address.ip() {
             IpAddr::V4(ip) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
             IpAddr::V6(ip) if ip.is_loopback() => Ipv6Addr::LOCALHOST.into(),
@@ -148,11 +176,11 @@ impl Network {
             (Some(listener), _) => listener,
             (None, Entry::Occupied(bound)) => bound.into_mut(),
             (None, Entry::Vacant(slot)) => {
-                slot.insert(self.tls.bind((local, 0).into(), false).map_err(|e| e.to_string())?)
+                slot.insert(tls.bind((local, 0).into(), None).map_err(|e| e.to_string())?)
             }
         };
         endpoint
-            .connect_with(self.tls.for_dialling(address), address, ANY_NODE)
+            .connect_with(tls.for_dialling(address), address, ANY_NODE)
             .map_err(|e| e.to_string())
     }
 
@@ -189,10 +217,11 @@ impl Network {
                     connection.close(0u8.into(), b"no longer needed");
                     return None;
                 }
-                let is_to_node = matches!(identity, Identity::Node(_));
+                let (is_to_node, address) =
+                    (matches!(identity, Identity::Node(_)), connection.remote_address());
                 self.links
                     .insert(link, Some(Link { connection, is_to_node, idle: BTreeMap::new() }));
-                Some(NetEvent::Opened { link, identity })
+                Some(NetEvent::Opened { link, identity, address })
             }
             Report::Written { link, stream, sender } => {
                 self.links.get_mut(&link)?.as_mut()?.idle.insert(stream, sender);
@@ -219,20 +248,17 @@ impl Network {
     }
 }
 
-async fn accept(
-    endpoint: Endpoint,
-    config_for: impl Fn(SocketAddr) -> Arc<ServerConfig>,
-    reporters: Reporters,
-) {
+async fn accept(endpoint: Endpoint, keyring: Keyring, reporters: Reporters) {
     let (mut link, mut tasks) = (LinkId(1), JoinSet::new());
     while let Some(incoming) = endpoint.accept().await {
         while tasks.try_join_next().is_some() {}
         link.0 += 2;
         let (reporters, from) = (reporters.clone(), incoming.remote_address());
-        let connecting = incoming.accept_with(config_for(from));
+        let tls = keyring.tls();
+        let connecting = incoming.accept_with(tls.for_accepting(from));
         tasks.spawn(async move {
             match async { connecting?.await }.await {
-                Ok(connection) => serve(link, connection, reporters).await,
+                Ok(connection) => serve(link, connection, tls, reporters).await,
                 Err(error) => tracing::debug!(%from, "a handshake failed: {}", explain(&error)),
             }
         });
@@ -241,10 +267,15 @@ async fn accept(
     }
 }
 
-async fn dial(link: LinkId, connecting: Result<Connecting, String>, reporters: Reporters) {
+async fn dial(
+    link: LinkId,
+    connecting: Result<Connecting, String>,
+    tls: Arc<Tls>,
+    reporters: Reporters,
+) {
     let reason = match connecting {
         Ok(connecting) => match tokio::time::timeout(DIAL_TIMEOUT, connecting).await {
-            Ok(Ok(connection)) => return serve(link, connection, reporters).await,
+            Ok(Ok(connection)) => return serve(link, connection, tls, reporters).await,
             Ok(Err(error)) => explain(&error),
             Err(_) => "no answer".to_owned(),
         },
@@ -254,9 +285,9 @@ async fn dial(link: LinkId, connecting: Result<Connecting, String>, reporters: R
 }
 
 /// Reports a connection, reads it until it closes, and reports that.
-async fn serve(link: LinkId, connection: Connection, reporters: Reporters) {
-    let role = |chain: Box<dyn std::any::Any>| {
-        identity_of(chain.downcast::<Vec<CertificateDer>>().ok()?.first()?)
+async fn serve(link: LinkId, connection: Connection, tls: Arc<Tls>, reporters: Reporters) {
+    let role = move |chain: Box<dyn std::any::Any>| {
+        tls.trust.identify(&chain.downcast::<Vec<CertificateDer>>().ok()?)
     };
     let identity = connection.peer_identity().map_or(Some(Identity::Stranger), role);
     let reports = reporters.of(matches!(identity, Some(Identity::Node(_))));
@@ -264,7 +295,8 @@ async fn serve(link: LinkId, connection: Connection, reporters: Reporters) {
         let connection = connection.clone();
         reports.send(Report::Connected { link, connection, identity }).await.ok();
     } else {
-        connection.close(0u8.into(), b"the certificate names no Tidings role");
+        connection
+            .close(0u8.into(), format!("{}the certificate names nobody", Hello::DENIED).as_bytes());
     }
     let mut readers = JoinSet::new();
     let error = loop {
@@ -338,12 +370,14 @@ fn explain(error: &ConnectionError) -> String {
     if code == Some(quinn::TransportErrorCode::crypto(NO_COMMON_VERSION)) {
         return "the two ends have no protocol version in common".to_owned();
     }
-    if code == Some(quinn::TransportErrorCode::crypto(UNKNOWN_AUTHORITY)) {
-        let reason = match error {
-            ConnectionError::TransportError(_) => "its certificate is from another cluster",
-            _ => "it takes our certificate for one from another cluster",
-        };
-        return reason.to_owned();
+    let is_our_finding = matches!(error, ConnectionError::TransportError(_));
+    let findings = [(UNKNOWN_AUTHORITY, "is from another cluster"), (EXPIRED, "has expired")];
+    match findings
+        .iter()
+        .find(|&&(alert, _)| code == Some(quinn::TransportErrorCode::crypto(alert)))
+    {
+        Some((_, finding)) if is_our_finding => format!("its certificate {finding}"),
+        Some((_, finding)) => format!("{}our certificate {finding}", Hello::DENIED),
+        None => error.to_string(),
     }
-    error.to_string()
 }

@@ -10,8 +10,7 @@ use rustls::pki_types::TrustAnchor;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::{Format, FormatError};
 
-use crate::endpoint::trust_anchor;
-use crate::{Credential, CredentialError};
+use crate::{CredentialError, Trust};
 
 const PREFIX: &str = "tidings-";
 const FORMAT: Format = Format { magic: b"", version: 1 };
@@ -28,13 +27,13 @@ pub struct Token {
 }
 
 impl Token {
-    /// For the cluster that the credential is of.
+    /// For the cluster that has this authority, in PEM.
     pub fn new(
         secret: u128,
         addresses: Vec<SocketAddr>,
-        credential: &Credential,
+        authority: &str,
     ) -> Result<Self, CredentialError> {
-        let anchor = trust_anchor(credential)?;
+        let anchor = Trust::new(authority, None)?.own;
         Ok(Self {
             secret,
             addresses,
@@ -43,8 +42,12 @@ impl Token {
         })
     }
 
-    pub fn is_for(&self, credential: &Credential) -> bool {
-        trust_anchor(credential).is_ok_and(|anchor| anchor == self.anchor())
+    pub fn is_for(&self, authority: &str) -> bool {
+        Trust::new(authority, None).is_ok_and(|trust| {
+            let own = trust.own;
+            (&own.subject[..], &own.subject_public_key_info[..])
+                == (&self.subject, &self.public_key)
+        })
     }
 
     pub(crate) fn anchor(&self) -> TrustAnchor<'static> {

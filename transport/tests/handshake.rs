@@ -1,27 +1,46 @@
 //! Who may connect to whom.
 
-use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, VERSION};
-use tidings_protocol::{ClusterId, NodeId};
-use tidings_transport::{Authority, Credential, Network};
+use std::time::Duration;
 
-const NODE: Identity = Identity::Node(NodeId(7));
+use tidings_protocol::access::{Basis, Proof};
+use tidings_protocol::wire::{Hello, Identity, LinkId, NetAction, NetEvent, VERSION};
+use tidings_protocol::{ClusterId, NodeId, Timestamp};
+use tidings_transport::{Authority, Clock, Credential, Network, Trust, UserKey};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+fn node(authority: &Authority, id: u32) -> Credential {
+    authority.issue_to_node(NodeId(id), (Timestamp::START, Clock::start().now().wall + DAY))
+}
+
+fn user(authority: &Authority, expires: Timestamp) -> (Proof, Credential) {
+    let (key, proof) =
+        (UserKey::generate(), Proof { user: "ann".into(), basis: Basis::Issued(9), expires });
+    let certificate = authority.certify(&proof, &key.public_der, Timestamp::START).unwrap();
+    (
+        proof,
+        Credential { authority: authority.keys().certificate, certificate, key: key.private_pem },
+    )
+}
 
 /// The identity that the listener saw, or the reason that the dialler was given.
 async fn connect(
-    server: &Credential,
+    (server, outside): (&Credential, Option<&str>),
     client: &Credential,
     version: u8,
 ) -> Result<Identity, String> {
-    let mut server = Network::new(server).unwrap();
-    let address = server.listen(([127, 0, 0, 1], 0).into()).unwrap();
-    let mut client = Network::speaking(client, version).unwrap();
+    let mut server =
+        Network::speaking(server, Some(Trust::new(&server.authority, outside).unwrap()), VERSION)
+            .unwrap();
+    let address = server.listen(([127, 0, 0, 1], 0).into(), b"secret").unwrap();
+    let mut client = Network::speaking(client, None, version).unwrap();
     client.perform(NetAction::Dial { link: LinkId(2), address });
     loop {
         tokio::select! {
-            NetEvent::Opened { identity, .. } = server.next() => return Ok(identity),
-            event = client.next() => if let NetEvent::Closed { reason, .. } = event {
-                return Err(reason);
-            },
+                  NetEvent::Opened { identity, .. } = server.next() => return Ok(identity),
+                  event = client.next() => if let NetEvent::Closed { reason, .. } = event {
+                      return Err(reason);
+                  },
         }
     }
 }
@@ -29,38 +48,59 @@ async fn connect(
 #[tokio::test]
 async fn a_link_proves_the_role_that_its_certificate_was_issued_for() {
     let authority = Authority::generate(ClusterId(1));
-    for role in [Identity::Client, Identity::Administrator, Identity::Node(NodeId(2))] {
-        assert_eq!(
-            connect(&authority.issue(NODE), &authority.issue(role), VERSION).await,
-            Ok(role)
-        );
+    let (proof, certified) = user(&authority, Timestamp::START + 36_500 * DAY);
+    for (credential, role) in [
+        (Credential::trusting(&certified.authority), Identity::Stranger),
+        (certified, Identity::User(proof.into())),
+        (authority.issue_to_administrator(), Identity::Administrator),
+        (node(&authority, 2), Identity::Node(NodeId(2))),
+    ] {
+        assert_eq!(connect((&node(&authority, 7), None), &credential, VERSION).await, Ok(role));
     }
 }
 
 #[tokio::test]
 async fn a_client_certificate_cannot_serve() {
-    let client = Authority::generate(ClusterId(1)).issue(Identity::Client);
-    let reason = connect(&client, &client, VERSION).await.unwrap_err();
+    let client = user(&Authority::generate(ClusterId(1)), Timestamp::END).1;
+    let reason = connect((&client, None), &client, VERSION).await.unwrap_err();
     assert!(reason.contains("certificate"), "{reason}");
 }
 
 #[tokio::test]
-async fn each_end_refuses_a_certificate_from_another_authority() {
+async fn each_end_refuses_a_certificate_that_is_foreign_or_expired() {
     let (ours, theirs) = (Authority::generate(ClusterId(1)), Authority::generate(ClusterId(2)));
-    let (node, stranger) = (ours.issue(NODE), theirs.issue(Identity::Client));
+    let (node, stranger) = (node(&ours, 7), theirs.issue_to_administrator());
     let trusts_us = Credential { authority: node.authority.clone(), ..stranger.clone() };
     for (client, reason) in [
-        (stranger, "its certificate is from another cluster"),
-        (trusts_us, "it takes our certificate for one from another cluster"),
+        (stranger, Hello::FOREIGN),
+        (trusts_us, "denied: our certificate is from another cluster"),
+        (user(&ours, Timestamp::START + DAY).1, "denied: our certificate has expired"),
     ] {
-        assert_eq!(connect(&node, &client, VERSION).await.unwrap_err(), reason);
+        assert_eq!(connect((&node, None), &client, VERSION).await.unwrap_err(), reason);
+    }
+}
+
+#[tokio::test]
+async fn an_outside_authority_can_name_no_node_and_no_administrator() {
+    let (ours, theirs) = (Authority::generate(ClusterId(1)), Authority::generate(ClusterId(2)));
+    for issued in
+        [node(&theirs, 2), theirs.issue_to_administrator(), user(&theirs, Timestamp::END).1]
+    {
+        let client = Credential { authority: ours.keys().certificate, ..issued.clone() };
+        let seen = connect((&node(&ours, 7), Some(&issued.authority)), &client, VERSION).await;
+        assert!(
+            matches!(&seen, Ok(Identity::User(proof)) if matches!(proof.basis, Basis::Outside(_))),
+            "{seen:?}"
+        );
     }
 }
 
 #[tokio::test]
 async fn an_unknown_protocol_version_is_refused() {
     let authority = Authority::generate(ClusterId(1));
-    let (node, client) = (authority.issue(NODE), authority.issue(Identity::Client));
-    let reason = connect(&node, &client, VERSION + 1).await.unwrap_err();
+    let reason =
+        connect((&node(&authority, 7), None), &authority.issue_to_administrator(), VERSION + 1)
+            .await
+            .unwrap_err();
     assert_eq!(reason, "the two ends have no protocol version in common");
 }

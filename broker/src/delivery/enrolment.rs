@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use tidings_protocol::wire::{LinkId, Refusal, Start, Stream, Subscribe, ToClient, Until};
+use tidings_protocol::access::Grant;
+use tidings_protocol::wire::{LinkId, Notice, Refusal, Start, Stream, Subscribe, ToClient, Until};
 use tidings_protocol::{Limits, SubscriptionId};
 
 use super::admission::Applicant;
@@ -25,6 +26,7 @@ impl Delivery {
         &mut self,
         link: LinkId,
         request: Subscribe,
+        grant: &Grant,
         intake: &mut Intake,
         out: &mut dyn Outlet,
     ) {
@@ -46,8 +48,13 @@ impl Delivery {
         let limits = if link == OFFICE_LINK { &Limits::CEILING } else { &self.limits };
         let applicant =
             (limits.check_subscriptions(*count + usize::from(is_new)).map_err(Refusal::from))
+                .and_then(|()| {
+                    grant.check_subscriptions(*count + 1).or_else(|refusal| {
+                        if is_new && !request.is_probe { Err(refusal) } else { Ok(()) }
+                    })
+                })
                 .and_then(|()| request.validate())
-                .and_then(|()| Interest::parse(&request, limits))
+                .and_then(|()| Interest::parse(&request, limits)?.under(grant))
                 .and_then(|interest| Applicant::new(request, interest, intake, out.now()));
         match applicant {
             Ok(mut applicant) => {
@@ -66,6 +73,29 @@ impl Delivery {
             }
             Err(refusal) => self.end(key, refusal, out),
         }
+    }
+
+    /// The link's user has other rights now. What was matched before is already on its way.
+    pub fn handle_grant(&mut self, link: LinkId, grant: &Grant, out: &mut dyn Outlet) {
+        let mut ended = Vec::new();
+        for (&key, applicant) in self.admission.applicants.range_mut(Key::all_of(link)) {
+            match applicant.interest.clone().under(grant) {
+                Ok(interest) => applicant.interest = interest,
+                Err(refusal) => ended.push((key, refusal)),
+            }
+        }
+        for (&key, subscription) in self.subscriptions.range_mut(Key::all_of(link)) {
+            match Interest::clone(&subscription.interest).under(grant) {
+                Ok(interest) if interest.name() == subscription.interest.name() => {}
+                Ok(interest) => {
+                    interest.is_restricted().then(|| key.notify(Notice::Restricted, out));
+                    self.matcher.remove(key, &subscription.interest);
+                    subscription.interest = self.matcher.insert(key, interest);
+                }
+                Err(refusal) => ended.push((key, refusal)),
+            }
+        }
+        ended.into_iter().for_each(|(key, refusal)| self.end(key, refusal, out));
     }
 
     pub fn handle_unsubscribe(&mut self, link: LinkId, id: SubscriptionId) {
@@ -122,6 +152,12 @@ impl Delivery {
         let delay = budget.and_then(|(_, chance)| self.delays.quantile(chance, out.time()));
         let confirmation = ToClient::Subscribed { id: key.id, start: start.clone(), until, delay };
         out.send_client(key.link, Stream::Control, confirmation);
+        if applicant.interest.is_restricted()
+            && !applicant.request.is_resumed
+            && !applicant.request.is_probe
+        {
+            key.notify(Notice::Restricted, out);
+        }
         if applicant.request.start == Start::Onward {
             return self.rescope(key, applicant.interest);
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use tidings_protocol::access::{Grant, Screen};
 use tidings_protocol::filter::{Filter, Subject, TooCostly};
 use tidings_protocol::format::encode;
 use tidings_protocol::planted::Bug;
@@ -18,11 +19,14 @@ use crate::trie::Trie;
 const EFFORT_PER_RUN: usize = 8000;
 
 /// What a subscription asks for. Subscriptions that ask for the same share one.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Interest {
     pub patterns: Vec<Pattern>,
     /// With the encoding of its text and parameters.
     filter: Option<(Vec<u8>, Filter)>,
+    channel: Option<String>,
+    /// What its user may read, unless that is all of its patterns.
+    screen: Option<Box<Screen>>,
     /// By which blocks of history are skipped.
     pub keys: Option<Arc<[u32]>>,
     /// If it has several scopes, each of them. It then has all their patterns, and no filter of its own.
@@ -39,7 +43,14 @@ impl Interest {
             request.scopes().map(|scope| Self::of(scope, limits)).collect::<Result<_, _>>()?;
         let all = BTreeSet::from_iter(parts.iter().flat_map(|part| &part.patterns));
         let patterns = Vec::from_iter(all.into_iter().cloned());
-        Ok(Self { keys: keys_of(&patterns), patterns, filter: None, parts })
+        Ok(Self {
+            keys: keys_of(&patterns),
+            patterns,
+            filter: None,
+            channel: None,
+            screen: None,
+            parts,
+        })
     }
 
     /// One for each scope, in order.
@@ -50,7 +61,39 @@ impl Interest {
     fn of(scope: &Scope, limits: &Limits) -> Result<Self, Refusal> {
         let (patterns, filter) = scope.parse(limits)?;
         let filter = filter.map(|filter| (encode(&(&scope.filter, &scope.params)), filter));
-        Ok(Self { keys: keys_of(&patterns), patterns, filter, parts: Vec::new() })
+        Ok(Self {
+            keys: keys_of(&patterns),
+            patterns,
+            filter,
+            channel: scope.channel.clone(),
+            screen: None,
+            parts: Vec::new(),
+        })
+    }
+
+    /// The same, for a user with this grant. Live samples and history alike then pass only what it allows.
+    pub fn under(mut self, grant: &Grant) -> Result<Self, Refusal> {
+        match self.parts.is_empty() {
+            true => {
+                self.screen = grant.screen(&self.patterns, self.channel.as_deref())?.map(Box::new)
+            }
+            false => {
+                self.parts = self
+                    .parts
+                    .into_iter()
+                    .map(|part| part.under(grant))
+                    .collect::<Result<_, _>>()?
+            }
+        }
+        Ok(self)
+    }
+
+    pub fn is_restricted(&self) -> bool {
+        self.parts().iter().any(|part| {
+            part.screen
+                .as_ref()
+                .is_some_and(|screen| !part.patterns.iter().all(|pattern| screen.has_all(pattern)))
+        })
     }
 
     /// Each pattern, with the filter that goes with it.
@@ -62,20 +105,34 @@ impl Interest {
         })
     }
 
-    fn name(&self) -> Name {
-        encode(&Vec::from_iter(
-            self.parts()
-                .iter()
-                .map(|part| (&part.patterns, part.filter.as_ref().map(|(text, _)| text))),
-        ))
+    pub fn name(&self) -> Name {
+        encode(&Vec::from_iter(self.parts().iter().map(|part| {
+            (
+                &part.patterns,
+                part.filter.as_ref().map(|(text, _)| text),
+                &part.channel,
+                &part.screen,
+            )
+        })))
     }
 
-    /// The first of these patterns that shares a topic with one of its own.
+    /// The first of these patterns that shares a topic, which its user may read, with one of its own.
     pub fn first_overlap(&self, others: &[Pattern]) -> Option<usize> {
-        others.iter().position(|other| self.patterns.iter().any(|own| own.overlaps(other)))
+        let meets = |part: &Self, other: &Pattern| match &part.screen {
+            Some(screen) => part
+                .patterns
+                .iter()
+                .filter_map(|own| own.intersection(other))
+                .any(|shared| screen.has_some(&shared)),
+            None => part.patterns.iter().any(|own| own.overlaps(other)),
+        };
+        others.iter().position(|other| self.parts().iter().any(|part| meets(part, other)))
     }
 
     fn passes(&self, subject: &Subject<'_>) -> Result<bool, TooCostly> {
+        if self.screen.as_ref().is_some_and(|screen| !screen.passes(subject.record())) {
+            return Ok(false);
+        }
         if self.parts.is_empty() {
             return self.filter.as_ref().map_or(Ok(true), |(_, filter)| filter.matches(subject));
         }
@@ -89,7 +146,8 @@ impl Interest {
     /// About how many nanoseconds it takes to test one sample.
     fn effort(&self) -> usize {
         let parts = self.parts.iter().map(|part| 20 * part.patterns.len() + part.effort());
-        20 + self.filter.as_ref().map_or(parts.sum(), |(text, _)| 4 * text.len())
+        20 + self.screen.as_ref().map_or(0, |screen| 20 * screen.size())
+            + self.filter.as_ref().map_or(parts.sum(), |(text, _)| 4 * text.len())
     }
 
     pub fn matches_topic(&self, topic: &str) -> bool {
@@ -116,7 +174,9 @@ impl Interest {
             let passes = || self.passes(&Subject::new(samples.batch, record));
             if topic_matches
                 && exists(&record, place)
-                && (passes()? || Bug::UnfilteredReplay.is_planted())
+                && (passes()?
+                    || Bug::UnfilteredReplay.is_planted()
+                    || self.screen.is_some() && Bug::UnscreenedReplay.is_planted())
             {
                 picked.push(place);
             }

@@ -10,7 +10,7 @@ use tidings_protocol::{Cursor, LaneId, Moment, NodeId, Stamp, SubscriptionId};
 use super::dead_letter::dead_letter;
 use super::dispatcher::Dispatcher;
 use super::petition::{Ruling, rule};
-use super::{Amendment, Name, Names, OfficeOutput, Turnaround};
+use super::{Amendment, Caller, Name, Names, OfficeOutput, Turnaround};
 use crate::lane::{Content, Route};
 
 /// Further calls for a change are dropped while this many wait, and their callers repeat them.
@@ -44,7 +44,7 @@ pub struct Desk {
     is_amending: bool,
     /// The sample that it makes a dead letter.
     burying: Option<Stamp>,
-    waiting: Vec<(Route, Call)>,
+    waiting: Vec<(Caller, Call)>,
     members: BTreeMap<u64, Member>,
     /// A holder's latest fencing number, serial and cursor, until they are saved.
     offer: Option<(u64, u64, Cursor)>,
@@ -62,16 +62,25 @@ impl Desk {
 
     pub fn handle_call(
         &mut self,
-        route: Route,
+        from: Caller,
         call: Call,
         names: &Names,
         turn: &mut Turnaround<'_>,
     ) {
-        let (address, caller) = (Address { route, id: call.id }, call.caller);
+        let (address, caller) = (Address { route: from.route, id: call.id }, call.caller);
+        if let Some(Err(refusal)) =
+            names.all.get(&self.title).map(|name| name.admit(&call, &from.grant))
+        {
+            if self.members.get(&caller).is_some_and(|member| member.address == address) {
+                self.members.remove(&caller);
+                self.dispatcher.iter_mut().for_each(|dispatcher| dispatcher.handle_silence(caller));
+            }
+            return tell(address, caller, Word::Ended(refusal), turn);
+        }
         if let Errand::Beat(beat) = call.errand {
             return self.handle_beat((address, caller), beat, names, turn);
         }
-        let word = match (self.is_amending, rule(&call, names, turn.limits)) {
+        let word = match (self.is_amending, rule(&call, &from.grant.user, names, turn.limits)) {
             (false, Ruling::Answer(word)) => word,
             (false, Ruling::Granted) => self.standing(caller, &names.all[&self.title], true, turn),
             (is_amending, ruling) => {
@@ -81,7 +90,7 @@ impl Desk {
                 self.waiting.retain(|(_, earlier)| earlier.caller != caller);
                 return self
                     .waiting
-                    .extend((self.waiting.len() < MOST_WAITING).then_some((route, call)));
+                    .extend((self.waiting.len() < MOST_WAITING).then_some((from, call)));
             }
         };
         tell(address, caller, word, turn);
@@ -224,8 +233,8 @@ impl Desk {
             }
             _ => self.stop_reading(turn),
         }
-        for (route, call) in std::mem::take(&mut self.waiting) {
-            self.handle_call(route, call, names, turn);
+        for (from, call) in std::mem::take(&mut self.waiting) {
+            self.handle_call(from, call, names, turn);
         }
     }
 

@@ -13,8 +13,10 @@ mod petition;
 mod switchboard;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
+use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{Call, LinkId, Stream, Subscribe, ToClient, home_lane};
 use tidings_protocol::{
     Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp,
@@ -34,6 +36,13 @@ pub const OFFICE_LINK: LinkId = LinkId(u64::MAX);
 const PEER_BYTES: usize = 16 << 20;
 /// An expired name is forgotten after this many times its expiry.
 const EXPIRIES_REMEMBERED: u32 = 8;
+
+/// Where a call came from, and what its broker has granted that connection.
+#[derive(Debug)]
+pub struct Caller {
+    pub route: Route,
+    pub grant: Arc<Grant>,
+}
 
 #[derive(Debug)]
 pub enum OfficeOutput {
@@ -156,12 +165,12 @@ impl Offices {
     }
 
     /// The caller repeats it until it is answered, so a follower has nothing to do.
-    pub fn handle_call(&mut self, route: Route, call: Call, lanes: &[Lane], out: &dyn Outlet) {
+    pub fn handle_call(&mut self, from: Caller, call: Call, lanes: &[Lane], out: &dyn Outlet) {
         if lanes[home_lane(&call.name, lanes.len() as u8).index()].is_in_office()
             && out.knows_time()
         {
             self.at_desk(&call.name.clone(), lanes, out, |desk, names, turn| {
-                desk.handle_call(route, call, names, turn)
+                desk.handle_call(from, call, names, turn)
             });
         }
     }

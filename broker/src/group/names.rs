@@ -3,11 +3,16 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::wire::{NameRecord, Terms};
+use tidings_protocol::access::Grant;
+use tidings_protocol::wire::{Call, Errand, Kind, NameRecord, Refusal, Terms};
 use tidings_protocol::{Cursor, Stamp, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Name {
+    /// The user who made it.
+    pub owner: String,
+    /// For each lane, the time after which it has asked for samples since it was made or last moved.
+    pub began: Vec<Timestamp>,
     pub terms: Terms,
     pub cursor: Cursor,
     /// The fencing number at which it was made, or its terms or cursor were last changed.
@@ -28,10 +33,12 @@ pub struct Name {
 }
 
 impl Name {
-    pub fn new(terms: Terms, cursor: Cursor, holder: u64) -> Self {
+    pub fn new(owner: &str, terms: Terms, cursor: Cursor, holder: u64) -> Self {
         let (edition, fence, saved, last_used, is_expired, lapse, dead_letters, attempts) =
             Default::default();
         Self {
+            owner: owner.to_owned(),
+            began: cursor.position.floors(),
             terms,
             cursor,
             edition,
@@ -46,6 +53,15 @@ impl Name {
         }
     }
 
+    /// Each call is judged, since a beat alone makes a member. A join's own terms are judged at its broker.
+    pub fn admit(&self, call: &Call, grant: &Grant) -> Result<(), Refusal> {
+        grant.check_name(&call.name, &self.owner)?;
+        match (&call.errand, &self.terms.kind) {
+            (Errand::Beat(_), Kind::Shared(_)) => grant.check_scope(&self.terms.scope, true),
+            _ => Ok(()),
+        }
+    }
+
     /// As it is once it has passed to `holder`.
     pub fn passed_to(&self, holder: u64) -> Self {
         Self { holder, saved: 0, lapse: None, is_expired: false, ..self.clone() }
@@ -54,7 +70,16 @@ impl Name {
     pub fn record(&self, name: &str) -> NameRecord {
         let Self { fence, last_used, is_expired, dead_letters, .. } = *self;
         let (name, terms, cursor) = (name.to_owned(), self.terms.clone(), self.cursor.clone());
-        NameRecord { name, terms, cursor, fence, last_used, is_expired, dead_letters }
+        NameRecord {
+            name,
+            owner: self.owner.clone(),
+            terms,
+            cursor,
+            fence,
+            last_used,
+            is_expired,
+            dead_letters,
+        }
     }
 }
 

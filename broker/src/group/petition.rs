@@ -3,7 +3,7 @@
 use std::mem::discriminant;
 
 use tidings_protocol::wire::{Call, Errand, Kind, Refusal, Terms, Word};
-use tidings_protocol::{Cursor, LaneId, Limits, Order, Position};
+use tidings_protocol::{Cursor, Limits, Order, Position};
 
 use super::{Amendment, Name, Names};
 
@@ -15,7 +15,7 @@ pub enum Ruling {
     Answer(Word),
 }
 
-pub fn rule(call: &Call, names: &Names, limits: &Limits) -> Ruling {
+pub fn rule(call: &Call, user: &str, names: &Names, limits: &Limits) -> Ruling {
     let (caller, title) = (call.caller, &call.name);
     let refuse = |refusal| Ruling::Answer(Word::Ended(refusal));
     let (amendment, replaces, name) = match (&call.errand, names.all.get(title)) {
@@ -23,7 +23,7 @@ pub fn rule(call: &Call, names: &Names, limits: &Limits) -> Ruling {
         (Errand::Join { terms, start, .. }, None) => {
             return match limits.check_names(names.all.len() + 1) {
                 Ok(()) => Ruling::Amend(Amendment::Put(
-                    Name::new(terms.clone(), start.clone(), caller).into(),
+                    Name::new(user, terms.clone(), start.clone(), caller).into(),
                 )),
                 Err(limit) => refuse(limit.into()),
             };
@@ -40,7 +40,7 @@ pub fn rule(call: &Call, names: &Names, limits: &Limits) -> Ruling {
             let new = Name {
                 lapse,
                 dead_letters: name.dead_letters,
-                ..Name::new(terms.clone(), start.clone(), caller)
+                ..Name::new(&name.owner, terms.clone(), start.clone(), caller)
             };
             return Ruling::Amend(Amendment::Put(new.into()));
         }
@@ -69,8 +69,14 @@ pub fn rule(call: &Call, names: &Names, limits: &Limits) -> Ruling {
             let cursor = under(name.terms.order, to);
             (
                 Amendment::Put(
-                    Name { cursor, edition: 0, attempts: Vec::new(), ..name.passed_to(caller) }
-                        .into(),
+                    Name {
+                        began: cursor.position.floors(),
+                        cursor,
+                        edition: 0,
+                        attempts: Vec::new(),
+                        ..name.passed_to(caller)
+                    }
+                    .into(),
                 ),
                 replaces,
                 name,
@@ -90,8 +96,9 @@ fn under(order: Order, cursor: &Cursor) -> Cursor {
     if cursor.order == order {
         return cursor.clone();
     }
-    let floors = LaneId::all(cursor.position.lanes()).map(|lane| cursor.position.floor(lane));
-    let mut new = Cursor::new(cursor.cluster, Position::from_floors(floors), order);
+
+    let mut new =
+        Cursor::new(cursor.cluster, Position::from_floors(cursor.position.floors()), order);
     (new.past, new.epoch) = (cursor.past, cursor.epoch);
     new
 }

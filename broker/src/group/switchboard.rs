@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{Call, Errand, Kind, LinkId, Refusal, Sharing, check_name};
 use tidings_protocol::{Cursor, Limits, SubscriptionId};
 
@@ -17,6 +18,7 @@ impl Switchboard {
         call: &mut Call,
         lanes: u8,
         limits: &Limits,
+        grant: &Grant,
     ) -> Result<(), Refusal> {
         let check = |fits: bool| {
             fits.then_some(())
@@ -30,6 +32,7 @@ impl Switchboard {
                 let (patterns, _) = terms.scope.parse(limits)?;
                 terms.scope.patterns =
                     patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
+                grant.check_scope(&terms.scope, matches!(terms.kind, Kind::Shared(_)))?;
                 if let Kind::Shared(sharing) = &terms.kind {
                     sharing.validate(&call.name, &patterns, limits)?;
                 }
@@ -47,7 +50,10 @@ impl Switchboard {
             Errand::Delete { .. } => {}
         }
         let callers = self.0.entry(link).or_default();
-        limits.check_subscriptions(callers.len() + usize::from(!callers.contains_key(&call.id)))?;
+        if !callers.contains_key(&call.id) {
+            limits.check_subscriptions(callers.len() + 1)?;
+            grant.check_subscriptions(callers.len() + 1)?;
+        }
         callers.insert(call.id, call.caller);
         Ok(())
     }

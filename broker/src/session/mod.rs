@@ -40,6 +40,8 @@ pub struct Visit {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Session {
+    /// The user who opened it.
+    pub owner: String,
     holder: u64,
     /// `None` once the holder has gone.
     seat: Option<Seat>,
@@ -77,6 +79,7 @@ impl Session {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     Open {
+        owner: String,
         holder: u64,
         seat: Seat,
         is_resumed: bool,
@@ -110,10 +113,11 @@ pub struct Sessions(pub BTreeMap<String, Box<Session>>);
 impl Sessions {
     pub fn apply(&mut self, client: &str, change: &Change, time: Timestamp) {
         match (change, self.0.get_mut(client)) {
-            (&Change::Open { holder, seat, is_resumed, expiry, ref will }, _) => {
+            (&Change::Open { ref owner, holder, seat, is_resumed, expiry, ref will }, _) => {
                 let old = self.0.remove(client).filter(|_| is_resumed).unwrap_or_default();
                 let (seat, will) = (Some(seat), will.clone());
                 let new = Session {
+                    owner: owner.clone(),
                     holder,
                     seat,
                     since: time,

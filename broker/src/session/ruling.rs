@@ -39,16 +39,26 @@ pub fn rule(
         (SessionStep::Open { replaces: None, .. }, None) => {
             SessionWord::HeldBy(session.map_or(0, |session| session.holder), state.head)
         }
-        (&SessionStep::Open { replaces, is_clean, expiry, ref will }, None) if own.is_none() => {
+        (&SessionStep::Open { replaces, is_clean, expiry, ref will, ref user, may_oust }, None)
+            if own.is_none() =>
+        {
             let room = limits.check_sessions(state.sessions.0.len() + 1);
             match (session, room) {
                 (None, Err(limit)) => SessionWord::Refused(limit.to_string()),
+                (Some(old), _) if old.owner != *user && !may_oust => SessionWord::Denied,
                 (Some(old), _) if Some(old.holder) != replaces => SessionWord::Gone,
                 (old, _) => {
                     let (will_at, ends) = old.map(|old| old.terms(time)).unwrap_or_default();
-                    let (is_resumed, will) = (!is_clean && time < ends, will.clone());
-                    let change =
-                        Change::Open { holder: call.holder, seat: *seat, is_resumed, expiry, will };
+                    let is_own = old.is_some_and(|old| old.owner == *user);
+                    let (is_resumed, will) = (!is_clean && is_own && time < ends, will.clone());
+                    let change = Change::Open {
+                        owner: user.clone(),
+                        holder: call.holder,
+                        seat: *seat,
+                        is_resumed,
+                        expiry,
+                        will,
+                    };
                     return Ruling::Propose(change, !is_resumed || time >= will_at);
                 }
             }

@@ -46,7 +46,7 @@ impl Invite {
 
 #[derive(clap::Args)]
 pub struct Change {
-    node: String,
+    pub node: String,
     /// Stop waiting after this long; the change goes on
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     timeout: Option<Duration>,

@@ -12,6 +12,7 @@ use tidings_client::status::ClusterStatus;
 
 use self::members::{Change, Invite};
 use self::table::{show, tolerance};
+use crate::confirmation::Confirmation;
 use crate::connection::{Connection, load_context};
 use crate::failure::{Failure, Outcome, Status};
 use crate::terminal::{note, print, print_json};
@@ -57,7 +58,12 @@ pub enum Cluster {
     #[command(
         after_help = "A node that is running stops by itself. One that is down is removed too.\n\nExample:\n  tidings cluster remove n4"
     )]
-    Remove(Change),
+    Remove {
+        #[command(flatten)]
+        change: Change,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
 }
 
 impl Cluster {
@@ -67,7 +73,11 @@ impl Cluster {
             Self::Invite(invite) => invite.run(context).await,
             Self::Drain(change) => change.drain(context).await,
             Self::Resume(change) => change.resume(context).await,
-            Self::Remove(change) => change.remove(context).await,
+            Self::Remove { change, confirmation } => {
+                confirmation
+                    .obtain(format_args!("take {} out of the cluster for good", change.node))?;
+                change.remove(context).await
+            }
             Self::Status { connection, json } => {
                 let status = survey(&connection, &context, SURVEY_TIMEOUT).await?;
                 if json { Ok(print_json(&status)?) } else { show(&status) }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tidings_protocol::wire::{LinkId, Links, Stream, ToBroker, Welcome};
+use tidings_protocol::wire::{Hello, LinkId, Links, Stream, ToBroker, Welcome};
 use tidings_protocol::{Moment, NodeId};
 
 use super::Config;
@@ -14,6 +14,9 @@ const STANDBY_QUIETNESS: u32 = 10;
 const KEEP_ALIVE_PER_CLIENT: Duration = Duration::from_millis(1);
 /// A crowd that gave up on a broker which is only busy would make it and the others busier.
 const PATIENCE_PER_CLIENT: Duration = Duration::from_micros(400);
+
+/// A password may wait this long for its turn to be checked.
+const SIGN_IN_TIME: Duration = Duration::from_secs(10);
 
 /// How soon a client notices that its broker has failed.
 ///
@@ -70,6 +73,7 @@ pub struct Contact {
     asked: Option<Moment>,
     /// Whether it has had longer for that, because the client itself was late.
     was_excused: bool,
+    signing_in_until: Option<Moment>,
     answered: Moment,
     /// The last frame of any kind, since a pong may queue behind a great deal else.
     heard: Moment,
@@ -88,6 +92,7 @@ impl Contact {
             watches,
             asked,
             was_excused,
+            signing_in_until: None,
             answered: now,
             heard: now,
             round_trip,
@@ -97,8 +102,10 @@ impl Contact {
     /// The handshake is the first measure of the round trip.
     pub fn greet(&mut self, config: &Config, now: Moment, links: &mut Links) {
         self.round_trip = Some(now - self.answered);
+        let Config { zone, broker, secret, .. } = config.clone();
+        self.signing_in_until = Some(now + SIGN_IN_TIME).filter(|_| secret.is_some());
         self.ask(
-            ToBroker::Hello { zone: config.zone.clone(), broker: config.broker.clone() },
+            ToBroker::Hello(Hello { zone, broker, client: config.id(), secret }.into()),
             now,
             links,
         );
@@ -173,6 +180,9 @@ impl Contact {
         let Worry { waiting_since, suspected_since, needs_time, is_in_use } = self.worry;
         let crowd = self.welcome.as_ref().map_or(0, |welcome| welcome.standing.crowd);
         let slack = 2 * self.round_trip.unwrap_or_default();
+        if let (None, Some(until)) = (&self.welcome, self.signing_in_until) {
+            return until;
+        }
         if let Some(asked) = self.asked {
             let silent_since = asked.max(self.heard);
             let early =

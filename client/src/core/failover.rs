@@ -3,16 +3,19 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tidings_protocol::wire::{LinkId, Links, Stream, ToBroker, ToClient, Welcome};
+use tidings_protocol::wire::{Hello, LinkId, Links, Stream, ToBroker, ToClient, Welcome};
 use tidings_protocol::{BrokerInfo, Moment, NodeId, Timestamp};
 
 use super::Config;
 use super::contact::Contact;
+use crate::Error;
 
 /// Between dialling one address and the next, while none has answered.
 const DIAL_STAGGER: Duration = Duration::from_millis(100);
 /// How long the assigned broker is waited for, while another is at hand.
 const ASSIGNED_PATIENCE: Duration = Duration::from_millis(500);
+/// Once a broker has turned the client away, the others get this long to take it.
+const REJECTION_PATIENCE: Duration = Duration::from_millis(500);
 /// An address that fails is left alone for a jittered time, which doubles between these. The
 /// longest is more for one of a great crowd.
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -53,7 +56,11 @@ enum Second {
 
 #[derive(Debug)]
 pub struct Failover {
-    config: Config,
+    pub config: Config,
+    /// Set once it has no broker because none lets it sign in.
+    pub rejection: Option<Error>,
+    /// When it stops waiting for the addresses that have yet to answer, since one has turned it away.
+    rejected_at: Moment,
     random: fastrand::Rng,
     /// The coordinator's last ranking, then every other address known.
     addresses: Vec<Address>,
@@ -80,6 +87,8 @@ impl Failover {
     pub fn new(config: Config, now: Moment) -> Self {
         let mut failover = Self {
             random: fastrand::Rng::with_seed(config.seed as u64),
+            rejection: None,
+            rejected_at: Moment::NEVER,
             addresses: Vec::new(),
             contacts: Vec::new(),
             primary: None,
@@ -252,6 +261,13 @@ impl Failover {
             ToClient::Rules(rules) if self.primary != Some(link) => {
                 contact.welcome.as_mut()?.rules = rules
             }
+            ToClient::Grant(grant) => {
+                self.welcome
+                    .iter_mut()
+                    .filter(|_| self.primary == Some(link))
+                    .for_each(|own| own.grant = grant.clone());
+                contact.welcome.as_mut()?.grant = grant;
+            }
             ToClient::Brokers(brokers) => self.handle_ranking(&brokers),
             ToClient::Move(broker) if self.primary == Some(link) => {
                 self.second = Second::Successor(self.address_of(&broker));
@@ -284,6 +300,7 @@ impl Failover {
         if self.primary.is_none() {
             self.choose(now, links);
         }
+        self.review_rejection(now);
         self.close_spares(links);
         let dial_at = self.dial(now, links);
         let (timing, primary) =
@@ -296,7 +313,36 @@ impl Failover {
         }
         let patience = self.assigned.map(|(_, until)| until).filter(|&until| until > now);
         let pings = self.contacts.iter().map(|contact| contact.deadline(timing));
-        self.deadline = pings.chain(patience).fold(dial_at, Moment::min);
+        self.deadline = pings
+            .chain(patience)
+            .chain(Some(self.rejected_at).filter(|&at| at > now))
+            .fold(dial_at, Moment::min);
+    }
+
+    fn review_rejection(&mut self, now: Moment) {
+        let failures = || self.addresses.iter().filter_map(|known| known.failure.as_deref());
+        let with =
+            |prefix| failures().find_map(|failure| failure.strip_prefix(prefix)).map(str::to_owned);
+        let is_foreign = |failure: &str| failure == Hello::FOREIGN;
+        let foreign = || {
+            (self.welcome.is_none()
+                && failures().filter(|failure| is_foreign(failure)).count() == self.addresses.len())
+            .then(|| Error::Denied("the context is another cluster's".into()))
+        };
+        let rejection = match self.contacts.iter().any(|contact| contact.welcome.is_some()) {
+            true => None,
+            false => with(Hello::DENIED)
+                .map(Error::Denied)
+                .or_else(|| with(Hello::REFUSED).map(Error::Refused))
+                .or_else(foreign),
+        };
+        self.rejected_at = if rejection.is_some() {
+            self.rejected_at.min(now + REJECTION_PATIENCE)
+        } else {
+            Moment::NEVER
+        };
+        self.rejection = rejection
+            .filter(|_| now >= self.rejected_at || failures().count() == self.addresses.len());
     }
 
     fn watch_primary(&mut self, waiting_since: Option<Moment>, now: Moment, links: &mut Links) {

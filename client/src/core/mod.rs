@@ -17,6 +17,7 @@ mod watch;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
+use tidings_protocol::access::{Grant, Paces, Secret};
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{
     Answer, LinkEvent, LinkId, Links, NetAction, NetEvent, Question, QuestionId, SkipReason,
@@ -48,12 +49,19 @@ pub struct Config {
     pub broker: Option<String>,
     /// The publisher's name.
     pub name: Option<String>,
+    pub secret: Option<Secret>,
     pub standby: bool,
     pub timing: Timing,
     /// How many unacknowledged bytes a publisher may hold at each priority.
     pub buffer_bytes: usize,
     /// The source of the publisher's id and of all jitter.
     pub seed: u128,
+}
+
+impl Config {
+    fn id(&self) -> String {
+        self.name.clone().unwrap_or_else(|| format!("{:016x}", (self.seed >> 64) as u64))
+    }
 }
 
 /// How far a publisher has come with its name.
@@ -87,6 +95,9 @@ pub struct Core {
     questions: Questions,
     naming: Naming,
     rulebook: Rulebook,
+    paces: Paces,
+    /// When a publisher that waits for its rate may go on.
+    held_until: Moment,
     /// News for the publisher.
     events: Events,
     /// Whether a request has left work for `advance`.
@@ -114,6 +125,8 @@ impl Core {
             timers: BTreeMap::new(),
             questions: Questions::new(),
             rulebook: Rulebook::default(),
+            paces: Paces::default(),
+            held_until: Moment::NEVER,
             events: Events::default(),
             stirred: true,
         }
@@ -126,6 +139,28 @@ impl Core {
 
     fn limits(&self) -> &Limits {
         &self.welcome().expect("the client has been connected").limits
+    }
+
+    pub fn grant(&self) -> &Grant {
+        &self.welcome().expect("the client has been connected").grant
+    }
+
+    pub fn id(&self) -> String {
+        self.failover.config.id()
+    }
+
+    pub fn set_secret(&mut self, secret: Option<Secret>) {
+        self.failover.config.secret = secret;
+    }
+
+    /// Why no broker lets it sign in, if none does.
+    pub fn rejection(&self) -> Option<Error> {
+        self.failover.rejection.clone()
+    }
+
+    /// What ends all that waits, once the client has stopped.
+    pub fn closing(&self) -> Error {
+        self.rejection().unwrap_or_else(Error::closed)
     }
 
     /// The name of the broker in use.
@@ -165,9 +200,10 @@ impl Core {
         patterns.iter().map(ruled).min_by_key(|flow| flow.reliability).unwrap_or(flow)
     }
 
-    /// `None` if the buffer of the sample's priority is full.
+    /// `None` if the buffer of the sample's priority is full, or the user is over its rate.
     pub fn publish(&mut self, mut draft: Draft<'_>, now: Moment) -> Option<Result<Ticket, Error>> {
-        let limits = &self.failover.welcome().expect("the client has been connected").limits;
+        let Welcome { limits, grant, .. } =
+            self.failover.welcome().expect("the client has been connected");
         let offered = draft.flow;
         self.rulebook.overrule(&mut draft, &mut self.events);
         if draft.sequence.is_some() && draft.flow != offered {
@@ -176,8 +212,16 @@ impl Core {
                 draft.topic
             ))));
         }
+        if let Err(refusal) = grant.check_publish(draft.topic, draft.flow.priority) {
+            return Some(self.check_topic(draft.topic).and(Err(refusal.into())));
+        }
+        if let Some(at) = self.paces.held_until(grant, Paces::BURST, now) {
+            self.stirred |= std::mem::replace(&mut self.held_until, at) != at;
+            return None;
+        }
         self.outbox.has_room(draft.flow.priority).then(|| {
             self.stirred = true;
+            self.paces.take(grant, 1, now);
             self.outbox.push(&draft, limits, now)
         })
     }
@@ -196,7 +240,9 @@ impl Core {
             None => format!("no broker is in reach ({})", self.trouble()),
         };
         match self.outbox.withdraw(ticket) {
-            true => Err(Error::Unreachable(format!("not stored: {cause}"))),
+            true => {
+                Err(self.rejection().unwrap_or(Error::Unreachable(format!("not stored: {cause}"))))
+            }
             false => Err(Error::OutcomeUnknown(cause)),
         }
     }
@@ -354,7 +400,11 @@ impl Core {
     }
 
     pub fn deadline(&self) -> Moment {
-        let own = self.timers.values().copied().fold(self.failover.deadline(), Moment::min);
+        let own = self
+            .timers
+            .values()
+            .copied()
+            .fold(self.failover.deadline().min(self.held_until), Moment::min);
         match (self.is_stirred(), self.failover.primary()) {
             (true, _) => Moment(0),
             (false, Some(_)) => self
@@ -368,6 +418,7 @@ impl Core {
 
     pub fn advance(&mut self, now: Moment) {
         self.stirred = false;
+        self.held_until = if now < self.held_until { self.held_until } else { Moment::NEVER };
         while let Some(event) = self.links.poll_event() {
             self.handle_link_event(event, now);
         }
@@ -439,6 +490,7 @@ impl Core {
         self.outbox.leave_broker();
         if let Some(welcome) = self.failover.primary().and(self.failover.welcome()) {
             self.rulebook.update(&welcome.rules);
+            self.outbox.publisher = welcome.grant.own(self.outbox.publisher);
             self.outbox.join_broker(welcome.lane, now);
         }
         for (&id, inbox) in &mut self.inboxes {

@@ -291,7 +291,9 @@ impl Outbox {
 
     /// Starts again under a new id. Nothing that was sent under the old one may be left.
     fn renew(&mut self, now: Moment) {
-        self.publisher.0 = self.publisher.0.wrapping_add(1);
+        // The upper half may be the user's.
+        self.publisher.0 =
+            self.publisher.0 >> 64 << 64 | u128::from((self.publisher.0 as u64).wrapping_add(1));
         self.flows.values_mut().for_each(|queue| queue.numbered = 0);
         self.last_stored = now;
     }

@@ -22,6 +22,8 @@ pub struct EventStream {
     pub reading: Reading,
     pub output: Output,
     pub has_ended: bool,
+    /// Why it must end at its next turn.
+    pub doom: Option<Error>,
     is_confirmed: bool,
     /// When it is given up if it is not confirmed, and else when it is next kept alive.
     due: Moment,
@@ -80,6 +82,7 @@ impl EventStream {
             reading,
             output: Output::default(),
             has_ended: false,
+            doom: None,
             is_confirmed: false,
             due: turn.now() + PATIENCE,
         })
@@ -87,6 +90,7 @@ impl EventStream {
 
     /// Gives when it must next be called, or `None` once it has ended.
     pub fn advance(&mut self, turn: &mut Turn<'_>) -> Option<Moment> {
+        self.doom.take().into_iter().for_each(|error| self.end(Err(error), turn));
         while !self.has_ended && self.output.has_room(0) && turn.spend() {
             match turn.next(&mut self.reading) {
                 Some(Item::Sample(handed)) => {

@@ -11,7 +11,7 @@ use tidings_protocol::{Attributes, Flow, LaneId, Moment, PublisherId, Retention,
 
 use super::{Query, check_service};
 use crate::turn::Turn;
-use crate::{SocketAction, SocketId};
+use crate::{Rejection, SocketAction, SocketId};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Further samples of a priority are refused while this much of it has no outcome.
@@ -45,7 +45,7 @@ impl Posts {
         query: &[(String, String)],
         content_type: Option<String>,
         turn: &mut Turn<'_>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Rejection> {
         let (mut query, mut attributes) = (Query::new(query), Attributes::default());
         let flow = Flow::new(
             query.one("reliability", FromStr::from_str)?.unwrap_or_default(),
@@ -65,7 +65,7 @@ impl Posts {
             .for_each(|(name, value)| _ = attributes.insert(name, value));
         query.finish("attribute, lifespan, order, priority, reliability and retain")?;
         if lifespan == Some(Duration::ZERO) {
-            return Err(Error::Refused("a lifespan must be above zero".into()));
+            return Err(Error::Refused("a lifespan must be above zero".into()).into());
         }
         check_service(turn)?;
         let retention =
@@ -80,6 +80,9 @@ impl Posts {
             sequence: None,
         };
         turn.overrule(&mut draft, |_| {})?;
+        if turn.held_until().is_some() {
+            return Err(Rejection::Busy(turn.grant.over_rate()));
+        }
         let outbox = self.outbox.as_mut().filter(|outbox| outbox.has_room(draft.flow.priority));
         let outbox = outbox.ok_or_else(|| {
             Error::Unreachable("not stored: too many samples wait for their lane".into())

@@ -4,19 +4,20 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use rmqtt_codec::v5::{ConnectAck, Disconnect, DisconnectReasonCode, Packet};
+use tidings_protocol::access::{Protocol, Role, Visitor};
 use tidings_protocol::wire::{
-    Identity, Saving, SessionStep, SessionWord, ToClient, session_publisher,
+    Refusal, Saving, SessionStep, SessionWord, ToClient, session_publisher,
 };
 use tidings_protocol::{Moment, PublisherId};
 
 use super::codec::{measure, version_of};
 use super::fault::{Code, Fault, require};
-use super::greeting::{Greeting, most_packet_bytes};
+use super::greeting::{Bequest, Greeting, most_packet_bytes};
 use super::session::Session;
 use super::tenancy::Tenancy;
 use super::wire::{When, Wire};
 use crate::SocketAction;
-use crate::turn::{Service, Turn};
+use crate::turn::{Request, Service, SignIn, Turn};
 
 /// For the CONNECT to arrive, and as long again for the session to open.
 const GREETING_TIME: Duration = Duration::from_secs(10);
@@ -29,7 +30,9 @@ const WAITING_BYTES: usize = 64 << 10;
 #[derive(Debug)]
 enum Stage {
     /// It has no CONNECT yet, and so many bytes of one are counted against the gateway's bound.
-    Greeting(Identity, usize),
+    Greeting(Box<Visitor>, usize),
+    /// The node has yet to say who it is.
+    SigningIn(Box<Greeting>),
     /// Its client's earlier connection here must end first, and the broker must be serving.
     Waiting(Box<Greeting>),
     /// It has no CONNACK yet, though it may have its session.
@@ -52,6 +55,7 @@ pub struct Connection {
     session: Option<Box<Session>>,
     expiry: Duration,
     keeps_will: bool,
+    bequest: Option<Box<Bequest>>,
     /// How long the client may be silent, and until when. The second is set at the first turn.
     patience: Duration,
     silent_at: Option<Moment>,
@@ -65,10 +69,10 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(identity: Identity) -> Self {
+    pub fn new(visitor: Box<Visitor>) -> Self {
         let (input, tenancy, session, expiry, keeps_will, silent_at, is_paused, has_hung_up, doom) =
             Default::default();
-        let (stage, wire, patience) = (Stage::Greeting(identity, 0), Wire::new(), GREETING_TIME);
+        let (stage, wire, patience) = (Stage::Greeting(visitor, 0), Wire::new(), GREETING_TIME);
         Self {
             stage,
             input,
@@ -82,6 +86,7 @@ impl Connection {
             is_paused,
             has_hung_up,
             lingers: false,
+            bequest: None,
             doom,
         }
     }
@@ -110,6 +115,23 @@ impl Connection {
 
     pub fn handle_closed(&mut self) {
         self.has_hung_up = true;
+    }
+
+    pub fn handle_admitted(&mut self) {
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Ended) {
+            Stage::SigningIn(greeting) => Stage::Waiting(greeting),
+            stage => stage,
+        };
+    }
+
+    /// Its credential does not count, or no longer does.
+    pub fn expel(&mut self, refusal: Refusal) {
+        let code = match refusal {
+            Refusal::Denied(_) => Code::NotAuthorized,
+            Refusal::Refused(_) => Code::QuotaExceeded,
+            _ => Code::ServerUnavailable,
+        };
+        self.doom = Some(code.because(refusal.into_reason()).into());
     }
 
     /// Its client has connected again.
@@ -146,6 +168,10 @@ impl Connection {
             (Some(SessionWord::Refused(reason)), _) => {
                 self.lose_session(Code::QuotaExceeded.because(reason), turn)
             }
+            (Some(SessionWord::Denied), _) => self.lose_session(
+                Code::NotAuthorized.because("the session of that client id is another user's"),
+                turn,
+            ),
             (Some(SessionWord::Gone), _) => self.lose_session(
                 Code::SessionTakenOver
                     .because("the session has passed to another connection, or was given up"),
@@ -187,8 +213,12 @@ impl Connection {
                 match self.session.as_mut().and_then(|session| session.finish(turn)) {
                     Some(at) => next = at,
                     None if tenancy.is_free() => {
-                        let (last, expiry, keeps_will) =
-                            (last.take().map(|last| *last), self.expiry, self.keeps_will);
+                        let is_allowed = |(topic, priority): &Bequest| {
+                            turn.grant.check_publish(topic, *priority).is_ok()
+                        };
+                        let keeps_will =
+                            self.keeps_will && self.bequest.as_deref().is_none_or(is_allowed);
+                        let (last, expiry) = (last.take().map(|last| *last), self.expiry);
                         tenancy.call(SessionStep::Close { last, expiry, keeps_will });
                         (self.stage, self.session) = (Stage::Closing, None);
                     }
@@ -197,7 +227,10 @@ impl Connection {
             }
             (Stage::Closing, _) => {}
             (_, tenancy) => {
-                next = self.silent_at.unwrap_or(next);
+                next = self
+                    .silent_at
+                    .unwrap_or(next)
+                    .min(held_until(&self.input, turn).unwrap_or(next));
                 if let Some((session, tenancy)) = self.session.as_mut().zip(tenancy.as_mut()) {
                     next = next.min(session.talk(tenancy, &mut self.wire, turn));
                 }
@@ -215,14 +248,12 @@ impl Connection {
     ) -> Result<(), Fault> {
         let patience = self.patience;
         self.silent_at.get_or_insert(turn.now() + patience);
-        if let Stage::Greeting(identity, _) = self.stage {
-            self.greet(identity, may_greet, turn)?;
-        }
+        self.greet(may_greet, turn)?;
         if turn.station.service == Service::Closed && !matches!(self.stage, Stage::Greeting(..)) {
             return Err(Code::UseAnotherServer
                 .because("this broker is drained, or cut off from the others"));
         }
-        self.open(is_first, turn);
+        self.open(is_first, turn)?;
         let (mut is_starved, has_hung_up) =
             (matches!(self.stage, Stage::Greeting(..)), self.has_hung_up);
         while let (Stage::Running, Some(session)) = (&self.stage, &mut self.session) {
@@ -245,18 +276,11 @@ impl Connection {
         self.watch(is_starved, turn)
     }
 
-    fn greet(
-        &mut self,
-        identity: Identity,
-        may_greet: bool,
-        turn: &mut Turn<'_>,
-    ) -> Result<(), Fault> {
+    fn greet(&mut self, may_greet: bool, turn: &mut Turn<'_>) -> Result<(), Fault> {
+        let Stage::Greeting(visitor, counted) = &mut self.stage else { return Ok(()) };
         let version = version_of(&self.input)?;
         self.wire.version = version.unwrap_or(self.wire.version);
-        self.stage = Stage::Greeting(
-            identity,
-            Some(self.input.len()).filter(|&bytes| bytes > SMALL_CONNECT_BYTES).unwrap_or(0),
-        );
+        *counted = Some(self.input.len()).filter(|&bytes| bytes > SMALL_CONNECT_BYTES).unwrap_or(0);
         let Some(lengths @ (_, whole)) = measure(&self.input)? else { return Ok(()) };
         require(
             version.is_some() || self.input.len() < whole,
@@ -276,21 +300,41 @@ impl Connection {
             unreachable!("its first byte says so")
         };
         self.wire.suit(&connect);
-        let greeting = Greeting::of(*connect, version, identity, turn)?;
+        let mut greeting = Greeting::of(*connect, version, turn)?;
+        let (visitor, client) = (
+            Visitor { secret: greeting.secret.take(), ..Visitor::clone(visitor) },
+            Some(greeting.client.clone()),
+        );
+        turn.request(Request::SignIn(SignIn { visitor, protocol: Protocol::Mqtt, client }.into()));
         (self.expiry, self.wire.is_persistent) = (greeting.expiry, !greeting.expiry.is_zero());
         (self.stage, self.silent_at) =
-            (Stage::Waiting(greeting.into()), Some(turn.now() + GREETING_TIME));
+            (Stage::SigningIn(greeting.into()), Some(turn.now() + GREETING_TIME));
         Ok(())
     }
 
-    fn open(&mut self, is_first: bool, turn: &mut Turn<'_>) {
+    fn open(&mut self, is_first: bool, turn: &mut Turn<'_>) -> Result<(), Fault> {
+        let mut will = None;
+        if let Stage::Waiting(greeting) = &mut self.stage
+            && is_first
+            && turn.station.service == Service::Open
+        {
+            (will, self.bequest) = greeting.complete(turn)?.unzip();
+        }
         self.stage = match std::mem::replace(&mut self.stage, Stage::Ended) {
             Stage::Waiting(mut greeting) if is_first && turn.station.service == Service::Open => {
-                let (is_clean, expiry, will) =
-                    (greeting.is_clean, greeting.expiry, greeting.will.take());
+                let (is_clean, expiry) = (greeting.is_clean, greeting.expiry);
+                let (user, may_oust) =
+                    (turn.grant.user.clone(), turn.grant.role == Role::Administrator);
                 let tenancy =
                     self.tenancy.insert(Tenancy::new(std::mem::take(&mut greeting.client), turn));
-                tenancy.call(SessionStep::Open { replaces: None, is_clean, expiry, will });
+                tenancy.call(SessionStep::Open {
+                    replaces: None,
+                    is_clean,
+                    expiry,
+                    will,
+                    user,
+                    may_oust,
+                });
                 Stage::Opening(greeting)
             }
             Stage::Opening(greeting)
@@ -308,6 +352,7 @@ impl Connection {
             }
             stage => stage,
         };
+        Ok(())
     }
 
     /// Takes packets for as long as the session can. Returns whether it then lacks a whole one.
@@ -316,6 +361,7 @@ impl Connection {
         // A client that reads none of its answers is not read either.
         while let Some(session) = self.session.as_mut().filter(|session| session.takes_packets())
             && (self.wire.bytes() < 2 * most || self.has_hung_up)
+            && held_until(&self.input, turn).is_none()
             && turn.spend()
         {
             let Some(lengths @ (_, whole)) = measure(&self.input)? else { return Ok(true) };
@@ -376,12 +422,14 @@ impl Connection {
         match &self.stage {
             _ if !is_late => Ok(()),
             Stage::Greeting(..) => Err(Code::Unspecified.because("no CONNECT came in time")),
+            Stage::SigningIn(_) => Err(Code::ServerBusy.because("too many clients are signing in")),
             Stage::Waiting(_) | Stage::Opening(_) => {
                 Err(Code::ServerUnavailable.because("the lane of the session has no leader"))
             }
             // It is not the client's fault that its packets wait.
             Stage::Running
-                if self.session.as_ref().is_some_and(|session| !session.takes_packets()) =>
+                if self.session.as_ref().is_some_and(|session| !session.takes_packets())
+                    || held_until(&self.input, turn).is_some() =>
             {
                 self.silent_at = Some(turn.now() + self.patience);
                 Ok(())
@@ -435,4 +483,10 @@ impl Connection {
             .and_then(|(session, tenancy)| session.leave(tenancy, self.wire.is_persistent, turn));
         (self.stage, self.input) = (Stage::Leaving { last: last.map(Box::new) }, BytesMut::new());
     }
+}
+
+/// When the next packet may be taken, if it is a PUBLISH and its user is over its rate.
+fn held_until(input: &[u8], turn: &Turn<'_>) -> Option<Moment> {
+    const PUBLISH: u8 = 3;
+    turn.held_until().filter(|_| input.first().is_some_and(|byte| byte >> 4 == PUBLISH))
 }

@@ -15,8 +15,8 @@ use tidings_protocol::wire::{
     ToClient, Until, check_name,
 };
 use tidings_protocol::{
-    Cursor, LaneId, Order, Pick, Position, PublisherId, Requested, Selection, Settings,
-    SubscriptionId, Timestamp, Value, spelling,
+    Cursor, Order, Pick, Position, PublisherId, Requested, Selection, Settings, SubscriptionId,
+    Timestamp, Value, spelling,
 };
 
 use super::codec::check_texts;
@@ -200,10 +200,7 @@ impl Edit {
             }
             (message, Some((awaited, is_onward))) if message.subscription() == Some(awaited) => {
                 match &message {
-                    ToClient::Subscribed { start, .. } => {
-                        self.heads =
-                            LaneId::all(start.lanes()).map(|lane| start.floor(lane)).collect()
-                    }
+                    ToClient::Subscribed { start, .. } => self.heads = start.floors(),
                     ToClient::Ended { .. } => {}
                     _ => return Some(message),
                 }
@@ -314,7 +311,7 @@ impl Edit {
                     Until::Forever,
                     Default::default(),
                 );
-                turn.send(ToBroker::Subscribe(Subscribe {
+                turn.request(crate::Request::Read(Subscribe {
                     id,
                     scope,
                     also,
@@ -436,6 +433,7 @@ fn entry_of(
     entry
         .parse(turn.limits())
         .map_err(|refusal| Code::ImplementationSpecific.because(Error::from(refusal)))?;
+    entry.check(&turn.grant).map_err(Error::from)?;
     Ok(entry)
 }
 
@@ -451,6 +449,9 @@ fn enter(
     let refuse = |holds, reason: &str| require(holds, Code::ImplementationSpecific, reason);
     let (old, mut joining, mut order) = (outbound.table.get(&entry.text), None, outbound.order);
     let is_new = old.is_none();
+    if is_new {
+        turn.grant.check_subscriptions(outbound.table.count() + 1).map_err(Error::from)?;
+    }
     match (&mut entry.supply, old) {
         (Supply::Shared { .. }, _) if extras.order > Some(Order::None) => {
             refuse(false, "a shared subscription has no order")?
@@ -498,7 +499,7 @@ fn see_to_joining(outcome: &mut Result<Wish, Fault>, outbound: &mut Outbound, tu
             Item::Event(Event::Subscribed) => wish.joining = None,
             Item::End(Err(error)) => {
                 outbound.table.remove(&wish.text);
-                *outcome = Err(Code::ImplementationSpecific.because(error));
+                *outcome = Err(Fault::unless_denied(Code::ImplementationSpecific, error));
             }
             // Nothing else comes first but word of a lane that it waits for.
             _ => {}

@@ -59,6 +59,7 @@ impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         match error {
             Error::Refused(_) => Code::QuotaExceeded,
+            Error::Denied(_) => Code::NotAuthorized,
             _ => Code::ImplementationSpecific,
         }
         .because(error)
@@ -72,6 +73,11 @@ impl From<LimitError> for Fault {
 }
 
 impl Fault {
+    /// `code` is for anything but a denial.
+    pub fn unless_denied(code: Code, error: Error) -> Self {
+        if matches!(error, Error::Denied(_)) { Code::NotAuthorized } else { code }.because(error)
+    }
+
     /// `code` is for a topic or a pattern that is wrong, and not just too long.
     pub fn of_topic(code: Code, text: &str, error: TopicError) -> Self {
         let code = if matches!(error, TopicError::Limit(_)) { Code::QuotaExceeded } else { code };

@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use rmqtt_codec::types::Publish;
 use rmqtt_codec::v5::{Connect, ConnectAck, LastWill, PublishProperties};
+use tidings_protocol::access::Secret;
 use tidings_protocol::topic::check_topic;
-use tidings_protocol::wire::{Identity, Will};
-use tidings_protocol::{Limits, Record};
+use tidings_protocol::wire::Will;
+use tidings_protocol::{Limits, Priority, Record};
 
 use super::codec::{Version, check_texts};
 use super::fault::{Code, Fault, require};
 use super::properties::offer_of;
 use super::wire::MOST_ALIASES;
-use crate::access;
+
 use crate::turn::Turn;
 
 const MOST_CLIENT_ID_BYTES: usize = 1024;
@@ -23,13 +24,19 @@ pub fn most_packet_bytes(limits: &Limits) -> usize {
     limits.payload_bytes + limits.attribute_bytes + limits.topic_bytes + 16
 }
 
+/// The topic and priority of a will, which its user must still be allowed when the connection ends.
+pub type Bequest = (Box<str>, Priority);
+
 /// An accepted CONNECT.
 #[derive(Debug)]
 pub struct Greeting {
     pub client: String,
     pub is_clean: bool,
     pub expiry: Duration,
-    pub will: Option<Box<Will>>,
+    /// It is checked once the client has signed in.
+    pub will: Option<LastWill>,
+    pub secret: Option<Secret>,
+    wants_reply_topic: bool,
     pub keep_alive: Duration,
     pub receive_maximum: u16,
     /// For once the session is open.
@@ -37,12 +44,7 @@ pub struct Greeting {
 }
 
 impl Greeting {
-    pub fn of(
-        connect: Connect,
-        version: Version,
-        identity: Identity,
-        turn: &mut Turn<'_>,
-    ) -> Result<Self, Fault> {
+    pub fn of(connect: Connect, version: Version, turn: &mut Turn<'_>) -> Result<Self, Fault> {
         let Connect { client_id, auth_method, user_properties: users, .. } = &connect;
         let texts = users.iter().flat_map(|(name, value)| [name, value]);
         check_texts(texts.chain([client_id]).chain(&connect.username).chain(auth_method))?;
@@ -56,8 +58,15 @@ impl Greeting {
             Code::ProtocolError,
             "there is authentication data with no method",
         )?;
-        access::admit(identity, &turn.station.config)
-            .map_err(|reason| Code::NotAuthorized.because(reason))?;
+        let secret = connect.password.as_deref().map(|password| {
+            let password = str::from_utf8(password)
+                .map_err(|_| Code::NotAuthorized.because("a password is UTF-8 text"))?;
+            Ok::<_, Fault>(Secret::from_login(
+                connect.username.as_deref().unwrap_or_default().to_owned(),
+                password.to_owned(),
+            ))
+        });
+        let secret = secret.transpose()?;
         require(
             client_id.len() <= MOST_CLIENT_ID_BYTES,
             Code::BadClientId,
@@ -71,9 +80,6 @@ impl Greeting {
 
         let (config, random) = (turn.station.config.mqtt, &mut turn.station.random);
         let assigned = client_id.is_empty().then(|| format!("auto{:019x}", random.u128(..1 << 76)));
-        let response_info = connect
-            .request_response_info
-            .then(|| format!("$reply/{:032x}", random.u128(..)).into());
         let asked = Duration::from_secs(connect.keep_alive.into());
         let imposed = config
             .keep_alive
@@ -87,7 +93,6 @@ impl Greeting {
             assigned_client_id: assigned.clone().map(Into::into),
             topic_alias_max: MOST_ALIASES,
             server_keepalive_sec: imposed.map(|span| span.as_secs() as u16),
-            response_info,
             ..ConnectAck::default()
         };
         Ok(Self {
@@ -96,14 +101,27 @@ impl Greeting {
             expiry,
             keep_alive: imposed.unwrap_or(asked),
             receive_maximum: connect.receive_max.map_or(u16::MAX, NonZeroU16::get),
-            will: connect.last_will.map(|will| will_of(will, turn)).transpose()?,
+            will: connect.last_will,
+            secret,
+            wants_reply_topic: connect.request_response_info,
             ack,
         })
+    }
+
+    /// Does what depends on who the user is, and gives the will.
+    pub fn complete(
+        &mut self,
+        turn: &mut Turn<'_>,
+    ) -> Result<Option<(Box<Will>, Box<Bequest>)>, Fault> {
+        self.ack.response_info = self
+            .wants_reply_topic
+            .then(|| turn.grant.reply_topic(turn.station.random.u128(..)).into());
+        self.will.take().map(|will| will_of(will, turn)).transpose()
     }
 }
 
 /// It is checked now, since nobody could be told when it is published.
-fn will_of(will: LastWill, turn: &Turn<'_>) -> Result<Box<Will>, Fault> {
+fn will_of(will: LastWill, turn: &Turn<'_>) -> Result<(Box<Will>, Box<Bequest>), Fault> {
     let LastWill {
         qos,
         retain,
@@ -142,7 +160,8 @@ fn will_of(will: LastWill, turn: &Turn<'_>) -> Result<Box<Will>, Fault> {
     limits.check_payload(publish.payload.len())?;
     let offer = offer_of(&publish, limits)??;
     let (mut draft, mut sample) = (offer.draft(topic, &publish), Vec::new());
-    turn.overrule(&mut draft, |_| {}).map_err(|error| Code::BadTopicName.because(error))?;
+    turn.overrule(&mut draft, |_| {})
+        .map_err(|error| Fault::unless_denied(Code::BadTopicName, error))?;
     let (attributes, expires_after_us) =
         (&draft.attributes.encode(limits)?, draft.lifespan.map(|span| span.as_micros() as u64));
     Record {
@@ -154,5 +173,6 @@ fn will_of(will: LastWill, turn: &Turn<'_>) -> Result<Box<Will>, Fault> {
     }
     .append_to(&mut sample);
     let delay = Duration::from_secs(will.will_delay_interval_sec.unwrap_or(0).into());
-    Ok(Box::new(Will { delay, flow: draft.flow, sample: sample.into() }))
+    let bequest = Box::new((topic.into(), draft.flow.priority));
+    Ok((Box::new(Will { delay, flow: draft.flow, sample: sample.into() }), bequest))
 }

@@ -100,7 +100,7 @@ impl Inbound {
         &mut self,
         publish: &Publish,
         wire: &Wire,
-        turn: &Turn<'_>,
+        turn: &mut Turn<'_>,
     ) -> Result<Option<Event>, Fault> {
         let Publish { qos, packet_id, .. } = *publish;
         require(
@@ -147,7 +147,7 @@ impl Inbound {
                         .or(news.take())
                 };
                 turn.overrule(&mut draft, tell)
-                    .map_err(|error| Code::BadTopicName.because(error))?;
+                    .map_err(|error| Fault::unless_denied(Code::BadTopicName, error))?;
                 self.last_priority = Some(draft.flow.priority);
                 let outbox = self.outbox(turn);
                 let ticket = turn.push(outbox, &draft)?;

@@ -10,6 +10,7 @@ use rmqtt_codec::v5::{Packet, PublishProperties};
 use serde::{Deserialize, Serialize};
 use tidings_client::core::{Capacity, Handed, Item, Reading, Request};
 use tidings_client::{Error, Event};
+use tidings_protocol::access::EVENTS_TOPIC;
 use tidings_protocol::format::Format;
 use tidings_protocol::wire::{Inheritance, Place, ToBroker, ToClient, Until, Wants};
 use tidings_protocol::{
@@ -25,7 +26,6 @@ use super::table::{Supply, Table, Terms, Via};
 use super::wire::{When, Wire};
 use crate::turn::Turn;
 
-const EVENTS: &str = "$tidings/events";
 /// Later ones are not yet requested, since each may hold a whole window.
 const PRELUDES_AT_ONCE: usize = 2;
 /// Of what the session's lane keeps for the gateway.
@@ -71,6 +71,8 @@ pub struct Outbound {
     pub past: Option<Stamp>,
     /// Whether something has been sent or acknowledged since the last saving.
     pub has_moved: bool,
+    /// The subscriptions that were denied when it resumed, until the client has been told.
+    pub withdrawn: Vec<(Box<str>, String)>,
 }
 
 impl Outbound {
@@ -97,7 +99,9 @@ impl Outbound {
             .map_err(Error::from)?;
         let Deliveries { flights, last_reading, live, preludes } = deliveries;
         let order = place.cursor.as_ref().map_or(Order::Publisher, |cursor| cursor.order);
+        let withdrawn = table.withdraw_denied(&turn.grant);
         let mut outbound = Self {
+            withdrawn,
             own,
             table,
             sources: Vec::new(),
@@ -110,7 +114,10 @@ impl Outbound {
         for (id, role, cursor) in
             place.cursor.map(|cursor| (live, Role::Live, *cursor)).into_iter().chain(preludes)
         {
-            outbound.read(id, role, Some(cursor), turn)?;
+            let scopes = outbound.table.scopes(matches!(role, Role::Prelude { .. }).then_some(id));
+            if outbound.withdrawn.is_empty() || !scopes.is_empty() {
+                outbound.read(id, role, Some(cursor), turn)?;
+            }
         }
         for entry in outbound.table.entries().to_vec() {
             if let Supply::Shared { group, reading } = &entry.supply {
@@ -128,6 +135,13 @@ impl Outbound {
     pub fn begin(&mut self, receive_maximum: u16, wire: &mut Wire) {
         for id in self.flights.begin(receive_maximum) {
             wire.send(Packet::PublishRelease(second_ack(id, true)), When::InTurn);
+        }
+        for (filter, message) in std::mem::take(&mut self.withdrawn) {
+            tracing::info!(?filter, "a subscription of an MQTT session is removed: {message}");
+            self.tell(
+                &serde_json::json!({ "event": "denied", "filter": filter, "message": message }),
+                wire,
+            );
         }
     }
 
@@ -229,18 +243,17 @@ impl Outbound {
     /// Gives when it must next be called.
     pub fn talk(&mut self, turn: &mut Turn<'_>) -> Moment {
         let talk = |Source { id, reading, role, .. }: &mut Source| {
-            reading.talk_if_due(turn.now(), &mut |mut message| {
-                if let (ToBroker::Subscribe(request), Role::Live | Role::Prelude { .. }) =
-                    (&mut message, &*role)
-                {
+            reading.talk_if_due(turn.now(), &mut |message| match (message, &*role) {
+                (ToBroker::Subscribe(mut request), Role::Live | Role::Prelude { .. }) => {
                     let mut scopes = self
                         .table
                         .scopes(matches!(role, Role::Prelude { .. }).then_some(*id))
                         .into_iter();
                     (request.scope, request.also) =
                         (scopes.next().unwrap_or_default(), scopes.collect());
+                    turn.request(crate::Request::Read(request));
                 }
-                turn.send(message);
+                (message, _) => turn.send(message),
             })
         };
         let mut preludes = 0;
@@ -425,11 +438,11 @@ impl Outbound {
 
     /// Sends news to a client that has subscribed to it.
     pub fn tell(&self, news: &impl Serialize, wire: &mut Wire) {
-        let Some(terms) = self.table.terms_of_news(EVENTS) else { return };
+        let Some(terms) = self.table.terms_of_news(EVENTS_TOPIC) else { return };
         let payload = Bytes::from(serde_json::to_vec(news).expect("its keys are text"));
         let properties =
             Some(PublishProperties { subscription_ids: terms.ids, ..Default::default() });
-        let (qos, topic, packet_id) = (QoS::AtMostOnce, EVENTS.into(), None);
+        let (qos, topic, packet_id) = (QoS::AtMostOnce, EVENTS_TOPIC.into(), None);
         wire.publish(
             Publish { dup: false, retain: false, qos, topic, packet_id, payload, properties },
             When::InTurn,

@@ -41,12 +41,13 @@ impl Session {
         let publisher = session_publisher(&tenancy.client);
         let inbound = Inbound::new(publisher, tenancy.holder, &inheritance);
         let outbound = Outbound::new(publisher, inheritance, receive_maximum, turn)?;
+        let is_edited = !outbound.withdrawn.is_empty();
         Ok(Self {
             inbound,
             outbound,
             edit: None,
             receive_maximum,
-            is_edited: false,
+            is_edited,
             save_at: turn.now() + SAVE_EVERY,
         })
     }

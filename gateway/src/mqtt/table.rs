@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use rmqtt_codec::types::QoS;
 use serde::{Deserialize, Serialize};
 use tidings_client::core::Handed;
+use tidings_protocol::access::Grant;
 use tidings_protocol::filter::{Filter, Subject};
 use tidings_protocol::format::encode;
 use tidings_protocol::topic::Pattern;
@@ -44,6 +45,10 @@ impl Entry {
         let (mut patterns, filter) = self.scope.parse(limits)?;
         self.parsed = patterns.pop().map(|pattern| (pattern, filter.map(Box::new)));
         Ok(())
+    }
+
+    pub fn check(&self, grant: &Grant) -> Result<(), Refusal> {
+        grant.check_scope(&self.scope, !self.is_live())
     }
 
     /// Those that are just a topic sort last, where they are found by that.
@@ -109,6 +114,22 @@ impl Table {
         &mut self.0
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Removes those that the user may no longer have, and gives each with the reason.
+    pub fn withdraw_denied(&mut self, grant: &Grant) -> Vec<(Box<str>, String)> {
+        let mut denied = Vec::new();
+        self.0.retain(|entry| {
+            entry
+                .check(grant)
+                .map_err(|refusal| denied.push((entry.text.clone(), refusal.into_reason())))
+                .is_ok()
+        });
+        denied
+    }
+
     fn place(&self, text: &str) -> Result<usize, usize> {
         self.0.binary_search_by_key(&(is_topic(text), text), Entry::key)
     }
@@ -152,15 +173,15 @@ impl Table {
             .collect()
     }
 
-    /// Those of the live reading, or of one prelude: one for each distinct filter.
+    /// Those of the live reading, or of one prelude: one for each distinct filter and channel.
     pub fn scopes(&self, of_prelude: Option<u64>) -> Vec<Scope> {
         let mut scopes = std::collections::BTreeMap::new();
         for Entry { scope, supply, .. } in &self.0 {
             if matches!(supply, Supply::Live { prelude, .. } if of_prelude.is_none_or(|id| id == *prelude))
             {
-                let first = || Scope { patterns: Vec::new(), channel: None, ..scope.clone() };
+                let first = || Scope { patterns: Vec::new(), ..scope.clone() };
                 scopes
-                    .entry(encode(&(&scope.filter, &scope.params)))
+                    .entry(encode(&(&scope.filter, &scope.params, &scope.channel)))
                     .or_insert_with(first)
                     .patterns
                     .extend(scope.patterns.clone());

@@ -76,7 +76,10 @@ impl Tenancy {
             (&SessionWord::Saved(serial), Some((SessionStep::Save(saving), _))) => {
                 serial == saving.serial
             }
-            (SessionWord::Refused(_), Some((SessionStep::Open { .. }, _)))
+            (
+                SessionWord::Refused(_) | SessionWord::Denied,
+                Some((SessionStep::Open { .. }, _)),
+            )
             | (SessionWord::Gone, _) => true,
             _ => false,
         };

@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt};
 use tidings_protocol::Stamp;
-use tidings_protocol::wire::Identity;
+use tidings_protocol::access::Visitor;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, WriteHalf};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
@@ -93,12 +93,12 @@ impl Exchange {
 
     pub async fn open(
         self: &Arc<Self>,
-        identity: Identity,
+        visitor: Box<Visitor>,
         request: Option<Box<HttpRequest>>,
     ) -> Line {
         let (socket, mailbox) =
             (SocketId(self.last_id.fetch_add(1, Ordering::Relaxed)), Arc::<Mailbox>::default());
-        self.report(SocketEvent::Opened { socket, identity, request }, Some(mailbox.clone())).await;
+        self.report(SocketEvent::Opened { socket, visitor, request }, Some(mailbox.clone())).await;
         Line { socket, exchange: self.clone(), mailbox }
     }
 }
@@ -205,7 +205,7 @@ impl<T: AsyncWrite> Writer for WriteHalf<T> {
 pub async fn serve_stream(
     exchange: Arc<Exchange>,
     stream: impl AsyncRead + AsyncWrite,
-    identity: Identity,
+    visitor: Box<Visitor>,
     _place: OwnedSemaphorePermit,
 ) {
     let (mut reader, writer) = tokio::io::split(stream);
@@ -217,5 +217,5 @@ pub async fn serve_stream(
             Some(buffer.filled()).filter(|bytes| is_read && !bytes.is_empty()).map(BytesMut::from),
         )
     });
-    exchange.open(identity, None).await.carry(input, writer).await;
+    exchange.open(visitor, None).await.carry(input, writer).await;
 }

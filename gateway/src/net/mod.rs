@@ -4,7 +4,9 @@
 
 mod bodies;
 mod guard;
+mod keys;
 mod line;
+mod login;
 mod web;
 
 use std::collections::BTreeMap;
@@ -17,14 +19,14 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 use tidings_protocol::Limits;
+use tidings_protocol::access::Visitor;
 use tidings_protocol::wire::Identity;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::ServerConfig;
 
 pub use self::guard::Guard;
+pub use self::keys::DoorKeys;
 use self::line::{Exchange, Mailbox, Report};
 use self::web::Web;
 use crate::{SocketAction, SocketEvent, SocketId};
@@ -74,17 +76,17 @@ pub struct Sockets {
 struct Porter {
     exchange: Arc<Exchange>,
     web: Arc<Web>,
-    tls: Option<TlsAcceptor>,
+    keys: DoorKeys,
     /// One for each connection that the system has files for.
     places: Arc<Semaphore>,
     handshakes: Semaphore,
 }
 
 impl Sockets {
-    /// `tls` is needed if a door has it. An error names the address that it is about.
+    /// `keys` must be set if a door has TLS. An error names the address that it is about.
     pub fn listen(
         doors: &BTreeMap<Door, SocketAddr>,
-        tls: Option<ServerConfig>,
+        keys: DoorKeys,
         guard: Guard,
         limits: &Limits,
     ) -> Result<Self, (SocketAddr, io::Error)> {
@@ -97,14 +99,11 @@ impl Sockets {
         let exchange = Arc::new(Exchange::new(sender));
         let addresses = listeners.iter().map(|(door, (_, address))| (*door, *address)).collect();
         if !listeners.is_empty() {
-            let (web, tls) = (
-                Web::new(exchange.clone(), guard, limits).into(),
-                tls.map(|config| Arc::new(config).into()),
-            );
+            let web = Web::new(exchange.clone(), guard, limits).into();
             let (places, handshakes) =
                 (Semaphore::new(most_connections()).into(), Semaphore::new(MOST_HANDSHAKES));
             let porter =
-                Arc::new(Porter { exchange: exchange.clone(), web, tls, places, handshakes });
+                Arc::new(Porter { exchange: exchange.clone(), web, keys, places, handshakes });
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()
@@ -179,8 +178,9 @@ impl Porter {
     async fn accept(self: Arc<Self>, door: Door, listener: TcpListener) {
         loop {
             let accepted = listener.accept().await;
-            let (stream, place) = match (accepted, self.places.clone().try_acquire_owned()) {
-                (Ok((stream, _)), Ok(place)) => (stream, place),
+            let (stream, address, place) = match (accepted, self.places.clone().try_acquire_owned())
+            {
+                (Ok((stream, address)), Ok(place)) => (stream, address, place),
                 (outcome, _) => {
                     let problem = outcome.map_or_else(
                         |error| error.to_string(),
@@ -200,22 +200,20 @@ impl Porter {
                 .and(options.set_tcp_notsent_lowat(UNSENT_BYTES))
                 .and(options.set_tcp_keepalive(&keep_alive));
             let Ok(local) = set.and_then(|()| stream.local_addr()) else { continue };
+            let visitor = Box::new(Visitor { identity: Identity::Stranger, secret: None, address });
             // Each kind is a task of its own size, and the plainest must be small.
             match door {
                 Door::Mqtt => drop(tokio::spawn(line::serve_stream(
                     self.exchange.clone(),
                     stream,
-                    Identity::Stranger,
+                    visitor,
                     place,
                 ))),
-                Door::Http => drop(tokio::spawn(self.web.clone().serve(
-                    stream,
-                    Identity::Stranger,
-                    local,
-                    place,
-                ))),
+                Door::Http => {
+                    drop(tokio::spawn(self.web.clone().serve(stream, visitor, local, place)))
+                }
                 Door::MqttTls | Door::Https => {
-                    drop(tokio::spawn(self.clone().serve_tls(door, stream, local, place)))
+                    drop(tokio::spawn(self.clone().serve_tls(door, stream, visitor, local, place)))
                 }
             }
         }
@@ -225,20 +223,21 @@ impl Porter {
         self: Arc<Self>,
         door: Door,
         stream: TcpStream,
+        mut visitor: Box<Visitor>,
         local: SocketAddr,
         place: OwnedSemaphorePermit,
     ) {
-        match tokio::time::timeout(HANDSHAKE_TIME, self.shake_hands(stream))
+        match tokio::time::timeout(HANDSHAKE_TIME, self.shake_hands(stream, &mut visitor))
             .await
             .unwrap_or_else(|late| Err(late.into()))
         {
-            Ok((stream, identity)) if door == Door::Https => {
-                drop(tokio::spawn(self.web.clone().serve(stream, identity, local, place)))
+            Ok(stream) if door == Door::Https => {
+                drop(tokio::spawn(self.web.clone().serve(stream, visitor, local, place)))
             }
-            Ok((stream, identity)) => drop(tokio::spawn(line::serve_stream(
+            Ok(stream) => drop(tokio::spawn(line::serve_stream(
                 self.exchange.clone(),
                 stream,
-                identity,
+                visitor,
                 place,
             ))),
             Err(error) => tracing::debug!("a TLS handshake failed: {error}"),
@@ -248,14 +247,19 @@ impl Porter {
     async fn shake_hands(
         &self,
         stream: TcpStream,
-    ) -> io::Result<(impl AsyncRead + AsyncWrite + Unpin + use<>, Identity)> {
+        visitor: &mut Visitor,
+    ) -> io::Result<impl AsyncRead + AsyncWrite + Unpin + use<>> {
         // One that sends nothing takes no turn.
         stream.readable().await?;
         let _turn = self.handshakes.acquire().await;
-        let stream = Box::pin(self.tls.as_ref().expect("the door has TLS").accept(stream)).await?;
-        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let identity =
-            certificate.and_then(tidings_transport::identity_of).unwrap_or(Identity::Stranger);
-        Ok((Box::new(stream), identity))
+        let keys = self.keys.current();
+        let stream = Box::pin(keys.0.accept(stream)).await?;
+        if let Some(chain) = stream.get_ref().1.peer_certificates() {
+            visitor.identity = keys
+                .1
+                .identify(chain)
+                .ok_or_else(|| io::Error::other("the certificate names nobody"))?;
+        }
+        Ok(Box::new(stream))
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::ws::{Message, WebSocket};
-use axum::extract::{Path, Query, Request, State, WebSocketUpgrade};
+use axum::extract::{Path, Request, State, WebSocketUpgrade};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -21,19 +21,18 @@ use hyper_util::service::TowerToHyperService;
 use serde_json::json;
 use tidings_client::Error;
 use tidings_protocol::Limits;
-use tidings_protocol::wire::Identity;
+use tidings_protocol::access::Visitor;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Guard;
 use super::bodies::Bodies;
 use super::line::{Exchange, Writer};
+use super::login::Login;
 use crate::{HttpRequest, Rejection};
 
 const HEAD_TIME: Duration = Duration::from_secs(30);
 const HEAD_BYTES: usize = 128 << 10;
-
-type Pairs = Query<Vec<(String, String)>>;
 
 struct Shared {
     exchange: Arc<Exchange>,
@@ -44,8 +43,8 @@ struct Shared {
 
 /// Who is on the connection of a request.
 #[derive(Clone)]
-struct Caller {
-    identity: Identity,
+pub(super) struct Caller {
+    pub visitor: Box<Visitor>,
     local: SocketAddr,
     _place: Arc<OwnedSemaphorePermit>,
 }
@@ -69,13 +68,13 @@ impl Web {
     pub async fn serve(
         self: Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        identity: Identity,
+        visitor: Box<Visitor>,
         local: SocketAddr,
         place: OwnedSemaphorePermit,
     ) {
         let (routes, caller) = (
             TowerToHyperService::new(self.0.clone()),
-            Caller { identity, local, _place: place.into() },
+            Caller { visitor, local, _place: place.into() },
         );
         let service = hyper::service::service_fn(move |mut request: Request<_>| {
             request.extensions_mut().insert(caller.clone());
@@ -98,7 +97,16 @@ fn complain(status: StatusCode, problem: impl ToString) -> Response {
 impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
         match self {
-            Self::Unauthorized(reason) => complain(StatusCode::FORBIDDEN, reason),
+            Self::Unauthorized(reason) => (
+                [(header::WWW_AUTHENTICATE, r#"Bearer realm="Tidings""#)],
+                complain(StatusCode::UNAUTHORIZED, reason),
+            )
+                .into_response(),
+            Self::Busy(reason) => {
+                ([(header::RETRY_AFTER, "1")], complain(StatusCode::TOO_MANY_REQUESTS, reason))
+                    .into_response()
+            }
+            Self::Error(error @ Error::Denied(_)) => complain(StatusCode::FORBIDDEN, error),
             Self::Error(error @ Error::Invalid(_)) => complain(StatusCode::BAD_REQUEST, error),
             Self::Error(error @ Error::Refused(_)) => {
                 complain(StatusCode::UNPROCESSABLE_ENTITY, error)
@@ -123,7 +131,7 @@ async fn screen(
     };
     let preflight = [
         (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
-        (header::ACCESS_CONTROL_ALLOW_HEADERS, "content-type, last-event-id"),
+        (header::ACCESS_CONTROL_ALLOW_HEADERS, "authorization, content-type, last-event-id"),
     ];
     let mut response = match *request.method() {
         Method::OPTIONS => (StatusCode::NO_CONTENT, preflight).into_response(),
@@ -149,24 +157,21 @@ fn text_of(headers: &HeaderMap, name: &str) -> Option<String> {
 
 async fn publish(
     State(shared): State<Arc<Shared>>,
-    Extension(caller): Extension<Caller>,
     Path(topic): Path<String>,
-    Query(query): Pairs,
+    Login(visitor, query): Login,
     request: Request,
 ) -> Response {
     let content_type = text_of(request.headers(), "content-type");
-    let (payload, room) = match shared.bodies.read(request.into_body()).await {
+    // The room is held until the answer, since a request waits while it signs in.
+    let (payload, _room) = match shared.bodies.read(request.into_body()).await {
         Ok(read) => read,
         Err((status, problem)) => return complain(status, problem),
     };
     let line = shared
         .exchange
-        .open(
-            caller.identity,
-            Some(HttpRequest::Publish { topic, query, content_type, payload }.into()),
-        )
+        .open(visitor, Some(HttpRequest::Publish { topic, query, content_type, payload }.into()))
         .await;
-    drop(room);
+
     line.answer()
         .await
         .map(|stamp| Json(json!({ "stamp": stamp.map(|stamp| stamp.to_string()) })))
@@ -175,8 +180,7 @@ async fn publish(
 
 async fn subscribe(
     State(shared): State<Arc<Shared>>,
-    Extension(caller): Extension<Caller>,
-    Query(query): Pairs,
+    Login(visitor, query): Login,
     headers: HeaderMap,
 ) -> Response {
     let (last_event_id, events) =
@@ -184,7 +188,7 @@ async fn subscribe(
     let is_resumed = last_event_id.is_some();
     let line = shared
         .exchange
-        .open(caller.identity, Some(HttpRequest::Subscribe { query, last_event_id }.into()))
+        .open(visitor, Some(HttpRequest::Subscribe { query, last_event_id }.into()))
         .await;
     match line.answer().await {
         Ok(_) => {
@@ -230,8 +234,8 @@ async fn mqtt(
                 _ => None,
             })
         });
-        shared.exchange.open(caller.identity, None).await.carry(input, output).await;
-        drop(caller);
+        let Caller { visitor, _place, .. } = caller;
+        shared.exchange.open(visitor, None).await.carry(input, output).await;
     })
 }
 

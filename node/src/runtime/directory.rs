@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tidings_coordinator::founding_map;
-use tidings_protocol::wire::{self, AuthorityKeys};
+use tidings_protocol::wire::AuthorityKeys;
 use tidings_protocol::{ClusterId, ClusterMap, Founding, Member, NodeId};
 use tidings_replication::FileDisk;
 use tidings_transport::{Authority, Credential};
@@ -31,26 +31,34 @@ pub struct Identity {
     pub advertise: Option<SocketAddr>,
     pub config_file: Option<PathBuf>,
     pub doors: Doors,
-    authority_key: String,
     pub founding: Founding,
-    pub credential: Credential,
+    pub authority: AuthorityKeys,
     pub administrator: Credential,
     pub map: ClusterMap,
 }
 
 impl Identity {
     /// Founds a cluster of members that are numbered from 1, and gives each its identity.
-    pub fn found(members: Vec<Member>, lanes: u8) -> Vec<Self> {
+    /// Without an authority, one is made.
+    pub fn found(members: Vec<Member>, lanes: u8, authority: Option<Authority>) -> Vec<Self> {
         let cluster = ClusterId(tidings_transport::random() as u32);
         Self::issue(
             Founding { cluster, lanes, founders: members.len() as u32, epochs: Vec::new() },
             members,
+            authority,
         )
     }
 
-    /// One for each founder, under a new authority.
-    pub(super) fn issue(founding: Founding, members: Vec<Member>) -> Vec<Self> {
-        let (authority, map) = (Authority::generate(founding.cluster), founding_map(members));
+    /// One for each founder.
+    pub(super) fn issue(
+        founding: Founding,
+        members: Vec<Member>,
+        authority: Option<Authority>,
+    ) -> Vec<Self> {
+        let (authority, map) = (
+            authority.unwrap_or_else(|| Authority::generate(founding.cluster)),
+            founding_map(members),
+        );
         map.members
             .iter()
             .map(|member| {
@@ -66,8 +74,6 @@ impl Identity {
         founding: Founding,
         map: ClusterMap,
     ) -> Self {
-        let [credential, administrator] = [wire::Identity::Node(id), wire::Identity::Administrator]
-            .map(|role| authority.issue(role));
         Self {
             format: FORMAT,
             checksum: 0,
@@ -76,18 +82,10 @@ impl Identity {
             advertise: None,
             config_file: None,
             doors: Doors::default(),
-            authority_key: authority.keys().key,
             founding,
-            credential,
-            administrator,
+            authority: authority.keys(),
+            administrator: authority.issue_to_administrator(),
             map,
-        }
-    }
-
-    pub(super) fn authority(&self) -> AuthorityKeys {
-        AuthorityKeys {
-            certificate: self.credential.authority.clone(),
-            key: self.authority_key.clone(),
         }
     }
 

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
-use tidings_gateway::net::{Door, Guard, Sockets};
+use tidings_gateway::net::{Door, DoorKeys, Guard, Sockets};
 use tidings_protocol::Limits;
-use tidings_transport::{Authority, tls_for_gateway};
 
-use super::{Error, Identity};
+use super::{Error, KeyFiles};
 
 /// A node remembers these from one start to the next.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,33 +16,31 @@ pub struct Doors {
     pub addresses: BTreeMap<Door, SocketAddr>,
     pub hosts: Vec<String>,
     pub origins: Vec<String>,
+    pub key_files: KeyFiles,
 }
 
 impl Doors {
-    /// `public` is the address by which others know the node. Also gives where they may send MQTT clients.
-    pub(super) fn open(
-        &self,
-        public: IpAddr,
-        identity: &Identity,
-        limits: &Limits,
-    ) -> Result<(Sockets, Option<SocketAddr>), Error> {
+    /// The names that it answers to. `public` is the address by which others know the node.
+    pub(super) fn hosts(&self, public: IpAddr) -> Vec<String> {
         let own = self.addresses.values().map(SocketAddr::ip).filter(|ip| !ip.is_unspecified());
         let own = own
             .chain([public])
             .map(|ip| ip.to_string())
             .chain(["localhost", "127.0.0.1", "::1"].map(String::from));
-        let hosts = Vec::from_iter(self.hosts.iter().cloned().chain(own));
-        let tls = || {
-            tls_for_gateway(
-                &Authority::load(identity.founding.cluster, &identity.authority())?
-                    .issue_for_hosts(&hosts)?,
-            )
-        };
-        let tls = self.addresses.keys().any(|door| door.has_tls()).then(tls).transpose()?;
+        self.hosts.iter().cloned().chain(own).collect()
+    }
+
+    /// Also gives where others may send MQTT clients.
+    pub(super) fn open(
+        &self,
+        public: IpAddr,
+        keys: DoorKeys,
+        limits: &Limits,
+    ) -> Result<(Sockets, Option<SocketAddr>), Error> {
         let sockets = Sockets::listen(
             &self.addresses,
-            tls,
-            Guard { hosts, origins: self.origins.clone() },
+            keys,
+            Guard { hosts: self.hosts(public), origins: self.origins.clone() },
             limits,
         );
         let sockets = sockets.map_err(|(address, error)| Error::Listen { address, error })?;

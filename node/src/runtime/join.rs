@@ -24,5 +24,5 @@ pub async fn join(token: &Token, application: Application) -> Result<Identity, E
     };
     network.close("it has its answer").await;
     let Admission { id, founding, map, authority } = outcome?;
-    Ok(Identity::new(id, address, &Authority::load(founding.cluster, &authority)?, founding, map))
+    Ok(Identity::new(id, address, &Authority::load(&authority)?, founding, map))
 }

@@ -6,14 +6,18 @@ mod directory;
 mod disks;
 mod doors;
 mod join;
+mod notary;
 mod rebuild;
 mod recover;
 mod restore;
+mod warden;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::mpsc::SyncSender;
+use std::time::Duration;
 
 use tidings_gateway::GatewayConfig;
 use tidings_gateway::net::{Door, Sockets};
@@ -28,9 +32,12 @@ pub use self::directory::{Directory, Identity, write_private};
 use self::disks::Disks;
 pub use self::doors::Doors;
 pub use self::join::join;
+use self::notary::Notary;
 pub use self::rebuild::{LaneSummary, Rebuilt};
 pub use self::recover::{recover, repair};
 pub use self::restore::{restore, verify_backup};
+pub use self::warden::KeyFiles;
+use self::warden::Warden;
 use crate::{Failure, HistoryConfig, JoinError, Node, NodeConfig};
 
 /// The most events that the core is handed between two turns of its timers.
@@ -71,6 +78,9 @@ pub struct Settings {
     pub history: HistoryConfig,
     pub doors: Doors,
     pub gateway: GatewayConfig,
+    pub guest: Option<String>,
+    /// Of the certificates that the node issues to itself.
+    pub certificate_lifetime: Duration,
 }
 
 /// A node that has recovered its files and is listening. It must be used within a tokio runtime.
@@ -80,6 +90,8 @@ pub struct Server {
     sockets: Sockets,
     disks: Disks,
     chores: Chores,
+    notary: Notary,
+    _warden: SyncSender<()>,
     clock: Clock,
     address: SocketAddr,
     directory: Directory,
@@ -92,7 +104,7 @@ impl Server {
         mut identity: Identity,
         settings: Settings,
     ) -> Result<Self, Error> {
-        let Identity { id: me, founding, credential, map, .. } = identity.clone();
+        let Identity { id: me, founding, authority, map, .. } = identity.clone();
         let Settings {
             listen,
             advertise,
@@ -104,12 +116,17 @@ impl Server {
             history,
             doors,
             gateway,
+            guest,
+            certificate_lifetime,
         } = settings;
-        let mut network = Network::new(&credential)?;
-        let bound =
-            network.listen(listen).map_err(|error| Error::Listen { address: listen, error })?;
+        let hosts = doors.hosts(advertise.unwrap_or(listen).ip());
+        let (warden, mut network) =
+            Warden::new(&identity, hosts, doors.key_files.clone(), certificate_lifetime)?;
+        let bound = network
+            .listen(listen, format!("{me} {}", authority.key).as_bytes())
+            .map_err(|error| Error::Listen { address: listen, error })?;
         let address = advertise.unwrap_or(bound);
-        let (sockets, mqtt) = doors.open(address.ip(), &identity, &limits)?;
+        let (sockets, mqtt) = doors.open(address.ip(), warden.door_keys.clone(), &limits)?;
         let started = (bound, advertise, config_file, doors);
         if (
             identity.listen,
@@ -124,10 +141,11 @@ impl Server {
 
         let (clock, lanes) = (Clock::start(), founding.lanes);
         let (sizes, boot) = (LogSizes::default(), tidings_transport::random() as u64);
-        let (map, authority) = (map.into(), identity.authority());
+
         let config = NodeConfig {
             founding,
-            map,
+            map: map.into(),
+            guest,
             authority,
             me,
             address,
@@ -145,7 +163,20 @@ impl Server {
         let node = node.map_err(|failure| directory.explain(failure))?;
         let disks = Disks::start(directory.disks(lanes), directory.disks(lanes));
         let chores = Chores::start(directory.disks(lanes), directory.catalog());
-        Ok(Self { node, network, sockets, disks, chores, clock, address, directory, identity })
+        let notary = Notary::start(warden.authority.clone(), warden.tokens.clone());
+        Ok(Self {
+            node,
+            network,
+            sockets,
+            disks,
+            chores,
+            notary,
+            _warden: warden.watch(),
+            clock,
+            address,
+            directory,
+            identity,
+        })
     }
 
     /// Where clients reach it.
@@ -184,6 +215,12 @@ impl Server {
                 self.disks.start_job(group, job);
             }
             self.node.poll_chore().into_iter().for_each(|chore| self.chores.begin(chore));
+            while let Some(job) = self.node.poll_notary() {
+                self.notary
+                    .begin(job)
+                    .into_iter()
+                    .for_each(|refused| self.node.handle_notary(refused));
+            }
             while let Some(action) = self.node.poll_net() {
                 self.network.perform(action);
             }
@@ -212,6 +249,7 @@ impl Server {
                     event = self.network.next() => self.node.handle_net(event),
                     (group, done) = self.disks.next() => self.node.handle_disk(group, done),
                     done = self.chores.done.recv() => self.node.handle_chore(done.expect("chores do not panic")),
+                    done = self.notary.done.recv() => self.node.handle_notary(done.expect("the notary does not panic")),
                     event = self.sockets.next() => self.node.handle_socket(event),
                     () = &mut timer => {}
                 }
@@ -222,6 +260,9 @@ impl Server {
                 std::iter::from_fn(|| self.sockets.try_next()).take(SOCKET_EVENTS_PER_TURN);
             waiting.for_each(|event| self.node.handle_socket(event));
             self.chores.done.try_recv().into_iter().for_each(|done| self.node.handle_chore(done));
+            while let Ok(done) = self.notary.done.try_recv() {
+                self.node.handle_notary(done);
+            }
             while let Some((group, done)) = self.disks.try_next() {
                 self.node.handle_disk(group, done);
             }

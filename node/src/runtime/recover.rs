@@ -160,7 +160,8 @@ fn rebuild(
             ..Member::new(NodeId(1), member.name, member.address)
         }];
         let addresses = (identity.listen, identity.advertise);
-        identity = Identity::issue(Founding { founders: 1, ..identity.founding }, alone).remove(0);
+        identity =
+            Identity::issue(Founding { founders: 1, ..identity.founding }, alone, None).remove(0);
         (identity.listen, identity.advertise) = addresses;
     }
     Ok(Rebuilt { lost_settings, intact_through, ..rebuild.finish(identity, began, settings)? })

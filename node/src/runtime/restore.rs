@@ -117,7 +117,7 @@ pub fn restore(
     epochs.push(Epoch { intact_through, began });
     let founding = Founding { cluster, lanes, founders: 1, epochs };
     let rebuilt = rebuild.finish(
-        Identity::issue(founding, vec![Member::new(NodeId(1), name, address)]).remove(0),
+        Identity::issue(founding, vec![Member::new(NodeId(1), name, address)], None).remove(0),
         began,
         (rules, settings),
     )?;

@@ -29,6 +29,10 @@ impl<'a> Subject<'a> {
         self.record.topic
     }
 
+    pub fn record(&self) -> &Record<'a> {
+        &self.record
+    }
+
     pub(super) fn publisher(&self) -> &str {
         self.publisher.get_or_init(|| self.batch.publisher.to_string())
     }

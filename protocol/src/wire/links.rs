@@ -15,7 +15,8 @@ const ROOM_BYTES: usize = 2 << 20;
 /// A stream with this much waiting ends its link. Only senders that cannot wait get here.
 const OVERFLOW_BYTES: usize = 128 << 20;
 
-const STRANGER_FRAME_BYTES: usize = 1 << 10;
+/// Until a client has signed in. It has room for a long token.
+const STRANGER_FRAME_BYTES: usize = 16 << 10;
 
 /// What happened on a link, in whole frames.
 #[derive(Debug)]
@@ -23,6 +24,7 @@ pub enum LinkEvent {
     Opened {
         link: LinkId,
         identity: Identity,
+        address: SocketAddr,
     },
     Frame {
         link: LinkId,
@@ -81,6 +83,11 @@ impl Links {
         link
     }
 
+    /// Lets a client that has signed in send frames of any size within the limits.
+    pub fn trust(&mut self, link: LinkId) {
+        self.links.entry(link).and_modify(|state| state.frame_limit = self.client_frame_limit);
+    }
+
     pub fn close(&mut self, link: LinkId, reason: impl Into<String>) {
         if self.links.remove(&link).is_some() {
             let reason = reason.into();
@@ -113,17 +120,16 @@ impl Links {
 
     pub fn handle(&mut self, event: NetEvent) {
         match event {
-            NetEvent::Opened { link, identity } => {
+            NetEvent::Opened { link, identity, address } => {
                 if link.0 % 2 == 1 {
                     self.links.insert(link, Box::default());
                 }
                 let Some(state) = self.links.get_mut(&link) else { return };
                 state.frame_limit = match identity {
                     Identity::Node(_) => Limits::CEILING.frame_bytes(),
-                    Identity::Administrator | Identity::Client => self.client_frame_limit,
-                    Identity::Stranger => STRANGER_FRAME_BYTES,
+                    _ => STRANGER_FRAME_BYTES,
                 };
-                self.events.push_back(LinkEvent::Opened { link, identity });
+                self.events.push_back(LinkEvent::Opened { link, identity, address });
             }
             NetEvent::Received { link, stream, chunks } => self.receive(link, stream, &chunks),
             NetEvent::Written { link, stream } => {

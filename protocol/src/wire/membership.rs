@@ -26,7 +26,7 @@ pub enum Motion {
     },
 }
 
-/// All that a node with no certificate may say. It is answered by a [`Ruling`].
+/// What a node says that would join.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Application {
     pub secret: u128,
@@ -55,6 +55,7 @@ pub struct Admission {
 
 /// The cluster's certificate authority in PEM. Every node has it, so that any can admit another.
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct AuthorityKeys {
     pub certificate: String,
     pub key: String,
@@ -73,10 +74,6 @@ pub fn check_label(what: &str, text: Option<&str>) -> Result<(), String> {
         true => Ok(()),
         false => Err(format!("a {what} is from 1 to 64 bytes, with no control characters")),
     }
-}
-
-impl Message for Application {
-    fn bodies(&mut self, _: &mut dyn FnMut(&mut bytes::Bytes)) {}
 }
 
 impl Message for Ruling {

@@ -21,7 +21,7 @@ pub use office::{
     home_lane,
 };
 pub use question::{Answer, BackupPart, NameClaim, NameRecord, Numbering, Question, QuestionId};
-pub use session::{Outcome, Publish, Refusal, Standing, ToBroker, ToClient, Welcome};
+pub use session::{Hello, Outcome, Publish, Refusal, Standing, ToBroker, ToClient, Welcome};
 pub use subscribe::{Scope, Start, Subscribe, Until, parse_interest};
 pub use tenancy::{
     Inheritance, Place, Saving, SessionCall, SessionStep, SessionWord, Wants, Will, session_lane,

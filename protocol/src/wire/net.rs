@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 
+use crate::access::Proof;
 use crate::{NodeId, Priority};
 
 /// One connection. A core numbers those that it dials evenly, and the network numbers those that it
@@ -13,13 +14,13 @@ use crate::{NodeId, Priority};
 )]
 pub struct LinkId(pub u64);
 
-/// Who the other end of a link has proved to be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Who the other end of a link has proved to be, by its certificate.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Identity {
     Node(NodeId),
     Administrator,
-    Client,
-    /// It has no certificate, and may only ask to join.
+    User(Box<Proof>),
+    /// It has no certificate, and may only sign in with a secret or ask to join.
     Stranger,
 }
 
@@ -69,6 +70,7 @@ pub enum NetEvent {
     Opened {
         link: LinkId,
         identity: Identity,
+        address: SocketAddr,
     },
     Received {
         link: LinkId,

@@ -15,6 +15,8 @@ pub enum Notice {
     Waiting {
         lane: LaneId,
     },
+    /// Its user may read only some of the topics that it asks for.
+    Restricted,
 }
 
 /// Why samples that matched a subscription were not delivered.

@@ -1,11 +1,13 @@
 //! A client's requests that have one answer each. Any of them may be asked twice.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Motion, Terms};
+use crate::access::User;
 use crate::status::ClusterStatus;
 use crate::{Advert, Cursor, Flow, LaneId, PublisherId, Setting, Settings, Timestamp};
 
@@ -33,6 +35,10 @@ pub enum Question {
     Probe { topic: String },
     /// Answered by `Claimed` or `HeldBy`.
     Claim(NameClaim),
+    /// The users whose names sort from this one. Answered by `Users`.
+    Users { from: String },
+    /// Answered by `Credential`: a certificate for the public key, which is in DER, or with none a token.
+    Issue { user: String, lasts: Duration, public_key: Option<Vec<u8>> },
 }
 
 /// The part of a backup to send next. The node that began it keeps it for a while after each.
@@ -51,6 +57,7 @@ pub enum BackupPart {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NameRecord {
     pub name: String,
+    pub owner: String,
     pub terms: Terms,
     pub cursor: Cursor,
     pub fence: u64,
@@ -101,4 +108,7 @@ pub enum Answer {
     Claimed(Vec<Numbering>),
     /// The holder that a claim must replace, or the count that a change of state must follow.
     HeldBy(u64),
+    /// And the name to ask from next, if there are more.
+    Users(Vec<User>, Option<String>),
+    Credential(String),
 }

@@ -3,15 +3,17 @@
 //! `Publish`, `Deliver` and `Skipped` travel on the stream of their priority, and the rest on the
 //! control stream.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, Call, Gap, Message, Notice, Question, QuestionId, SessionWord, SkipReason, Stream,
-    Subscribe, Until, Word,
+    Answer, Application, Call, Gap, Message, Notice, Question, QuestionId, SessionWord, SkipReason,
+    Stream, Subscribe, Until, Word,
 };
+use crate::access::{Grant, Secret};
 use crate::{
     Batch, BrokerInfo, ClusterId, Epoch, Flow, LaneId, LimitError, Limits, Mismatch, NodeId,
     PerPriority, Position, Priority, PublisherId, Rules, Run, Stamp, SubscriptionId, Timestamp,
@@ -19,12 +21,10 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToBroker {
-    /// The first message. Answered by `Welcome`.
-    Hello {
-        zone: Option<String>,
-        /// The broker that the user chose, which is then ranked first and does not hand the client off.
-        broker: Option<String>,
-    },
+    /// The first message. Answered by `Welcome`, or by closing the link with the reason.
+    Hello(Box<Hello>),
+    /// Or this is, from a node that would join. It is answered by a [`Ruling`](super::Ruling).
+    Apply(Box<Application>),
     /// The client now uses this broker, rather than keeping it on standby.
     Attach,
     /// The client keeps this broker on standby for that one, and must hear soon if it is suspected.
@@ -56,6 +56,25 @@ pub enum ToBroker {
     Retract {
         id: QuestionId,
     },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub zone: Option<String>,
+    /// The broker that the user chose, which is then ranked first and does not hand the client off.
+    pub broker: Option<String>,
+    /// What operators know the client by, at every broker.
+    pub client: String,
+    pub secret: Option<Secret>,
+}
+
+impl Hello {
+    /// Starts the reason for closing a link if no broker would take the client.
+    pub const DENIED: &str = "denied: ";
+    /// And if this one will not just now.
+    pub const REFUSED: &str = "refused: ";
+    /// Why the network gives up a dial that reaches another cluster's node.
+    pub const FOREIGN: &str = "its certificate is from another cluster";
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -157,6 +176,8 @@ pub enum ToClient {
     Mismatch(Mismatch),
     /// Sent whenever they change.
     Rules(Rules),
+    /// Likewise.
+    Grant(Arc<Grant>),
     /// For a gateway, from the lane of a session.
     Session {
         holder: u64,
@@ -179,6 +200,7 @@ pub struct Welcome {
     pub time: Timestamp,
     pub standing: Standing,
     pub rules: Rules,
+    pub grant: Arc<Grant>,
     /// The answer to `Locate`, given unasked.
     pub brokers: Vec<BrokerInfo>,
 }
@@ -221,6 +243,8 @@ pub enum Refusal {
     Failed(String),
     /// The name has passed to another holder, or has been changed or deleted.
     Fenced(String),
+    /// The client has no credential that counts, or its user has no such right.
+    Denied(String),
 }
 
 impl ToClient {
@@ -247,6 +271,17 @@ impl ToClient {
             }
             _ => Stream::Control,
         }
+    }
+}
+
+impl Refusal {
+    pub fn into_reason(self) -> String {
+        let (Self::Invalid(reason)
+        | Self::Refused(reason)
+        | Self::Failed(reason)
+        | Self::Fenced(reason)
+        | Self::Denied(reason)) = self;
+        reason
     }
 }
 

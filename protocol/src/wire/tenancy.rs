@@ -33,7 +33,7 @@ pub struct SessionCall {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SessionStep {
-    /// Answered by `Opened`, `Refused` or `Gone`.
+    /// Answered by `Opened`, `Refused`, `Denied` or `Gone`.
     Open {
         /// It works only against this holder, so that one which was held up cannot oust a newer,
         /// nor take the session a second time. With none it only asks who that is, and gets `HeldBy`.
@@ -41,6 +41,9 @@ pub enum SessionStep {
         is_clean: bool,
         expiry: Duration,
         will: Option<Box<Will>>,
+        user: String,
+        /// Whether the user may end the session of another.
+        may_oust: bool,
     },
     /// These two are answered by `Saved` or `Gone`.
     Save(Saving),
@@ -95,6 +98,8 @@ pub enum SessionWord {
     /// The holder, or 0 if there is no session, as of that time in the lane.
     HeldBy(u64, Timestamp),
     Refused(String),
+    /// The session is another user's.
+    Denied,
     /// The serial of the last that was.
     Saved(u64),
     /// The holder no longer has the session. It also comes unasked.

@@ -78,6 +78,7 @@ impl Client {
             zone: self.zone.clone(),
             broker: self.broker.clone(),
             name: self.plan.as_ref().and_then(|plan| plan.name.clone()),
+            secret: None,
             standby: scenario.client.standby,
             timing: scenario.client.timing(),
             buffer_bytes: 32 << 20,

@@ -245,7 +245,14 @@ impl<'a> Network<'a> {
         let &mut Side { host, link, is_open, is_connected, .. } = self.side(end);
         if is_open && !is_connected {
             self.side(end).is_connected = true;
-            self.events.push((host, NetEvent::Opened { link, identity }));
+            self.events.push((
+                host,
+                NetEvent::Opened {
+                    link,
+                    identity,
+                    address: crate::world::network::address_of(other),
+                },
+            ));
         }
     }
 

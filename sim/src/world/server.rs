@@ -9,6 +9,7 @@ use fastrand::Rng;
 use tidings_node::{
     Applicant, Caretaker, Chore, Failure, Group, LogSizes, Node, NodeConfig, founding_map,
 };
+use tidings_protocol::access::ANONYMOUS;
 use tidings_protocol::wire::{Admission, Application};
 use tidings_protocol::{ClusterId, ClusterMap, Founding, Member, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{DiskDone, DiskJob};
@@ -134,6 +135,7 @@ impl Server {
             timing: scenario.node.failover,
             history: scenario.node.history,
             gateway: Default::default(),
+            guest: Some(ANONYMOUS.into()),
             sizes: if scenario.small_logs { SMALL_LOGS } else { LogSizes::default() },
             boot: 0,
         };

@@ -1,7 +1,10 @@
 //! A node's MQTT sockets, as simulated links with one stream.
 
+use std::net::SocketAddr;
+
 use tidings_gateway::{SocketAction, SocketEvent, SocketId};
 use tidings_node::Node;
+use tidings_protocol::access::Visitor;
 use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream};
 
 /// Set in the number of a link that an MQTT client has dialled.
@@ -15,11 +18,7 @@ pub fn give(node: &mut Node, event: NetEvent) {
     let socket = SocketId(link.0);
     match event {
         _ if link.0 & SOCKET == 0 => node.handle_net(event),
-        NetEvent::Opened { .. } => node.handle_socket(SocketEvent::Opened {
-            socket,
-            identity: Identity::Client,
-            request: None,
-        }),
+        NetEvent::Opened { address, .. } => node.handle_socket(opened(socket, address)),
         NetEvent::Received { chunks, .. } => {
             node.handle_socket(SocketEvent::Received { socket, bytes: chunks.concat()[..].into() })
         }
@@ -50,4 +49,13 @@ pub fn take(node: &mut Node) -> Option<NetAction> {
             }
         }
     })
+}
+
+/// An MQTT connection with no credential.
+pub fn opened(socket: SocketId, address: SocketAddr) -> SocketEvent {
+    SocketEvent::Opened {
+        socket,
+        visitor: Visitor { identity: Identity::Stranger, secret: None, address }.into(),
+        request: None,
+    }
 }

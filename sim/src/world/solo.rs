@@ -8,7 +8,7 @@ use fastrand::Rng;
 use rmqtt_codec::{v3, v5};
 use tidings_gateway::{SocketAction, SocketEvent, SocketId};
 use tidings_node::Node;
-use tidings_protocol::wire::Identity;
+
 use tokio_util::codec::Decoder;
 
 use super::agenda::{Agenda, Event};
@@ -71,11 +71,8 @@ impl Solo {
         self.opened += 1;
         let socket = SocketId(self.opened);
         self.sockets.insert(socket, BytesMut::new());
-        self.node().handle_socket(SocketEvent::Opened {
-            socket,
-            identity: Identity::Client,
-            request: None,
-        });
+        self.node()
+            .handle_socket(super::sockets::opened(socket, crate::world::network::address_of(1)));
         socket
     }
 

@@ -1,0 +1,128 @@
+//! `tidings user password`, `certificate` and `token`
+
+use std::io::{self, BufRead, IsTerminal, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tidings_client::{Client, Context};
+use tidings_node::runtime::write_private;
+
+use crate::connection::promptly;
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{note, print};
+use crate::values;
+
+pub const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// It is never an argument, which other users of the machine could see.
+pub fn read_password() -> Outcome<String> {
+    if io::stdin().is_terminal() {
+        let question = dialoguer::Password::new()
+            .with_prompt("Password")
+            .with_confirmation("Again", "They differ");
+        return question.interact().map_err(Failure::failed);
+    }
+    let line = io::stdin()
+        .lock()
+        .take(4096)
+        .lines()
+        .next()
+        .transpose()
+        .map_err(|error| Failure::invalid(error).at("the password"))?;
+    Ok(line.unwrap_or_default().trim_start_matches('\u{feff}').to_owned())
+}
+
+fn write(path: &Path, text: &str) -> Outcome {
+    write_private(path, text).map_err(|error| Failure::from(error).at(path.display()))
+}
+
+pub fn write_context(context: &Context, path: &Path) -> Outcome {
+    if let Ok(old) = Context::from_file(path)
+        && old.user() != context.user()
+    {
+        return Err(Failure::invalid("it is another user's context, and is not replaced")
+            .at(path.display()));
+    }
+    write(path, &context.to_toml())?;
+    note(format_args!("wrote {}; use it with --context, or TIDINGS_CONTEXT", path.display()));
+    Ok(())
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "It asks for the password, or reads it from standard input.")]
+pub struct Password {
+    user: String,
+    /// Leave the user with no password
+    #[arg(long)]
+    remove: bool,
+    /// Also write a context that has it
+    #[arg(long, value_name = "FILE", conflicts_with = "remove")]
+    out: Option<PathBuf>,
+}
+
+impl Password {
+    pub async fn run(self, client: &Client) -> Outcome {
+        let (user, password) = (&self.user, (!self.remove).then(read_password).transpose()?);
+        promptly(client.set_password(user, password.as_deref())).await?;
+        self.out.zip(password).map_or(Ok(()), |(out, password)| {
+            write_context(&client.context_for(user).password(user, password), &out)
+        })
+    }
+}
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("place").required(true).multiple(true)))]
+pub struct Certificate {
+    user: String,
+    /// Where to write the context. A running client that uses this file takes up the new certificate
+    #[arg(long, group = "place", value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// A folder for authority.pem, certificate.pem and key.pem, as MQTT and HTTP clients need them
+    #[arg(long, group = "place", value_name = "DIR")]
+    pem: Option<PathBuf>,
+    /// How long it is good for
+    #[arg(long, value_name = "DURATION", default_value = "365d", value_parser = values::duration)]
+    expires: Duration,
+}
+
+impl Certificate {
+    pub async fn run(self, client: &Client) -> Outcome {
+        let context = promptly(client.issue_certificate(&self.user, self.expires)).await?;
+        if let Some(dir) = &self.pem {
+            let credential = context.credential();
+            for (name, text) in [
+                ("authority.pem", &credential.authority),
+                ("certificate.pem", &credential.certificate),
+                ("key.pem", &credential.key),
+            ] {
+                write(&dir.join(name), text)?;
+            }
+            note(format_args!(
+                "wrote authority.pem, certificate.pem and key.pem in {}",
+                dir.display()
+            ));
+        }
+        self.out.map_or(Ok(()), |out| write_context(&context, &out))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Token {
+    user: String,
+    /// How long it is good for. Connections that used it are closed then
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = values::duration)]
+    expires: Duration,
+    /// Write a context that has it, rather than print it. A running client that uses this file takes up the new token
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+impl Token {
+    pub async fn run(self, client: &Client) -> Outcome {
+        let token = promptly(client.issue_token(&self.user, self.expires)).await?;
+        match self.out {
+            Some(out) => write_context(&client.context_for(&self.user).token(token), &out),
+            None => Ok(print(token)?),
+        }
+    }
+}

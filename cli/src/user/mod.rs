@@ -1,0 +1,223 @@
+//! `tidings user`
+
+mod credentials;
+mod listing;
+
+use std::path::PathBuf;
+
+use tidings_client::{Client, Priority, Quota, Rights, Role};
+
+use self::credentials::{Certificate, Password, Token, read_password, write_context};
+use crate::confirmation::Confirmation;
+use crate::connection::{administer, promptly};
+use crate::failure::{Failure, Outcome};
+use crate::terminal::note;
+
+/// Say who may sign in, and what each may do. Nothing is allowed by default
+#[derive(clap::Subcommand)]
+pub enum Users {
+    /// Add a user
+    Add(Add),
+    /// Show the users with their rights and limits
+    List {
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Give rights to a user, or with '*' to everyone
+    Allow(Change),
+    /// Close topics to a user, or with '*' to everyone, whatever is allowed
+    Deny(Change),
+    /// Take back what was allowed or denied in just these words
+    Unset(Change),
+    /// Set limits for a user, or with '*' for those that have none of their own
+    Limit(Limit),
+    /// Set or remove a password. Connections that used the old one are closed
+    Password(Password),
+    /// Write a context that has a new key and certificate for a user
+    Certificate(Certificate),
+    /// Print a signed token (a JWT) for a user
+    Token(Token),
+    /// Remove a user, void all its credentials and close its connections
+    Revoke {
+        user: String,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum RoleName {
+    /// Has only the rights that it is given
+    Client,
+    /// May also read status, metrics and events
+    Monitor,
+    /// May do anything
+    Administrator,
+}
+
+#[derive(clap::Args)]
+pub struct Add {
+    user: String,
+    /// What it may do besides its rights
+    #[arg(long, default_value = "client")]
+    role: RoleName,
+    /// Ask for a password, or read it from standard input
+    #[arg(long)]
+    password: bool,
+    /// Write a context for the user, with that password or else with a certificate for a year
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    rights: RightsFlags,
+}
+
+#[derive(Clone, clap::Args)]
+#[group(id = "rights")]
+struct RightsFlags {
+    /// Topics to publish on. In each of these, {user} stands for the user's name
+    #[arg(long, value_name = "PATTERN")]
+    publish: Vec<String>,
+    /// Topics to read
+    #[arg(long, value_name = "PATTERN")]
+    subscribe: Vec<String>,
+    /// A channel to read, without the topics behind it
+    #[arg(long, value_name = "NAME")]
+    channel: Vec<String>,
+    /// Another user's durable subscription or group to share
+    #[arg(long, value_name = "NAME")]
+    name: Vec<String>,
+}
+
+impl From<RightsFlags> for Rights {
+    fn from(flags: RightsFlags) -> Self {
+        let mut rights = Self::default();
+        (rights.publish, rights.subscribe) =
+            (flags.publish.into_iter().collect(), flags.subscribe.into_iter().collect());
+        (rights.channels, rights.names) =
+            (flags.channel.into_iter().collect(), flags.name.into_iter().collect());
+        rights
+    }
+}
+
+#[derive(clap::Args)]
+#[command(mut_group("rights", |group| group.required(true)))]
+pub struct Change {
+    user: String,
+    #[command(flatten)]
+    rights: RightsFlags,
+}
+
+/// A value, or `none`.
+#[derive(Clone)]
+struct Most<T>(Option<T>);
+
+impl<T: std::str::FromStr> std::str::FromStr for Most<T> {
+    type Err = T::Err;
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        (!text.eq_ignore_ascii_case("none")).then(|| text.parse()).transpose().map(Self)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("limit").required(true).multiple(true)))]
+pub struct Limit {
+    user: String,
+    /// To each broker
+    #[arg(long, group = "limit", value_name = "N|none")]
+    connections: Option<Most<u32>>,
+    /// On each connection
+    #[arg(long, group = "limit", value_name = "N|none")]
+    subscriptions: Option<Most<u32>>,
+    /// Samples published a second, through each broker
+    #[arg(long, group = "limit", value_name = "N|none")]
+    rate: Option<Most<u32>>,
+    /// The highest that it may publish with
+    #[arg(long, group = "limit", value_name = "P|none")]
+    priority: Option<Most<Priority>>,
+}
+
+impl Users {
+    pub async fn run(self, context: Option<PathBuf>) -> Outcome {
+        administer(context, async |client| self.perform(client).await).await
+    }
+
+    async fn perform(self, client: &Client) -> Outcome {
+        match self {
+            Self::Add(add) => add.run(client).await,
+            Self::List { json } => Ok(listing::print(&promptly(client.users()).await?, json)?),
+            Self::Allow(Change { user, rights }) => {
+                promptly(client.allow(&user, rights.into())).await
+            }
+            Self::Deny(Change { user, rights }) => {
+                promptly(client.deny(&user, rights.into())).await?;
+                let is_unbound = |one: &tidings_client::User| {
+                    one.name == user && one.role == Role::Administrator
+                };
+                if promptly(client.users()).await?.iter().any(is_unbound) {
+                    note(format_args!("warning: {user} is an administrator, whom no denial binds"));
+                }
+                Ok(())
+            }
+            Self::Unset(Change { user, rights }) => {
+                promptly(client.unset(&user, rights.into())).await
+            }
+            Self::Limit(Limit { user, connections, subscriptions, rate, priority }) => {
+                let quotas = [
+                    connections.map(|most| Quota::Connections(most.0)),
+                    subscriptions.map(|most| Quota::Subscriptions(most.0)),
+                    rate.map(|most| Quota::Rate(most.0)),
+                    priority.map(|most| Quota::Priority(most.0)),
+                ];
+                promptly(client.limit(&user, quotas.into_iter().flatten())).await
+            }
+            Self::Password(password) => password.run(client).await,
+            Self::Certificate(certificate) => certificate.run(client).await,
+            Self::Token(token) => token.run(client).await,
+            Self::Revoke { user, confirmation } => {
+                confirmation.obtain(format_args!(
+                    "remove {user:?} with its rights, and void its credentials for good"
+                ))?;
+                promptly(client.revoke(&user)).await
+            }
+        }
+    }
+}
+
+impl Add {
+    async fn run(self, client: &Client) -> Outcome {
+        let (Self { user, out, .. }, rights) = (&self, Rights::from(self.rights.clone()));
+        let has_rights = rights != Rights::default();
+        // So that a bad pattern does not leave a user half made.
+        has_rights
+            .then(|| rights.validate(&tidings_protocol::Limits::CEILING))
+            .transpose()
+            .map_err(tidings_client::Error::from)?;
+        let password = self.password.then(read_password).transpose()?;
+        let role = [Role::Client, Role::Monitor, Role::Administrator][self.role as usize];
+        promptly(client.add_user(user, role, password.as_deref())).await?;
+        let rest = async {
+            if has_rights {
+                promptly(client.allow(user, rights)).await?;
+            }
+            match (out, password) {
+                (Some(out), Some(password)) => {
+                    write_context(&client.context_for(user).password(user, password), out)
+                }
+                (Some(out), None) => write_context(
+                    &promptly(client.issue_certificate(user, credentials::YEAR)).await?,
+                    out,
+                ),
+                (None, Some(_)) => Ok(()),
+                (None, None) => {
+                    note(format_args!(
+                        "{user} has no credential yet; see `tidings user password`, `certificate` and `token`"
+                    ));
+                    Ok(())
+                }
+            }
+        };
+        rest.await
+            .map_err(|failure: Failure| failure.at(format_args!("{user} has been added, but")))
+    }
+}

@@ -1,0 +1,115 @@
+//! What an administrator does to users. Each change returns once the coordinator has committed it, and
+//! applies to connections that are already open.
+
+use std::time::Duration;
+
+use tidings_protocol::access::{Effect, UserChange};
+use tidings_protocol::wire::{Answer, Question};
+use tidings_protocol::{Setting, Timestamp};
+use tidings_transport::{UserKey, password};
+
+use crate::{Client, Context, Error, Quota, Rights, Role, User};
+
+/// Only the hash leaves this process.
+async fn hash(password: Option<&str>) -> Result<Option<String>, Error> {
+    let password = password.map(str::to_owned);
+    let hashed =
+        tokio::task::spawn_blocking(move || password.as_deref().map(password::hash).transpose());
+    hashed.await.map_err(|_| Error::closed())?.map_err(Error::Invalid)
+}
+
+impl Client {
+    async fn change_user(&self, user: &str, change: UserChange) -> Result<(), Error> {
+        self.configure(Setting::User(user.to_owned(), change)).await
+    }
+
+    /// Adds a user, who may do nothing yet but what its role and the rights of `*` allow.
+    pub async fn add_user(
+        &self,
+        user: &str,
+        role: Role,
+        password: Option<&str>,
+    ) -> Result<(), Error> {
+        let (serial, password_hash) = (tidings_transport::random() as u64, hash(password).await?);
+        self.change_user(user, UserChange::Add { serial, role, password_hash }).await
+    }
+
+    /// Replaces or removes a password. Connections that signed in with the old one are closed.
+    pub async fn set_password(&self, user: &str, password: Option<&str>) -> Result<(), Error> {
+        self.change_user(user, UserChange::PasswordHash(hash(password).await?)).await
+    }
+
+    /// Gives rights to a user, or with `*` to every user.
+    pub async fn allow(&self, user: &str, rights: Rights) -> Result<(), Error> {
+        self.change_user(user, UserChange::Rights(Effect::Allow, rights)).await
+    }
+
+    /// Closes topics to a user, or with `*` to every user, whatever is allowed.
+    pub async fn deny(&self, user: &str, rights: Rights) -> Result<(), Error> {
+        self.change_user(user, UserChange::Rights(Effect::Deny, rights)).await
+    }
+
+    /// Takes back what was allowed or denied in just these words.
+    pub async fn unset(&self, user: &str, rights: Rights) -> Result<(), Error> {
+        self.change_user(user, UserChange::Rights(Effect::Unset, rights)).await
+    }
+
+    /// Sets or lifts limits of a user, or with `*` those of users that have none of their own.
+    pub async fn limit(
+        &self,
+        user: &str,
+        quotas: impl IntoIterator<Item = Quota>,
+    ) -> Result<(), Error> {
+        self.change_user(user, UserChange::Quotas(quotas.into_iter().collect())).await
+    }
+
+    /// Removes a user and closes its connections. None of its credentials counts again, even for a
+    /// new user of the same name.
+    pub async fn revoke(&self, user: &str) -> Result<(), Error> {
+        self.change_user(user, UserChange::Revoke(Timestamp::START)).await
+    }
+
+    /// The users, by name.
+    pub async fn users(&self) -> Result<Vec<User>, Error> {
+        let (mut all, mut next) = (Vec::new(), Some(String::new()));
+        while let Some(from) = next {
+            let Answer::Users(users, more) = self.ask(Question::Users { from }).await? else {
+                return Err(Error::misanswered());
+            };
+            all.extend(users);
+            next = more;
+        }
+        Ok(all)
+    }
+
+    async fn issue(
+        &self,
+        user: &str,
+        lasts: Duration,
+        public_key: Option<Vec<u8>>,
+    ) -> Result<String, Error> {
+        match self.ask(Question::Issue { user: user.to_owned(), lasts, public_key }).await? {
+            Answer::Credential(text) => Ok(text),
+            _ => Err(Error::misanswered()),
+        }
+    }
+
+    /// Makes a signed token (a JWT) for a user.
+    pub async fn issue_token(&self, user: &str, lasts: Duration) -> Result<String, Error> {
+        self.issue(user, lasts, None).await
+    }
+
+    /// Makes a context with a new key and a certificate for a user. The key is made here, and is not sent.
+    pub async fn issue_certificate(&self, user: &str, lasts: Duration) -> Result<Context, Error> {
+        let UserKey { public_der, private_pem } = UserKey::generate();
+        let mut context = self.context_for(user);
+        context.credential.certificate = self.issue(user, lasts, Some(public_der)).await?;
+        context.credential.key = private_pem;
+        Ok(context)
+    }
+
+    /// This client's context for another user, with no credential yet.
+    pub fn context_for(&self, user: &str) -> Context {
+        Context::clone(&self.context).without_credential().of_user(user.to_owned())
+    }
+}

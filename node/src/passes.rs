@@ -1,0 +1,168 @@
+//! The clients that have signed in, and what each user is granted as the users change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tidings_gateway::SignIn;
+use tidings_protocol::Timestamp;
+use tidings_protocol::access::{Basis, Grant, Paces, Proof, Protocol, Users};
+use tidings_protocol::wire::{LinkId, Refusal};
+
+/// The most users that one turn reviews.
+const USERS_PER_TURN: usize = 512;
+
+pub struct Pass {
+    pub grant: Arc<Grant>,
+    pub protocol: Protocol,
+    /// `None` for one request over HTTP.
+    pub client: Option<Box<str>>,
+    pub address: SocketAddr,
+    pub since: Timestamp,
+    basis: Basis,
+    expires: Timestamp,
+}
+
+struct Account {
+    grant: Arc<Grant>,
+    /// What it was last reviewed by.
+    users: Arc<Users>,
+    links: BTreeSet<LinkId>,
+    connections: u32,
+}
+
+/// What a link must be told.
+pub enum Change {
+    Grant(Arc<Grant>),
+    End(String),
+}
+
+#[derive(Default)]
+pub struct Passes {
+    pub by_link: BTreeMap<LinkId, Pass>,
+    /// Of native clients. The gateway keeps its own.
+    pub paces: Paces,
+    accounts: BTreeMap<String, Account>,
+    expiries: BTreeSet<(Timestamp, LinkId)>,
+    /// What the last review began with, and the user that it has come to.
+    reviewed: Arc<Users>,
+    next: Option<String>,
+    /// Two for each link at most, since the node takes them at once.
+    pub changes: Vec<(LinkId, Change)>,
+}
+
+impl Passes {
+    /// One that has not signed in may do nothing.
+    pub fn grant(&self, link: LinkId) -> Arc<Grant> {
+        self.by_link.get(&link).map(|pass| pass.grant.clone()).unwrap_or_default()
+    }
+
+    pub fn issue(
+        &mut self,
+        link: LinkId,
+        sign_in: SignIn,
+        proof: Proof,
+        users: &Arc<Users>,
+        time: Timestamp,
+    ) -> Result<Arc<Grant>, Refusal> {
+        let (SignIn { visitor, protocol, client }, Proof { user, basis, expires }) =
+            (sign_in, proof);
+        self.review_user(&user, users, time);
+        let account = self.accounts.entry(user).or_insert_with_key(|user| Account {
+            grant: users.grant(user).into(),
+            users: users.clone(),
+            links: BTreeSet::new(),
+            connections: 0,
+        });
+        let (grant, client) = (account.grant.clone(), client.map(Box::from));
+        if let Some(most) =
+            grant.quotas.connections.filter(|&most| client.is_some() && account.connections >= most)
+        {
+            // A client that comes back takes the place of a connection which may be dead.
+            let is_same = |link: &&LinkId| {
+                (self.by_link[link].protocol, &self.by_link[link].client) == (protocol, &client)
+            };
+            let earlier = Vec::from_iter(account.links.iter().filter(is_same));
+            if earlier.is_empty() {
+                return Err(Refusal::Refused(format!(
+                    "the user {:?} may have {most} connections to a broker",
+                    grant.user
+                )));
+            }
+            let ended = earlier.into_iter().filter(|_| protocol == Protocol::Native);
+            self.changes.extend(
+                ended.map(|&link| (link, Change::End("the client has connected again".into()))),
+            );
+        }
+        account.links.insert(link);
+        account.connections += u32::from(client.is_some());
+        self.expiries.extend((expires < Timestamp::END).then_some((expires, link)));
+        self.by_link.insert(
+            link,
+            Pass {
+                grant: grant.clone(),
+                protocol,
+                client,
+                address: visitor.address,
+                since: time,
+                basis,
+                expires,
+            },
+        );
+        Ok(grant)
+    }
+
+    pub fn remove(&mut self, link: LinkId) {
+        let Some(pass) = self.by_link.remove(&link) else { return };
+        self.expiries.remove(&(pass.expires, link));
+        let account = self.accounts.get_mut(&pass.grant.user).expect("it has a pass");
+        account.links.remove(&link);
+        account.connections -= u32::from(pass.client.is_some());
+        if account.links.is_empty() {
+            self.accounts.remove(&pass.grant.user);
+        }
+    }
+
+    pub fn is_reviewing(&self) -> bool {
+        self.next.is_some()
+    }
+
+    /// Heartbeats see to it that this is called.
+    pub fn review(&mut self, users: &Arc<Users>, time: Timestamp) {
+        while let Some(&(expires, link)) =
+            self.expiries.first().filter(|&&(expires, _)| expires <= time)
+        {
+            self.expiries.pop_first();
+            self.changes.push((link, Change::End(format!("its credential expired at {expires}"))));
+        }
+        if self.next.is_none() && !Arc::ptr_eq(&self.reviewed, users) {
+            (self.reviewed, self.next) = (users.clone(), Some(String::new()));
+        }
+        let Some(first) = self.next.take() else { return };
+        let mut names = Vec::from_iter(
+            self.accounts.range(first..).take(USERS_PER_TURN + 1).map(|(name, _)| name.clone()),
+        );
+        self.next = (names.len() > USERS_PER_TURN).then(|| names.pop()).flatten();
+        names.iter().for_each(|name| self.review_user(name, users, time));
+    }
+
+    fn review_user(&mut self, name: &str, users: &Arc<Users>, time: Timestamp) {
+        let Some(account) = self.accounts.get_mut(name) else { return };
+        let old = std::mem::replace(&mut account.users, users.clone());
+        if Arc::ptr_eq(&old, users) || !old.differs_from(users, name) {
+            return;
+        }
+        let grant = Arc::new(users.grant(name));
+        let is_changed = std::mem::replace(&mut account.grant, grant.clone()) != grant;
+        for &link in &account.links {
+            let pass = self.by_link.get_mut(&link).expect("it has a pass");
+            pass.grant = grant.clone();
+            let standing = users.admit(
+                &Proof { user: name.to_owned(), basis: pass.basis, expires: pass.expires },
+                time,
+            );
+            self.changes.extend(standing.err().map(|reason| (link, Change::End(reason))));
+            self.changes.extend(is_changed.then(|| (link, Change::Grant(grant.clone()))));
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Users' limits on the rate at which they publish, which let a burst through.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Grant;
+use crate::Moment;
+
+/// For each user that has such a limit, the moment by which all that it has published would have been, at its rate.
+#[derive(Debug, Default)]
+pub struct Paces(BTreeMap<String, Moment>);
+
+impl Paces {
+    /// How far ahead of its rate a publisher may be.
+    pub const BURST: Duration = Duration::from_secs(1);
+
+    /// When the user may publish again, if that is later than `now`.
+    pub fn held_until(&self, grant: &Grant, burst: Duration, now: Moment) -> Option<Moment> {
+        let due = grant.quotas.rate.and_then(|_| self.0.get(&grant.user))?;
+        Some(*due - burst + Duration::from_nanos(1)).filter(|&at| at > now)
+    }
+
+    pub fn take(&mut self, grant: &Grant, count: u32, now: Moment) {
+        if let Some(rate) = grant.quotas.rate {
+            let due = self.0.entry(grant.user.clone()).or_default();
+            *due = now.max(*due) + Duration::from_secs(count.into()) / rate;
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! What a client shows of who it is.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Timestamp;
+use crate::wire::Identity;
+
+/// How a client is connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Protocol {
+    /// By the library.
+    Native,
+    /// Over TCP, TLS or WebSocket.
+    Mqtt,
+    /// For server-sent events, or for one request.
+    Http,
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["native", "mqtt", "http"][*self as usize])
+    }
+}
+
+/// A client that has yet to sign in. If it has a certificate, that is what counts.
+#[derive(Clone, Debug)]
+pub struct Visitor {
+    pub identity: Identity,
+    pub secret: Option<Secret>,
+    pub address: SocketAddr,
+}
+
+/// What a client says that has no certificate. It is sent only once the broker has proved itself.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Secret {
+    Password {
+        user: String,
+        password: String,
+    },
+    /// A JWT.
+    Token(String),
+}
+
+impl Secret {
+    /// From MQTT or HTTP, where a token may stand in the password's place, under any user name.
+    pub fn from_login(user: String, password: String) -> Self {
+        match password.starts_with("eyJ") && password.split('.').count() == 3 {
+            true => Self::Token(password),
+            false => Self::Password { user, password },
+        }
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Secret").finish_non_exhaustive()
+    }
+}
+
+/// A credential that is genuine. Whether it still counts is for [`Users`](super::Users) to say.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Proof {
+    pub user: String,
+    pub basis: Basis,
+    pub expires: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    /// The cluster issued it to the user that has this serial.
+    Issued(u64),
+    /// An authority that the node trusts issued it, at this time.
+    Outside(Timestamp),
+    /// The password whose hash has this digest.
+    Password(u128),
+    /// The node takes whoever shows nothing for this user.
+    Guest,
+    /// The user is built in, and cannot be changed.
+    BuiltIn,
+}
+
+impl Proof {
+    pub fn lasting(user: impl Into<String>, basis: Basis) -> Self {
+        Self { user: user.into(), basis, expires: Timestamp::END }
+    }
+
+    pub fn of_password(user: impl Into<String>, hash: &str) -> Self {
+        Self::lasting(user, Basis::Password(crate::ids::digest(hash)))
+    }
+}

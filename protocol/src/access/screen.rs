@@ -1,0 +1,47 @@
+//! A set of topics, as patterns that allow and patterns that deny.
+
+use serde::{Deserialize, Serialize};
+
+use super::{DEAD_TOPICS, FIRST_TOPIC};
+use crate::topic::Pattern;
+use crate::{Attributes, Record};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Screen {
+    pub(super) allow: Vec<Pattern>,
+    /// These win.
+    pub(super) deny: Vec<Pattern>,
+}
+
+impl Screen {
+    pub fn has_topic(&self, topic: &str) -> bool {
+        let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(topic));
+        any(&self.allow) && !any(&self.deny)
+    }
+
+    /// A dead letter holds another topic's sample, so that topic must pass too.
+    pub fn passes(&self, record: &Record<'_>) -> bool {
+        let had_topic = || {
+            let attributes = Attributes::decode(record.attributes).unwrap_or_default();
+            attributes.text(FIRST_TOPIC).is_none_or(|first| self.has_topic(first))
+        };
+        self.has_topic(record.topic) && (!record.topic.starts_with(DEAD_TOPICS) || had_topic())
+    }
+
+    /// Whether it has every topic of the pattern, as one allowance shows.
+    pub fn has_all(&self, pattern: &Pattern) -> bool {
+        self.allow.iter().any(|allowed| allowed.covers(pattern))
+            && !self.deny.iter().any(|denied| denied.overlaps(pattern))
+    }
+
+    /// False only if it has no topic of the pattern.
+    pub fn has_some(&self, pattern: &Pattern) -> bool {
+        let mut shared = self.allow.iter().filter_map(|allowed| allowed.intersection(pattern));
+        shared.any(|part| !self.deny.iter().any(|denied| denied.covers(&part)))
+    }
+
+    /// How many patterns a topic may be tried against.
+    pub fn size(&self) -> usize {
+        self.allow.len() + self.deny.len()
+    }
+}
