@@ -22,7 +22,7 @@ use crate::lane::{Claim, Lane, Page, Request, Route, outcome_of};
 use crate::overlay::{Relay, Relayed, Summary};
 use crate::past::{Doubts, Finding};
 use crate::session::{Seat, Visit};
-use crate::{BrokerMessage, Outlet};
+use crate::{BrokerMessage, Outlet, Tally};
 
 /// With this much waiting for a lane's leader, further batches are turned away, and their
 /// publishers send them again.
@@ -86,6 +86,7 @@ pub struct Broker {
     pub(crate) first_lane: usize,
     /// How many samples have come in the tails of feeds.
     pub fed_samples: u64,
+    pub tally: Tally,
 }
 
 impl Broker {
@@ -114,6 +115,7 @@ impl Broker {
             ),
             feeder: Feeder::default(),
             fed_samples: 0,
+            tally: Tally { stored: vec![0; lanes.len()], ..Tally::default() },
             limits,
             publishers: BTreeMap::new(),
             delivery: Delivery::new(heads.clone(), limits, Summary::new(boot)),
@@ -191,6 +193,15 @@ impl Broker {
         self.delivery.subscriptions()
     }
 
+    pub fn subscriptions_of(&self, link: LinkId) -> usize {
+        self.delivery.count_of(link)
+    }
+
+    /// The link of each subscription that reads from history, with the time that it has come to.
+    pub fn stragglers(&self) -> impl Iterator<Item = (LinkId, Timestamp)> {
+        self.delivery.stragglers()
+    }
+
     /// A lane for a new publisher: one that this broker leads, if there is one.
     pub fn suggest_lane(&mut self) -> LaneId {
         let count = self.lanes.len();
@@ -214,6 +225,7 @@ impl Broker {
         self.agreements.note_publisher(link, batch.publisher);
         if !batch.flow.is_stored() {
             if refusal.is_none() {
+                self.tally.note_best_effort(batch);
                 self.relay.spread(batch, out);
                 self.delivery.handle_best_effort(batch, out);
             }

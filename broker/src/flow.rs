@@ -91,7 +91,12 @@ impl Broker {
                 LaneOutput::Disk(job) => out.start_disk_job(lane, job),
                 LaneOutput::Answer { route, message } => self.send_back(route, message, out),
                 LaneOutput::Committed { head, stored, amended } => {
-                    stored.iter().for_each(|_| self.offices.handle_stored(lane, head));
+                    if let Some(stored) = &stored {
+                        self.offices.handle_stored(lane, head);
+                        self.lanes[lane.index()]
+                            .is_in_office()
+                            .then(|| self.tally.note_stored(lane, &stored.batch, out.time()));
+                    }
                     self.intake.handle_own(Item::Commit { lane, head, stored });
                     amended
                         .iter()

@@ -18,6 +18,7 @@ mod outlet;
 mod overlay;
 mod past;
 mod session;
+mod tally;
 mod trie;
 
 pub use agreement::Inquiry;
@@ -27,3 +28,4 @@ pub use group::{Name, Names, OFFICE_LINK};
 pub use message::BrokerMessage;
 pub use outlet::Outlet;
 pub use session::Process;
+pub use tally::Tally;

@@ -16,9 +16,6 @@ use crate::terminal::{byte_progress, note, print_json};
 
 /// Save a running cluster's samples, cursors and settings to a file
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  tidings backup monday.tidings\n  tidings restore monday.tidings --dir /var/lib/tidings"
-)]
 pub struct Backup {
     /// Any file that is there is replaced, once the new one is whole
     file: PathBuf,

@@ -12,9 +12,6 @@ use crate::terminal::{or_dash, print_json, print_table};
 
 /// Name a pattern and a filter, whose :parameters subscribers fill in
 #[derive(clap::Subcommand)]
-#[command(after_help = "Example:
-  tidings channel create strong 'quakes/:net' --filter 'mag >= :least'
-  tidings sub --channel strong --param net=ak --param least=4.5")]
 pub enum Channels {
     /// Define a channel
     Create {

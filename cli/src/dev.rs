@@ -69,6 +69,7 @@ impl Dev {
                 "{name} is up on {address}, with MQTT on {mqtt} and HTTP on {http}, as process {pid}"
             ));
         }
+        note("`tidings dashboard` prints a link to the dashboard");
         note(format_args!("the cluster in {} is ready; {advice}", dir.display()));
         loop {
             tokio::time::sleep(Duration::from_millis(20)).await;

@@ -14,9 +14,6 @@ use crate::terminal::{byte_progress, escape, note, or_dash, print, print_json, p
 
 /// Make a new cluster of one node from a backup
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  tidings restore monday.tidings --dir new\n  tidings serve --dir new"
-)]
 pub struct Restore {
     file: PathBuf,
     /// The new node's directory

@@ -16,10 +16,6 @@ use crate::values::{self, show_duration};
 /// Say how long samples are kept. With no policy it is 24 hours, or until durable subscriptions and
 /// groups have them
 #[derive(clap::Subcommand)]
-#[command(after_help = "Examples:
-  tidings history set 'sensors/#' --keep 7d --max-bytes 10GiB
-  tidings history set 'status/+' --last 1
-  tidings history purge 'test/#'")]
 pub enum History {
     /// Set the policy for a pattern. Of several that match a topic, the most specific applies
     #[command(group(clap::ArgGroup::new("rule").required(true).multiple(true)))]

@@ -28,9 +28,27 @@ pub fn interruption() -> Outcome<impl Future<Output = ()>> {
     Ok(async move {
         tokio::select! {
             _ = signalled => {}
-            _ = stdin_closed(), if std::env::var_os(STOP_WITH_STDIN).is_some() => {}
+            () = stdin_closed() => {}
         }
     })
+}
+
+/// For a node. The first is ready on SIGTERM, when it should hand over its work. The second is ready on a
+/// second one, or on any other [`interruption`], when it should just stop.
+pub fn leave_and_stop() -> Outcome<(impl Future<Output = ()>, impl Future<Output = ()>)> {
+    let (mut interrupt, mut first, mut both) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::terminate())?,
+    );
+    let stop = async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = async { both.recv().await; both.recv().await } => {}
+            () = stdin_closed() => {}
+        }
+    };
+    Ok((async move { _ = first.recv().await }, stop))
 }
 
 /// Drops `work` on a signal, which stops its nodes and removes its files.
@@ -43,5 +61,8 @@ pub async fn unless_interrupted(work: impl Future<Output = Outcome>) -> Outcome 
 }
 
 async fn stdin_closed() {
+    if std::env::var_os(STOP_WITH_STDIN).is_none() {
+        return std::future::pending().await;
+    }
     tokio::task::spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink())).await.ok();
 }

@@ -7,10 +7,12 @@ mod channel;
 mod cluster;
 mod confirmation;
 mod connection;
+mod contexts;
 mod demo;
 mod dev;
 mod directory;
 mod failure;
+mod help;
 mod history;
 mod interrupt;
 mod local_cluster;
@@ -28,13 +30,15 @@ mod subscriptions;
 mod terminal;
 mod user;
 mod values;
+mod watch;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{FromArgMatches, Parser, Subcommand};
 use tokio::runtime::Builder;
 
+use crate::connection::administer;
 use crate::failure::{Failure, Outcome};
 
 /// A publish/subscribe broker network that keeps its promises when a broker dies.
@@ -70,22 +74,33 @@ enum Command {
     Channel(channel::Channels),
     #[command(subcommand)]
     User(user::Users),
+    #[command(subcommand)]
+    Context(contexts::Contexts),
+    #[command(subcommand)]
+    Cluster(cluster::Cluster),
+    Clients(watch::Clients),
+    Topics(watch::Topics),
+    Lanes(watch::Lanes),
+    Top(watch::Top),
+    Dashboard(watch::Dashboard),
+    Explain(watch::Explain),
     Backup(backup::Backup),
     Restore(directory::Restore),
     Check(directory::Check),
     Recover(directory::Recover),
     #[command(subcommand)]
-    Cluster(cluster::Cluster),
-    #[command(subcommand)]
     Sim(sim::Sim),
     Bench(bench::Bench),
+    Completions(help::Completions),
 }
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let Arguments { context, command } = Arguments::parse();
+    let Arguments { context, command } =
+        Arguments::from_arg_matches(&help::command().get_matches())
+            .unwrap_or_else(|error| error.exit());
     let workers = match &command {
         // `sub` blocks on its output, so its connection needs a thread of its own.
         Command::Sub(_) => Some(1),
@@ -131,6 +146,22 @@ async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
         Command::Check(check) => check.run(),
         Command::Recover(recover) => recover.run(),
         Command::Cluster(cluster) => cluster.run(context).await,
+        Command::Context(contexts) => contexts.run(context),
+        Command::Clients(clients) => {
+            administer(context, async |client| clients.run(client).await).await
+        }
+        Command::Topics(topics) => {
+            administer(context, async |client| topics.run(client).await).await
+        }
+        Command::Lanes(lanes) => administer(context, async |client| lanes.run(client).await).await,
+        Command::Top(top) => administer(context, async |client| top.run(client).await).await,
+        Command::Dashboard(dashboard) => {
+            administer(context, async |client| dashboard.run(client).await).await
+        }
+        Command::Explain(explain) => {
+            administer(context, async |client| explain.run(client).await).await
+        }
+        Command::Completions(completions) => completions.run(),
         Command::Sim(sim) => sim.run().await,
         Command::Bench(bench) => interrupt::unless_interrupted(bench.run(context)).await,
     }

@@ -13,9 +13,6 @@ use crate::values;
 
 /// Set the QoS of publishers that cannot be changed
 #[derive(clap::Subcommand)]
-#[command(
-    after_help = "Example:\n  tidings qos set 'alarms/#' --priority 9 --reliability exactly-once"
-)]
 pub enum Qos {
     /// Replace what samples on these topics offer. Of several rules, the latest wins
     #[command(group(clap::ArgGroup::new("property").required(true).multiple(true)))]

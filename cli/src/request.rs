@@ -20,7 +20,6 @@ const ERROR: &str = "$error";
 
 /// Send a request and print its reply. Fails at once if nobody is listening
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  tidings request shout hello")]
 pub struct Request {
     topic: String,
     #[arg(allow_negative_numbers = true)]
@@ -62,8 +61,7 @@ impl Request {
 /// Answer requests, one at a time, with the output of a command
 #[derive(clap::Args)]
 #[command(
-    after_help = "The request is the command's standard input, and its topic is in TIDINGS_TOPIC.\n\n\
-                        Example:\n  tidings reply shout -- tr a-z A-Z"
+    after_help = "The request is the command's standard input, and its topic is in TIDINGS_TOPIC."
 )]
 pub struct Reply {
     pattern: String,

@@ -13,13 +13,13 @@ use tidings_transport::Token;
 
 use crate::connection::save_context;
 use crate::failure::{Failure, Outcome};
-use crate::interrupt::interruption;
+use crate::interrupt::leave_and_stop;
 use crate::node_config::{DEFAULT_LANES, DEFAULT_PORT, NodeConfig};
 
 /// Run one node. With no arguments it is a whole working system on loopback
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.5:7400\n  tidings serve --dir /var/lib/tidings --listen 10.0.0.6:7400 --join TOKEN"
+    after_help = "On SIGTERM it hands its clients and leaderships to other nodes, then stops. On SIGINT it stops at once."
 )]
 pub struct Serve {
     /// A TOML file whose keys are these flags, and which may also set limits, failover timings, history and the gateway [default: as at the last start]
@@ -51,14 +51,16 @@ impl Serve {
             .map_err(Failure::invalid)?;
         let log = config.log_format.unwrap_or_default();
         log.start()?;
-        let mut interrupted = std::pin::pin!(interruption()?);
+        let (leave, stop) = leave_and_stop()?;
+        tokio::pin!(leave, stop);
         let dir = config.dir()?;
         let directory = Directory::lock(&dir)?;
         let identity = match Identity::read(&dir)? {
             Some(identity) => identity,
             None => tokio::select! {
             identity = begin(&directory, &mut config, token.as_ref()) => identity?,
-            () = &mut interrupted => return Ok(()),
+            () = &mut leave => return Ok(()),
+                () = &mut stop => return Ok(()),
             },
         };
         let in_dir = |problem| Failure::invalid(problem).at(dir.display());
@@ -96,7 +98,7 @@ impl Serve {
                 tracing::warn!("{}", failure.message);
             }
         };
-        server.run(interrupted, watch).await?;
+        server.run(leave, stop, watch).await?;
         if is_removed {
             log.tell(format_args!(
                 "{} has been removed from its cluster, and {} may be deleted",

@@ -12,7 +12,7 @@ use crate::confirmation::Confirmation;
 use crate::connection::{administer, promptly};
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{or_dash, print_json, print_table};
-use crate::values::{self, show_duration};
+use crate::values::{self, show_age, show_duration};
 
 /// Lag is counted by reading what waits. A list gives each name this long, and `show` the other.
 const LIST_PATIENCE: Duration = Duration::from_secs(1);
@@ -20,9 +20,6 @@ const SHOW_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Look at, move and delete durable subscriptions and groups
 #[derive(clap::Subcommand)]
-#[command(
-    after_help = "Examples:\n  tidings subscriptions list\n  tidings subscriptions seek pager --since 1h"
-)]
 pub enum Subscriptions {
     /// Show each with its lag: how many samples wait for it, and the age of the oldest
     List {
@@ -189,10 +186,7 @@ fn row(name: &NameInfo, lag: &Option<Lag>) -> [String; 6] {
         .map_or_else(|| name.patterns.join(" "), |channel| format!("channel {channel}"));
     let count =
         lag.as_ref().map(|lag| format!("{}{}", lag.samples, if lag.is_exact { "" } else { "+" }));
-    let age = lag
-        .as_ref()
-        .and_then(Lag::age)
-        .map(|age| show_duration(Duration::from_secs(age.as_secs())));
+    let age = lag.as_ref().and_then(Lag::age).map(show_age);
     let dead = matches!(name.kind, NameKind::Group { .. }).then_some(name.dead_letters);
     [
         name.name.clone(),

@@ -10,6 +10,17 @@ pub fn show_duration(span: Duration) -> String {
     humantime::format_duration(span).to_string()
 }
 
+/// In UTC, to the millisecond.
+pub fn show_time(time: Timestamp) -> String {
+    humantime::format_rfc3339_millis(time.into()).to_string()
+}
+
+/// Its two largest units, in whole seconds.
+pub fn show_age(age: Duration) -> String {
+    let whole = show_duration(Duration::from_secs(age.as_secs()));
+    Vec::from_iter(whole.split(' ').take(2)).join(" ")
+}
+
 pub fn time(text: &str) -> Result<Timestamp, String> {
     spelling::time(text, SystemTime::now().into())
 }

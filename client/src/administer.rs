@@ -66,7 +66,9 @@ pub enum NameKind {
 
 impl NameInfo {
     fn new(
-        NameRecord { name, owner, terms, cursor, fence, last_used, is_expired, dead_letters }: NameRecord,
+        NameRecord {
+            name, owner, terms, cursor, fence, last_used, is_expired, dead_letters, ..
+        }: NameRecord,
     ) -> Self {
         let kind = match terms.kind {
             Kind::Durable => NameKind::Durable,

@@ -31,6 +31,7 @@ pub mod core;
 mod driver;
 mod error;
 mod event;
+mod explain;
 mod json;
 mod members;
 mod publish;
@@ -39,6 +40,7 @@ mod sample;
 mod subscribe;
 mod subscription;
 mod users;
+mod watching;
 
 pub use administer::{Backup, NameInfo, NameKind};
 pub use advertise::{Advertise, Advertisement};
@@ -46,6 +48,7 @@ pub use client::{Client, Connect};
 pub use context::Context;
 pub use error::Error;
 pub use event::Event;
+pub use explain::{Explanation, Sought, Subscriber, Verdict};
 pub use publish::{Publish, Receipt};
 pub use sample::Sample;
 pub use subscribe::{After, Subscribe};
@@ -55,7 +58,8 @@ pub use tidings_protocol::wire::{Gap, GapReason, SkipReason};
 pub use tidings_protocol::{
     Attributes, Channel, Cursor, CursorError, LaneId, Mismatch, Order, Policy, Priority,
     PublisherId, QosError, QosRule, Reliability, Shortfall, Stamp, StampError, Timestamp, Value,
-    status,
+    status, vitals,
 };
+pub use watching::Clients;
 
 pub use self::core::Timing;

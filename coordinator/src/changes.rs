@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tidings_protocol::vitals::ClusterEvent;
 use tidings_protocol::wire::{LinkId, Motion, QuestionId};
 use tidings_protocol::{NodeId, Rules, Setting, Settings, Timestamp};
 
@@ -18,6 +19,8 @@ pub struct Change {
     boot: u64,
     number: u64,
     wish: Wish,
+    /// What to record if it is made.
+    pub event: Option<ClusterEvent>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +28,8 @@ pub enum Wish {
     Setting(Setting),
     /// With the time at which it was made.
     Motion(Motion, Timestamp),
+    /// Nothing but its event.
+    Record,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -52,6 +57,7 @@ impl Rulebook {
         }
         *last = (change.boot, change.number);
         Some(match change.wish.clone() {
+            Wish::Record => Ok(()),
             Wish::Setting(Setting::Rule(rule)) => self.rules.set(rule),
             Wish::Setting(setting) => Arc::make_mut(&mut self.settings).apply(setting),
             Wish::Motion(motion, time) => {
@@ -75,13 +81,18 @@ impl Requests {
         Self { node, boot, numbered: 0, waiting: VecDeque::new() }
     }
 
-    pub fn push(&mut self, link: LinkId, id: QuestionId, wish: Wish) -> Result<(), String> {
+    pub fn push(
+        &mut self,
+        link: LinkId,
+        id: QuestionId,
+        (wish, event): (Wish, Option<ClusterEvent>),
+    ) -> Result<(), String> {
         if self.waiting.len() >= MOST_WAITING {
             return Err(format!("{MOST_WAITING} changes already wait for the coordinator"));
         }
         self.numbered += 1;
         let Self { node, boot, numbered: number, .. } = *self;
-        self.waiting.push_back((Change { node, boot, number, wish }, link, id));
+        self.waiting.push_back((Change { node, boot, number, wish, event }, link, id));
         Ok(())
     }
 

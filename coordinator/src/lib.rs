@@ -3,6 +3,7 @@
 
 mod assignment;
 mod changes;
+mod chronicle;
 mod membership;
 mod placement;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
+use tidings_protocol::vitals::ClusterEvent;
 use tidings_protocol::wire::{LinkId, QuestionId};
 use tidings_protocol::{ClusterMap, Member, Moment, NodeId, Rules, Seating, Settings};
 use tidings_replication::{
@@ -22,6 +24,7 @@ use tidings_replication::{
 pub use crate::assignment::{Assignment, hand_offs};
 pub use crate::changes::Wish;
 use crate::changes::{Change, Requests, Rulebook};
+pub use crate::chronicle::{Chronicle, Observation, Watched};
 pub use crate::membership::{MOST_MEMBERS, Register, check_majority, check_successors};
 pub use crate::placement::{Presence, coordinator_roster, founding_map, lane_roster, plan};
 
@@ -56,6 +59,7 @@ pub enum Entry {
     /// Every group has reached the placement of this version.
     Settle(u64),
     Forget(NodeId),
+    Observe(Vec<Observation>),
 }
 
 /// What a checkpoint holds.
@@ -63,6 +67,7 @@ pub enum Entry {
 struct State {
     register: Option<Register>,
     rulebook: Rulebook,
+    chronicle: Chronicle,
 }
 
 impl State {
@@ -77,7 +82,7 @@ impl State {
 
 /// The state with which the coordinator of a rebuilt cluster is founded.
 pub fn founding_state(rules: Rules, settings: Settings) -> Vec<u8> {
-    encode(&State { register: None, rulebook: Rulebook::new(rules, settings.into()) })
+    encode(&State { rulebook: Rulebook::new(rules, settings.into()), ..State::default() })
 }
 
 /// The rules and settings after a checkpoint's state and the entries that follow it.
@@ -175,9 +180,26 @@ impl Coordinator {
     }
 
     /// Answered by [`CoordinatorOutput::Configured`], unless it is refused at once.
-    pub fn configure(&mut self, link: LinkId, id: QuestionId, wish: Wish) -> Result<(), String> {
+    pub fn configure(
+        &mut self,
+        link: LinkId,
+        id: QuestionId,
+        wish: Wish,
+        event: Option<ClusterEvent>,
+    ) -> Result<(), String> {
         self.ask_at = Moment(0);
-        self.requests.push(link, id, wish)
+        self.requests.push(link, id, (wish, event))
+    }
+
+    pub fn chronicle(&self) -> &Chronicle {
+        &self.state.chronicle
+    }
+
+    /// Returns whether it could be proposed, which takes the leader. It may be lost all the same.
+    pub fn observe(&mut self, observations: Vec<Observation>) -> bool {
+        let can = self.replica.is_settled_leader() && self.replica.can_propose();
+        can.then(|| self.replica.propose(vec![encode(&Entry::Observe(observations)).into()]))
+            .is_some()
     }
 
     /// Call it now and then. `lanes_follow` is the version of the placement that this node's replicas
@@ -265,8 +287,17 @@ impl Coordinator {
             }
             (Entry::Settle(version), Some(register)) => register.settle(version),
             (Entry::Forget(id), Some(register)) => register.forget(id),
+            (Entry::Observe(all), _) => {
+                all.into_iter().for_each(|one| self.state.chronicle.observe(one))
+            }
             (Entry::Configure(change), register) => {
                 let result = self.state.rulebook.apply(&change, register.as_mut())?;
+                change
+                    .event
+                    .clone()
+                    .filter(|_| result.is_ok())
+                    .into_iter()
+                    .for_each(|event| self.state.chronicle.record(event));
                 let (link, id) = self.requests.settle(&change)?;
                 return Some(CoordinatorOutput::Configured { link, id, result });
             }

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tidings_client::Error;
 use tidings_protocol::access::{Grant, Protocol, Visitor};
-use tidings_protocol::wire::{LinkId, Refusal, Standing, ToClient, Welcome};
+use tidings_protocol::wire::{Account, LinkId, Refusal, Standing, ToBroker, ToClient, Welcome};
 use tidings_protocol::{LaneId, Moment, PublisherId, Rules, Settings, Timestamp};
 
-use crate::http::{EventStream, Posts};
+use crate::http::{EventStream, Posts, Report, check_ready};
 use crate::mqtt::Connection;
 use crate::turn::{Request, Service, SignIn, Station, Turn};
 use crate::{GatewayConfig, HttpRequest, Rejection, SocketAction, SocketEvent, SocketId};
@@ -52,6 +52,7 @@ pub struct Surroundings<'a> {
 enum Peer {
     Mqtt(Box<Connection>),
     Events(Box<EventStream>),
+    Report(Report),
 }
 
 struct Entry {
@@ -71,6 +72,8 @@ pub struct Gateway {
     links_from: u64,
     /// The driver bounds the sockets. An entry outlives its socket until its session has been closed.
     entries: BTreeMap<SocketId, Entry>,
+    /// How many of those are no client, but a request for a report.
+    reports: u32,
     posts: Posts,
     /// Requests that are signing in. The node bounds how many, and for how long.
     knocking: BTreeMap<SocketId, Box<HttpRequest>>,
@@ -128,6 +131,7 @@ impl Gateway {
             timers,
             timers_from: now,
             claims,
+            reports: 0,
             claims_made: 0,
             greeting_bytes: 0,
             served_at: now,
@@ -136,7 +140,15 @@ impl Gateway {
 
     /// How many MQTT connections and event streams it has.
     pub fn clients(&self) -> u32 {
-        self.entries.len() as u32
+        self.entries.len() as u32 - self.reports
+    }
+
+    /// `None` unless the link is an MQTT connection's.
+    pub fn subscriptions_of(&self, link: LinkId) -> Option<usize> {
+        let Peer::Mqtt(connection) = &self.entries.get(&self.socket_of(link)?)?.peer else {
+            return None;
+        };
+        Some(connection.outbound().map_or(0, |outbound| outbound.table.count()))
     }
 
     pub fn poll_request(&mut self) -> Option<(LinkId, Request)> {
@@ -165,6 +177,7 @@ impl Gateway {
     }
 
     fn insert(&mut self, socket: SocketId, peer: Peer, grant: Arc<Grant>) {
+        self.reports += u32::from(matches!(peer, Peer::Report(_)));
         self.entries.insert(
             socket,
             Entry { peer, grant, is_stirred: false, wake_at: Moment::NEVER, claim: None },
@@ -190,17 +203,21 @@ impl Gateway {
             SocketEvent::Written { socket, bytes } => match self.stir(socket) {
                 Some(Peer::Mqtt(connection)) => connection.handle_written(bytes),
                 Some(Peer::Events(stream)) => stream.output.handle_written(bytes),
-                None => {}
+                Some(Peer::Report(_)) | None => {}
             },
             SocketEvent::Closed { socket } => match self.stir(socket) {
                 Some(Peer::Mqtt(connection)) => connection.handle_closed(),
                 Some(Peer::Events(stream)) => stream.has_ended = true,
+                Some(Peer::Report(report)) => report.has_ended = true,
                 None => self.abandon(socket),
             },
         }
     }
 
     fn knock(&mut self, socket: SocketId, visitor: Visitor, request: Box<HttpRequest>) {
+        if matches!(*request, HttpRequest::Ready) {
+            return self.arrivals.push((socket, request, Arc::default()));
+        }
         let client = matches!(*request, HttpRequest::Subscribe { .. })
             .then(|| format!("{:016x}", self.station.random.u64(..)));
         self.knocking.insert(socket, request);
@@ -241,6 +258,7 @@ impl Gateway {
             (Err(refusal), None, Some(entry)) => match &mut entry.peer {
                 Peer::Mqtt(connection) => connection.expel(refusal),
                 Peer::Events(stream) => stream.doom = Some(refusal.into()),
+                Peer::Report(_) => {}
             },
             (Ok(grant), None, None) => self
                 .arrivals
@@ -279,7 +297,20 @@ impl Gateway {
             .map_or(&self.station.welcome.grant, |entry| &entry.grant)
             .clone();
         let turn = &mut Turn { station: &mut self.station, socket, link, grant };
-        match self.entries.get_mut(&socket).map(|entry| &mut entry.peer) {
+        let peer = self.entries.get_mut(&socket).map(|entry| &mut entry.peer);
+        if let ToClient::Enquiry { id, topic } = message {
+            let accounts = match peer {
+                Some(Peer::Mqtt(connection)) => Account::select(
+                    connection.outbound().into_iter().flat_map(|outbound| outbound.accounts()),
+                    &topic,
+                ),
+                Some(Peer::Events(stream)) => vec![stream.reading.account()],
+                _ => Vec::new(),
+            };
+            return turn.send(ToBroker::Accounts { id, accounts });
+        }
+        match peer {
+            Some(Peer::Report(report)) => report.handle_message(message, turn),
             Some(Peer::Mqtt(connection)) => connection.handle_message(message, turn),
             Some(Peer::Events(stream)) => turn.tell_reading(&mut stream.reading, message),
             None if socket == POSTS => self.posts.handle_message(&message, turn),
@@ -339,6 +370,17 @@ impl Gateway {
         let link = LinkId(self.links_from | socket.0);
         let turn = &mut Turn { station: &mut self.station, socket, link, grant: grant.clone() };
         let peer = match request {
+            HttpRequest::Ready => check_ready(turn)
+                .map(|()| {
+                    turn.act(SocketAction::Answer(Ok(None)));
+                    None
+                })
+                .map_err(Rejection::from),
+            HttpRequest::Metrics | HttpRequest::Overview => {
+                Report::open(matches!(request, HttpRequest::Metrics), turn)
+                    .map(|report| Some(Peer::Report(report)))
+                    .map_err(Rejection::from)
+            }
             HttpRequest::Publish { topic, query, content_type, payload } => {
                 self.posts.take((&topic, &payload), &query, content_type, turn).map(|()| None)
             }
@@ -384,6 +426,7 @@ impl Gateway {
         entry.is_stirred = false;
         let next = match &mut entry.peer {
             Peer::Events(stream) => stream.advance(turn),
+            Peer::Report(report) => (!report.has_ended).then_some(Moment::NEVER),
             Peer::Mqtt(connection) => {
                 self.greeting_bytes -= connection.counted_greeting_bytes();
                 let may_greet = self.greeting_bytes < GREETING_BYTES;
@@ -420,6 +463,7 @@ impl Gateway {
 
     fn remove(&mut self, socket: SocketId) {
         let entry = self.entries.remove(&socket).expect("it had a turn");
+        self.reports -= u32::from(matches!(entry.peer, Peer::Report(_)));
         self.timers.remove(&(entry.wake_at, socket));
         self.turn(socket).request(Request::HangUp);
         if let Some(claim @ (client, _)) = entry.claim {

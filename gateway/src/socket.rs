@@ -21,6 +21,9 @@ pub enum HttpRequest {
         query: Vec<(String, String)>,
         last_event_id: Option<String>,
     },
+    Ready,
+    Metrics,
+    Overview,
 }
 
 #[derive(Debug)]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tidings_broker::Outlet;
 use tidings_coordinator::Wish;
 use tidings_protocol::Moment;
+use tidings_protocol::vitals::{ClusterEvent, EventKind};
 use tidings_protocol::wire::{Admission, Application, LinkId, Motion, QuestionId, Ruling, Stream};
 
 use crate::groups::{Barriers, Groups};
@@ -68,7 +69,18 @@ impl Admissions {
             let (motion, time) = (Motion::Admit(application.clone()), out.time());
             // It is tried on a copy first, so that a wrong token writes nothing to the log.
             let asked = register.apply(&motion, time).and_then(|()| {
-                groups.coordinator.configure(*link, QuestionId(0), Wish::Motion(motion, time))
+                let name = register
+                    .admitted(application.secret)
+                    .map(|member| member.name.clone())
+                    .unwrap_or_default();
+                let wish = Wish::Motion(motion, time);
+                let event = ClusterEvent::new(
+                    time,
+                    EventKind::Action,
+                    name.clone(),
+                    format_args!("{name} has joined, at {}", application.address),
+                );
+                groups.coordinator.configure(*link, QuestionId(0), wish, Some(event))
             });
             asked.err().into_iter().for_each(|reason| refuse(*link, reason, out));
             *awaited = None;

@@ -156,22 +156,23 @@ impl Backups {
         self.open.remove(&link);
     }
 
-    /// Upkeep sees to it that this is called often enough for the lease.
-    pub fn advance(&mut self, groups: &mut Groups, out: &mut Outside) {
-        for (token, page) in std::mem::take(&mut groups.broker.pages) {
-            for (&link, backup) in &mut self.open {
-                if let Some((_, id)) = backup.scan.take_if(|(awaited, _)| *awaited == token) {
-                    let answer = page.as_ref().map(|page| backup.take_page(page));
-                    out.answer(
-                        (link, id),
-                        answer.map_err(|error| {
-                            Refusal::Failed(format!("history cannot be read: {error}"))
-                        }),
-                    );
-                    backup.until = out.now() + LEASE;
-                }
+    pub fn handle_page(&mut self, token: u64, page: &Result<Page, String>, out: &mut Outside) {
+        for (&link, backup) in &mut self.open {
+            if let Some((_, id)) = backup.scan.take_if(|(awaited, _)| *awaited == token) {
+                let answer = page.as_ref().map(|page| backup.take_page(page));
+                out.answer(
+                    (link, id),
+                    answer.map_err(|error| {
+                        Refusal::Failed(format!("history cannot be read: {error}"))
+                    }),
+                );
+                backup.until = out.now() + LEASE;
             }
         }
+    }
+
+    /// Upkeep sees to it that this is called often enough for the lease.
+    pub fn advance(&mut self, out: &Outside) {
         self.open.retain(|_, backup| backup.next.is_some() && out.now() < backup.until);
     }
 }

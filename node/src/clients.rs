@@ -27,6 +27,8 @@ pub struct Client {
 
     /// Its other broker.
     pub watches: Option<NodeId>,
+    /// The last caller whose seek or deletion was recorded.
+    pub petitioner: u64,
     /// When it was last told of a change in the standing.
     told_at: Moment,
     attached_at: Option<Moment>,
@@ -51,6 +53,7 @@ pub struct Clients {
     announced: Vec<NodeId>,
     balance_at: Moment,
     closed_since: Moment,
+    pub is_stopping: bool,
 }
 
 impl Clients {
@@ -73,13 +76,16 @@ impl Clients {
             announced,
             balance_at,
             closed_since,
+            is_stopping: false,
         }
     }
 
     pub fn insert(&mut self, link: LinkId, Hello { zone, broker: chose, .. }: Hello) {
         let (watches, told_at, attached_at, was_asked_to_move) = Default::default();
-        self.by_link
-            .insert(link, Client { zone, chose, watches, told_at, attached_at, was_asked_to_move });
+        self.by_link.insert(
+            link,
+            Client { zone, chose, petitioner: 0, watches, told_at, attached_at, was_asked_to_move },
+        );
     }
 
     pub fn get(&mut self, link: LinkId) -> Option<&mut Client> {
@@ -97,6 +103,10 @@ impl Clients {
     pub fn remove(&mut self, link: LinkId) -> bool {
         let client = self.by_link.remove(&link);
         client.inspect(|client| self.attached -= u32::from(client.attached_at.is_some())).is_some()
+    }
+
+    pub fn is_attached(&self, link: LinkId) -> bool {
+        self.by_link.get(&link).is_some_and(|client| client.attached_at.is_some())
     }
 
     /// How many use this broker, rather than keeping it on standby.
@@ -127,7 +137,8 @@ impl Clients {
         let (now, knows_time, mesh) = (out.now(), out.knows_time(), &out.mesh);
         let until = self.leaderless_until.unwrap_or(now + self.patience);
         self.leaderless_until = (!lanes_have_leaders).then_some(until);
-        let is_closed = !out.map.member(self.me).is_some_and(Member::takes_clients);
+        let is_closed =
+            self.is_stopping || !out.map.member(self.me).is_some_and(Member::takes_clients);
         self.closed_since = if is_closed { self.closed_since } else { now };
         let serving = !is_closed
             && mesh.has_majority()

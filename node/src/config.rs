@@ -115,6 +115,8 @@ pub struct NodeConfig {
     pub gateway: GatewayConfig,
     /// Who an MQTT or HTTP client is that shows no credential.
     pub guest: Option<String>,
+    /// The address of its dashboard.
+    pub dashboard: Option<String>,
     pub sizes: LogSizes,
     /// Different each time the node starts.
     pub boot: u64,

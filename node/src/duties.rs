@@ -158,7 +158,9 @@ impl Duties {
             id < self.me && map.zone(id).is_some() && is_near(id) && !is_near(store);
         (!is_gateway || may_be_gateway).then_some(Drawbacks {
             is_behind: !of_store.is_current,
-            is_stopping: !map.is_active(id)
+            is_stopping: of_store.is_stopping
+                || out.mesh.last_heartbeat(id).is_stopping
+                || !map.is_active(id)
                 || !map.is_active(store)
                 || !map.placement.target.stores.contains(&store),
             is_in_another_zone: !is_near(id),

@@ -3,17 +3,20 @@
 use std::time::Duration;
 
 use tidings_broker::{Outlet, Source};
+use tidings_coordinator::Coordinator;
 use tidings_protocol::format::encode;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    Answer, Call, Errand, LinkId, Question, QuestionId, Refusal, Scope, Stream, Subscribe,
-    ToClient, Word,
+    Answer, Call, Errand, LinkId, Progress, Question, QuestionId, Refusal, Scope, Stream,
+    Subscribe, ToClient, Word,
 };
 use tidings_protocol::{Founding, LaneId, Moment, Priority, Settings, SubscriptionId, Timestamp};
 
 use crate::backup::Backups;
 use crate::groups::{Barriers, Groups};
+use crate::lags::Lags;
 use crate::outside::Outside;
+use crate::traces::Tracer;
 use crate::{Group, NotaryJob};
 
 /// Further ones are refused while this many wait.
@@ -25,7 +28,8 @@ const MARK_AGAIN: Duration = Duration::from_millis(100);
 pub enum Task {
     /// A question that the settings answer.
     Consult(QuestionId, Question),
-    Names(QuestionId, String),
+    /// One that the lanes answer.
+    LookUp(QuestionId, Question),
     /// Once the coordinator has it, it waits for every lane to make its cut.
     Purge {
         id: QuestionId,
@@ -65,7 +69,7 @@ impl Task {
     fn refuse(&self, link: LinkId, refusal: Refusal, out: &mut Outside) {
         let message = match *self {
             Self::Consult(id, _)
-            | Self::Names(id, _)
+            | Self::LookUp(id, _)
             | Self::Purge { id, .. }
             | Self::Backup(id, _) => return out.answer((link, id), Err(refusal)),
             Self::Subscribe(ref request) => ToClient::Ended { id: request.id, refusal },
@@ -81,12 +85,21 @@ pub struct Errands {
     founding: Founding,
     waiting: Vec<(LinkId, Barriers, Task)>,
     pub backups: Backups,
+    tracer: Tracer,
+    pub lags: Lags,
     mark_at: Moment,
 }
 
 impl Errands {
     pub fn new(founding: Founding) -> Self {
-        Self { founding, waiting: Vec::new(), backups: Backups::default(), mark_at: Moment::NEVER }
+        Self {
+            founding,
+            waiting: Vec::new(),
+            backups: Backups::default(),
+            tracer: Tracer::default(),
+            lags: Lags::default(),
+            mark_at: Moment::NEVER,
+        }
     }
 
     /// Does it at once if it need not wait. Returns false if it was refused for want of room.
@@ -115,8 +128,11 @@ impl Errands {
             );
             return false;
         }
+        let is_led = groups.coordinator.replica().leader().is_some();
         let barriers = groups.barriers(|group| match task {
-            Task::Names(..) => group != Group::Coordinator,
+            // They are wanted most when the cluster is down.
+            Task::Consult(_, Question::Events { .. }) if !is_led => false,
+            Task::LookUp(..) => group != Group::Coordinator,
             Task::Backup(..) => true,
             _ => group == Group::Coordinator,
         });
@@ -173,14 +189,19 @@ impl Errands {
     }
 
     pub fn advance(&mut self, groups: &mut Groups, out: &mut Outside) {
-        self.backups.advance(groups, out);
+        for (token, page) in std::mem::take(&mut groups.broker.pages) {
+            self.backups.handle_page(token, &page, out);
+            self.tracer.handle_page(token, &page, out);
+            self.lags.handle_page(token, &page, &groups.broker, out);
+        }
+        self.backups.advance(out);
         let should_mark = out.now() >= self.mark_at;
         if should_mark {
             self.mark_at =
                 if self.waiting.is_empty() { Moment::NEVER } else { out.now() + MARK_AGAIN };
         }
         for (link, barriers, task) in std::mem::take(&mut self.waiting) {
-            if matches!(task, Task::Names(..) | Task::Purge { .. } | Task::Backup(..))
+            if matches!(task, Task::LookUp(..) | Task::Purge { .. } | Task::Backup(..))
                 && groups.broker.source() != Source::Own
             {
                 task.refuse(
@@ -231,13 +252,20 @@ impl Errands {
                 return groups.broker.handle_call(link, *call, out.passes.grant(link), out);
             }
             Task::Consult(id, question) => {
-                match consult((link, id), question, groups.coordinator.settings(), out).transpose()
-                {
+                match consult((link, id), question, &groups.coordinator, out).transpose() {
                     Some(answer) => (id, answer),
                     None => return,
                 }
             }
-            Task::Names(id, from) => (id, Ok(names(from, groups))),
+            Task::LookUp(id, Question::Names { from }) => (id, Ok(names(from, groups))),
+            Task::LookUp(id, Question::Session { client }) => (id, Ok(session(&client, groups))),
+            Task::LookUp(id, Question::Trace(trace)) => {
+                match self.tracer.begin((link, id), trace, &mut groups.broker, out) {
+                    Ok(()) => return,
+                    Err(refusal) => (id, Err(refusal)),
+                }
+            }
+            Task::LookUp(..) => unreachable!("the lanes answer no other"),
             Task::Purge { id, .. } => (id, Ok(Answer::Done)),
             Task::Backup(id, time) => {
                 (id, self.backups.begin(link, time, &self.founding, groups, out.now()))
@@ -251,10 +279,15 @@ impl Errands {
 fn consult(
     asker: (LinkId, QuestionId),
     question: Question,
-    settings: &Settings,
+    coordinator: &Coordinator,
     out: &mut Outside,
 ) -> Result<Option<Answer>, Refusal> {
+    let settings = &**coordinator.settings();
     match question {
+        Question::Grant { user } => Ok(Some(Answer::Grant(settings.users.grant(&user).into()))),
+        Question::Events { since } => {
+            Ok(Some(Answer::Events(coordinator.chronicle().since(since, usize::MAX))))
+        }
         Question::Users { from } => {
             let (mut users, mut page, mut bytes) = (settings.users.from(&from), Vec::new(), 0);
             while bytes < PAGE_BYTES
@@ -310,4 +343,18 @@ fn names(from: String, groups: &Groups) -> Answer {
         records.push(record);
     }
     Answer::Names(records, None)
+}
+
+fn session(client: &str, groups: &Groups) -> Answer {
+    let found = groups.broker.lanes().iter().find_map(|lane| lane.state().sessions.0.get(client));
+    Answer::Session(found.map(|session| {
+        let (scope, cursor) = (
+            Scope { patterns: session.wants.patterns.clone(), ..Scope::default() },
+            session.place.cursor.as_deref().cloned(),
+        );
+        (
+            session.owner.clone(),
+            Progress { scope, qos: Default::default(), began: Vec::new(), cursor }.into(),
+        )
+    }))
 }

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use tidings_broker::BrokerMessage;
 use tidings_coordinator::CoordinatorMessage;
 use tidings_protocol::access::Grant;
-use tidings_protocol::wire::{Answer, LinkId, Message, Question, QuestionId, Refusal};
+use tidings_protocol::wire::{
+    Answer, Inspection, LinkId, Message, Question, QuestionId, Refusal, Sighting,
+};
 use tidings_protocol::{NodeId, Timestamp};
 
 use crate::survey::Report;
@@ -28,6 +30,9 @@ pub enum PeerMessage {
     /// A question of the sender's client that only a store can answer.
     Ask((LinkId, QuestionId), Box<Question>, Arc<Grant>),
     Answer((LinkId, QuestionId), Box<Result<Answer, Refusal>>),
+    /// Answered by `Sighting`.
+    Inspect(u64, Box<Inspection>),
+    Sighting(u64, Box<Sighting>),
 }
 
 /// One for each pair of nodes, however many groups they share.
@@ -39,6 +44,8 @@ pub struct Heartbeat {
     pub boot: u32,
     pub clients: u32,
     pub is_serving: bool,
+    /// It is about to stop, and counts as drained until it has started again.
+    pub is_stopping: bool,
     /// A write to its disk is overdue, so it should be treated as if it were silent.
     pub stalled: bool,
     pub fullness: Fullness,

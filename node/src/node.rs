@@ -12,10 +12,12 @@ use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
 
 use crate::admissions::Admissions;
 use crate::caretaker::{Chore, ChoreDone};
+use crate::chronicler::{self, Chronicler};
 use crate::clients::Clients;
 use crate::duties::Duties;
 use crate::errands::Errands;
 use crate::groups::Groups;
+use crate::inspections::Inspections;
 use crate::lobby::Lobby;
 use crate::mesh::MeshEvent;
 use crate::message::{Heartbeat, PeerMessage};
@@ -57,7 +59,12 @@ pub struct Node {
     pub(crate) proxy: Proxy,
     unsaved_map: Option<Arc<ClusterMap>>,
     surveys: Surveys,
-    upkeep: Upkeep,
+    pub(crate) upkeep: Upkeep,
+    pub(crate) chronicler: Chronicler,
+    pub(crate) inspections: Inspections,
+    pub(crate) certificates_expire: Option<Timestamp>,
+    /// The members that are about to stop, or did so in order.
+    pub(crate) stopping: Vec<NodeId>,
     /// What the caretaker has reported since the last `advance`.
     chore_done: Option<ChoreDone>,
     pub(crate) errands: Errands,
@@ -96,6 +103,10 @@ impl Node {
                 broker: Broker::open(lanes, config.broker(), now.moment)?,
             },
             upkeep: Upkeep::new(&config, now.moment),
+            chronicler: Chronicler::new(config.me, config.boot as u32),
+            inspections: Inspections::default(),
+            certificates_expire: None,
+            stopping: Vec::new(),
             chore_done: None,
             errands: Errands::new(config.founding.clone()),
             coordinator_is_suspended: false,
@@ -266,6 +277,13 @@ impl Node {
             self.out.mesh.beat(now, heartbeat, &mut self.out.links);
             self.clients.balance(&mut self.out);
             self.review_sessions();
+            self.review_stopping();
+            self.review_inspections();
+            self.out.meters.review(&self.groups.broker.tally, now);
+            self.errands.lags.review(&mut self.groups.broker, &self.out);
+            if !self.coordinator_is_suspended {
+                self.chronicler.review(&mut self.groups, &mut self.out);
+            }
         }
         self.take_mesh_events();
         let (me, source) = (self.config.me, self.out.source_of(&self.groups.broker));
@@ -295,6 +313,7 @@ impl Node {
             boot: self.config.boot as u32,
             clients: self.clients(),
             is_serving: self.clients.standing().serving,
+            is_stopping: self.clients.is_stopping,
             stalled,
             fullness: self.upkeep.fullness,
             clean_through: self.upkeep.clean_through(&mut self.groups),
@@ -305,11 +324,8 @@ impl Node {
     }
 
     fn follow(&mut self, map: Arc<ClusterMap>) {
-        self.groups
-            .replicas()
-            .zip(Group::all(u8::MAX))
-            .for_each(|(replica, group)| replica.set_roster(group.roster(&map)));
         self.out.set_map(map);
+        self.set_rosters();
         self.groups.broker.handle_map(&self.out);
         self.is_stirred = true;
     }
@@ -345,6 +361,10 @@ impl Node {
                     self.out.send(to, Stream::Replication, PeerMessage::Coordinator(message));
                 }
                 CoordinatorOutput::Disk(job) => self.out.start_job(group, job),
+                CoordinatorOutput::Configured { link: chronicler::OWN_LINK, .. } => {
+                    self.chronicler.is_asking = false;
+                    self.chronicler.ask(&mut self.groups);
+                }
                 CoordinatorOutput::Configured { link, result, .. }
                     if self.admissions.owns(link) =>
                 {
@@ -458,6 +478,8 @@ impl Node {
                 self.out.answer(asker, *answer)
             }
             PeerMessage::Answer(..) => {}
+            PeerMessage::Inspect(id, inspection) => self.inspect((from, id), *inspection),
+            PeerMessage::Sighting(id, sighting) => self.handle_sighting(from, id, *sighting),
         }
         true
     }

@@ -11,6 +11,7 @@ use tidings_replication::{ClusterClock, DiskJob};
 
 use crate::mesh::Mesh;
 use crate::message::PeerMessage;
+use crate::meters::Meters;
 use crate::passes::Passes;
 use crate::{Group, NodeConfig, NotaryJob, proxy};
 
@@ -19,6 +20,7 @@ pub struct Outside {
     pub links: Links,
     pub mesh: Mesh,
     pub passes: Passes,
+    pub meters: Meters,
     pub map: Arc<ClusterMap>,
     pub clock: ClusterClock,
     /// One write for each group at most, and the reads of a bounded number of readers.
@@ -46,6 +48,7 @@ impl Outside {
             disk_jobs: VecDeque::new(),
             notary_jobs: VecDeque::new(),
             passes: Passes::default(),
+            meters: Meters::default(),
             for_offices: VecDeque::new(),
             for_gateway: VecDeque::new(),
             writing_since: Group::all(config.founding.lanes).map(|_| Moment::NEVER).collect(),
@@ -132,6 +135,7 @@ impl Outlet for Outside {
     }
 
     fn send_client(&mut self, link: LinkId, stream: Stream, message: ToClient) {
+        self.meters.note_sent(link, &message);
         match link {
             OFFICE_LINK => self.for_offices.push_back(message),
             _ if is_gateway_link(link) => self.for_gateway.push_back((link, message)),

@@ -7,14 +7,15 @@ use tidings_broker::lane::Lane;
 use tidings_broker::{Inquiry, Outlet, Source};
 use tidings_coordinator::{Wish, check_majority, check_successors};
 use tidings_gateway::is_gateway_link;
-use tidings_protocol::access::{Grant, Paces, Role, UserChange};
+use tidings_protocol::access::{ADMINISTRATOR, Grant, Paces, Role, UserChange};
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    Answer, BackupPart, Errand, LinkId, Motion, Publish, Question, QuestionId, Refusal, Stream,
-    ToBroker, ToClient, Welcome, Word, check_label, decode, parse_interest,
+    Answer, BackupPart, Errand, Inspection, LinkId, Motion, Publish, Question, QuestionId, Refusal,
+    Stream, ToBroker, ToClient, Welcome, Word, check_label, decode, parse_interest,
 };
 use tidings_protocol::{BrokerInfo, Limits, MemberState, Priority, Setting, Timestamp};
 
+use crate::chronicler::describe;
 use crate::errands::Task;
 use crate::{Node, proxy};
 
@@ -72,7 +73,26 @@ impl Node {
                             ToClient::Word { id, caller, word },
                         );
                     }
-                    _ => _ = self.start(link, Task::Call(call)),
+                    petition => {
+                        if petition.is_some()
+                            && self.clients.get(link).is_some_and(|client| {
+                                std::mem::replace(&mut client.petitioner, call.caller)
+                                    != call.caller
+                            })
+                        {
+                            let deed = if matches!(call.errand, Errand::Seek { .. }) {
+                                "move the cursor of"
+                            } else {
+                                "delete"
+                            };
+                            self.chronicler.note_action(
+                                &self.out.passes.grant(link).user,
+                                format_args!("asked to {deed} the subscription {:?}", call.name),
+                                &self.out,
+                            );
+                        }
+                        self.start(link, Task::Call(call));
+                    }
                 }
             }
             ToBroker::Credit { id, priority, bytes } => {
@@ -86,6 +106,7 @@ impl Node {
             ToBroker::Ask { id, question } => {
                 self.ask((link, id), question, self.out.passes.grant(link))
             }
+            ToBroker::Accounts { id, accounts } => self.handle_accounts(link, id, accounts),
             ToBroker::Retract { id } => self.groups.broker.handle_retract(link, id, &mut self.out),
             _ => return Err("it sent a message out of turn"),
         }
@@ -151,6 +172,8 @@ impl Node {
         let (broker, out) = (&mut self.groups.broker, &mut self.out);
         match question {
             Question::Names { .. }
+            | Question::Session { .. }
+            | Question::Trace(_)
             | Question::Backup(_)
             | Question::Configure(Setting::Purge(..))
                 if broker.source() != Source::Own =>
@@ -162,20 +185,44 @@ impl Node {
                     None => self.proxy.insert(asker, question, grant),
                 }
             }
-            Question::Move(motion) => self.make_motion(asker, motion).map_err(Refusal::Refused),
+            Question::Move(motion) => {
+                self.make_motion(asker, motion, &grant.user).map_err(Refusal::Refused)
+            }
             Question::Survey => {
                 let (surveys, examined, out) = self.for_survey();
                 surveys.begin(asker, examined, out)
             }
-            Question::Configure(setting) => self.configure(asker, setting),
+            Question::Configure(setting) => self.configure(asker, setting, &grant.user),
             Question::Backup(part @ BackupPart::Next { .. }) => {
                 self.errands.backups.handle_next(asker, part, &mut self.groups)
             }
             Question::Backup(BackupPart::Begin) => {
+                self.chronicler.note_action(&grant.user, "began a backup", &self.out);
                 self.wait_to_answer(asker.0, Task::Backup(asker.1, self.out.time()))
             }
-            Question::Names { from } => self.wait_to_answer(asker.0, Task::Names(asker.1, from)),
-            Question::Settings | Question::Users { .. } | Question::Issue { .. } => {
+            Question::Names { .. } | Question::Session { .. } | Question::Trace(_) => {
+                self.wait_to_answer(asker.0, Task::LookUp(asker.1, question))
+            }
+            Question::Inspect(inspection) => self.begin_inspection(asker, inspection),
+            Question::Issue { ref user, lasts, ref public_key } => {
+                if self.groups.coordinator.settings().users.proof_for(user, Timestamp::END).is_ok()
+                {
+                    let (kind, ends) = (
+                        if public_key.is_some() { "certificate" } else { "token" },
+                        self.out.time() + lasts,
+                    );
+                    self.chronicler.note_action(
+                        &grant.user,
+                        format_args!("asked for a {kind} for {user:?}, until {ends}"),
+                        &self.out,
+                    );
+                }
+                self.wait_to_answer(asker.0, Task::Consult(asker.1, question))
+            }
+            Question::Settings
+            | Question::Users { .. }
+            | Question::Grant { .. }
+            | Question::Events { .. } => {
                 self.wait_to_answer(asker.0, Task::Consult(asker.1, question))
             }
             Question::Advertise(advert) => {
@@ -199,6 +246,7 @@ impl Node {
         &mut self,
         (link, id): (LinkId, QuestionId),
         mut setting: Setting,
+        user: &str,
     ) -> Result<(), Refusal> {
         setting.validate(&self.config.limits)?;
         if let Setting::User(_, UserChange::Revoke(time)) = &mut setting {
@@ -214,7 +262,7 @@ impl Node {
                 return Ok(());
             }
         }
-        if let Err(problem) = self.groups.coordinator.configure(link, id, Wish::Setting(setting)) {
+        if let Err(problem) = self.wish((link, id), Wish::Setting(setting), user) {
             self.errands.handle_configured((link, id), Err(problem), &mut self.out);
         }
         Ok(())
@@ -224,6 +272,7 @@ impl Node {
         &mut self,
         (link, id): (LinkId, QuestionId),
         motion: Motion,
+        user: &str,
     ) -> Result<(), String> {
         let (map, mesh) = (&self.out.map, &self.out.mesh);
         if let Motion::SetState { name, state, after } = &motion {
@@ -251,7 +300,17 @@ impl Node {
         if !self.out.knows_time() {
             return Err("this node is not in touch with enough others".into());
         }
-        self.groups.coordinator.configure(link, id, Wish::Motion(motion, self.out.time()))
+        self.wish((link, id), Wish::Motion(motion, self.out.time()), user)
+    }
+
+    fn wish(
+        &mut self,
+        (link, id): (LinkId, QuestionId),
+        wish: Wish,
+        user: &str,
+    ) -> Result<(), String> {
+        let event = self.chronicler.action(user, describe(&wish), &self.out);
+        self.groups.coordinator.configure(link, id, wish, Some(event))
     }
 
     fn locate(&mut self, link: LinkId) -> Vec<BrokerInfo> {
@@ -283,9 +342,22 @@ fn check_question(link: LinkId, question: &Question, grant: &Grant) -> Result<()
     match question {
         // The gateway asks for the channels, and keeps them to itself.
         Question::Settings if is_gateway_link(link) => Ok(()),
-        Question::Survey | Question::Settings | Question::Names { .. } => {
-            grant.require(Role::Monitor)
+        Question::Inspect(Inspection::OwnVitals) if grant.is_unrestricted => Ok(()),
+        // Such a credential cannot be revoked.
+        Question::Issue { user, .. } if user == ADMINISTRATOR && grant.user != ADMINISTRATOR => {
+            Err(Refusal::Denied(format!(
+                "only {ADMINISTRATOR} itself may have a credential made for it"
+            )))
         }
+        Question::Inspect(Inspection::Client { .. })
+        | Question::Grant { .. }
+        | Question::Trace(_)
+        | Question::Session { .. } => grant.require(Role::Administrator),
+        Question::Inspect(_)
+        | Question::Events { .. }
+        | Question::Survey
+        | Question::Settings
+        | Question::Names { .. } => grant.require(Role::Monitor),
         Question::Configure(_)
         | Question::Move(_)
         | Question::Backup(_)

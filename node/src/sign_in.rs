@@ -60,6 +60,7 @@ impl Node {
                 proof.and_then(|proof| self.out.passes.issue(link, sign_in, proof, &users, time));
             self.tell_changes();
             if let Err(refusal) = &admission {
+                self.out.meters.totals.failed_sign_ins += 1;
                 tracing::info!(%from, %protocol, "a client was not let in: {}", refusal.clone().into_reason());
             }
             match (admission, hello) {

@@ -51,7 +51,7 @@ pub struct Upkeep {
     settled: Option<Timestamp>,
     /// Since when each cut of the last round has been wanted.
     unmade: BTreeMap<(LaneId, SieveId, Timestamp), Moment>,
-    free_bytes: u64,
+    pub free_bytes: u64,
     can_cope: bool,
     clean_through: Timestamp,
     has_scrubbed_all: bool,

@@ -26,6 +26,7 @@ pub mod status;
 mod time;
 pub mod topic;
 mod track;
+pub mod vitals;
 pub mod wire;
 
 pub use agreement::{Advert, Mismatch, Requested, Shortfall};

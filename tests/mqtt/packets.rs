@@ -93,7 +93,7 @@ fn a_plain_node_takes_no_anonymous_client_and_remembers_its_listeners() {
         answer_to(address(" mqtt on "), b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0"),
         b"\x20\x02\0\x05"
     );
-    assert_eq!(crate::http::post(address(" http on "), "/v1/publish/t", &[], "x").0, 403);
+    assert_eq!(crate::http::post(address(" http on "), "/v1/publish/t", &[], "x").0, 401);
     drop(node);
     assert!(!serve(&["--mqtt", "off"]).line_with("is listening").contains("mqtt"));
 }

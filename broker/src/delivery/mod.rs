@@ -142,6 +142,16 @@ impl Delivery {
         self.subscriptions.len() + self.admission.applicants.len()
     }
 
+    pub fn count_of(&self, link: LinkId) -> usize {
+        self.counts.get(&link).copied().unwrap_or(0)
+    }
+
+    pub fn stragglers(&self) -> impl Iterator<Item = (LinkId, Timestamp)> {
+        self.subscriptions
+            .iter()
+            .filter_map(|(key, subscription)| Some((key.link, subscription.behind_since()?)))
+    }
+
     pub fn handle_credit(&mut self, link: LinkId, id: SubscriptionId, of: Priority, bytes: u32) {
         let key = Key { link, id };
         if let Some(subscription) = self.subscriptions.get_mut(&key) {

@@ -185,6 +185,14 @@ impl Subscription {
         self.behind.iter().flat_map(|tracks| tracks.iter()).collect()
     }
 
+    /// How far the track that is furthest behind has come, once it has read anything.
+    pub fn behind_since(&self) -> Option<Timestamp> {
+        let lanes = LaneId::all(self.sent.lanes()).zip(&self.behind);
+        let times =
+            lanes.flat_map(|(lane, tracks)| tracks.iter().map(move |track| self.sent[lane][track]));
+        times.filter(|&time| time > Timestamp::START).min()
+    }
+
     pub fn sent_through(&self, lane: LaneId, track: Track) -> Timestamp {
         self.sent[lane][track]
     }

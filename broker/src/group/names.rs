@@ -73,6 +73,7 @@ impl Name {
         NameRecord {
             name,
             owner: self.owner.clone(),
+            began: self.began.clone(),
             terms,
             cursor,
             fence,

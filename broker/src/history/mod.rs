@@ -24,6 +24,7 @@ use tidings_replication::{Archive, Block, Segment, StorageError};
 pub use self::catalog::CatalogStore;
 pub use self::config::{HistoryConfig, WhenFull};
 pub use self::keeper::Keeper;
+pub use self::keys::keys_of;
 pub use self::sieve::{Sieve, SieveId, Sieves};
 
 /// What the keeper is told for one round.

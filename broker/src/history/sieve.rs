@@ -131,6 +131,13 @@ impl Sieves {
         self.0.values().any(|sieve| sieve.id.reason == reason && sieve.spans(topic, time))
     }
 
+    /// Those that may have removed a sample of that time, whatever its topic.
+    pub fn gaps_at(&self, time: Timestamp) -> impl Iterator<Item = Gap> {
+        let spanning =
+            self.0.values().filter(move |sieve| (sieve.from..=sieve.through).contains(&time));
+        spanning.map(|sieve| Gap::new(sieve.id.reason, (sieve.from, sieve.through)))
+    }
+
     /// What a reader of the patterns may lack later than `after`.
     pub fn gaps<'a>(
         &'a self,

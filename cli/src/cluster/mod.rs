@@ -1,5 +1,6 @@
 //! `tidings cluster`
 
+mod events;
 mod members;
 mod table;
 
@@ -10,6 +11,7 @@ use serde_json::json;
 use tidings_client::Context;
 use tidings_client::status::ClusterStatus;
 
+use self::events::Events;
 use self::members::{Change, Invite};
 use self::table::{show, tolerance};
 use crate::confirmation::Confirmation;
@@ -42,21 +44,20 @@ pub enum Cluster {
         #[arg(long)]
         json: bool,
     },
+    /// Show failovers, gaps and administrators' actions, oldest first
+    Events(Events),
     /// Print a token with which one node can join
-    #[command(
-        after_help = "Example:\n  tidings serve --dir n2 --listen 127.0.0.1:7401 --join \"$(tidings cluster invite)\""
-    )]
     Invite(Invite),
     /// Move a node's clients and leaderships to others, so that it can be stopped
     #[command(
-        after_help = "It keeps its replicas, and stays drained across restarts until it is resumed.\n\nExample:\n  tidings cluster drain n2"
+        after_help = "It keeps its replicas, and stays drained across restarts until it is resumed."
     )]
     Drain(Change),
     /// Put a drained node back to work, whether or not it is up
     Resume(Change),
     /// Move a node's clients and replicas to others, and take it out of the cluster for good
     #[command(
-        after_help = "A node that is running stops by itself. One that is down is removed too.\n\nExample:\n  tidings cluster remove n4"
+        after_help = "A node that is running stops by itself. One that is down is removed too."
     )]
     Remove {
         #[command(flatten)]
@@ -70,6 +71,7 @@ impl Cluster {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         let context = load_context(context)?;
         match self {
+            Self::Events(events) => events.run(context).await,
             Self::Invite(invite) => invite.run(context).await,
             Self::Drain(change) => change.drain(context).await,
             Self::Resume(change) => change.resume(context).await,

@@ -34,10 +34,6 @@ type Input = Box<dyn Read + Send>;
 
 /// Publish a message, a file, or standard input. Exits 0 once all of it is acknowledged
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  tidings pub sensors/roof '{\"celsius\": 21.5}'
-  tidings pub 'quakes/{net}' --lines --file quakes.jsonl --rate 100
-  tidings pub alarms/fire 'get out' --priority 9 --lifespan 30s")]
 pub struct Pub {
     /// Levels separated by /. With --lines it may hold {field} from each line's JSON
     topic: String,

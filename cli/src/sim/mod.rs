@@ -22,10 +22,6 @@ const MOST_SCENARIO_BYTES: u64 = 1 << 20;
 
 /// See how failover will behave, by running the real code on a simulated network, disk and clock
 #[derive(clap::Subcommand)]
-#[command(after_help = "Examples:
-  tidings sim run broker-crash --report crash.html
-  tidings sim run broker-crash --sweep node.failover.suspect-after=100ms,300ms
-  tidings sim explore --seeds 1000")]
 pub enum Sim {
     /// List the built-in scenarios
     List {

@@ -36,12 +36,6 @@ const SAVE_IDLE_EVERY: Duration = Duration::from_secs(1);
 
 /// Print the samples that match, live or from history
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  tidings sub 'quakes/#' --filter 'mag >= 4.5'
-  tidings sub 'sensors/+' --since 10m --until now -v
-  tidings sub 'orders/#' --after \"$CURSOR\" --json
-  tidings sub 'status/+' --last 1 -v
-  tidings sub 'jobs/#' --group workers --exec ./work.sh")]
 pub struct Sub {
     /// Topics, where + stands for one level and a last # for any number
     #[arg(required_unless_present = "channel", value_name = "PATTERN")]
@@ -277,7 +271,8 @@ impl Sub {
                         from.order(),
                     );
                     note(format_args!(
-                        "subscribed to {what} on {broker} (reliability {reliability}, order {order})"
+                        "subscribed to {what} on {broker} (reliability {reliability}, order {order}, client {})",
+                        client.id()
                     ));
                 }
                 event => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{
-    Notice, Scope, SkipReason, Start, Subscribe, ToBroker, ToClient, Until, Welcome,
+    self, Account, Notice, Scope, SkipReason, Start, Subscribe, ToBroker, ToClient, Until, Welcome,
 };
 use tidings_protocol::{
     ClusterId, Cursor, Flow, Ledger, Moment, PerPriority, Position, Priority, PublisherId,
@@ -94,6 +94,8 @@ pub struct Inbox {
     lanes: u8,
     session: Session,
     is_confirmed: bool,
+    /// Where it was first confirmed from.
+    began: Box<[Timestamp]>,
     /// What it may have lost to a rebuilding of the cluster, until that is told.
     epoch_gap: Option<Gap>,
     epoch: Timestamp,
@@ -148,6 +150,7 @@ impl Inbox {
             lanes: welcome.lanes,
             session: Session::default(),
             is_confirmed: false,
+            began: Box::default(),
             epoch_gap: lost.map(|span| Gap::new(GapReason::Epoch, span)),
             epoch: welcome.epochs.last().map_or(Timestamp::START, |epoch| epoch.began),
             ledger: cursor.map(Ledger::new),
@@ -170,6 +173,13 @@ impl Inbox {
 
     pub fn cursor(&self) -> Option<Cursor> {
         self.ledger.as_ref().map(|ledger| Cursor::clone(ledger.executed()))
+    }
+
+    pub fn account(&self) -> Account {
+        let Subscribe { scope, qos, .. } = self.subscribe.clone();
+        Account::Plain(
+            wire::Progress { scope, qos, began: self.began.to_vec(), cursor: self.cursor() }.into(),
+        )
     }
 
     pub fn skipped(&self) -> BTreeMap<SkipReason, u64> {
@@ -274,6 +284,10 @@ impl Inbox {
         if std::mem::replace(&mut self.is_confirmed, true) {
             return;
         }
+        self.began = start
+            .selection()
+            .map_or_else(|| start.floors(), |selection| selection.as_of.clone())
+            .into();
         // With no recent samples to go by, a publisher is taken to be as far away as we are.
         let expected = delay.unwrap_or(round_trip / 2) + round_trip / 2;
         if let Some((bound, _)) = qos.latency_budget.filter(|&(bound, _)| expected > bound) {

@@ -75,7 +75,7 @@ pub enum Awaited {
 pub struct Member {
     id: SubscriptionId,
     caller: u64,
-    membership: Membership,
+    pub membership: Membership,
     request: Request,
     role: Role,
     inbox: Option<Inbox>,

@@ -20,8 +20,8 @@ use std::net::SocketAddr;
 use tidings_protocol::access::{Grant, Paces, Secret};
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{
-    Answer, LinkEvent, LinkId, Links, NetAction, NetEvent, Question, QuestionId, SkipReason,
-    Stream, ToBroker, ToClient, Welcome, decode,
+    Account, Answer, LinkEvent, LinkId, Links, NetAction, NetEvent, Question, QuestionId,
+    SkipReason, Stream, ToBroker, ToClient, Welcome, decode,
 };
 use tidings_protocol::{
     Cursor, Flow, Limits, Moment, PublisherId, QosRule, Stamp, SubscriptionId, Track,
@@ -143,6 +143,10 @@ impl Core {
 
     pub fn grant(&self) -> &Grant {
         &self.welcome().expect("the client has been connected").grant
+    }
+
+    pub fn time(&self, now: Moment) -> Option<tidings_protocol::Timestamp> {
+        self.failover.time(now)
     }
 
     pub fn id(&self) -> String {
@@ -531,6 +535,10 @@ impl Core {
                 self.questions.handle_answer(id, answer.map_err(Error::from))
             }
             ToClient::Mismatch(mismatch) => self.events.push(Event::Mismatch(mismatch)),
+            ToClient::Enquiry { id, topic } => {
+                let accounts = Account::select(self.inboxes.values().map(Reading::account), &topic);
+                self.links.send(link, Stream::Control, ToBroker::Accounts { id, accounts });
+            }
             ToClient::Rules(rules) => self.rulebook.update(&rules),
             message => {
                 let wire_id = message.subscription().ok_or("it sent a message out of turn")?;

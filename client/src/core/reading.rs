@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tidings_protocol::wire::{SkipReason, ToBroker, ToClient, Welcome};
+use tidings_protocol::wire::{Account, SkipReason, ToBroker, ToClient, Welcome};
 use tidings_protocol::{Cursor, Moment, SubscriptionId};
 
 use super::handover::Clocks;
@@ -51,6 +51,13 @@ impl Reading {
 
     pub fn cursor(&self) -> Option<Cursor> {
         either!(self, one => one.cursor())
+    }
+
+    pub fn account(&self) -> Account {
+        match self {
+            Self::Plain(inbox) => inbox.account(),
+            Self::Named(member) => Account::Named(member.membership.name.clone()),
+        }
     }
 
     pub fn skipped(&self) -> BTreeMap<SkipReason, u64> {

@@ -1,7 +1,9 @@
-//! Publishing by POST, and subscribing by server-sent events.
+//! Publishing by POST, subscribing by server-sent events, and reports on the cluster.
 
 mod events;
+mod metrics;
 mod posts;
+mod reports;
 
 use std::fmt::Display;
 
@@ -9,6 +11,7 @@ use tidings_client::Error;
 
 pub use self::events::EventStream;
 pub use self::posts::Posts;
+pub use self::reports::{Report, check_ready};
 use crate::turn::{Service, Turn};
 
 /// The parameters of a request. Each is taken by whoever knows it, and any that is left is an error.

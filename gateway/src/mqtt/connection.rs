@@ -13,6 +13,7 @@ use tidings_protocol::{Moment, PublisherId};
 use super::codec::{measure, version_of};
 use super::fault::{Code, Fault, require};
 use super::greeting::{Bequest, Greeting, most_packet_bytes};
+use super::outbound::Outbound;
 use super::session::Session;
 use super::tenancy::Tenancy;
 use super::wire::{When, Wire};
@@ -95,6 +96,10 @@ impl Connection {
     pub fn client(&self) -> Option<PublisherId> {
         let Stage::Waiting(greeting) = &self.stage else { return None };
         Some(session_publisher(&greeting.client))
+    }
+
+    pub fn outbound(&self) -> Option<&Outbound> {
+        Some(&self.session.as_ref()?.outbound)
     }
 
     pub fn counted_greeting_bytes(&self) -> usize {

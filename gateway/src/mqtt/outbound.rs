@@ -12,7 +12,9 @@ use tidings_client::core::{Capacity, Handed, Item, Reading, Request};
 use tidings_client::{Error, Event};
 use tidings_protocol::access::EVENTS_TOPIC;
 use tidings_protocol::format::Format;
-use tidings_protocol::wire::{Inheritance, Place, ToBroker, ToClient, Until, Wants};
+use tidings_protocol::wire::{
+    Account, Inheritance, Place, Progress, ToBroker, ToClient, Until, Wants,
+};
 use tidings_protocol::{
     Cursor, Limits, Moment, Order, PublisherId, Stamp, SubscriptionId, Timestamp,
 };
@@ -169,6 +171,26 @@ impl Outbound {
 
     pub fn live(&self) -> Option<&Source> {
         self.sources.iter().find(|source| matches!(source.role, Role::Live))
+    }
+
+    pub fn accounts(&self) -> impl Iterator<Item = Account> {
+        let cursor = self.live().and_then(|live| live.reading.cursor());
+        self.table.iter().map(move |entry| match &entry.supply {
+            Supply::Shared { group, .. } => Account::Named(group.clone()),
+            Supply::Live { after, .. } => {
+                // It may have begun with a replay.
+                let began = if entry.shows_stamps { Vec::new() } else { after.clone() };
+                Account::Plain(
+                    Progress {
+                        scope: entry.scope.clone(),
+                        qos: Default::default(),
+                        began,
+                        cursor: cursor.clone(),
+                    }
+                    .into(),
+                )
+            }
+        })
     }
 
     /// The ids of the preludes that replay history, and are not over.

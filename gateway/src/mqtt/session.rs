@@ -24,7 +24,7 @@ const SAVE_EVERY: Duration = Duration::from_secs(600);
 #[derive(Debug)]
 pub struct Session {
     inbound: Inbound,
-    outbound: Outbound,
+    pub outbound: Outbound,
     edit: Option<Box<Edit>>,
     receive_maximum: u16,
     is_edited: bool,

@@ -114,6 +114,10 @@ impl Table {
         &mut self.0
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Entry> {
+        self.0.iter()
+    }
+
     pub fn count(&self) -> usize {
         self.0.len()
     }

@@ -3,6 +3,7 @@
 //! They have a thread of their own, so that handshakes and system calls hold up no heartbeat.
 
 mod bodies;
+mod dashboard;
 mod guard;
 mod keys;
 mod line;

@@ -25,12 +25,13 @@ use tidings_protocol::access::Visitor;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::Guard;
 use super::bodies::Bodies;
 use super::line::{Exchange, Writer};
 use super::login::Login;
+use super::{Guard, dashboard};
 use crate::{HttpRequest, Rejection};
 
+const ROUTES: &str = "there are only the dashboard at /, POST /v1/publish/TOPIC, GET /v1/subscribe, /v1/overview, /metrics and /ready, and the WebSocket /mqtt";
 const HEAD_TIME: Duration = Duration::from_secs(30);
 const HEAD_BYTES: usize = 128 << 10;
 
@@ -59,7 +60,11 @@ impl Web {
             .route("/v1/publish/{*topic}", post(publish))
             .route("/v1/subscribe", get(subscribe))
             .route("/mqtt", get(mqtt))
-            .fallback(async || complain(StatusCode::NOT_FOUND, "there are only POST /v1/publish/TOPIC, GET /v1/subscribe and the WebSocket /mqtt"));
+            .route("/ready", get(ready))
+            .route("/metrics", get(metrics))
+            .route("/v1/overview", get(overview))
+            .merge(dashboard::routes())
+            .fallback(async || complain(StatusCode::NOT_FOUND, ROUTES));
         Self(
             routes.layer(middleware::from_fn_with_state(shared.clone(), screen)).with_state(shared),
         )
@@ -210,6 +215,46 @@ async fn subscribe(
             .into_response(),
         Err(rejection) => rejection.into_response(),
     }
+}
+
+async fn ready(
+    State(shared): State<Arc<Shared>>,
+    Extension(caller): Extension<Caller>,
+) -> Response {
+    shared
+        .exchange
+        .open(caller.visitor, Some(HttpRequest::Ready.into()))
+        .await
+        .answer()
+        .await
+        .map(|_| "ready\n")
+        .into_response()
+}
+
+async fn metrics(State(shared): State<Arc<Shared>>, Login(visitor, _): Login) -> Response {
+    report(
+        &shared,
+        visitor,
+        HttpRequest::Metrics,
+        "application/openmetrics-text; version=1.0.0; charset=utf-8",
+    )
+    .await
+    .into_response()
+}
+
+async fn overview(State(shared): State<Arc<Shared>>, Login(visitor, _): Login) -> Response {
+    report(&shared, visitor, HttpRequest::Overview, "application/json").await.into_response()
+}
+
+async fn report(
+    shared: &Shared,
+    visitor: Box<Visitor>,
+    request: HttpRequest,
+    media_type: &'static str,
+) -> Result<impl IntoResponse + use<>, Rejection> {
+    let line = shared.exchange.open(visitor, Some(request.into())).await;
+    line.answer().await?;
+    Ok(([(header::CONTENT_TYPE, media_type)], line.next_write(&mut 0).await.unwrap_or_default()))
 }
 
 async fn mqtt(

@@ -30,6 +30,24 @@ impl Doors {
         self.hosts.iter().cloned().chain(own).collect()
     }
 
+    /// Where a browser finds it.
+    pub(super) fn dashboard(&self, public: IpAddr, sockets: &Sockets) -> Option<String> {
+        let (door, bound) = [Door::Https, Door::Http]
+            .iter()
+            .find_map(|door| sockets.addresses.get_key_value(door))?;
+        let address = SocketAddr::new(
+            if bound.ip().is_unspecified() { public } else { bound.ip() },
+            bound.port(),
+        );
+        let host =
+            self.hosts.first().filter(|host| !host.contains(':') && !address.ip().is_loopback());
+        Some(format!(
+            "{}://{}/",
+            door.name(),
+            host.map_or(address.to_string(), |host| format!("{host}:{}", bound.port()))
+        ))
+    }
+
     /// Also gives where others may send MQTT clients.
     pub(super) fn open(
         &self,

@@ -16,12 +16,14 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use tidings_gateway::GatewayConfig;
 use tidings_gateway::net::{Door, Sockets};
-use tidings_protocol::{ClusterMap, Limits, Moment, Roles};
+use tidings_protocol::{ClusterMap, Limits, Moment, Roles, Timestamp};
 use tidings_replication::{LogSizes, Timing};
 use tidings_transport::{Clock, CredentialError, Network};
 
@@ -91,6 +93,7 @@ pub struct Server {
     disks: Disks,
     chores: Chores,
     notary: Notary,
+    certificates_expire: Arc<AtomicU64>,
     _warden: SyncSender<()>,
     clock: Clock,
     address: SocketAddr,
@@ -127,6 +130,7 @@ impl Server {
             .map_err(|error| Error::Listen { address: listen, error })?;
         let address = advertise.unwrap_or(bound);
         let (sockets, mqtt) = doors.open(address.ip(), warden.door_keys.clone(), &limits)?;
+        let dashboard = doors.dashboard(address.ip(), &sockets);
         let started = (bound, advertise, config_file, doors);
         if (
             identity.listen,
@@ -146,6 +150,7 @@ impl Server {
             founding,
             map: map.into(),
             guest,
+            dashboard,
             authority,
             me,
             address,
@@ -171,6 +176,7 @@ impl Server {
             disks,
             chores,
             notary,
+            certificates_expire: warden.expires.clone(),
             _warden: warden.watch(),
             clock,
             address,
@@ -189,15 +195,28 @@ impl Server {
         &self.sockets.addresses
     }
 
-    /// Serves until `stop` is ready or the node is removed, and tells `watch` of each new map. Nothing
-    /// that was acknowledged depends on an orderly stop.
+    /// Serves until `stop` is ready or the node is removed, and tells `watch` of each new map. Once `leave` is
+    /// ready it hands over its work, and then stops. Nothing that was acknowledged depends on an orderly stop.
     pub async fn run(
         mut self,
+        leave: impl Future<Output = ()>,
         stop: impl Future<Output = ()>,
-        watch: impl FnMut(&ClusterMap),
+        mut watch: impl FnMut(&ClusterMap),
     ) -> Result<(), Error> {
+        let work = async {
+            tokio::select! {
+                ended = self.serve(&mut watch) => return ended,
+                () = leave => self.node.begin_stopping(),
+            }
+            tokio::time::timeout(Node::LONGEST_HANDOVER, self.serve(&mut watch))
+                .await
+                .unwrap_or_else(|_| {
+                    tracing::warn!("stopping, though not all has been handed over");
+                    Ok(())
+                })
+        };
         let ended = tokio::select! {
-            ended = self.serve(watch) => ended.map_err(|failure| self.directory.explain(failure)),
+            ended = work => ended.map_err(|failure| self.directory.explain(failure)),
             () = stop => Ok(()),
         };
         self.network.close("the node is stopping").await;
@@ -210,6 +229,8 @@ impl Server {
         let mut timer = std::pin::pin!(tokio::time::sleep_until(self.clock.instant(Moment(0))));
         loop {
             let now = self.clock.now();
+            self.node
+                .note_certificates(Timestamp(self.certificates_expire.load(Ordering::Relaxed)));
             self.node.advance(now)?;
             while let Some((group, job)) = self.node.poll_disk() {
                 self.disks.start_job(group, job);
@@ -234,7 +255,7 @@ impl Server {
                 }
                 watch(&map);
             }
-            if self.node.is_removed() {
+            if self.node.is_removed() || self.node.has_handed_over() {
                 return Ok(());
             }
             let deadline = self.node.deadline();

@@ -65,6 +65,9 @@ impl Users {
 
     /// What a new credential of the user's is to prove.
     pub fn proof_for(&self, name: &str, expires: Timestamp) -> Result<Proof, String> {
+        if name == ADMINISTRATOR {
+            return Ok(Proof { user: name.to_owned(), basis: Basis::Issued(0), expires });
+        }
         let (_, account) =
             self.user(name).filter(|_| name != EVERYONE).ok_or_else(|| no_such(name))?;
         Ok(Proof { user: name.to_owned(), basis: Basis::Issued(account.serial), expires })
@@ -76,8 +79,10 @@ impl Users {
         Proof { user: name, basis, expires }: &Proof,
         time: Timestamp,
     ) -> Result<(), String> {
-        if *basis == Basis::BuiltIn {
-            return Ok(());
+        let expiry = || format!("this credential of {name:?} expired at {expires}");
+        if *basis == Basis::BuiltIn || (name.as_str(), *basis) == (ADMINISTRATOR, Basis::Issued(0))
+        {
+            return (time < *expires).then_some(()).ok_or_else(expiry);
         }
         let account = self
             .accounts
@@ -97,9 +102,7 @@ impl Users {
             _ if !is_current => {
                 Err(format!("this credential of {name:?} has been revoked or replaced"))
             }
-            _ if time >= *expires => {
-                Err(format!("this credential of {name:?} expired at {expires}"))
-            }
+            _ if time >= *expires => Err(expiry()),
             _ => Ok(()),
         }
     }

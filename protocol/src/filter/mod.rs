@@ -78,6 +78,33 @@ impl Filter {
         Ok(lexer::tokens(text)?.into_iter().filter_map(name).collect())
     }
 
+    /// The parts of the text that are joined by AND, all of which must hold. With an OR between any, it is one part.
+    pub fn terms(text: &str) -> Result<Vec<String>, FilterError> {
+        let (mut cuts, mut depth, mut is_between, mut is_path) = (Vec::new(), 0, false, false);
+        for (column, token) in lexer::tokens(text)? {
+            let is = |keyword: &str| {
+                depth == 0
+                    && !is_path
+                    && matches!(&token, Token::Word(word) if word.eq_ignore_ascii_case(keyword))
+            };
+            if is("OR") {
+                return Ok(vec![text.trim().to_owned()]);
+            }
+            cuts.extend((is("AND") && !is_between).then_some(column - 1));
+            is_between = is("BETWEEN") || is_between && !is("AND");
+            depth +=
+                i32::from(token == Token::Symbol("(")) - i32::from(token == Token::Symbol(")"));
+            is_path = token == Token::Symbol(".");
+        }
+        let characters = Vec::from_iter(text.chars());
+        let starts = [0].into_iter().chain(cuts.iter().map(|cut| cut + "AND".len()));
+        let ends = cuts.iter().copied().chain([characters.len()]);
+        Ok(starts
+            .zip(ends)
+            .map(|(start, end)| String::from_iter(&characters[start..end]).trim().to_owned())
+            .collect())
+    }
+
     /// Whether the filter is TRUE of the sample, rather than FALSE or NULL.
     pub fn matches(&self, subject: &Subject<'_>) -> Result<bool, TooCostly> {
         let budget = budget::Budget::for_payload(subject.record.payload.len());
@@ -105,6 +132,25 @@ impl KeyField {
             Scalar::Integer(value) => Some(value.to_string()),
             Scalar::Float(value) => Some(value.to_string()),
             Scalar::Text(value) => Some(value.to_owned()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terms_are_cut_only_at_an_outermost_and() {
+        for (text, terms) in [
+            (
+                "é = 'a AND b' and x BETWEEN 1 AND 2 AND (p OR q AND r)",
+                &["é = 'a AND b'", "x BETWEEN 1 AND 2", "(p OR q AND r)"][..],
+            ),
+            ("a AND b OR c", &["a AND b OR c"]),
+            ("a.and = 1 AND NOT b.or", &["a.and = 1", "NOT b.or"]),
+        ] {
+            assert_eq!(Filter::terms(text).unwrap(), terms);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The native protocol: frames on the streams of a link, and the messages of a client's session.
 
 mod frame;
+mod inspection;
 mod links;
 mod membership;
 mod net;
@@ -12,6 +13,7 @@ mod subscribe;
 mod tenancy;
 
 pub use frame::{Deframer, FrameError, Message, Outgoing, decode};
+pub use inspection::{Account, Inspection, Progress, Sighting, Trace, Traced, Traces};
 pub use links::{LinkEvent, Links};
 pub use membership::{Admission, Application, AuthorityKeys, Motion, Ruling, check_label};
 pub use net::{Identity, LinkId, NetAction, NetEvent, Stream};

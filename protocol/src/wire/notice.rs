@@ -38,6 +38,18 @@ pub enum SkipReason {
     Withheld,
 }
 
+impl SkipReason {
+    #[doc(hidden)]
+    pub const ALL: [Self; 6] = [
+        Self::Expired,
+        Self::QueueFull,
+        Self::Overtaken,
+        Self::Stale,
+        Self::Conflated,
+        Self::Withheld,
+    ];
+}
+
 impl fmt::Display for SkipReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -105,6 +117,24 @@ pub enum GapReason {
     Epoch,
     /// The durable subscription or group had expired, and has been made anew.
     NameExpired,
+}
+
+impl GapReason {
+    #[doc(hidden)]
+    pub const ALL: [Self; 12] = [
+        Self::BestEffortLink,
+        Self::BestEffortFailover,
+        Self::Age,
+        Self::Size,
+        Self::Superseded,
+        Self::Acknowledged,
+        Self::Expired,
+        Self::Evicted,
+        Self::Purged,
+        Self::Damaged,
+        Self::Epoch,
+        Self::NameExpired,
+    ];
 }
 
 impl fmt::Display for GapReason {

@@ -6,9 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Motion, Terms};
-use crate::access::User;
+use super::{Inspection, Motion, Progress, Sighting, Terms, Trace, Traces};
+use crate::access::{Grant, User};
 use crate::status::ClusterStatus;
+use crate::vitals::{ClusterEvent, Overview};
 use crate::{Advert, Cursor, Flow, LaneId, PublisherId, Setting, Settings, Timestamp};
 
 /// A question within its client.
@@ -26,19 +27,44 @@ pub enum Question {
     /// Answered by `Settings`.
     Settings,
     /// The durable subscriptions and groups whose names sort from this one. Answered by `Names`.
-    Names { from: String },
+    Names {
+        from: String,
+    },
     /// Answered by `Backup`.
     Backup(BackupPart),
     /// It stands until it is retracted. Answered by `Listeners`, after any mismatches.
     Advertise(Advert),
     /// Whether any subscription's patterns match a topic. Answered by `Listeners`.
-    Probe { topic: String },
+    Probe {
+        topic: String,
+    },
     /// Answered by `Claimed` or `HeldBy`.
     Claim(NameClaim),
     /// The users whose names sort from this one. Answered by `Users`.
-    Users { from: String },
+    Users {
+        from: String,
+    },
     /// Answered by `Credential`: a certificate for the public key, which is in DER, or with none a token.
-    Issue { user: String, lasts: Duration, public_key: Option<Vec<u8>> },
+    Issue {
+        user: String,
+        lasts: Duration,
+        public_key: Option<Vec<u8>>,
+    },
+    /// Answered by `Grant`.
+    Grant {
+        user: String,
+    },
+    /// Answered by `Events`.
+    Events {
+        since: Timestamp,
+    },
+    Inspect(Inspection),
+    /// Answered by `Traces`.
+    Trace(Trace),
+    /// An MQTT session as its lane has it. Answered by `Session`.
+    Session {
+        client: String,
+    },
 }
 
 /// The part of a backup to send next. The node that began it keeps it for a while after each.
@@ -58,6 +84,7 @@ pub enum BackupPart {
 pub struct NameRecord {
     pub name: String,
     pub owner: String,
+    pub began: Vec<Timestamp>,
     pub terms: Terms,
     pub cursor: Cursor,
     pub fence: u64,
@@ -111,4 +138,12 @@ pub enum Answer {
     /// And the name to ask from next, if there are more.
     Users(Vec<User>, Option<String>),
     Credential(String),
+    Grant(Box<Grant>),
+    Events(Vec<ClusterEvent>),
+    Overview(Box<Overview>),
+    /// And the nodes that did not answer.
+    Sightings(Vec<Sighting>, Vec<String>),
+    Traces(Traces),
+    /// With its user.
+    Session(Option<(String, Box<Progress>)>),
 }

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, Application, Call, Gap, Message, Notice, Question, QuestionId, SessionWord, SkipReason,
-    Stream, Subscribe, Until, Word,
+    Account, Answer, Application, Call, Gap, Message, Notice, Question, QuestionId, SessionWord,
+    SkipReason, Stream, Subscribe, Until, Word,
 };
 use crate::access::{Grant, Secret};
 use crate::{
@@ -55,6 +55,11 @@ pub enum ToBroker {
     /// Ends an advertisement.
     Retract {
         id: QuestionId,
+    },
+    /// Answers `Enquiry`.
+    Accounts {
+        id: u64,
+        accounts: Vec<Account>,
     },
 }
 
@@ -178,6 +183,11 @@ pub enum ToClient {
     Rules(Rules),
     /// Likewise.
     Grant(Arc<Grant>),
+    /// An operator wants to know how the client stands with a topic.
+    Enquiry {
+        id: u64,
+        topic: String,
+    },
     /// For a gateway, from the lane of a session.
     Session {
         holder: u64,

@@ -136,6 +136,7 @@ impl Server {
             history: scenario.node.history,
             gateway: Default::default(),
             guest: Some(ANONYMOUS.into()),
+            dashboard: None,
             sizes: if scenario.small_logs { SMALL_LOGS } else { LogSizes::default() },
             boot: 0,
         };

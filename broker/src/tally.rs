@@ -1,0 +1,26 @@
+//! Counts each sample once in the cluster: where it is stored as the leader, or taken as best-effort.
+
+use tidings_protocol::vitals::Latencies;
+use tidings_protocol::{Batch, LaneId, Timestamp};
+
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    /// By lane.
+    pub stored: Vec<u64>,
+    pub best_effort: u64,
+    pub bytes: u64,
+    pub latencies: Latencies,
+}
+
+impl Tally {
+    pub(crate) fn note_stored(&mut self, lane: LaneId, batch: &Batch, time: Timestamp) {
+        self.stored[lane.index()] += u64::from(batch.count);
+        self.bytes += batch.body.len() as u64;
+        self.latencies.record(time - batch.origin, batch.count);
+    }
+
+    pub(crate) fn note_best_effort(&mut self, batch: &Batch) {
+        self.best_effort += u64::from(batch.count);
+        self.bytes += batch.body.len() as u64;
+    }
+}

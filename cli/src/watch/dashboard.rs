@@ -1,0 +1,52 @@
+//! `tidings dashboard`
+
+use std::time::Duration;
+
+use serde_json::json;
+use tidings_client::Client;
+
+use crate::connection::promptly;
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{escape, note, print, print_json};
+use crate::values::{self, show_duration};
+
+/// Print a link that signs you in to a node's dashboard
+#[derive(clap::Args)]
+pub struct Dashboard {
+    /// Whose dashboard [default: the first that is up]
+    #[arg(long, value_name = "NAME")]
+    broker: Option<String>,
+    /// How long the link is good for
+    #[arg(long, value_name = "DURATION", default_value = "8h", value_parser = values::duration)]
+    expires: Duration,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Dashboard {
+    pub async fn run(self, client: &Client) -> Outcome {
+        let nodes = promptly(client.overview()).await?.nodes.into_iter();
+        let mut nodes =
+            nodes.filter(|node| self.broker.as_ref().is_none_or(|name| *name == node.name));
+        let address = nodes.find_map(|node| node.vitals?.dashboard).ok_or_else(|| {
+            let such = if self.broker.is_some() { " of that name" } else { "" };
+            Failure::failed(format!("no node{such} is up with --http or --https"))
+        })?;
+        // A browser sends no fragment, so the token gets into no proxy's log.
+        let link = format!(
+            "{address}#token={}",
+            promptly(client.issue_token(&client.user(), self.expires)).await?
+        );
+        if self.json {
+            return Ok(print_json(&json!({ "link": link }))?);
+        }
+        print(escape(&link))?;
+        note(format_args!(
+            "for {}, whoever has this link can act as {}",
+            show_duration(self.expires),
+            client.user()
+        ));
+        Ok(())
+    }
+}

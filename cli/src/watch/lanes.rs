@@ -1,0 +1,80 @@
+//! `tidings lanes`
+
+use bytesize::ByteSize;
+use serde::Serialize;
+use tidings_client::status::GroupStatus;
+use tidings_client::vitals::{LaneVitals, Overview};
+use tidings_client::{Client, Timestamp};
+
+use crate::connection::promptly;
+use crate::failure::Outcome;
+use crate::terminal::{or_dash, print_json, print_table};
+use crate::values::show_time;
+
+/// Show each lane with its leader, replicas, size and rate
+#[derive(clap::Args)]
+pub struct Lanes {
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+}
+
+/// The figures are the leader's, and unknown without one.
+#[derive(Serialize)]
+struct Lane {
+    lane: usize,
+    #[serde(flatten)]
+    group: GroupStatus,
+    stored_bytes: Option<u64>,
+    stored_per_second: Option<u64>,
+    head: Option<String>,
+}
+
+/// The lane as the node that leads it sees it.
+pub fn at_leader(overview: &Overview, lane: usize) -> Option<&LaneVitals> {
+    overview.nodes.iter().find_map(|node| {
+        node.vitals
+            .as_ref()?
+            .lanes
+            .get(lane)
+            .filter(|lane| lane.leader.as_ref() == Some(&node.name))
+    })
+}
+
+impl Lanes {
+    pub async fn run(self, client: &Client) -> Outcome {
+        let (status, overview) =
+            tokio::try_join!(promptly(client.status()), promptly(client.overview()))?;
+        let lanes = status.lanes.into_iter().enumerate().map(|(lane, group)| {
+            let vitals = at_leader(&overview, lane);
+            Lane {
+                lane,
+                group,
+                stored_bytes: vitals.map(|vitals| vitals.stored_bytes),
+                stored_per_second: vitals.map(|vitals| vitals.stored_per_second),
+                head: vitals
+                    .map(|vitals| vitals.head)
+                    .filter(|&head| head > Timestamp::START)
+                    .map(show_time),
+            }
+        });
+        let row = |Lane { lane, group, stored_bytes, stored_per_second, head }| {
+            [
+                lane.to_string(),
+                or_dash(group.leader),
+                group.replicas.join(" "),
+                group.caught_up.join(" "),
+                or_dash(stored_bytes.map(ByteSize)),
+                or_dash(stored_per_second),
+                or_dash(head),
+            ]
+        };
+        let header =
+            ["LANE", "LEADER", "REPLICAS", "CAUGHT UP", "STORED", "SAMPLES/S", "LAST WRITTEN"];
+        Ok(if self.json {
+            print_json(&Vec::from_iter(lanes))
+        } else {
+            print_table(header, lanes.map(row))
+        }?)
+    }
+}

@@ -1,0 +1,259 @@
+//! What `tidings top` draws.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use ratatui::Frame;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::{Color, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{Block, Borders, Paragraph, RenderDirection, Row, Sparkline, Table};
+use tidings_client::Timestamp;
+use tidings_client::status::MemberState;
+use tidings_client::vitals::{ClusterEvent, EventKind, NodeOverview, Overview, Vitals};
+
+use super::lanes::at_leader;
+use crate::terminal::{escape, or_dash};
+use crate::values::{show_age, show_time};
+
+/// More than any terminal has columns for.
+const SECONDS_KEPT: usize = 600;
+
+pub struct Screen {
+    overview: Overview,
+    /// Published and delivered in each second, the latest first.
+    rates: VecDeque<[u64; 2]>,
+    /// Why the figures are old.
+    pub trouble: Option<String>,
+}
+
+fn section(title: impl Into<String>) -> Block<'static> {
+    Block::new()
+        .borders(Borders::TOP)
+        .border_style(Color::DarkGray)
+        .title(Line::from(title.into() + " ").bold().fg(Color::Reset))
+}
+
+fn clock(time: Timestamp) -> String {
+    show_time(time)[11..19].to_owned()
+}
+
+/// Each column is as wide as its widest cell.
+fn table<const N: usize>(
+    header: [&'static str; N],
+    rows: Vec<([String; N], Color)>,
+) -> Table<'static> {
+    let rows = Vec::from_iter(
+        rows.into_iter()
+            .map(|(cells, colour)| (cells.map(|cell| Line::from(escape(&cell))), colour)),
+    );
+    let width = |column: usize| {
+        rows.iter().map(|(cells, _)| cells[column].width()).fold(header[column].len(), usize::max)
+    };
+    let widths = Vec::from_iter((0..N).map(|column| Length(width(column).min(40) as u16)));
+    Table::new(rows.into_iter().map(|(cells, colour)| Row::new(cells).fg(colour)), widths)
+        .header(Row::new(header).dim())
+        .column_spacing(2)
+}
+
+impl Screen {
+    pub fn new(overview: Overview) -> Self {
+        let mut screen =
+            Self { overview: Overview::default(), rates: VecDeque::new(), trouble: None };
+        screen.update(overview);
+        screen
+    }
+
+    pub fn update(&mut self, overview: Overview) {
+        (self.overview, self.trouble) = (overview, None);
+        let sum = |[published, delivered]: [u64; 2], node: &Vitals| {
+            [published + node.recent.published, delivered + node.recent.delivered]
+        };
+        self.rates.push_front(self.vitals().fold([0, 0], sum));
+        self.rates.truncate(SECONDS_KEPT);
+    }
+
+    fn vitals(&self) -> impl Iterator<Item = &Vitals> {
+        self.overview.nodes.iter().filter_map(|node| node.vitals.as_ref())
+    }
+
+    fn lanes(&self) -> usize {
+        self.vitals().map(|vitals| vitals.lanes.len()).max().unwrap_or(0)
+    }
+
+    pub fn draw(&self, frame: &mut Frame<'_>) {
+        let third = usize::from(frame.area().height / 3);
+        let rows = |count: usize| Length(count.min(third) as u16 + 2);
+        let parts =
+            [Length(1), rows(self.overview.nodes.len()), Length(4), rows(self.lanes()), Fill(1)];
+        let [head, nodes, rates, middle, events] = Layout::vertical(parts).areas(frame.area());
+        let halves = |area| Layout::horizontal([Fill(1); 2]).spacing(2).areas::<2>(area);
+        frame.render_widget(self.headline(), head);
+        frame.render_widget(self.nodes().block(section("Nodes")), nodes);
+        for (place, (area, colour)) in
+            halves(rates).into_iter().zip([Color::Blue, Color::Green]).enumerate()
+        {
+            let data =
+                Vec::from_iter(self.rates.iter().take(area.width.into()).map(|rates| rates[place]));
+            let title = format!(
+                "{} {}/s, peak {}",
+                ["Published", "Delivered"][place],
+                self.rates[0][place],
+                data.iter().max().unwrap_or(&0)
+            );
+            frame.render_widget(
+                Sparkline::default()
+                    .data(data)
+                    .direction(RenderDirection::RightToLeft)
+                    .fg(colour)
+                    .block(section(title)),
+                area,
+            );
+        }
+        frame.render_widget(self.lane_table().block(section("Lanes")), halves(middle)[0]);
+        self.draw_laggards(frame, halves(middle)[1]);
+        self.draw_events(frame, events);
+    }
+
+    fn headline(&self) -> Line<'static> {
+        let (up, all, time) =
+            (self.vitals().count(), self.overview.nodes.len(), clock(self.overview.time));
+        if let Some(trouble) = &self.trouble {
+            return Line::from(escape(&format!("{trouble}; these figures are from {time} UTC")))
+                .red()
+                .bold();
+        }
+        let standing = format!("{up} of {all} nodes up").bold().fg(if up == all {
+            Color::Green
+        } else {
+            Color::Red
+        });
+        Line::from_iter([
+            standing,
+            escape(&format!("  {time} UTC, from {}", self.overview.reported_by)).into(),
+            "  q to leave".dim(),
+        ])
+    }
+
+    /// Those that are down come first, so that a small terminal shows them.
+    fn nodes(&self) -> Table<'static> {
+        let row = |node: &NodeOverview| {
+            let (state, colour) = match (&node.vitals, node.state) {
+                (None, _) => ("down", Color::Red),
+                (Some(vitals), _) if vitals.is_full => ("full", Color::Red),
+                (_, MemberState::Drained) => ("drained", Color::Yellow),
+                (_, MemberState::Leaving) => ("leaving", Color::Yellow),
+                _ => ("up", Color::Reset),
+            };
+            let milliseconds = |ms: Option<f64>| or_dash(ms.map(|ms| format!("{ms:.1}")));
+            let figures = node.vitals.as_ref().map(|v| {
+                [
+                    v.clients.to_string(),
+                    v.subscriptions.to_string(),
+                    v.recent.published.to_string(),
+                    v.recent.delivered.to_string(),
+                    milliseconds(v.recent.latency_p50_ms),
+                    milliseconds(v.recent.latency_p99_ms),
+                    ByteSize(v.stored_bytes).to_string(),
+                ]
+            });
+            let mut cells = [node.name.clone(), state.to_owned()]
+                .into_iter()
+                .chain(figures.into_iter().flatten());
+            (std::array::from_fn(|_| or_dash(cells.next())), colour)
+        };
+        let mut nodes = Vec::from_iter(&self.overview.nodes);
+        nodes.sort_by_key(|node| node.vitals.is_some());
+        table(
+            ["NODE", "STATE", "CLIENTS", "SUBS", "IN/S", "OUT/S", "P50 MS", "P99 MS", "STORED"],
+            nodes.into_iter().map(row).collect(),
+        )
+    }
+
+    fn lane_table(&self) -> Table<'static> {
+        let row = |number: usize| match at_leader(&self.overview, number) {
+            Some(lane) => (
+                [
+                    number.to_string(),
+                    or_dash(lane.leader.as_ref()),
+                    lane.stored_per_second.to_string(),
+                    ByteSize(lane.stored_bytes).to_string(),
+                ],
+                Color::Reset,
+            ),
+            None => ([number.to_string(), "none".into(), "-".into(), "-".into()], Color::Red),
+        };
+        table(["LANE", "LEADER", "IN/S", "STORED"], (0..self.lanes()).map(row).collect())
+    }
+
+    fn draw_laggards(&self, frame: &mut Frame<'_>, area: Rect) {
+        let (mut all, block) = (
+            Vec::from_iter(self.vitals().flat_map(|vitals| &vitals.laggards)),
+            section("Lagging subscribers"),
+        );
+        if all.is_empty() {
+            return frame.render_widget(Paragraph::new("none".dim()).block(block), area);
+        }
+        all.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        let rows = all.into_iter().map(|one| {
+            let name = format!("{}{}", if one.is_client { "client " } else { "" }, one.name);
+            (
+                [show_age(Duration::try_from_secs_f64(one.seconds).unwrap_or_default()), name],
+                Color::Yellow,
+            )
+        });
+        frame.render_widget(table(["BEHIND", "SUBSCRIBER"], rows.collect()).block(block), area);
+    }
+
+    fn draw_events(&self, frame: &mut Frame<'_>, area: Rect) {
+        let line = |event: &ClusterEvent| {
+            let colour = match event.kind {
+                EventKind::Down | EventKind::Gap => Color::Red,
+                EventKind::Up => Color::Green,
+                _ => Color::Reset,
+            };
+            let is_today = show_time(event.time)[..10] == show_time(self.overview.time)[..10];
+            let when =
+                if is_today { clock(event.time) } else { show_time(event.time)[..10].to_owned() };
+            let who = event.user.as_ref().map(|user| format!(" (by {user})")).unwrap_or_default();
+            Line::from_iter([
+                (when + "  ").dim(),
+                escape(&format!("{}{who}", event.message)).fg(colour),
+            ])
+        };
+        let lines = Vec::from_iter(self.overview.events.iter().rev().map(line));
+        frame.render_widget(Paragraph::new(lines).block(section("Events, the latest first")), area);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+    use tidings_protocol::{Member, NodeId};
+
+    use super::*;
+
+    #[test]
+    fn a_dead_node_shows_and_text_stays_text_at_any_size() {
+        let mut overview = Overview::default();
+        let member = |n| Member::new(NodeId(n), format!("n{n}"), ([127, 0, 0, 1], 7400).into());
+        overview.nodes = (1..=20)
+            .map(|n| NodeOverview::new(&member(n), (n < 20).then(Vitals::default)))
+            .collect();
+        overview.events =
+            vec![ClusterEvent::new(overview.time, EventKind::Action, "n1".into(), "\u{1b}[2J")];
+        let screen = Screen::new(overview);
+        let drawn = |width, height| {
+            let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+            terminal.draw(|frame| screen.draw(frame)).unwrap();
+            terminal.backend().to_string()
+        };
+        for text in ["19 of 20 nodes up", "n20   down", r"\u{1b}[2J"] {
+            assert!(drawn(80, 24).contains(text), "{}", drawn(80, 24));
+        }
+        assert!(drawn(8, 2).contains("19 of") || drawn(8, 2).contains("Nodes"));
+    }
+}

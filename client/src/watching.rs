@@ -1,0 +1,61 @@
+//! What an administrator or a monitor can see of a running cluster.
+
+use tidings_protocol::vitals::{ClientInfo, ClusterEvent, Overview};
+use tidings_protocol::wire::{Answer, Inspection, Question, Sighting};
+
+use crate::{Client, Error, Timestamp};
+
+/// The clients of a cluster.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Clients {
+    /// By broker. Each lists 5,000 at most.
+    pub listed: Vec<ClientInfo>,
+    /// How many more there are.
+    pub unlisted: u64,
+    /// The nodes that did not answer.
+    pub silent: Vec<String>,
+}
+
+impl Client {
+    /// Every node's figures, and the latest events.
+    pub async fn overview(&self) -> Result<Overview, Error> {
+        match self.ask(Question::Inspect(Inspection::Vitals)).await? {
+            Answer::Overview(overview) => Ok(*overview),
+            _ => Err(Error::misanswered()),
+        }
+    }
+
+    /// The failovers, gaps and administrators' actions since a time, oldest first. The last thousand of each kind are kept.
+    pub async fn events(&self, since: Timestamp) -> Result<Vec<ClusterEvent>, Error> {
+        match self.ask(Question::Events { since }).await? {
+            Answer::Events(events) => Ok(events),
+            _ => Err(Error::misanswered()),
+        }
+    }
+
+    /// Those that are connected, or just those of one user.
+    pub async fn clients(&self, user: Option<&str>) -> Result<Clients, Error> {
+        let (sightings, silent) =
+            self.inspect(Inspection::Clients { user: user.map(str::to_owned) }).await?;
+        let mut clients = Clients { silent, ..Clients::default() };
+        for sighting in sightings {
+            let Sighting::Clients(listed, more) = sighting else {
+                return Err(Error::misanswered());
+            };
+            clients.listed.extend(listed);
+            clients.unlisted += u64::from(more);
+        }
+        Ok(clients)
+    }
+
+    pub(crate) async fn inspect(
+        &self,
+        inspection: Inspection,
+    ) -> Result<(Vec<Sighting>, Vec<String>), Error> {
+        match self.ask(Question::Inspect(inspection)).await? {
+            Answer::Sightings(seen, silent) => Ok((seen, silent)),
+            _ => Err(Error::misanswered()),
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! A node's vitals in the OpenMetrics format. No label holds anything that a client chose.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+use serde::Serialize;
+use tidings_protocol::access::Protocol;
+use tidings_protocol::vitals::{Latencies, Overview, Vitals};
+use tidings_protocol::wire::{GapReason, SkipReason};
+
+pub fn render(overview: Overview) -> String {
+    let (mut registry, mut text) = (Registry::with_prefix("tidings"), String::new());
+    let members = overview.nodes.len();
+    if let Some(vitals) = overview.nodes.into_iter().find_map(|node| node.vitals) {
+        registry.register_collector(Box::new(Scrape {
+            node: overview.reported_by,
+            cluster: overview.cluster,
+            members,
+            vitals,
+        }));
+    }
+    prometheus_client::encoding::text::encode(&mut text, &registry)
+        .expect("a string takes any write");
+    text
+}
+
+#[derive(Debug)]
+struct Scrape {
+    node: String,
+    cluster: String,
+    members: usize,
+    vitals: Vitals,
+}
+
+type Labels = Vec<(&'static str, String)>;
+
+/// The encoder writes a value as it is, and a node's name may hold anything.
+fn label(name: &'static str, value: impl ToString) -> Labels {
+    vec![(name, value.to_string().replace('\\', "\\\\").replace('"', "\\\""))]
+}
+
+fn reason(reason: impl Serialize) -> Labels {
+    label("reason", serde_json::json!(reason).as_str().unwrap_or_default())
+}
+
+fn one(value: impl Into<f64>) -> [(Labels, f64); 1] {
+    [(Vec::new(), value.into())]
+}
+
+fn maybe(value: Option<u64>) -> Option<(Labels, f64)> {
+    value.map(|value| (Vec::new(), value as f64))
+}
+
+struct Writer<'a>(DescriptorEncoder<'a>);
+
+impl Writer<'_> {
+    fn family(
+        &mut self,
+        kind: MetricType,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (Labels, f64)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, kind)?;
+        for (labels, value) in series {
+            let write = |metric: &mut MetricEncoder<'_>| match kind {
+                MetricType::Counter => metric.encode_counter::<NoLabelSet, _, f64>(&value, None),
+                _ => metric.encode_gauge(&value),
+            };
+            if labels.is_empty() {
+                write(&mut family)?
+            } else {
+                write(&mut family.encode_family(&labels)?)?
+            }
+        }
+        Ok(())
+    }
+
+    fn gauge(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (Labels, f64)>,
+    ) -> fmt::Result {
+        self.family(MetricType::Gauge, name, help, series)
+    }
+
+    fn counter(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (Labels, u64)>,
+    ) -> fmt::Result {
+        self.family(
+            MetricType::Counter,
+            name,
+            help,
+            series.into_iter().map(|(labels, count)| (labels, count as f64)),
+        )
+    }
+}
+
+impl Collector for Scrape {
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let mut writer = Writer(encoder);
+        self.write_standing(&mut writer)?;
+        self.write_traffic(&mut writer)
+    }
+}
+
+impl Scrape {
+    fn write_standing(&self, out: &mut Writer<'_>) -> fmt::Result {
+        let v = &self.vitals;
+        let (lanes, links) = (
+            || v.lanes.iter().enumerate().map(|(n, lane)| (label("lane", n), lane)),
+            || v.links.iter().map(|link| (label("peer", &link.to), link)),
+        );
+        let who = [
+            label("cluster", &self.cluster),
+            label("node", &self.node),
+            label("release", &v.release),
+        ]
+        .concat();
+        out.gauge("node_info", "Who this node is.", [(who, 1.0)])?;
+        out.gauge("ready", "Whether this node takes clients.", one(v.is_serving))?;
+        out.gauge("members", "Nodes in the cluster, up or not.", one(self.members as f64))?;
+        out.gauge(
+            "peer_up",
+            "Whether this node hears the peer.",
+            links().map(|(labels, link)| (labels, link.is_up.into())),
+        )?;
+        out.gauge(
+            "peer_round_trip_seconds",
+            "The round trip to the peer, with an allowance for loss.",
+            links().filter_map(|(labels, link)| Some((labels, link.round_trip_ms? / 1e3))),
+        )?;
+        out.counter(
+            "failovers",
+            "Times that this node has taken the peer for dead.",
+            links().map(|(labels, link)| (labels, link.failures)),
+        )?;
+        out.gauge(
+            "coordinator_has_leader",
+            "Whether this node knows a leader of the coordinator.",
+            one(v.coordinator.is_some()),
+        )?;
+        out.gauge(
+            "lane_has_leader",
+            "Whether this node knows a leader of the lane.",
+            lanes().map(|(labels, lane)| (labels, lane.leader.is_some().into())),
+        )?;
+        out.gauge(
+            "lane_is_leader",
+            "Whether this node leads the lane.",
+            lanes()
+                .map(|(labels, lane)| (labels, (lane.leader.as_ref() == Some(&self.node)).into())),
+        )?;
+        out.gauge(
+            "lane_stored_bytes",
+            "The size of this node's replica of the lane.",
+            lanes().map(|(labels, lane)| (labels, lane.stored_bytes as f64)),
+        )?;
+        out.counter(
+            "stored_samples",
+            "Samples that this node stored as the lane's leader.",
+            lanes().map(|(labels, lane)| (labels, lane.stored)),
+        )?;
+        out.gauge(
+            "storage_used_bytes",
+            "The size of this node's logs.",
+            one(v.stored_bytes as f64),
+        )?;
+        out.gauge("storage_limit_bytes", "This node's history.limit.", maybe(v.limit_bytes))?;
+        out.gauge("storage_free_bytes", "What this node's disk has free.", maybe(v.free_bytes))?;
+        out.gauge(
+            "storage_full",
+            "Whether publishes are refused for want of room.",
+            one(v.is_full),
+        )?;
+        out.gauge(
+            "certificate_remaining_seconds",
+            "Until the first of the certificates that this node shows or rests on ends.",
+            maybe(v.certificate_seconds),
+        )
+    }
+
+    fn write_traffic(&self, out: &mut Writer<'_>) -> fmt::Result {
+        let (v, totals, plain) =
+            (&self.vitals, &self.vitals.totals, |count: u64| [(Vec::new(), count)]);
+        let connections = |protocol| {
+            (label("protocol", protocol), v.connections.get(&protocol).copied().unwrap_or(0).into())
+        };
+        out.gauge(
+            "connections",
+            "Clients that have signed in, with those that keep this node on standby.",
+            [Protocol::Native, Protocol::Mqtt, Protocol::Http].map(connections),
+        )?;
+        out.gauge(
+            "subscriptions",
+            "Subscriptions that this node serves.",
+            one(v.subscriptions as f64),
+        )?;
+        out.counter(
+            "failed_sign_ins",
+            "Clients that were not let in.",
+            plain(totals.failed_sign_ins),
+        )?;
+        out.counter(
+            "best_effort_samples",
+            "Best-effort samples that this node took from publishers.",
+            plain(totals.best_effort),
+        )?;
+        out.counter(
+            "published_bytes",
+            "The encoded size of the stored and best-effort samples that this node counts.",
+            plain(totals.published_bytes),
+        )?;
+        out.counter(
+            "refused_batches",
+            "Batches of samples that this node told publishers were refused.",
+            plain(totals.refused_batches),
+        )?;
+        out.counter("delivered_samples", "Samples sent to subscribers.", plain(totals.delivered))?;
+        out.counter(
+            "delivered_bytes",
+            "The encoded size of the samples sent to subscribers.",
+            plain(totals.delivered_bytes),
+        )?;
+        // Each starts at zero, or a rule would miss its first rise.
+        out.counter(
+            "dropped_samples",
+            "Samples that matched a subscription and were not sent.",
+            SkipReason::ALL.map(|of| (reason(of), totals.skipped.get(&of).copied().unwrap_or(0))),
+        )?;
+        out.counter(
+            "gaps",
+            "Gap events sent to subscribers.",
+            GapReason::ALL.map(|of| (reason(of), totals.gaps.get(&of).copied().unwrap_or(0))),
+        )?;
+        let lag = |is_client| {
+            v.laggards
+                .iter()
+                .filter(|one| one.is_client == is_client)
+                .map(|one| one.seconds)
+                .fold(0.0, f64::max)
+        };
+        out.gauge(
+            "subscriber_lag_seconds",
+            "The age of the oldest sample that waits for a subscriber, or 0 under a second.",
+            [(label("kind", "named"), lag(false)), (label("kind", "client"), lag(true))],
+        )?;
+        let Latencies { counts, sum_seconds, .. } = totals.latencies;
+        let bound = |place| {
+            if place + 1 == counts.len() { f64::MAX } else { Latencies::bound(place).as_secs_f64() }
+        };
+        let buckets =
+            Vec::from_iter(counts.iter().enumerate().map(|(place, &count)| (bound(place), count)));
+        let help =
+            "From the publish call until a majority had the sample, counted at the lane's leader.";
+        out.0
+            .encode_descriptor("publish_latency_seconds", help, None, MetricType::Histogram)?
+            .encode_histogram::<NoLabelSet>(sum_seconds, counts.iter().sum(), &buckets, None)
+    }
+}

@@ -1,0 +1,38 @@
+//! The dashboard's files. They hold no data, so they need no sign-in.
+
+use axum::Router;
+use axum::http::header;
+use axum::routing::get;
+
+/// The page can run and reach nothing but its own node's, and cannot turn text into markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+macro_rules! file {
+    ($path:literal, $name:literal, $media_type:literal) => {
+        ($path, $media_type, include_str!(concat!("../../dashboard/", $name)))
+    };
+}
+
+const FILES: [(&str, &str, &str); 9] = [
+    file!("/", "index.html", "text/html; charset=utf-8"),
+    file!("/dashboard/style.css", "style.css", "text/css"),
+    file!("/dashboard/icon.svg", "icon.svg", "image/svg+xml"),
+    file!("/dashboard/main.js", "main.js", "text/javascript"),
+    file!("/dashboard/page.js", "page.js", "text/javascript"),
+    file!("/dashboard/session.js", "session.js", "text/javascript"),
+    file!("/dashboard/cluster.js", "cluster.js", "text/javascript"),
+    file!("/dashboard/plots.js", "plots.js", "text/javascript"),
+    file!("/dashboard/trial.js", "trial.js", "text/javascript"),
+];
+
+pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    FILES.into_iter().fold(Router::new(), |routes, (path, media_type, text)| {
+        let headers = [
+            (header::CONTENT_TYPE, media_type),
+            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::REFERRER_POLICY, "no-referrer"),
+        ];
+        routes.route(path, get(async move || (headers, text)))
+    })
+}

@@ -1,0 +1,95 @@
+//! What an operator asks of every node, and what `explain` goes by.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{Gap, GapReason, Scope};
+use crate::vitals::{ClientInfo, Vitals};
+use crate::{Batch, Cursor, LaneId, Requested, Stamp, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Inspection {
+    /// Answered by `Overview`.
+    Vitals,
+    /// The same, with the vitals of only the node that is asked.
+    OwnVitals,
+    /// These two are answered by `Sightings`.
+    Clients { user: Option<String> },
+    /// The client is itself asked how it stands with the topic.
+    Client { id: String, topic: String },
+}
+
+/// One node's answer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Sighting {
+    Vitals(Box<Vitals>),
+    /// And how many more there are.
+    Clients(Vec<ClientInfo>, u32),
+    /// With no accounts, it did not answer.
+    Client(ClientInfo, Option<Vec<Account>>),
+    Nothing,
+}
+
+/// How one of a client's subscriptions stands.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Account {
+    Named(String),
+    Plain(Box<Progress>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub scope: Scope,
+    pub qos: Requested,
+    /// For each lane, the time after which it has asked for samples. It is empty if that is not known.
+    pub began: Vec<Timestamp>,
+    /// `None` until it is confirmed.
+    pub cursor: Option<Cursor>,
+}
+
+impl Account {
+    pub const MOST: usize = 64;
+
+    /// Keeps as many as may be sent, first those that may have to do with the topic.
+    pub fn select(all: impl Iterator<Item = Self>, topic: &str) -> Vec<Self> {
+        let (mut near, mut far) = (Vec::new(), Vec::new());
+        for account in all {
+            let matches = |text: &String| {
+                crate::topic::Pattern::parse(text, &crate::Limits::CEILING)
+                    .is_ok_and(|pattern| pattern.matches(topic))
+            };
+            let is_far = matches!(&account, Self::Plain(one) if one.scope.channel.is_none() && !one.scope.patterns.iter().any(matches));
+            let list = if is_far { &mut far } else { &mut near };
+            list.extend((list.len() < Self::MOST).then_some(account));
+        }
+        if near.is_empty() { far } else { near }
+    }
+}
+
+/// Asks for one page of a lane, whether or not subscribers would still get what is in it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trace {
+    pub lane: LaneId,
+    pub after: Timestamp,
+    /// With none, it wants just the sample that is stamped next after that time.
+    pub topic: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Traces {
+    pub samples: Vec<Traced>,
+    /// Where some that it asks for may have been removed.
+    pub gaps: Vec<Gap>,
+    /// What to ask after next, unless the lane has no more.
+    pub next: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Traced {
+    pub stamp: Stamp,
+    /// Without its body.
+    pub batch: Batch,
+    /// One encoded record.
+    pub record: Bytes,
+    pub removal: Option<GapReason>,
+}
