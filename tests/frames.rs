@@ -1,9 +1,10 @@
 //! What a broker does with frames that the library would never send.
 
 use bytes::Bytes;
+use tidings_client::Context;
 use tidings_protocol::wire::{
-    LinkEvent, LinkId, Links, NetAction, Refusal, Scope, Start, Stream, Subscribe, ToBroker,
-    ToClient, Until, decode,
+    Application, LinkEvent, LinkId, Links, NetAction, Refusal, Scope, Start, Stream, Subscribe,
+    ToBroker, ToClient, Until, decode,
 };
 use tidings_protocol::{Limits, Priority, SubscriptionId};
 use tidings_transport::Network;
@@ -18,12 +19,16 @@ struct Raw {
 }
 
 impl Raw {
-    async fn greet(cluster: &Cluster) -> Self {
+    async fn dial(cluster: &Cluster, context: &Context) -> Self {
         let mut links = Links::new(&Limits::default());
         let link = links.dial(cluster.nodes[0].address);
-        let mut raw =
-            Self { network: Network::new(cluster.context().credential()).unwrap(), links, link };
+        let mut raw = Self { network: Network::new(context.credential()).unwrap(), links, link };
         assert!(matches!(raw.next().await, LinkEvent::Opened { .. }));
+        raw
+    }
+
+    async fn greet(cluster: &Cluster) -> Self {
+        let mut raw = Self::dial(cluster, &cluster.context()).await;
         assert!(matches!(raw.ask(ToBroker::Hello(Box::default())).await, ToClient::Welcome(_)));
         raw
     }
@@ -92,4 +97,31 @@ async fn the_broker_itself_refuses_a_bad_filter_and_keeps_the_connection() {
     let refused = raw.ask(request("a = = 1")).await;
     assert!(matches!(refused, ToClient::Ended { refusal: Refusal::Invalid(_), .. }), "{refused:?}");
     assert!(matches!(raw.ask(request("a = 1")).await, ToClient::Subscribed { .. }));
+}
+
+#[tokio::test]
+async fn a_users_certificate_makes_no_peer() {
+    let cluster = Cluster::secured(1);
+    cluster.order(&format!("user add ann --out {}", cluster.file("ann.toml")));
+    let ann = Context::from_file(cluster.file("ann.toml")).unwrap();
+
+    let mut raw = Raw::dial(&cluster, &ann).await;
+    raw.links.send(
+        raw.link,
+        Stream::Control,
+        tidings_node::PeerMessage::Inspect(1, tidings_protocol::wire::Inspection::Vitals.into()),
+    );
+    assert!(matches!(raw.next().await, LinkEvent::Closed { .. }));
+
+    let (mut raw, address) = (Raw::dial(&cluster, &ann).await, ([127, 0, 0, 1], 1).into());
+    let wall = std::time::SystemTime::now().into();
+    let application =
+        Application { secret: 1, name: None, address, zone: None, roles: Default::default(), wall };
+    raw.links.send(raw.link, Stream::Control, ToBroker::Apply(application.into()));
+    let answer = match raw.next().await {
+        LinkEvent::Frame { frame, .. } => format!("{:?}", decode::<ToClient>(&frame)),
+        other => format!("{other:?}"),
+    };
+    assert!(answer.contains("token"), "{answer}");
+    assert_eq!(cluster.json(&["cluster", "status"])["nodes"].as_array().unwrap().len(), 1);
 }

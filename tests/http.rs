@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::rig::{Cluster, PATIENCE, lines};
 
 /// In HTTP/1.0 a body is not cut into chunks. Gives the status and the headers.
-fn ask(
+pub fn ask(
     address: SocketAddr,
     line: &str,
     headers: &[&str],
@@ -42,7 +42,7 @@ pub fn post(address: SocketAddr, path: &str, headers: &[&str], body: &str) -> (u
 }
 
 /// Each event's fields.
-fn events(
+pub fn events(
     address: SocketAddr,
     query: &str,
     headers: &[&str],
@@ -59,7 +59,7 @@ fn events(
     })
 }
 
-fn data(event: &BTreeMap<String, String>) -> Value {
+pub fn data(event: &BTreeMap<String, String>) -> Value {
     serde_json::from_str(&event["data"]).unwrap()
 }
 

@@ -1,11 +1,13 @@
 //! Whole-system tests: real `tidings` processes on loopback, and the client library.
 
+mod access;
 mod agreement;
 mod backups;
 mod channels;
 mod commands;
 mod damage;
 mod durables;
+mod explain;
 mod failover;
 mod filters;
 mod frames;
@@ -22,3 +24,4 @@ mod rig;
 mod simulator;
 mod sqlite;
 mod timing;
+mod watching;

@@ -170,6 +170,28 @@ impl Cluster {
         cluster
     }
 
+    /// Its nodes take no anonymous client.
+    pub fn secured(brokers: u8) -> Self {
+        let mut cluster = Self::start(brokers);
+        (0..brokers.into()).for_each(|node| cluster.secure(node, &[]));
+        cluster.await_health();
+        cluster
+    }
+
+    /// Restarts one node so, with these flags too.
+    pub fn secure(&mut self, node: usize, flags: &[&str]) {
+        self.kill(node);
+        self.nodes[node].command.retain(|word| word != "--anonymous");
+        self.nodes[node].command.extend(flags.iter().map(|&flag| flag.to_owned()));
+        self.restart(node);
+    }
+
+    /// Runs a command that has no space within an argument, and gives its output.
+    #[track_caller]
+    pub fn order(&self, line: &str) -> String {
+        self.run(&Vec::from_iter(line.split(' '))).succeeded()
+    }
+
     /// A path for the test's own use.
     pub fn file(&self, name: &str) -> String {
         self.home.path().join(name).to_str().unwrap().to_owned()

@@ -90,6 +90,7 @@ impl Serve {
             member.name,
             save_context(&saved, &dir, config.dir.is_none())?
         ));
+        sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
         let watch = |map: &ClusterMap| {
             is_removed = map.has_removed(member.id);
             if std::mem::replace(&mut saved, context(map)).addresses() != saved.addresses()

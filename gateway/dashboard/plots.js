@@ -1,0 +1,145 @@
+// Rate and latency since the page was opened, and when each node was down.
+
+import { byId, clock, count, html, show, span, svg } from "./page.js";
+
+/** @typedef {{time: number, values: Record<string, number | null>}} Reading */
+/** @typedef {{node: string, from: number, to: number}} Outage */
+
+const SHORTEST_MS = 60e3;
+const LONGEST_MS = 300e3;
+const TIMELINE_MS = 864e5;
+/** A line is broken where readings are further apart. */
+const BREAK_MS = 5e3;
+const MOST_ROWS = 5;
+const LEFT = 56;
+
+/** @type {Reading[]} */
+let readings = [];
+
+/** @param {Overview} overview */
+export function showPlots({ nodes, events, time }) {
+  const now = Date.parse(time);
+  const recent = nodes.flatMap((node) => node.vitals?.recent ?? []);
+  /** @param {"published" | "delivered"} key */
+  const sum = (key) => recent.reduce((sum, rates) => sum + rates[key], 0);
+  /** @param {"latency_p50_ms" | "latency_p99_ms"} key */
+  const worst = (key) => Math.max(0, ...recent.map((rates) => rates[key] ?? 0)) || null;
+  const values = {
+    published: sum("published"),
+    delivered: sum("delivered"),
+    median: worst("latency_p50_ms"),
+    p99: worst("latency_p99_ms"),
+  };
+  readings = [
+    ...readings.filter((reading) => reading.time >= now - LONGEST_MS),
+    { time: now, values },
+  ];
+  const outages = outagesOf(events, nodes, now);
+  plot("rate", ["published", "delivered"], count, outages);
+  plot("latency", ["median", "p99"], span, outages);
+  showTimeline(
+    nodes,
+    outages.filter((outage) => outage.to > now - TIMELINE_MS),
+    now,
+  );
+}
+
+/** @param {ClusterEvent[]} events @param {Member[]} nodes @param {number} now @returns {Outage[]} */
+function outagesOf(events, nodes, now) {
+  return events.flatMap(({ kind, node, time }, n) => {
+    if (kind !== "down" || !nodes.some(({ name }) => name === node)) return [];
+    const end = events.slice(n).find((event) => event.kind === "up" && event.node === node);
+    return { node, from: Date.parse(time), to: end ? Date.parse(end.time) : now };
+  });
+}
+
+/** Places times across an element. @param {string} id @param {number} from @param {number} to */
+function timeAxis(id, from, to) {
+  const right = byId(id).clientWidth - 2;
+  const x = (/** @type {number} */ time) =>
+    LEFT + ((right - LEFT) * Math.max(0, time - from)) / (to - from);
+  const labels = (/** @type {number} */ y) =>
+    ["start", "middle", "end"].map((anchor, n) => {
+      const time = from + ((to - from) * n) / 2;
+      return svg("text", { x: x(time), y, class: "faint", "text-anchor": anchor }, clock(time));
+    });
+  const band = (/** @type {{from: number, to: number}} */ span) => ({
+    x: x(span.from),
+    width: Math.max(2, x(span.to) - x(span.from)),
+  });
+  return { x, right, labels, band };
+}
+
+/** @param {string} id @param {string[]} names @param {(value: number) => string} spell @param {Outage[]} outages */
+function plot(id, names, spell, outages) {
+  const latest = readings[readings.length - 1];
+  const from = Math.min(readings[0].time, latest.time - SHORTEST_MS);
+  const { x, right, labels, band } = timeAxis(id, from, latest.time);
+  const [top, bottom, tones] = [8, byId(id).clientHeight - 20, ["first", "second"]];
+  const peak = Math.max(
+    2,
+    ...readings.flatMap(({ values }) => names.map((name) => values[name] ?? 0)),
+  );
+  const power = 10 ** Math.floor(Math.log10(peak));
+  const most = power * ([1, 2, 4, 6, 8].find((step) => step * power >= peak) ?? 10);
+  const y = (/** @type {number} */ value) => bottom - ((bottom - top) * value) / most;
+  const grid = [0, most / 2, most].flatMap((value) => [
+    svg("line", { x1: LEFT, x2: right, y1: y(value), y2: y(value), class: "grid" }),
+    svg(
+      "text",
+      { x: LEFT - 6, y: y(value) + 4, class: "faint", "text-anchor": "end" },
+      spell(value),
+    ),
+  ]);
+  const shades = outages
+    .filter(({ to }) => to > from)
+    .map((outage) =>
+      svg("rect", { ...band(outage), y: top, height: bottom - top, class: "outage" }),
+    );
+  const lines = names.map((name, n) => {
+    const steps = readings.map(({ time, values: { [name]: value } }, place) => {
+      const before = readings[place - 1];
+      const isJoined = before && before.values[name] !== null && time - before.time < BREAK_MS;
+      return value === null ? "" : `${isJoined ? "L" : "M"}${x(time)} ${y(value)}h0`;
+    });
+    return svg("path", { d: steps.join(""), class: `series ${tones[n]}` });
+  });
+  show(id, ...shades, ...grid, ...labels(bottom + 16), ...lines);
+  const key = names.map((name, n) => {
+    const value = latest.values[name];
+    return html(
+      "span",
+      { class: tones[n] },
+      `${name} `,
+      html("b", {}, value === null ? "–" : spell(value)),
+    );
+  });
+  show(`${id}-key`, ...key);
+}
+
+/** Of many nodes, it shows those that were down last. @param {Member[]} nodes @param {Outage[]} outages @param {number} now */
+function showTimeline(nodes, outages, now) {
+  const earliest = Math.min(now, ...outages.map((outage) => outage.from));
+  const from = now - Math.min(TIMELINE_MS, Math.max(SHORTEST_MS, 1.1 * (now - earliest)));
+  const { labels, band } = timeAxis("timeline", from, now);
+  const failed = [...new Set(outages.toReversed().map((outage) => outage.node))];
+  const names =
+    nodes.length > MOST_ROWS ? failed.slice(0, MOST_ROWS) : nodes.map((node) => node.name);
+  const rows = names.flatMap((name, n) => {
+    const bar = { y: 16 * n + 3, height: 9, rx: 2 };
+    const own = outages.filter(({ node }) => node === name);
+    return [
+      svg("text", { x: 0, y: bar.y + 9 }, name.length > 8 ? `…${name.slice(-7)}` : name),
+      svg("rect", { ...bar, ...band({ from, to: now }), class: "grid" }),
+      ...own.map((outage) =>
+        svg(
+          "rect",
+          { ...bar, ...band(outage), class: "bad" },
+          svg("title", {}, `${name} was down for ${span(outage.to - outage.from)}`),
+        ),
+      ),
+    ];
+  });
+  byId("timeline").setAttribute("height", `${names.length && 16 * names.length + 22}`);
+  show("timeline", ...rows, ...labels(16 * names.length + 12));
+}

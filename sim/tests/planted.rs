@@ -35,6 +35,7 @@ caught! {
     withdrawing_a_sent_sample_delivers_what_was_not_stored: WithdrawSent breaks Unwanted,
     ignoring_lifespans_delivers_expired_samples: NoExpiry breaks Expired,
     an_unfiltered_replay_delivers_what_was_not_asked_for: UnfilteredReplay breaks Unwanted,
+    an_unscreened_replay_delivers_what_is_denied: UnscreenedReplay breaks Unwanted,
     without_marks_ordered_samples_stall: NoMarks breaks Stalled,
     stamping_without_the_causal_past_puts_effects_first: NoCausalWait breaks Causal,
     not_waiting_for_other_lanes_puts_effects_first: NoWatermark breaks Causal,

@@ -144,6 +144,11 @@ fn restarting_each_node_in_turn_leaves_no_gap_and_no_repeat() {
 }
 
 #[test]
+fn a_node_that_is_stopped_in_order_hands_over_sooner_than_a_crash_is_noticed() {
+    loses_nothing("rolling-upgrade", 2);
+}
+
+#[test]
 fn publishers_that_answer_each_other_through_a_crash_give_one_sequence() {
     let run = study(built_in("total-order"), 2).shown;
     assert_eq!(run.violations, []);

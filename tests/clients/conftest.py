@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,6 +11,9 @@ import time
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=60_000)
 
 ROOT = Path(__file__).parents[2]
 TIDINGS = str(Path(os.environ.get("TIDINGS", ROOT / "target/debug/tidings")).absolute())
@@ -45,18 +50,25 @@ class Cluster:
         log = self.home / f"process-{len(self.started)}.log"
         with log.open("w") as file:
             process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stderr=file, env=self.environment
+                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=file, env=self.environment
             )
         self.started.append(process)
         wait_for(words, lambda: words in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
-        return process, next(line for line in log.read_text().splitlines() if words in line)
+        return process, next(line for line in log.read_text().split("\n") if words in line)
 
     def dev(self, brokers, *flags):
         command = [TIDINGS, "dev", "--dir", self.home, "--any-port", "--brokers", str(brokers)]
         self.start([*command, *flags], "is ready")
         self.nodes = json.loads((self.home / "nodes.json").read_text())
         return self.nodes
+
+    def serve(self, *flags):
+        """One node that takes no anonymous client. Gives its process and its listeners' ports."""
+        command = [TIDINGS, "serve", "--dir", self.home, "--listen", "127.0.0.1:0"]
+        doors = ["--mqtt-tls", "127.0.0.1:0", "--https", "127.0.0.1:0"]
+        process, said = self.start([*command, *doors, *flags], "is listening")
+        return process, {door: int(n) for door, n in re.findall(r", (\S+) on \S+:(\d+)", said)}
 
     def run(self, *arguments, feed=""):
         command = [TIDINGS, *arguments]
@@ -77,5 +89,13 @@ def cluster(tmp_path):
     cluster = Cluster(tmp_path)
     yield cluster
     for process in cluster.started:
-        process.terminate()
+        process.send_signal(signal.SIGINT)
         process.wait()
+
+
+@pytest.fixture
+def page():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield browser.new_page(viewport={"width": 1280, "height": 800})
+        browser.close()

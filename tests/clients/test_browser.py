@@ -1,16 +1,13 @@
 """Chromium."""
 
 import json
-import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from conftest import ROOT
-from playwright.sync_api import expect, sync_playwright
-
-expect.set_options(timeout=60_000)
+from playwright.sync_api import expect
 
 CONNECT_OVER_WEBSOCKET = """url => new Promise(resolve => {
     const socket = new WebSocket(url, "mqtt");
@@ -32,14 +29,6 @@ def site():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield browser.new_page()
-        browser.close()
 
 
 def test_the_example_shows_each_alert_once_while_its_broker_is_killed(cluster, site, page):

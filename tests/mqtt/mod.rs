@@ -1,5 +1,6 @@
 //! MQTT, packet by packet. `tests/clients` drives clients that others wrote.
 
+mod access;
 mod messages;
 mod packets;
 mod sessions;

@@ -54,6 +54,7 @@ pub fn refuse_what_it_cannot_do(scenario: &Scenario) -> Outcome {
             "run policies, retained samples, durable subscriptions or groups",
         ),
         (scenario.coordinators > 0, "dedicate coordinators"),
+        (scenario.subscribers.iter().any(|wants| !wants.denied.is_empty()), "deny topics"),
         (scenario.nodes > MOST_NODES, "run more than 9 nodes"),
         (scenario.expect.false_suspicions.is_some(), "count false suspicions"),
         (

@@ -1,4 +1,4 @@
-//! A node's vitals in the OpenMetrics format. No label holds anything that a client chose.
+//! A node's vitals in Prometheus's text format. No label holds anything that a client chose.
 
 use std::fmt;
 
@@ -22,7 +22,7 @@ pub fn render(overview: Overview) -> String {
             vitals,
         }));
     }
-    prometheus_client::encoding::text::encode(&mut text, &registry)
+    prometheus_client::encoding::prometheus_text::encode(&mut text, &registry)
         .expect("a string takes any write");
     text
 }
@@ -37,9 +37,8 @@ struct Scrape {
 
 type Labels = Vec<(&'static str, String)>;
 
-/// The encoder writes a value as it is, and a node's name may hold anything.
 fn label(name: &'static str, value: impl ToString) -> Labels {
-    vec![(name, value.to_string().replace('\\', "\\\\").replace('"', "\\\""))]
+    vec![(name, value.to_string())]
 }
 
 fn reason(reason: impl Serialize) -> Labels {

@@ -232,14 +232,9 @@ async fn ready(
 }
 
 async fn metrics(State(shared): State<Arc<Shared>>, Login(visitor, _): Login) -> Response {
-    report(
-        &shared,
-        visitor,
-        HttpRequest::Metrics,
-        "application/openmetrics-text; version=1.0.0; charset=utf-8",
-    )
-    .await
-    .into_response()
+    report(&shared, visitor, HttpRequest::Metrics, "text/plain; version=0.0.4; charset=utf-8")
+        .await
+        .into_response()
 }
 
 async fn overview(State(shared): State<Arc<Shared>>, Login(visitor, _): Login) -> Response {

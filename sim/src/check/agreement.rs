@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tidings_client::{Order, Reliability, SkipReason};
 
-use super::{Evidence, Findings, Rule, matches};
+use super::{Evidence, Findings, Rule, hears};
 use crate::history::{Purpose, Reading, Speaker};
 use crate::scenario::Subscriber;
 
@@ -24,8 +24,8 @@ pub(super) fn shortfalls(
 /// The properties in which a publisher's advertisement falls short, leaving aside any rule.
 fn advertised_shortfalls(wants: &Subscriber, speaker: &Speaker) -> Vec<&'static str> {
     let plan = &speaker.plan;
-    let is_heard = |topic: &String| wants.patterns.iter().any(|pattern| matches(pattern, topic));
-    if plan.period.is_none() || !plan.topics.iter().any(is_heard) {
+
+    if plan.period.is_none() || !plan.topics.iter().any(|topic| hears(wants, topic)) {
         return Vec::new();
     }
     let deadline = (wants.deadline.is_some() && plan.period > wants.deadline).then_some("deadline");

@@ -31,7 +31,7 @@ use crate::scenario::{Kind, Scenario, Subscriber};
 #[serde(rename_all = "kebab-case")]
 pub enum Rule {
     Lost,
-    /// Delivered though unpublished, unmatched, reported as not stored, or from before the request.
+    /// Delivered though unpublished, unmatched, denied, reported as not stored, or from before the request.
     Unwanted,
     Expired,
     /// Delivered though older than the subscription's freshness.
@@ -176,11 +176,10 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    /// Whether the sample passes the subscription's patterns and filter.
+    /// Whether the sample passes the subscription's patterns, rights and filter.
     fn is_matched(&self, reading: &Reading, id: usize) -> bool {
         let (wants, sample) = (&reading.wants, &self.history.published[id]);
-        wants.percent.is_none_or(|percent| sample.value < percent)
-            && wants.patterns.iter().any(|pattern| matches(pattern, &sample.topic))
+        wants.percent.is_none_or(|percent| sample.value < percent) && hears(wants, &sample.topic)
     }
 
     /// Whether it also offers enough, if the subscription is strict.
@@ -263,6 +262,10 @@ fn flow_of(sample: &Published) -> FlowKey {
 /// The order that a subscription is granted.
 fn order_of(wants: &Subscriber) -> Order {
     wants.order.unwrap_or(if wants.min_interval.is_some() { Order::None } else { Order::Publisher })
+}
+
+fn hears(wants: &Subscriber, topic: &String) -> bool {
+    wants.patterns.iter().any(|pattern| matches(pattern, topic)) && !wants.denied.contains(topic)
 }
 
 pub(crate) fn matches(pattern: &str, topic: &str) -> bool {

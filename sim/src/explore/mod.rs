@@ -2,6 +2,7 @@
 
 mod history;
 mod members;
+mod operations;
 mod qos;
 
 use bytesize::ByteSize;
@@ -112,6 +113,9 @@ pub fn draw(seed: u64) -> Scenario {
         } else {
             wants.window
         };
+    }
+    if seed.is_multiple_of(3) && !scenario.faults.is_empty() {
+        operations::mix_in(&mut Dice(Rng::with_seed(seed.rotate_left(24))), &mut scenario);
     }
     // Their traffic would upset what is checked of the timing of a run with no fault.
     // And a dedicated coordinator never serves them, though it serves native clients as a last resort.

@@ -118,6 +118,8 @@ pub struct Subscriber {
     pub zone: Option<String>,
     pub broker: Option<String>,
     pub patterns: Vec<String>,
+    /// It signs in as a user that may read all that its patterns match, except these topics.
+    pub denied: Vec<String>,
     /// A filter that takes this percentage of samples.
     pub percent: Option<u8>,
     pub reliability: Option<Reliability>,
@@ -152,6 +154,7 @@ impl Default for Subscriber {
             zone: None,
             broker: None,
             patterns: vec!["#".into()],
+            denied: Vec::new(),
             percent: None,
             reliability: None,
             order: None,
@@ -321,6 +324,11 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
                 "name",
                 "a named publisher cannot have a subscription",
             )?;
+            check(
+                wants.denied.is_empty(),
+                "subscription.denied",
+                "a publisher is an administrator",
+            )?;
             let is_placed = wants.count != 1 || wants.zone.is_some() || wants.broker.is_some();
             check(!is_placed, "subscription", "its count, zone and broker are its publisher's")?;
             validate_subscriber(wants, &format!("publisher.{n}.subscription"), scenario)?;
@@ -365,6 +373,20 @@ fn validate_subscriber(
         "percent",
         "must be from 0 to 100",
     )?;
+    for topic in &subscriber.denied {
+        check_topic(topic, limits).or_else(|error| check(false, "denied", &error.to_string()))?;
+        check(
+            !subscriber.patterns.contains(topic),
+            "denied",
+            "must leave something of each pattern",
+        )?;
+        check(subscriber.member.is_none(), "denied", "is only for a subscriber that is no member")?;
+        check(
+            !subscriber.patterns.iter().chain([topic]).any(|text| text.contains(['{', '}'])),
+            "denied",
+            "cannot be used with braces in topics",
+        )?;
+    }
     check(subscriber.at < scenario.duration, "at", "must be before the end")?;
     check((1..=1000).contains(&subscriber.workers), "workers", "must be from 1 to 1,000")?;
     check(

@@ -14,6 +14,8 @@ pub enum Kind {
     /// The process is killed. What it wrote stays in the system's cache.
     #[default]
     Crash,
+    /// The process gets SIGTERM. It ends once it has handed over its work, or else when the fault does.
+    Stop,
     Freeze,
     /// The process is killed, and what was not synced is lost or torn.
     PowerLoss,
@@ -59,6 +61,7 @@ impl Kind {
         matches!(
             self,
             Crash
+                | Stop
                 | Freeze
                 | PowerLoss
                 | FailedWrite

@@ -33,6 +33,7 @@ built_in!(
     "broker-crash",
     "broker-freeze",
     "rolling-restart",
+    "rolling-upgrade",
     "power-loss",
     "failed-write",
     "zone-partition",

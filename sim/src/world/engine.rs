@@ -14,7 +14,7 @@ use super::host::{Client, Host, Input, Role};
 use super::members::unrest;
 use super::network::Network;
 use super::observer::Observer;
-use super::operator::Operator;
+use super::operator::{Operator, user_of};
 use super::paths::Paths;
 use super::server::{Server, Stage, first_map};
 use crate::check::{Rule, Violation};
@@ -40,6 +40,8 @@ pub struct Engine<'a> {
     /// Of all that any node has had.
     pub(super) newest_map: Arc<ClusterMap>,
     operator: Option<HostId>,
+    /// The operator has added them. Until then, no client that signs in as one starts.
+    pub(super) has_users: bool,
     pub(super) observer: Observer,
 }
 
@@ -69,6 +71,7 @@ impl<'a> Engine<'a> {
             history: History::new(scenario),
             newest_map: first_map(scenario),
             operator: None,
+            has_users: false,
             observer: Observer::new(scenario.nodes),
         };
         for (node, name) in scenario.node_names().enumerate() {
@@ -104,8 +107,9 @@ impl<'a> Engine<'a> {
         if let Some(reading) = engine.history.add_dead_letter_reading() {
             engine.add_reader(reading, settled);
         }
-        if scenario.faults.iter().any(|fault| fault.kind.is_on_members()) {
-            let operator = Some(Operator::new(founders..scenario.nodes));
+        let has_users = scenario.subscribers.iter().any(|wants| !wants.denied.is_empty());
+        if has_users || scenario.faults.iter().any(|fault| fault.kind.is_on_members()) {
+            let operator = Some(Operator::new(founders..scenario.nodes, scenario));
             engine.operator = Some(engine.hosts.len());
             engine.add_client(
                 Client { name: "the operator".into(), operator, ..Client::default() },
@@ -160,6 +164,8 @@ impl<'a> Engine<'a> {
     }
 
     fn add_reader(&mut self, reading: usize, at: Duration) {
+        let user = user_of(&self.history.readings[reading].wants, self.scenario);
+        self.network.users.extend(user.map(|user| (self.hosts.len(), user)));
         self.add_client(Client::of_reading(reading, &self.history), at);
     }
 
@@ -201,7 +207,7 @@ impl<'a> Engine<'a> {
     pub fn unrest(&self) -> Option<String> {
         let is_busy = |host: HostId| matches!(&self.hosts[host].role, Role::Client(client) if client.operator.as_ref().is_some_and(|operator| !operator.is_done()));
         if self.operator.is_some_and(is_busy) {
-            return Some("a change to the members had not been made".into());
+            return Some("a change to the members or users had not been made".into());
         }
         let nodes = self.scenario.node_names().enumerate();
         unrest(&self.newest_map, nodes.filter_map(|(host, name)| Some((name, self.node(host)?))))
@@ -341,6 +347,13 @@ impl<'a> Engine<'a> {
 
     /// Brings a host into the state that the faults in force call for.
     pub(super) fn conform(&mut self, id: HostId) -> Result<(), Violation> {
+        let is_told_to_stop = self.network.paths.faults_on(id, Kind::Stop).next().is_some();
+        if !is_told_to_stop
+            && matches!(&self.hosts[id].role, Role::Server(server) if server.is_stopping)
+        {
+            self.stop(id);
+        }
+        let awaits_user = self.network.users.contains_key(&id) && !self.has_users;
         let (paths, host) = (&self.network.paths, &mut self.hosts[id]);
         let suffers = |kind| paths.faults_on(id, kind).next().is_some();
         let total = |kind| {
@@ -355,7 +368,9 @@ impl<'a> Engine<'a> {
             && !suffers(Kind::Crash)
             && !suffers(Kind::PowerLoss)
             && !suffers(Kind::LostDisk)
-            && !awaits_repair;
+            && !awaits_repair
+            && !awaits_user
+            && (host.is_up() || !is_told_to_stop);
         let is_running = should_be_up && !suffers(Kind::Freeze);
         let has_no_coordinator =
             paths.faults.values().any(|fault| fault.kind == Kind::CoordinatorLoss);
@@ -381,6 +396,8 @@ impl<'a> Engine<'a> {
         }
         if let Role::Server(server) = &mut self.hosts[id].role {
             server.node.iter_mut().for_each(|node| node.suspend_coordinator(has_no_coordinator));
+            server.is_stopping =
+                is_told_to_stop && server.node.as_mut().map(Node::begin_stopping).is_some();
         }
         if !std::mem::replace(&mut self.network.is_running[id], is_running) && is_running {
             self.network.thaw(id, &mut self.agenda);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use tidings_protocol::NodeId;
+use tidings_protocol::access::Proof;
 use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream};
 
 use super::agenda::{Agenda, End, HostId, Packet};
@@ -61,6 +62,8 @@ pub struct Network<'a> {
     pub paths: Paths<'a>,
     /// One for each node. It has none until it has joined, and does not listen.
     pub ids: Vec<Option<NodeId>>,
+    /// The certificates of the clients that are no administrators.
+    pub users: BTreeMap<HostId, Proof>,
     random: Rng,
     connections: Vec<[Side; 2]>,
     open_ends: BTreeMap<(HostId, LinkId), End>,
@@ -76,7 +79,18 @@ pub struct Network<'a> {
 impl<'a> Network<'a> {
     pub fn new(paths: Paths<'a>, ids: Vec<Option<NodeId>>, random: Rng) -> Self {
         let (connections, open_ends, is_running, events, traffic, devices) = Default::default();
-        Self { paths, ids, random, connections, open_ends, is_running, events, traffic, devices }
+        Self {
+            paths,
+            ids,
+            users: BTreeMap::new(),
+            random,
+            connections,
+            open_ends,
+            is_running,
+            events,
+            traffic,
+            devices,
+        }
     }
 
     fn side(&mut self, end: End) -> &mut Side {
@@ -238,10 +252,12 @@ impl<'a> Network<'a> {
 
     fn connect(&mut self, end: End) {
         let other = self.side(end.other()).host;
-        let identity = self
-            .ids
-            .get(other)
-            .map_or(Identity::Administrator, |id| id.map_or(Identity::Stranger, Identity::Node));
+        let identity = self.ids.get(other).map_or(
+            self.users
+                .get(&other)
+                .map_or(Identity::Administrator, |user| Identity::User(user.clone().into())),
+            |id| id.map_or(Identity::Stranger, Identity::Node),
+        );
         let &mut Side { host, link, is_open, is_connected, .. } = self.side(end);
         if is_open && !is_connected {
             self.side(end).is_connected = true;

@@ -1,13 +1,15 @@
-//! An administrator who invites, drains, resumes and removes nodes through the production client core.
+//! An administrator who adds users, and invites, drains, resumes and removes nodes, through the production client core.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use tidings_client::core::{Core, Reply};
-use tidings_protocol::MemberState;
+use tidings_protocol::access::{Basis, Effect, Proof, Rights, Role, UserChange};
 use tidings_protocol::wire::{Answer, Motion, Question};
+use tidings_protocol::{MemberState, Setting};
 
 use super::agenda::HostId;
+use crate::scenario::{Scenario, Subscriber};
 
 const TRY_AGAIN: Duration = Duration::from_millis(100);
 
@@ -24,6 +26,10 @@ struct Docket {
 #[derive(Default)]
 pub struct Operator {
     dockets: BTreeMap<HostId, Docket>,
+    /// The first is being asked for, if there is a reply.
+    settings: VecDeque<Setting>,
+    reply: Option<Reply>,
+    ask_at: Duration,
     /// Nodes whose tokens are ready. The engine takes them.
     pub invited: Vec<HostId>,
 }
@@ -32,13 +38,42 @@ pub fn secret_of(node: HostId) -> u128 {
     node as u128
 }
 
+const SERIAL: u64 = 1;
+
+/// Each table of subscribers that is denied something has a user.
+pub fn user_of(wants: &Subscriber, scenario: &Scenario) -> Option<Proof> {
+    let is_same =
+        |table: &Subscriber| (&table.patterns, &table.denied) == (&wants.patterns, &wants.denied);
+    let place =
+        scenario.subscribers.iter().position(is_same).filter(|_| !wants.denied.is_empty())?;
+    Some(Proof::lasting(format!("u{place}"), Basis::Issued(SERIAL)))
+}
+
+fn settings_of(wants: &Subscriber, scenario: &Scenario) -> Option<[Setting; 3]> {
+    let (Proof { user, .. }, reading) = (user_of(wants, scenario)?, |texts: &[String]| {
+        texts.iter().fold(Rights::default(), Rights::subscribe)
+    });
+    let changes = [
+        UserChange::Add { serial: SERIAL, role: Role::Client, password_hash: None },
+        UserChange::Rights(Effect::Deny, reading(&wants.denied)),
+        UserChange::Rights(Effect::Allow, reading(&wants.patterns).subscribe("$idle/#")),
+    ];
+    Some(changes.map(|change| Setting::User(user.clone(), change)))
+}
+
 impl Operator {
-    pub fn new(absent: impl Iterator<Item = HostId>) -> Self {
+    pub fn new(absent: impl Iterator<Item = HostId>, scenario: &Scenario) -> Self {
         Self {
+            settings: scenario
+                .subscribers
+                .iter()
+                .filter_map(|wants| settings_of(wants, scenario))
+                .flatten()
+                .collect(),
             dockets: absent
                 .map(|node| (node, Docket { is_absent: true, ..Docket::default() }))
                 .collect(),
-            invited: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -56,12 +91,35 @@ impl Operator {
         self.dockets.entry(node).or_default().motions.push_back(motion);
     }
 
+    pub fn has_added_users(&self) -> bool {
+        self.settings.is_empty()
+    }
+
+    fn add_users(&mut self, core: &mut Core, now: Duration) {
+        match self
+            .reply
+            .take_if(|reply| reply.initialized())
+            .map(|reply| reply.get().is_some_and(Result::is_ok))
+        {
+            Some(true) => drop(self.settings.pop_front()),
+            Some(false) => self.ask_at = now + TRY_AGAIN,
+            None => {}
+        }
+        if let Some(setting) =
+            self.settings.front().filter(|_| self.reply.is_none() && now >= self.ask_at)
+        {
+            self.reply = Some(core.ask(Question::Configure(setting.clone())).1);
+        }
+    }
+
     pub fn is_done(&self) -> bool {
-        self.dockets.values().all(|docket| docket.motions.is_empty() && !docket.is_absent)
+        self.has_added_users()
+            && self.dockets.values().all(|docket| docket.motions.is_empty() && !docket.is_absent)
     }
 
     /// Returns when it next has something to do.
     pub fn act(&mut self, core: &mut Core, now: Duration) -> Option<Duration> {
+        self.add_users(core, now);
         for (&node, docket) in &mut self.dockets {
             if let Some(reply) = docket.reply.take_if(|reply| reply.initialized()) {
                 let motion = docket.motions.front_mut().expect("it was asked");
@@ -91,6 +149,11 @@ impl Operator {
                 docket.reply = Some(core.ask(Question::Move(motion.clone())).1);
             }
         }
-        self.dockets.values().map(|docket| docket.ask_at).filter(|&at| at > now).min()
+        self.dockets
+            .values()
+            .map(|docket| docket.ask_at)
+            .chain([self.ask_at])
+            .filter(|&at| at > now)
+            .min()
     }
 }

@@ -109,6 +109,8 @@ pub struct Server {
     pub has_failed: bool,
     /// Its files have been tampered with, so it may find that it must start again.
     pub is_damaged: bool,
+    /// It has had SIGTERM.
+    pub is_stopping: bool,
     pub room: Room,
     disks: Vec<SimulatedDisk>,
     caretaker: Option<Caretaker>,
@@ -155,6 +157,7 @@ impl Server {
             is_doomed: false,
             has_failed: false,
             is_damaged: false,
+            is_stopping: false,
             room,
             disks,
             caretaker: None,
@@ -219,7 +222,7 @@ impl Server {
     }
 
     pub fn stop(&mut self, random: &mut Rng) {
-        (self.node, self.applicant) = (None, None);
+        (self.node, self.applicant, self.is_stopping) = (None, None, false);
         for job in std::mem::take(&mut self.jobs).into_values() {
             if let Job::Disk(group, DiskJob::Write(changes)) = job {
                 self.disks[group.index()].apply_part(&changes, random);

@@ -8,6 +8,7 @@ use tidings_protocol::wire::NetEvent;
 use super::agenda::HostId;
 use super::engine::{Engine, crashed};
 use super::host::{Host, Input, Role};
+use super::operator::Operator;
 use super::server::Stage;
 use super::sockets;
 use crate::check::Violation;
@@ -58,7 +59,8 @@ impl Engine<'_> {
         }
         let suspected =
             self.observer.watch(id, self.network.ids[id].map(|own| (own, &mut *node)), time);
-        let (map, is_removed) = (node.poll_map(), node.is_removed());
+        let (map, is_removed, has_handed_over) =
+            (node.poll_map(), node.is_removed(), node.has_handed_over());
         let next = if inputs.is_empty() { server.clocks.when(node.deadline(), now) } else { now };
         server.start_disk_jobs(&mut self.agenda, &mut self.random);
         *busy_until = now + busy;
@@ -69,6 +71,10 @@ impl Engine<'_> {
         }
         if is_removed {
             server.stage = Stage::Retired;
+            return self.conform(id);
+        }
+        if has_handed_over {
+            self.stop(id);
             return self.conform(id);
         }
         for node in (0..self.scenario.nodes)
@@ -174,6 +180,7 @@ impl Engine<'_> {
         let operates_at = operator.and_then(|operator| operator.act(core, time));
         let invited =
             client.operator.as_mut().map(|operator| std::mem::take(&mut operator.invited));
+        let has_users = client.operator.as_ref().is_some_and(Operator::has_added_users);
         let acts_at = [reads_at, publishes_at, operates_at].into_iter().flatten().min();
         if core.is_stirred() {
             core.advance(moment);
@@ -187,6 +194,11 @@ impl Engine<'_> {
         *busy_until = now + SHORTEST_TURN;
         let deadline = core.deadline() - Moment(0);
         self.wake(id, acts_at.map_or(deadline, |at| deadline.min(self.zero + at)));
+        if has_users && !std::mem::replace(&mut self.has_users, true) {
+            Vec::from_iter(self.network.users.keys().copied())
+                .into_iter()
+                .try_for_each(|host| self.conform(host))?;
+        }
         for node in invited.unwrap_or_default() {
             if let Role::Server(server) = &mut self.hosts[node].role
                 && server.stage == Stage::Absent

@@ -1,0 +1,16 @@
+# From the top of the checkout: docker build -f deploy/Dockerfile -t tidings .
+FROM rust:1-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN cargo install --locked --path cli --root /usr/local
+
+FROM debian:bookworm-slim
+COPY --from=build /usr/local/bin/tidings /usr/local/bin/
+RUN useradd --uid 7400 --home-dir /var/lib/tidings tidings \
+    && install -d -m 700 -o tidings /var/lib/tidings /var/lib/tidings-join
+USER 7400
+VOLUME /var/lib/tidings
+ENV TIDINGS_CONTEXT=/var/lib/tidings/node/context.toml
+EXPOSE 7400/udp 7443 8883
+ENTRYPOINT ["tidings"]
+CMD ["serve", "--dir", "/var/lib/tidings/node"]

@@ -1,0 +1,99 @@
+# Prometheus alert rules. Scrape each cluster as a job of its own.
+groups:
+  - name: tidings
+    rules:
+      - alert: TidingsNotScraped
+        expr: up{job="tidings"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} gives no metrics."
+
+      - alert: TidingsNodeDown
+        expr: max by (job, peer) (tidings_peer_up) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No node hears {{ $labels.peer }}. Stop no other until it is back or replaced."
+
+      - alert: TidingsLinkDown
+        expr: tidings_peer_up == 0 and on (job, peer) max by (job, peer) (tidings_peer_up) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} does not hear {{ $labels.peer }}, though others do."
+
+      - alert: TidingsLaneHasNoLeader
+        expr: max by (job, lane) (tidings_lane_is_leader) == 0
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: "Lane {{ $labels.lane }} has no leader, so its publishers wait."
+
+      - alert: TidingsCoordinatorHasNoLeader
+        expr: max by (job) (tidings_coordinator_has_leader) == 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "Changes to members, users and settings wait."
+
+      - alert: TidingsFrequentFailovers
+        expr: increase(tidings_failovers_total[15m]) > 5
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps taking {{ $labels.peer }} for dead. Look at its load, disk and network."
+
+      - alert: TidingsStorageFull
+        expr: tidings_storage_full == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} refuses publishes for want of room."
+
+      - alert: TidingsDiskFilling
+        expr: tidings_storage_free_bytes < 0.15 * tidings_storage_used_bytes
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The disk of {{ $labels.instance }} has little room for more history."
+
+      - alert: TidingsHistoryLost
+        expr: increase(tidings_gaps_total{reason=~"evicted|damaged|name-expired"}[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Subscribers were told of a gap ({{ $labels.reason }}). See tidings cluster events."
+
+      - alert: TidingsDroppingSamples
+        expr: rate(tidings_dropped_samples_total{reason="queue-full"}[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} drops best-effort samples for slow subscribers."
+
+      - alert: TidingsSubscriberLags
+        expr: tidings_subscriber_lag_seconds > 600
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "A subscriber is {{ $value | humanizeDuration }} behind. See tidings top."
+
+      - alert: TidingsSlowPublishing
+        expr: histogram_quantile(0.99, rate(tidings_publish_latency_seconds_bucket[5m])) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Samples take over a second to be stored at {{ $labels.instance }}."
+
+      - alert: TidingsCertificateExpiring
+        expr: tidings_certificate_remaining_seconds < 7 * 86400
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "A certificate of {{ $labels.instance }} ends in {{ $value | humanizeDuration }}."
+
+      - alert: TidingsFailedSignIns
+        expr: rate(tidings_failed_sign_ins_total[5m]) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing clients. Its log says whom."

@@ -1,0 +1,41 @@
+// What the page reads of `GET /v1/overview`. See `protocol/src/vitals.rs`.
+
+interface Overview {
+  reported_by: string;
+  time: string;
+  nodes: Member[];
+  events: ClusterEvent[];
+}
+
+interface Member {
+  name: string;
+  address: string;
+  zone: string | null;
+  state: string;
+  vitals: Vitals | null;
+}
+
+interface Vitals {
+  dashboard: string | null;
+  clients: number;
+  subscriptions: number;
+  stored_bytes: number;
+  is_full: boolean;
+  lanes: { leader: string | null; stored_per_second: number }[];
+  links: { to: string; is_up: boolean; via: string | null; round_trip_ms: number | null }[];
+  laggards: { name: string; is_client: boolean; seconds: number }[];
+  recent: {
+    published: number;
+    delivered: number;
+    latency_p50_ms: number | null;
+    latency_p99_ms: number | null;
+  };
+}
+
+interface ClusterEvent {
+  time: string;
+  kind: string;
+  node: string;
+  user: string | null;
+  message: string;
+}

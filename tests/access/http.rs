@@ -1,0 +1,121 @@
+//! HTTP.
+
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use jsonwebtoken::{Algorithm, EncodingKey, Header};
+use serde_json::json;
+
+use super::*;
+use crate::http::{ask, data, events};
+
+fn header((user, secret): &Login) -> String {
+    match user.is_empty() {
+        true => format!("Authorization: Bearer {secret}"),
+        false => {
+            format!("Authorization: Basic {}", BASE64_STANDARD.encode(format!("{user}:{secret}")))
+        }
+    }
+}
+
+fn status(cluster: &Cluster, line: &str, login: &Login) -> u16 {
+    ask(cluster.nodes[0].http, line, &[&header(login)], "").0
+}
+
+#[test]
+fn no_credential_or_a_wrong_expired_revoked_or_foreign_one_is_refused() {
+    let cluster = Cluster::secured(1);
+    let (good, bad) = logins(&cluster);
+    good.iter().for_each(|login| assert_eq!(status(&cluster, "POST /v1/publish/t", login), 200));
+    for line in
+        ["POST /v1/publish/t", "GET /v1/subscribe?pattern=t", "GET /metrics", "GET /v1/overview"]
+    {
+        assert_eq!(ask(cluster.nodes[0].http, line, &[], "").0, 401, "{line}");
+        bad.iter()
+            .for_each(|login| assert_eq!(status(&cluster, line, login), 401, "{line} {login:?}"));
+    }
+    assert_eq!(cluster.replay("t", &[]), "\n\n");
+    assert_eq!(ask(cluster.nodes[0].http, "GET /ready", &[], "").0, 200);
+}
+
+#[test]
+fn metrics_need_a_monitor_and_the_dashboards_figures_an_administrator() {
+    let cluster = Cluster::secured(1);
+    for (role, wanted) in
+        [("client", [403, 403]), ("monitor", [200, 403]), ("administrator", [200, 200])]
+    {
+        cluster.order(&format!("user add a-{role} --role {role}"));
+        let login = token(&cluster, &format!("a-{role}"));
+        assert_eq!(
+            ["GET /metrics", "GET /v1/overview"].map(|line| status(&cluster, line, &login)),
+            wanted
+        );
+    }
+}
+
+#[test]
+fn a_denied_topic_cannot_be_read_in_any_way_and_a_revocation_ends_the_stream() {
+    let cluster = with_secrets();
+    let (address, ann) = (cluster.nodes[0].http, token(&cluster, "ann"));
+    let payloads = |query: &str| {
+        let samples =
+            events(address, query, &[&header(&ann)]).filter(|event| !event.contains_key("event"));
+        samples.map(|event| data(&event)["payload"].take())
+    };
+    for way in ["%23&since=start", "%2B/%2B&last=5", "$dead/%23&since=start"] {
+        assert_eq!(
+            Vec::from_iter(payloads(&format!("pattern={way}&until=now"))),
+            ["a/open"],
+            "{way}"
+        );
+    }
+    for line in [
+        "GET /v1/subscribe?pattern=a/secret",
+        "GET /v1/subscribe?pattern=b",
+        "POST /v1/publish/a/open",
+    ] {
+        assert_eq!(status(&cluster, line, &ann), 403, "{line}");
+    }
+    let mut live = payloads("pattern=%23");
+    publish_secrets(&cluster);
+    assert_eq!(live.next().unwrap(), "a/open");
+
+    let stream = events(address, &format!("pattern=a/open&access_token={}", ann.1), &[]);
+    cluster.order("user revoke ann --yes");
+    assert_eq!(stream.last().unwrap()["event"], "failed");
+}
+
+#[test]
+fn another_issuers_tokens_count_only_with_its_key_issuer_and_audience() {
+    let mut cluster = Cluster::start(1);
+    let [key, stranger] =
+        [(); 2].map(|()| rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap());
+    let public = json!({ "kty": "OKP", "crv": "Ed25519", "alg": "EdDSA", "x": BASE64_URL_SAFE_NO_PAD.encode(key.public_key_raw()) });
+    let file = cluster.file("keys.json");
+    std::fs::write(&file, json!({ "keys": [public] }).to_string()).unwrap();
+    cluster.secure(0, &["--token-keys", &file, "--token-issuer", "them", "--token-audience", "us"]);
+    cluster.order("user add ann --publish t");
+    let now = jsonwebtoken::get_current_timestamp();
+    let cases = [
+        (&key, "exp", json!(now + 600), 200),
+        (&stranger, "exp", json!(now + 600), 401),
+        (&key, "exp", json!(now - 600), 401),
+        (&key, "iss", json!("others"), 401),
+        (&key, "aud", json!("others"), 401),
+        (&key, "sub", json!("administrator"), 401),
+    ];
+    for (key, claim, value, wanted) in cases {
+        let mut claims =
+            json!({ "sub": "ann", "iss": "them", "aud": "us", "iat": now, "exp": now + 600 });
+        claims[claim] = value;
+        let signed = jsonwebtoken::encode(
+            &Header::new(Algorithm::EdDSA),
+            &claims,
+            &EncodingKey::from_ed_der(key.serialized_der()),
+        );
+        assert_eq!(
+            status(&cluster, "POST /v1/publish/t", &("", signed.unwrap())),
+            wanted,
+            "{claims}"
+        );
+    }
+}

@@ -1,0 +1,210 @@
+//! The library and the commands.
+
+use std::os::unix::fs::PermissionsExt;
+
+use tidings_client::{Client, Context, Error, Event};
+
+use super::*;
+use crate::rig::{Ended, PATIENCE, Process, lines, next_event, next_sample, tidings};
+
+fn start_as_ann(cluster: &Cluster, line: &str) -> Process {
+    let mut command = tidings(cluster.home.path(), &Vec::from_iter(line.split(' ')));
+    command
+        .env("TIDINGS_CONTEXT", cluster.file("context.toml"))
+        .env("TIDINGS_USER", "ann")
+        .env("TIDINGS_PASSWORD", PASSWORD);
+    Process::start(command)
+}
+
+fn as_ann(cluster: &Cluster, line: &str) -> Ended {
+    start_as_ann(cluster, line).end()
+}
+
+fn context_of(cluster: &Cluster, (user, secret): Login) -> Context {
+    if user.is_empty() {
+        cluster.context().token(secret)
+    } else {
+        cluster.context().password(user, secret)
+    }
+}
+
+#[tokio::test]
+async fn no_credential_or_a_wrong_expired_revoked_or_foreign_one_is_refused() {
+    let cluster = Cluster::secured(1);
+    let (good, bad) = logins(&cluster);
+    for login in good {
+        Client::connect(context_of(&cluster, login)).await.unwrap().publish("t").await.unwrap();
+    }
+    for context in bad
+        .into_iter()
+        .map(|login| context_of(&cluster, login))
+        .chain([cluster.context().without_credential()])
+    {
+        let outcome = Client::connect(context).timeout(PATIENCE).await.map(drop);
+        assert!(matches!(outcome, Err(Error::Denied(_))), "{outcome:?}");
+    }
+}
+
+#[test]
+fn an_expired_revoked_or_foreign_certificate_is_refused() {
+    let (cluster, other) = (Cluster::secured(1), Cluster::start(1));
+    let publish = |file: &str| {
+        cluster.run(&["pub", "t", "x", "--timeout", "20s", "--context", &cluster.file(file)])
+    };
+    cluster.order(&format!("user add ann --publish t --out {}", cluster.file("good")));
+    assert_eq!(
+        std::fs::metadata(cluster.file("good")).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+    publish("good").succeeded();
+
+    cluster.order(&format!("user certificate ann --expires 1s --out {}", cluster.file("brief")));
+    wait_for("a certificate to expire", || publish("brief").status != 0);
+    publish("brief").failed(4, "expired");
+
+    other.order(&format!("user add ann --publish t --out {}", other.file("ann")));
+    let mut credential = Context::from_file(other.file("ann")).unwrap().credential().clone();
+    credential.authority = cluster.context().authority().to_owned();
+    std::fs::write(
+        cluster.file("foreign"),
+        Context::new(vec![cluster.nodes[0].address], credential).to_toml(),
+    )
+    .unwrap();
+    publish("foreign").failed(4, "certificate");
+
+    cluster.order("user revoke ann --yes");
+    cluster.order("user add ann --publish t");
+    publish("good").failed(4, "revoked");
+}
+
+#[test]
+fn a_new_user_may_do_nothing_and_only_an_administrator_may_administer() {
+    let cluster = Cluster::secured(1);
+    add_user(&cluster, "ann");
+    let backup = format!("backup {}", cluster.file("backup"));
+    let watching = ["cluster status", "cluster events", "top --json --count 1", "lanes", "clients"];
+    let forbidden = [
+        "pub t x",
+        "pub t x --reliability best-effort",
+        "sub t",
+        "user list",
+        "user add eve",
+        "user allow ann --publish #",
+        "user token administrator",
+        "user revoke ann --yes",
+        "cluster invite",
+        "cluster drain n1",
+        "qos set t --priority 9",
+        "history purge # --yes",
+        "channel create c #",
+        "explain --topic t --since start --client x",
+        &backup,
+    ];
+    forbidden.iter().chain(&watching).for_each(|line| as_ann(&cluster, line).failed(4, "may not"));
+
+    cluster.order("user revoke ann --yes");
+    add_user(&cluster, "ann --role monitor");
+    forbidden.iter().for_each(|line| as_ann(&cluster, line).failed(4, "may not"));
+    watching.iter().for_each(|line| drop(as_ann(&cluster, line).succeeded()));
+}
+
+#[test]
+fn a_denied_topic_cannot_be_read_in_any_way() {
+    let cluster = with_secrets();
+    for way in [
+        "# --since start",
+        "+/+ --last 5",
+        "a/# --retained",
+        "$dead/# --since start",
+        "# --since start --durable own",
+    ] {
+        assert_eq!(
+            as_ann(&cluster, &format!("sub {way} --until now")).succeeded(),
+            "a/open\n",
+            "{way}"
+        );
+    }
+    for way in [
+        "a/secret",
+        "b",
+        "a/# --group own",
+        "# --group all",
+        "a/open --durable theirs",
+        "a/open --durable theirs --update",
+    ] {
+        as_ann(&cluster, &format!("sub {way} --until now")).failed(4, "may not");
+    }
+    for line in
+        ["subscriptions delete theirs --yes", "subscriptions seek theirs --now", "pub a/bob x"]
+    {
+        as_ann(&cluster, line).failed(4, "may not");
+    }
+    let live = start_as_ann(&cluster, "sub # --count 1").once_it_says("subscribed");
+    publish_secrets(&cluster);
+    assert_eq!(live.end().succeeded(), "a/open\n");
+    as_ann(&cluster, "pub a/ann x").succeeded();
+
+    cluster.order("channel create just b");
+    as_ann(&cluster, "sub --channel just --until now").failed(4, "may not");
+    cluster.order("user allow ann --channel just");
+    assert_eq!(as_ann(&cluster, "sub --channel just --retained --until now").succeeded(), "b\n");
+}
+
+#[tokio::test]
+async fn a_denial_and_a_revocation_reach_a_client_of_another_broker() {
+    let cluster = Cluster::secured(3);
+    add_user(&cluster, "ann --subscribe #");
+    let ann =
+        Client::connect(cluster.context().password("ann", PASSWORD)).broker("n3").await.unwrap();
+    let mut reading = ann.subscribe("#").await.unwrap();
+    cluster.order("user deny ann --subscribe a/secret --subscribe b");
+    assert!(matches!(next_event(&mut reading).await, Some(Event::Restricted)));
+    publish_secrets(&cluster);
+    assert_eq!(next_sample(&mut reading).await.topic(), "a/open");
+
+    cluster.order("user revoke ann --yes");
+    let end = async {
+        loop {
+            if let Err(error) = reading.next().await.unwrap() {
+                break error;
+            }
+        }
+    };
+    assert!(matches!(tokio::time::timeout(PATIENCE, end).await, Ok(Error::Denied(_))));
+}
+
+#[tokio::test]
+async fn each_limit_of_a_user_holds() {
+    let cluster = Cluster::secured(1);
+    add_user(&cluster, "ann --subscribe # --publish #");
+    cluster.order("user limit ann --priority 5 --rate 100 --subscriptions 1");
+    as_ann(&cluster, "pub t x --priority 6").failed(4, "above priority 5");
+
+    // A second's worth may go at once. This is no test of speed, since a slow machine only makes it longer.
+    let started = Instant::now();
+    start_as_ann(&cluster, "pub t --lines").feed(lines(0..300).as_bytes()).end().succeeded();
+    assert!(started.elapsed() > Duration::from_millis(1500));
+    assert_eq!(cluster.replay("t", &[]), lines(0..300));
+
+    let ann = Client::connect(cluster.context().password("ann", PASSWORD)).await.unwrap();
+    let _first = ann.subscribe("a").await.unwrap();
+    assert!(matches!(ann.subscribe("b").await, Err(Error::Refused(_))));
+    cluster.order("user limit ann --connections 1");
+    as_ann(&cluster, "pub t x").failed(4, "1 connections");
+}
+
+#[tokio::test]
+async fn certificates_are_renewed_under_load_with_no_restart_and_no_lost_session() {
+    let cluster = Cluster::with_config(3, "certificate-lifetime = '6s'");
+    let (client, started) = (cluster.client_of(0).await, Instant::now());
+    let mut reading = client.subscribe("t").await.unwrap();
+    while started.elapsed() < Duration::from_secs(8) {
+        let stamp = client.publish("t").await.unwrap();
+        assert_eq!(next_sample(&mut reading).await.stamp(), stamp);
+    }
+    // Every certificate that the nodes began with has expired by now.
+    for node in 0..3 {
+        cluster.client_of(node).await.publish("u").await.unwrap();
+    }
+    assert!(!cluster.order("cluster events").contains("restarted"));
+}
