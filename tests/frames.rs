@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use tidings_client::Context;
 use tidings_protocol::wire::{
-    Application, LinkEvent, LinkId, Links, NetAction, Refusal, Scope, Start, Stream, Subscribe,
-    ToBroker, ToClient, Until, decode,
+    Admission, Application, LinkEvent, LinkId, Links, NetAction, Refusal, Scope, Start, Stream,
+    Subscribe, ToBroker, ToClient, Until, decode,
 };
 use tidings_protocol::{Limits, Priority, SubscriptionId};
 use tidings_transport::Network;
@@ -119,7 +119,9 @@ async fn a_users_certificate_makes_no_peer() {
         Application { secret: 1, name: None, address, zone: None, roles: Default::default(), wall };
     raw.links.send(raw.link, Stream::Control, ToBroker::Apply(application.into()));
     let answer = match raw.next().await {
-        LinkEvent::Frame { frame, .. } => format!("{:?}", decode::<ToClient>(&frame)),
+        LinkEvent::Frame { frame, .. } => {
+            format!("{:?}", decode::<Result<Admission, Refusal>>(&frame))
+        }
         other => format!("{other:?}"),
     };
     assert!(answer.contains("token"), "{answer}");

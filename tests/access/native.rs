@@ -90,7 +90,7 @@ fn a_new_user_may_do_nothing_and_only_an_administrator_may_administer() {
         "user list",
         "user add eve",
         "user allow ann --publish #",
-        "user token administrator",
+        "user token ann",
         "user revoke ann --yes",
         "cluster invite",
         "cluster drain n1",
@@ -104,6 +104,7 @@ fn a_new_user_may_do_nothing_and_only_an_administrator_may_administer() {
 
     cluster.order("user revoke ann --yes");
     add_user(&cluster, "ann --role monitor");
+    as_ann(&cluster, "user token administrator").failed(4, "only administrator");
     forbidden.iter().for_each(|line| as_ann(&cluster, line).failed(4, "may not"));
     watching.iter().for_each(|line| drop(as_ann(&cluster, line).succeeded()));
 }
@@ -132,7 +133,7 @@ fn a_denied_topic_cannot_be_read_in_any_way() {
         "a/open --durable theirs",
         "a/open --durable theirs --update",
     ] {
-        as_ann(&cluster, &format!("sub {way} --until now")).failed(4, "may not");
+        as_ann(&cluster, &format!("sub {way} --timeout 30s")).failed(4, "may not");
     }
     for line in
         ["subscriptions delete theirs --yes", "subscriptions seek theirs --now", "pub a/bob x"]

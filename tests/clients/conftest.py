@@ -50,7 +50,11 @@ class Cluster:
         log = self.home / f"process-{len(self.started)}.log"
         with log.open("w") as file:
             process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=file, env=self.environment
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=file,
+                env=self.environment,
             )
         self.started.append(process)
         wait_for(words, lambda: words in log.read_text() or process.poll() is not None)

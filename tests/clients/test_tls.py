@@ -6,9 +6,9 @@ import queue
 import ssl
 import subprocess
 import threading
-import tomllib
 from http.client import HTTPSConnection
 
+import tomllib
 from conftest import Cluster, wait_for
 from paho.mqtt.client import Client, MQTTv5
 from paho.mqtt.enums import CallbackAPIVersion

@@ -81,7 +81,8 @@ fn a_plain_node_takes_no_anonymous_client_and_remembers_its_listeners() {
             &[&["serve", "--listen", "127.0.0.1:0"], flags].concat(),
         ))
     };
-    serve(&["--anonymous", "--mqtt", "0.0.0.0:0"]).end().failed(2, "only on loopback");
+    serve(&["--mqtt", "0.0.0.0:0"]).end().failed(2, "--allow-plaintext");
+    serve(&["--anonymous", "--mqtt-tls", "0.0.0.0:0"]).end().failed(2, "only on loopback");
     drop(serve(&["--mqtt", "127.0.0.1:0", "--http", "127.0.0.1:0"]).once_it_says("is listening"));
     let mut node = serve(&[]);
     let said = node.line_with("is listening");
