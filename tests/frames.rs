@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use tidings_client::Context;
 use tidings_protocol::wire::{
-    Admission, Application, LinkEvent, LinkId, Links, NetAction, Refusal, Scope, Start, Stream,
+    Application, LinkEvent, LinkId, Links, NetAction, Refusal, Ruling, Scope, Start, Stream,
     Subscribe, ToBroker, ToClient, Until, decode,
 };
 use tidings_protocol::{Limits, Priority, SubscriptionId};
@@ -118,12 +118,7 @@ async fn a_users_certificate_makes_no_peer() {
     let application =
         Application { secret: 1, name: None, address, zone: None, roles: Default::default(), wall };
     raw.links.send(raw.link, Stream::Control, ToBroker::Apply(application.into()));
-    let answer = match raw.next().await {
-        LinkEvent::Frame { frame, .. } => {
-            format!("{:?}", decode::<Result<Admission, Refusal>>(&frame))
-        }
-        other => format!("{other:?}"),
-    };
-    assert!(answer.contains("token"), "{answer}");
+    let LinkEvent::Frame { frame, .. } = raw.next().await else { panic!("no ruling came") };
+    assert!(matches!(decode(&frame), Ok(Ruling::Refused(reason)) if reason.contains("token")));
     assert_eq!(cluster.json(&["cluster", "status"])["nodes"].as_array().unwrap().len(), 1);
 }

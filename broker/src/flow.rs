@@ -93,9 +93,9 @@ impl Broker {
                 LaneOutput::Committed { head, stored, amended } => {
                     if let Some(stored) = &stored {
                         self.offices.handle_stored(lane, head);
-                        self.lanes[lane.index()]
-                            .is_in_office()
-                            .then(|| self.tally.note_stored(lane, &stored.batch, out.time()));
+                        self.lanes[lane.index()].is_in_office().then(|| {
+                            self.tally.note_stored(lane, &stored.batch, out.time() - head)
+                        });
                     }
                     self.intake.handle_own(Item::Commit { lane, head, stored });
                     amended

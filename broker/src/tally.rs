@@ -1,7 +1,9 @@
 //! Counts each sample once in the cluster: where it is stored as the leader, or taken as best-effort.
 
+use std::time::Duration;
+
 use tidings_protocol::vitals::Latencies;
-use tidings_protocol::{Batch, LaneId, Timestamp};
+use tidings_protocol::{Batch, LaneId};
 
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
@@ -13,10 +15,11 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub(crate) fn note_stored(&mut self, lane: LaneId, batch: &Batch, time: Timestamp) {
+    /// `taken` is by the leader's clock alone, since a publisher's is off by more than that.
+    pub(crate) fn note_stored(&mut self, lane: LaneId, batch: &Batch, taken: Duration) {
         self.stored[lane.index()] += u64::from(batch.count);
         self.bytes += batch.body.len() as u64;
-        self.latencies.record(time - batch.origin, batch.count);
+        self.latencies.record(taken, batch.count);
     }
 
     pub(crate) fn note_best_effort(&mut self, batch: &Batch) {

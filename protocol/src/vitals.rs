@@ -173,7 +173,7 @@ pub struct Rates {
     pub published: u64,
     /// Samples a second that it sent to subscribers.
     pub delivered: u64,
-    /// The median from the publish call until a majority had the sample, estimated from [`Latencies`].
+    /// The median from its stamp until a majority had the sample, estimated from [`Latencies`].
     pub latency_p50_ms: Option<f64>,
     /// Likewise.
     pub latency_p99_ms: Option<f64>,
@@ -203,7 +203,7 @@ pub struct Totals {
     pub latencies: Latencies,
 }
 
-/// How long samples took from the publish call until a majority had them.
+/// How long samples took from their stamps until a majority had them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Latencies {

@@ -258,7 +258,7 @@ impl Scrape {
         let buckets =
             Vec::from_iter(counts.iter().enumerate().map(|(place, &count)| (bound(place), count)));
         let help =
-            "From the publish call until a majority had the sample, counted at the lane's leader.";
+            "From when this node, as its lane's leader, stamped a sample until a majority had it.";
         out.0
             .encode_descriptor("publish_latency_seconds", help, None, MetricType::Histogram)?
             .encode_histogram::<NoLabelSet>(sum_seconds, counts.iter().sum(), &buckets, None)
