@@ -1,9 +1,9 @@
-# Prometheus alert rules. Scrape each cluster as a job of its own.
+# Prometheus alert rules. Scrape each cluster as a job of its own, whose name starts with tidings.
 groups:
   - name: tidings
     rules:
       - alert: TidingsNotScraped
-        expr: up{job="tidings"} == 0
+        expr: up{job=~"tidings.*"} == 0
         for: 2m
         labels: { severity: warning }
         annotations:

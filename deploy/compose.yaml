@@ -8,7 +8,7 @@ name: tidings
 x-node: &node
   image: tidings
   pull_policy: never
-  restart: on-failure
+  restart: unless-stopped
   stop_grace_period: 30s
   healthcheck: { test: [CMD, tidings, cluster, status], interval: 5s, start_period: 30s }
 

@@ -79,7 +79,9 @@ spec:
               [[ ! -e $token ]] || set -- --join-file "$token"
               exec tidings serve --dir $dir --name "$HOSTNAME" --log-format json "$@" \
                 --listen 0.0.0.0:7400 --advertise "${!address}:7400" \
-                --mqtt-tls 0.0.0.0:8883 --https 0.0.0.0:7443 --allow-host tidings
+                --mqtt-tls 0.0.0.0:8883 --https 0.0.0.0:7443 \
+                --allow-host "tidings,tidings.$NAMESPACE.svc,tidings.$NAMESPACE.svc.cluster.local"
+          env: [{ name: NAMESPACE, valueFrom: { fieldRef: { fieldPath: metadata.namespace } } }]
           ports:
             - { name: quic, containerPort: 7400, protocol: UDP }
             - { name: mqtt-tls, containerPort: 8883 }

@@ -27,9 +27,9 @@ fn a_durable_subscription_goes_on_where_it_stopped_on_any_broker_and_shows_its_l
     }
     assert_eq!(take(&cluster, &["--until", "now"]), lines(2707..3000));
     assert_eq!(cluster.json(&["subscriptions", "show", "d"])["lag"], 0);
-    cluster.run(&["subscriptions", "seek", "d", "--since", "start"]).succeeded();
+    cluster.run(&["subscriptions", "seek", "d", "--yes", "--since", "start"]).succeeded();
     assert_eq!(take(&cluster, &["--count", "2"]), lines(0..2));
-    cluster.run(&["subscriptions", "seek", "d", "--now"]).succeeded();
+    cluster.run(&["subscriptions", "seek", "d", "--yes", "--now"]).succeeded();
     assert_eq!(take(&cluster, &["--until", "now"]), "");
     cluster.run(&["subscriptions", "delete", "d", "--yes"]).succeeded();
     cluster.run(&["subscriptions", "delete", "d", "--yes"]).failed(2, "there is no");

@@ -90,3 +90,18 @@ fn a_plain_subscriber_on_another_broker_is_explained_by_its_id() {
     assert_eq!(verdict(&stamp_of(&cluster, "t x")), "pending");
     cluster.run(&["explain", &wanted, "--client", "nobody"]).failed(2, "no client");
 }
+
+#[test]
+fn a_dead_letter_is_no_success_and_a_change_of_rights_is_owned_up_to() {
+    let cluster = crate::access::with_secrets();
+    let of =
+        |line: &str| explain(&cluster, &format!("--topic a/secret --since start {line}"))[0].take();
+    wait_for("the dead letter", || of("--subscription all")["verdict"] == "evicted");
+    let ann = cluster.file("ann.toml");
+    cluster.order(&format!("user certificate ann --out {ann}"));
+    cluster.order(&format!("sub a/# --durable own --since start --until now --context {ann}"));
+    cluster.order("user unset ann --subscribe a/secret");
+    assert!(
+        of("--subscription own")["reason"].as_str().unwrap().contains("rights were different then")
+    );
+}

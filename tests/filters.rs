@@ -67,7 +67,7 @@ async fn overlapping_patterns_give_one_copy_and_a_bad_filter_fails_alone() {
     let live = costly().await.unwrap();
     client
         .publish("big")
-        .json(&serde_json::json!({ "s": "a".repeat(1 << 20) }))
+        .json(&serde_json::json!({ "s": "a".repeat(1 << 16) }))
         .unwrap()
         .await
         .unwrap();

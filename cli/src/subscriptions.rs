@@ -11,7 +11,7 @@ use tidings_client::{After, Client, Error, Event, NameInfo, NameKind, Subscribe,
 use crate::confirmation::Confirmation;
 use crate::connection::{administer, promptly};
 use crate::failure::{Failure, Outcome};
-use crate::terminal::{or_dash, print_json, print_table};
+use crate::terminal::{note, or_dash, print_json, print_table};
 use crate::values::{self, show_age, show_duration};
 
 /// Lag is counted by reading what waits. A list gives each name this long, and `show` the other.
@@ -47,6 +47,8 @@ pub enum Subscriptions {
         /// Past all that has been stored
         #[arg(long, group = "place")]
         now: bool,
+        #[command(flatten)]
+        confirmation: Confirmation,
     },
     /// Delete it, and so free the history that it holds. Its running members are fenced
     Delete {
@@ -77,10 +79,13 @@ impl Subscriptions {
                     "that time is in the future, so samples until then would be skipped; see --now",
                 ))
             }
-            Self::Seek { name, since: Some(time), .. } => {
-                promptly(client.seek_to_time(name, time)).await
+            Self::Seek { name, since, after, confirmation, .. } => {
+                confirmation.obtain(format_args!("have {name:?} skip or repeat samples"))?;
+                match since {
+                    Some(time) => promptly(client.seek_to_time(name, time)).await,
+                    None => promptly(client.seek(name, after)).await,
+                }
             }
-            Self::Seek { name, after, .. } => promptly(client.seek(name, after)).await,
             Self::Delete { name, confirmation } => {
                 confirmation.obtain(format_args!("delete {name:?} with its cursor and backlog"))?;
                 promptly(client.delete_name(name)).await
@@ -111,12 +116,17 @@ impl Subscriptions {
                 for name in names.iter().progress_with(ProgressBar::new(names.len() as u64)) {
                     all.push((name, Lag::measure(client, name, LIST_PATIENCE).await));
                 }
+                if all.iter().any(|(name, lag)| lag.is_none() && !name.is_expired) {
+                    note(
+                        "warning: a lag is counted by reading its samples, and some cannot be read",
+                    );
+                }
                 Ok(match json {
                     true => print_json(&Vec::from_iter(
                         all.iter().map(|(name, lag)| describe(name, lag)),
                     )),
                     false => print_table(
-                        ["NAME", "KIND", "READS", "LAG", "OLDEST", "DEAD LETTERS"],
+                        ["NAME", "KIND", "OWNER", "READS", "LAG", "OLDEST", "DEAD LETTERS"],
                         all.iter().map(|(name, lag)| row(name, lag)),
                     ),
                 }?)
@@ -179,7 +189,7 @@ fn kind(name: &NameInfo) -> &'static str {
     }
 }
 
-fn row(name: &NameInfo, lag: &Option<Lag>) -> [String; 6] {
+fn row(name: &NameInfo, lag: &Option<Lag>) -> [String; 7] {
     let reads = name
         .channel
         .as_ref()
@@ -191,6 +201,7 @@ fn row(name: &NameInfo, lag: &Option<Lag>) -> [String; 6] {
     [
         name.name.clone(),
         kind(name).into(),
+        name.owner.clone(),
         reads,
         if name.is_expired { "expired".into() } else { or_dash(count) },
         or_dash(age),

@@ -99,6 +99,7 @@ pub fn replay_settings(state: &[u8], entries: &[Bytes]) -> Result<(Rules, Settin
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "most are messages, and each is taken at once")]
 pub enum CoordinatorOutput {
     Send {
         to: NodeId,

@@ -27,6 +27,8 @@ enum Knowledge {
     Doubtful,
 }
 
+type Verified = Result<Proof, Refusal>;
+
 struct Waiter {
     sign_in: SignIn,
     /// A native client's, without its secret. Until it comes, nothing is known but the certificate.
@@ -34,7 +36,7 @@ struct Waiter {
     until: Moment,
     knowledge: Knowledge,
     /// The hash that its secret was last given to the notary with, and what came of that.
-    checked: Option<(Option<String>, Option<Result<Proof, Refusal>>)>,
+    checked: Option<(Option<String>, Option<Verified>)>,
 }
 
 /// The end of a client's wait.

@@ -135,15 +135,24 @@ fn a_denied_topic_cannot_be_read_in_any_way() {
     ] {
         as_ann(&cluster, &format!("sub {way} --timeout 30s")).failed(4, "may not");
     }
-    for line in
-        ["subscriptions delete theirs --yes", "subscriptions seek theirs --now", "pub a/bob x"]
-    {
+    for line in [
+        "subscriptions delete theirs --yes",
+        "subscriptions seek theirs --now --yes",
+        "pub a/bob x",
+    ] {
         as_ann(&cluster, line).failed(4, "may not");
     }
     let live = start_as_ann(&cluster, "sub # --count 1").once_it_says("subscribed");
     publish_secrets(&cluster);
     assert_eq!(live.end().succeeded(), "a/open\n");
     as_ann(&cluster, "pub a/ann x").succeeded();
+    cluster.run(&["user", "allow", "ann", "--subscribe", "a/secret"]).failed(4, "first unset");
+    for folder in ["coordinator", "lane-0"] {
+        assert_eq!(
+            cluster.nodes[0].dir.join(folder).metadata().unwrap().permissions().mode() & 0o777,
+            0o700
+        );
+    }
 
     cluster.order("channel create just b");
     as_ann(&cluster, "sub --channel just --until now").failed(4, "may not");

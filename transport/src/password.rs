@@ -4,8 +4,14 @@ use std::collections::BTreeMap;
 
 use argon2::{Argon2, PasswordHasher, PasswordVerifier};
 use ring::hmac;
+use unicode_normalization::UnicodeNormalization;
 
 const MOST_BYTES: usize = 1024;
+
+/// Systems differ in how they spell an accent.
+fn composed(password: &str) -> Vec<u8> {
+    password.nfc().collect::<String>().into_bytes()
+}
 
 /// With a new salt, in the PHC format.
 pub fn hash(password: &str) -> Result<String, String> {
@@ -13,7 +19,7 @@ pub fn hash(password: &str) -> Result<String, String> {
         return Err(format!("a password is from 1 to {MOST_BYTES} bytes"));
     }
     Argon2::default()
-        .hash_password(password.as_bytes())
+        .hash_password(&composed(password))
         .map(|hash| hash.to_string())
         .map_err(|error| error.to_string())
 }
@@ -21,7 +27,7 @@ pub fn hash(password: &str) -> Result<String, String> {
 /// With no hash it takes just as long, so that its speed does not tell which users exist.
 pub fn verify(password: &str, known: Option<&str>) -> bool {
     match known {
-        Some(known) => Argon2::default().verify_password(password.as_bytes(), known).is_ok(),
+        Some(known) => Argon2::default().verify_password(&composed(password), known).is_ok(),
         None => {
             std::hint::black_box(hash(password)).ok();
             false
@@ -57,5 +63,17 @@ impl Remembered {
             self.by_hash.clear();
         }
         self.by_hash.insert(hash.to_owned(), hmac::sign(&self.key, password.as_bytes()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_accent_counts_however_it_is_spelled() {
+        let hash = super::hash("s\u{e9}cret").unwrap();
+        assert_eq!(
+            ["se\u{301}cret", "secret"].map(|given| super::verify(given, Some(&hash))),
+            [true, false]
+        );
     }
 }

@@ -10,8 +10,14 @@ use crate::values::{self, show_time};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Kind {
-    /// A node that went down or came back, or a lane with a new leader
+    /// Any of the next three
     Failover,
+    /// A node stopped answering
+    Down,
+    /// It came back
+    Up,
+    /// A lane passed to another leader
+    Leader,
     /// Subscribers were told that samples may be missing
     Gap,
     /// What an administrator did
@@ -43,6 +49,9 @@ impl Events {
             Some(Kind::Failover) => {
                 matches!(event.kind, EventKind::Down | EventKind::Up | EventKind::Leader)
             }
+            Some(Kind::Down) => event.kind == EventKind::Down,
+            Some(Kind::Up) => event.kind == EventKind::Up,
+            Some(Kind::Leader) => event.kind == EventKind::Leader,
             Some(Kind::Gap) => event.kind == EventKind::Gap,
             Some(Kind::Action) => event.kind == EventKind::Action,
         });

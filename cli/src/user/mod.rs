@@ -178,7 +178,17 @@ impl Users {
                 confirmation.obtain(format_args!(
                     "remove {user:?} with its rights, and void its credentials for good"
                 ))?;
-                promptly(client.revoke(&user)).await
+                promptly(client.revoke(&user)).await?;
+                let names = promptly(client.names())
+                    .await
+                    .map_err(|failure| failure.at(format_args!("{user} is revoked, but")))?;
+                for left in names.iter().filter(|name| name.owner == user) {
+                    note(format_args!(
+                        "warning: {:?} stays, for any later user of that name; see `tidings subscriptions delete`",
+                        left.name
+                    ));
+                }
+                Ok(())
             }
         }
     }

@@ -70,7 +70,9 @@ impl Topics {
                     Event::Sample(sample) => {
                         census.entry(&sample)?.has_retained |= sample.is_retained()
                     }
-                    Event::Restricted | Event::Waiting { .. } => progress.suspend(|| note(event)),
+                    Event::Restricted | Event::Waiting { .. } if is_history => {
+                        progress.suspend(|| note(event))
+                    }
                     // What is gone is no part of what is kept.
                     _ => {}
                 }

@@ -349,7 +349,7 @@ impl Failover {
         let Some(primary) = self.contact(self.primary) else { return };
         let (link, standby) = (primary.link, self.standby());
         let reason = standby.and_then(|standby| match () {
-            _ if primary.is_closed() => Some("it is drained or is being removed"),
+            _ if primary.is_closed() => Some("it is stopping, drained or being removed"),
             _ if !primary.is_serving() => Some("it could not follow the majority"),
             _ => (self.second == Second::Successor(standby.address))
                 .then_some("it has more than its share of clients"),

@@ -3,7 +3,7 @@
 use tidings_protocol::access::Grant;
 use tidings_protocol::filter::{Filter, Subject};
 use tidings_protocol::wire::{Progress, Refusal, Scope, Traced};
-use tidings_protocol::{Limits, Track};
+use tidings_protocol::{Cursor, Limits, Track};
 
 use super::{Explanation, Verdict, record_of};
 use crate::Timestamp;
@@ -28,7 +28,15 @@ impl Reader {
         let obstacle = self.obstacle(progress, sample).unwrap_or_else(|refusal| {
             Some(Explanation::new(Verdict::Denied, refusal.into_reason()))
         });
-        obstacle.unwrap_or_else(|| self.fate(progress, sample, time))
+        let Some(mut found) = obstacle else { return self.fate(progress, sample, time) };
+        let is_passed = |cursor: &Cursor| {
+            cursor.is_done(sample.stamp, Track::of(sample.batch.flow, cursor.order))
+        };
+        if found.verdict == Verdict::Denied && progress.cursor.as_ref().is_some_and(is_passed) {
+            found.reason +=
+                ". The cursor has passed it, so it was delivered if that was allowed then";
+        }
+        found
     }
 
     /// Why it was never meant for the subscription, if it was not.
@@ -142,7 +150,13 @@ impl Reader {
                 Verdict::Acknowledged,
                 "the cursor has passed it, though the subscription may have begun later",
             ),
-            (None, Some(_)) => Explanation::new(Verdict::Acknowledged, "the cursor has passed it"),
+            (None, Some(_)) if !was_had => Explanation::new(
+                Verdict::Acknowledged,
+                "the cursor has passed it, so it was delivered unless the terms or rights were different then",
+            ),
+            (None, Some(_)) => {
+                Explanation::new(Verdict::Acknowledged, "it is the latest that was acknowledged")
+            }
         }
     }
 }

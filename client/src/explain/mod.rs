@@ -47,7 +47,7 @@ pub enum Verdict {
     Denied,
     /// A term of the filter, or a strict request, keeps it back.
     FilteredOut,
-    /// It has been removed from history.
+    /// It has been removed from history, or its group has made it a dead letter.
     Evicted,
     /// Its lifespan has ended, or it is older than the subscription's freshness.
     Expired,
@@ -358,7 +358,7 @@ impl Client {
                 "the MQTT session {client:?} has no connection, so any filter of its own is not known"
             ),
         );
-        Ok(Vec::from_iter((!progress.scope.patterns.is_empty()).then(|| Reader {
+        Ok(Vec::from_iter((!progress.scope.patterns.is_empty()).then_some(Reader {
             progress: Some(*progress),
             grant,
             standing,
@@ -391,10 +391,13 @@ impl Client {
         let reason = match all
             .find(|attributes| attributes.text("tidings-stamp") == Some(&stamp.to_string()))
         {
-            Some(letter) => format!(
-                "the group gave up on it, and moved it to {topic}: {}",
-                letter.text("tidings-reason").unwrap_or_default()
-            ),
+            Some(letter) => {
+                let why = letter.text("tidings-reason").unwrap_or_default();
+                return Ok(Explanation::new(
+                    Verdict::Evicted,
+                    format!("the group gave up on it, and moved it to {topic}: {why}"),
+                ));
+            }
             None if letters.samples.len() == MOST_READ || !letters.gaps.is_empty() => {
                 format!("{}, unless it was moved to {topic}", found.reason)
             }

@@ -17,6 +17,8 @@ use super::wire::MOST_ALIASES;
 
 use crate::turn::Turn;
 
+type Testament = (Box<Will>, Box<Bequest>);
+
 const MOST_CLIENT_ID_BYTES: usize = 1024;
 
 /// The largest packet that a client may send once it is connected.
@@ -109,10 +111,7 @@ impl Greeting {
     }
 
     /// Does what depends on who the user is, and gives the will.
-    pub fn complete(
-        &mut self,
-        turn: &mut Turn<'_>,
-    ) -> Result<Option<(Box<Will>, Box<Bequest>)>, Fault> {
+    pub fn complete(&mut self, turn: &mut Turn<'_>) -> Result<Option<Testament>, Fault> {
         self.ack.response_info = self
             .wants_reply_topic
             .then(|| turn.grant.reply_topic(turn.station.random.u128(..)).into());
@@ -121,7 +120,7 @@ impl Greeting {
 }
 
 /// It is checked now, since nobody could be told when it is published.
-fn will_of(will: LastWill, turn: &Turn<'_>) -> Result<(Box<Will>, Box<Bequest>), Fault> {
+fn will_of(will: LastWill, turn: &Turn<'_>) -> Result<Testament, Fault> {
     let LastWill {
         qos,
         retain,

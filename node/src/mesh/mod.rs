@@ -373,6 +373,9 @@ impl Mesh {
         match (peer.is_trusted(), peer.heartbeat.stalled) {
             _ if peer.address.is_none() => {}
             (false, true) => tracing::warn!("{name} reports that its disk has stalled"),
+            (false, false) if peer.heartbeat.is_stopping => {
+                tracing::info!("{name} has been stopped")
+            }
             (false, false) => tracing::warn!("{name} has missed its heartbeats"),
             (true, _) => tracing::info!("{name} is up"),
         }

@@ -3,6 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -131,7 +132,7 @@ pub struct Directory {
 impl Directory {
     /// Creates the directory if need be.
     pub fn lock(path: &Path) -> Result<Self, Error> {
-        fs::create_dir_all(path).map_err(Error::at(path))?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(Error::at(path))?;
         let lock = File::create(path.join("lock")).map_err(Error::at(path))?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { path: path.to_owned(), _lock: lock }),
@@ -171,10 +172,15 @@ impl Directory {
         }
     }
 
-    /// A group whose folder has been lost gets an empty one, and so joins anew.
+    /// A group whose folder has been lost gets an empty one, and so joins anew. The logs have samples and
+    /// passwords' hashes, so the folders are private even in a directory that is not.
     pub(super) fn make_folders(&self, lanes: u8) -> Result<(), Error> {
         Group::all(lanes).try_for_each(|group| {
-            fs::create_dir_all(self.folder(group)).map_err(Error::at(self.folder(group)))
+            fs::DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(self.folder(group))
+                .map_err(Error::at(self.folder(group)))
         })?;
         self.sync()
     }

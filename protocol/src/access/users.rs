@@ -155,6 +155,11 @@ impl Users {
                     .zip(rights.lists());
                 for ((allow, deny), texts) in lists {
                     for text in texts {
+                        if effect == Effect::Allow && deny.contains(text) {
+                            return Err(format!(
+                                "{text:?} is denied to {name:?}; to allow it, first unset that"
+                            ));
+                        }
                         let was_set = allow.remove(text) | deny.remove(text);
                         match effect {
                             Effect::Allow => _ = allow.insert(text.clone()),
