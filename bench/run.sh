@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Measures Tidings beside NATS and Mosquitto, in about ten minutes. Try --help.
+# It needs nats-server and mosquitto on PATH. Use NATS 2.15 or later: 2.10 syncs some thirty times slower.
+set -euo pipefail
+project=$(dirname "$0")/..
+
+cargo build --manifest-path "$project/Cargo.toml" --release --package tidings --package tidings-bench
+exec "${CARGO_TARGET_DIR:-$project/target}/release/tidings-bench" "$@"

@@ -1,0 +1,195 @@
+//! Three NATS servers with no TLS, and one stream of three replicas in files.
+
+use std::collections::VecDeque;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull, push};
+use async_nats::jetstream::context::PublishAckFuture;
+use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::{self, Context, Message, stream};
+use async_nats::{ConnectOptions, Subject};
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+
+use super::{Publisher, Replicated, Start, Subscriber, System, TOPIC};
+use crate::servers::{Servers, free_ports};
+
+/// A publisher that must outlive the leader gives up on an attempt after this long.
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+pub struct JetStream {
+    servers: Servers,
+    ports: Vec<u16>,
+    leader: usize,
+    /// Its subscribers are pull consumers, and not push consumers.
+    pub pulls: bool,
+}
+
+impl JetStream {
+    pub async fn start(syncs: bool) -> Result<Self> {
+        let (mut servers, ports) = (Servers::new()?, free_ports(6)?);
+        let routes =
+            Vec::from_iter(ports[3..].iter().map(|port| format!("nats://127.0.0.1:{port}")))
+                .join(", ");
+        let sync = if syncs { ", sync_interval: always" } else { "" };
+        for n in 0..3 {
+            let config = format!(
+                "server_name: s{n}\nlisten: 127.0.0.1:{}\njetstream {{ store_dir: data{n}{sync} }}\n\
+                 cluster {{ name: bench, listen: 127.0.0.1:{}, routes: [{routes}] }}\n",
+                ports[n],
+                ports[3 + n]
+            );
+            std::fs::write(servers.path(format!("{n}.conf")), config)?;
+            servers.start(Command::new("nats-server").args(["--config", &format!("{n}.conf")]))?;
+        }
+        let mut system = Self { servers, ports, leader: 0, pulls: false };
+        let make = async || {
+            let config =
+                stream::Config { name: TOPIC.into(), num_replicas: 3, ..Default::default() };
+            let mut context = system.connect(0).await?;
+            context.set_timeout(Duration::from_millis(500));
+            let mut stream = context.get_or_create_stream(config).await?;
+            let cluster = stream.info().await?.cluster.clone().context("it is no cluster")?;
+            ensure!(
+                cluster.replicas.iter().filter(|replica| replica.current).count() == 2,
+                "a replica is behind"
+            );
+            Ok(cluster.leader.context("it has no leader")?[1..].parse()?)
+        };
+        system.leader = system.servers.once_ready(make).await?;
+        Ok(system)
+    }
+
+    async fn connect(&self, server: usize) -> Result<Context> {
+        let client =
+            ConnectOptions::new().connect(format!("127.0.0.1:{}", self.ports[server])).await?;
+        Ok(jetstream::ContextBuilder::new().timeout(Duration::from_secs(30)).build(client))
+    }
+}
+
+/// Its clients use the stream's leader, which is the quickest way.
+impl System for JetStream {
+    type Publisher = Writer;
+    type Subscriber = Reader;
+
+    fn servers(&self) -> &Servers {
+        &self.servers
+    }
+
+    async fn publisher(&self) -> Result<Writer> {
+        Ok(Writer {
+            context: self.connect(self.leader).await?,
+            acks: VecDeque::new(),
+            retried: None,
+        })
+    }
+
+    async fn subscriber(&self, start: Start) -> Result<Reader> {
+        let context = self.connect(self.leader).await?;
+        let (stream, deliver_policy) = (
+            context.get_stream(TOPIC).await?,
+            if start == Start::Now { DeliverPolicy::New } else { DeliverPolicy::All },
+        );
+        if self.pulls {
+            let config = pull::Config {
+                deliver_policy,
+                ack_policy: AckPolicy::None,
+                memory_storage: true,
+                ..Default::default()
+            };
+            let messages = stream
+                .create_consumer(config)
+                .await?
+                .stream()
+                .max_messages_per_batch(4000)
+                .messages()
+                .await?;
+            return Ok(Reader(messages.err_into().boxed()));
+        }
+        // The server picks where a consumer runs, so this asks until it is on the leader.
+        loop {
+            let config = push::OrderedConfig {
+                deliver_subject: context.client().new_inbox(),
+                deliver_policy,
+                ..Default::default()
+            };
+            let consumer = stream.create_consumer(config).await?;
+            let info = consumer.cached_info().clone();
+            if info.cluster.and_then(|cluster| cluster.leader) == Some(format!("s{}", self.leader))
+            {
+                return Ok(Reader(consumer.messages().await?.err_into().boxed()));
+            }
+            stream.delete_consumer(&info.name).await?;
+        }
+    }
+}
+
+impl Replicated for JetStream {
+    /// They use another server, and the consumer runs on one that lives, so all that fails is the stream's leader.
+    async fn survivors(&self) -> Result<(Writer, Reader, usize)> {
+        let other = (self.leader + 1) % 3;
+        let subscriber = Self {
+            servers: Servers::new()?,
+            ports: self.ports.clone(),
+            leader: other,
+            pulls: false,
+        }
+        .subscriber(Start::Now)
+        .await?;
+        Ok((
+            Writer { context: self.connect(other).await?, acks: VecDeque::new(), retried: Some(0) },
+            subscriber,
+            self.leader,
+        ))
+    }
+}
+
+pub struct Writer {
+    context: Context,
+    acks: VecDeque<PublishAckFuture>,
+    /// If it tries each message until it is stored, the id of the last.
+    retried: Option<u64>,
+}
+
+impl Publisher for Writer {
+    async fn send(&mut self, payload: &[u8]) -> Result<()> {
+        let (subject, payload) = (Subject::from_static(TOPIC), Bytes::copy_from_slice(payload));
+        let Some(id) = &mut self.retried else {
+            self.acks.push_back(self.context.publish(subject, payload).await?);
+            return Ok(());
+        };
+        *id += 1;
+        loop {
+            let message =
+                PublishMessage::build().payload(payload.clone()).message_id(id.to_string());
+            match tokio::time::timeout(RETRY_AFTER, async {
+                self.context.send_publish(subject.clone(), message).await?.await
+            })
+            .await
+            {
+                Ok(Ok(_)) => return Ok(()),
+                _ => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+    }
+
+    async fn settle(&mut self, most: usize) -> Result<()> {
+        while self.acks.len() > most
+            && let Some(oldest) = self.acks.pop_front()
+        {
+            oldest.await?;
+        }
+        Ok(())
+    }
+}
+
+pub struct Reader(BoxStream<'static, Result<Message>>);
+
+impl Subscriber for Reader {
+    async fn next<T>(&mut self, look: impl FnOnce(&[u8]) -> T + Send) -> Result<T> {
+        Ok(look(&self.0.try_next().await?.context("the consumer has ended")?.payload))
+    }
+}

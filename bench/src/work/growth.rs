@@ -1,0 +1,114 @@
+//! Work that only Tidings gets: filters on real data, and many topics. Each sample is stored on three nodes.
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+use tidings_client::{Client, Reliability};
+use tokio::task::JoinSet;
+
+use super::SIZE;
+use crate::measure::{Measurement, Meter};
+use crate::systems::{Publisher, Reader, Subscriber, Tidings};
+
+const QUAKES: &str = include_str!("../../../data/quakes.jsonl");
+const FEED_REPEATS: usize = 300;
+const TOPIC_SAMPLES: usize = 500_000;
+const WINDOW: usize = 4000;
+
+/// A subscription, and the payloads that it must get in each round.
+struct Listener {
+    pattern: String,
+    filter: Option<String>,
+    due: Vec<Vec<u8>>,
+}
+
+/// Samples a second. Each filter watches a band of latitude for a magnitude, and the bands are as many as the filters.
+pub async fn filters(count: usize) -> Result<Measurement> {
+    let quakes = QUAKES
+        .lines()
+        .map(|line| Ok((line, serde_json::from_str::<Value>(line)?)))
+        .collect::<Result<Vec<_>>>()?;
+    let listener = |n: usize| {
+        let ([south, north], least) =
+            ([n, n + 1].map(|edge| edge as f64 * 180.0 / count as f64 - 90.0), (n % 3) as f64);
+        let holds = |quake: &Value| {
+            quake["geo"]["lat"].as_f64().is_some_and(|lat| south <= lat && lat < north)
+                && quake["mag"].as_f64() >= Some(least)
+        };
+        let due = quakes
+            .iter()
+            .filter(|(_, quake)| holds(quake))
+            .map(|(line, _)| line.as_bytes().to_vec())
+            .collect();
+        Listener {
+            pattern: "quakes/#".into(),
+            filter: Some(format!("geo.lat >= {south} AND geo.lat < {north} AND mag >= {least}")),
+            due,
+        }
+    };
+    let samples = quakes.iter().map(|(line, quake)| {
+        (format!("quakes/{}", quake["net"].as_str().unwrap_or_default()), line.as_bytes().to_vec())
+    });
+    run((0..count).map(listener).collect(), samples.collect(), FEED_REPEATS).await
+}
+
+/// Samples a second. They go round the topics, and each topic has a subscription of its own.
+pub async fn topics(count: usize) -> Result<Measurement> {
+    let samples = Vec::from_iter(
+        (0..count).map(|n| (format!("sensors/{n}"), format!("{n:SIZE$}").into_bytes())),
+    );
+    let listeners = samples.iter().map(|(topic, payload)| Listener {
+        pattern: topic.clone(),
+        filter: None,
+        due: vec![payload.clone()],
+    });
+    run(listeners.collect(), samples, TOPIC_SAMPLES / count).await
+}
+
+async fn listen(
+    client: Client,
+    Listener { pattern, filter, due }: Listener,
+) -> Result<(Reader, Vec<Vec<u8>>)> {
+    Ok((
+        Reader(
+            filter
+                .into_iter()
+                .fold(client.subscribe(pattern), |request, text| request.filter(text))
+                .await?,
+        ),
+        due,
+    ))
+}
+
+async fn run(
+    listeners: Vec<Listener>,
+    samples: Vec<(String, Vec<u8>)>,
+    rounds: usize,
+) -> Result<Measurement> {
+    let system = Tidings::start(3, Reliability::ExactlyOnce).await?;
+    let (client, mut tasks) = (system.connect().await?, JoinSet::new());
+    for confirmed in
+        JoinSet::from_iter(listeners.into_iter().map(|listener| listen(client.clone(), listener)))
+            .join_all()
+            .await
+    {
+        let (mut reader, due) = confirmed?;
+        tasks.spawn(async move {
+            for wanted in due.iter().cycle().take(rounds * due.len()) {
+                ensure!(
+                    reader.next(|payload| payload == wanted).await?,
+                    "a sample came out of turn"
+                );
+            }
+            Ok(reader)
+        });
+    }
+    let (mut publisher, meter) =
+        (system.writer(system.connect().await?), Meter::start(&system.servers)?);
+    for (topic, payload) in samples.iter().cycle().take(rounds * samples.len()) {
+        publisher.send_on(topic, payload).await?;
+        publisher.settle(WINDOW).await?;
+    }
+    publisher.settle(0).await?;
+    let _still_subscribed = tasks.join_all().await.into_iter().collect::<Result<Vec<_>>>()?;
+    meter.stop((rounds * samples.len()) as u64)
+}
