@@ -39,7 +39,7 @@ impl Raw {
                 return event;
             }
             while let Some(action) = self.links.poll_action() {
-                self.network.perform(action);
+                self.network.perform(action).into_iter().for_each(|event| self.links.handle(event));
             }
             self.links.handle(tokio::time::timeout(PATIENCE, self.network.next()).await.unwrap());
         }
@@ -64,7 +64,7 @@ async fn a_malformed_or_oversized_frame_ends_only_its_own_connection() {
     {
         let mut raw = Raw::greet(&cluster).await;
         let (stream, chunks) = (Stream::Samples(Priority::NORMAL), vec![Bytes::from_static(bytes)]);
-        raw.network.perform(NetAction::Write { link: raw.link, stream, chunks });
+        _ = raw.network.perform(NetAction::Write { link: raw.link, stream, chunks });
         let LinkEvent::Closed { reason, .. } = raw.next().await else { panic!("it stayed open") };
         assert!(reason.contains(cause), "{reason}");
         client.publish(cause).await.unwrap();

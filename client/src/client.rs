@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tidings_protocol::status::ClusterStatus;
 use tidings_protocol::wire::{Answer, Question};
-use tidings_transport::{Diallers, Network};
+use tidings_transport::Network;
 
 use crate::core::{Config, Timing};
 use crate::driver::{Asked, Handle, State};
@@ -23,7 +23,6 @@ pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 pub struct Client {
     pub(crate) handle: Arc<Handle>,
     pub(crate) context: Arc<Context>,
-    diallers: Diallers,
 }
 
 impl Client {
@@ -40,7 +39,7 @@ impl Client {
             buffer_bytes: 32 << 20,
             seed: tidings_transport::random(),
         };
-        Connect { context, config, timeout: Duration::from_secs(5), diallers: Diallers::default() }
+        Connect { context, config, timeout: Duration::from_secs(5) }
     }
 
     /// Publishes one sample to `topic`. Set its payload and QoS, then `.await`.
@@ -142,7 +141,6 @@ pub struct Connect {
     context: Context,
     config: Config,
     timeout: Duration,
-    diallers: Diallers,
 }
 
 impl Connect {
@@ -185,15 +183,8 @@ impl Connect {
         self
     }
 
-    /// Uses the other client's UDP socket, which saves much memory in a process with hundreds of
-    /// clients. Each still has connections of its own. The other's tokio runtime must outlive both.
-    pub fn share_socket(mut self, other: &Client) -> Self {
-        self.diallers = other.diallers.clone();
-        self
-    }
-
     async fn connect(self) -> Result<Client, Error> {
-        let Self { context, config, timeout, diallers } = self;
+        let Self { context, config, timeout } = self;
         let Timing { keep_alive, stall, ping_timeout, suspect_timeout } = config.timing;
         let sensible = Duration::from_millis(1)..=Duration::from_secs(3600);
         if ![keep_alive, stall, ping_timeout, suspect_timeout].iter().all(|t| sensible.contains(t))
@@ -209,8 +200,7 @@ impl Connect {
         let network = Network::new(&context.credential);
         let network = network.map_err(|error| Error::Invalid(format!("bad context: {error}")))?;
         let wanted = config.broker.clone();
-        let handle =
-            Handle::start(config, context.clone(), network.dialling_from(diallers.clone()));
+        let handle = Handle::start(config, context.clone(), network);
         let members = handle.until(|state| {
             let ready = state
                 .core
@@ -232,7 +222,7 @@ impl Connect {
             let members = members.join(", ");
             return Err(Error::Invalid(format!("there is no broker {name:?}, only {members}")));
         }
-        Ok(Client { handle, context: context.into(), diallers })
+        Ok(Client { handle, context: context.into() })
     }
 }
 

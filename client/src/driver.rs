@@ -152,7 +152,7 @@ async fn drive(shared: Arc<Shared>, mut context: Context, mut network: Network) 
     let (mut events, mut actions) = (Vec::new(), Vec::new());
     loop {
         events.extend(std::iter::from_fn(|| network.try_next()).take(EVENTS_PER_TURN));
-        let deadline = {
+        let mut deadline = {
             let mut state = shared.lock();
             if state.is_closed {
                 std::mem::take(&mut state.wakers).into_values().for_each(Waker::wake);
@@ -172,9 +172,19 @@ async fn drive(shared: Arc<Shared>, mut context: Context, mut network: Network) 
             shared.lock().core.set_secret(renewed.secret());
             context = renewed;
         }
-        actions.drain(..).for_each(|action| network.perform(action));
+        events.extend(actions.drain(..).filter_map(|action| network.perform(action)));
+        // A write that is done makes way for the next, and needs no whole turn.
+        while !events.is_empty() {
+            let mut state = shared.lock();
+            events.drain(..).for_each(|event| state.core.handle_net(event));
+            actions.extend(std::iter::from_fn(|| state.core.poll_net()));
+            deadline = if state.core.is_stirred() { Moment(0) } else { deadline };
+            drop(state);
+            events.extend(actions.drain(..).filter_map(|action| network.perform(action)));
+        }
         shared.turned.notify_waiters();
         if deadline == Moment(0) {
+            network.exchange();
             tokio::task::yield_now().await;
             continue;
         }
@@ -189,6 +199,6 @@ async fn drive(shared: Arc<Shared>, mut context: Context, mut network: Network) 
         }
     }
     shared.turned.notify_waiters();
-    network.close("the client is closing").await;
+    network.close("the client is closing");
     shared.stopped.set(()).ok();
 }

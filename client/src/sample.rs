@@ -35,7 +35,7 @@ impl Sample {
 
     /// Its bytes.
     pub fn payload(&self) -> &[u8] {
-        self.handed.record().payload
+        self.handed.payload()
     }
 
     /// Reads the payload as JSON.

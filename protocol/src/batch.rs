@@ -92,6 +92,40 @@ impl Record<'_> {
     }
 }
 
+impl<'a> Record<'a> {
+    /// Reads what postcard wrote. Every node and client does so for every sample, and serde takes several times as long.
+    #[inline]
+    fn take(rest: &mut &'a [u8]) -> Option<Self> {
+        let (topic, attributes) = (str::from_utf8(take_bytes(rest)?).ok()?, take_bytes(rest)?);
+        let expires_after_us = match rest.split_off_first()? {
+            0 => None,
+            1 => Some(take_number(rest)?),
+            _ => return None,
+        };
+        let kinds =
+            [Retention::None, Retention::Retained, Retention::OnlyCurrent, Retention::Replaced];
+        let retention = *kinds.get(usize::from(*rest.split_off_first()?))?;
+        Some(Self { topic, attributes, expires_after_us, retention, payload: take_bytes(rest)? })
+    }
+}
+
+#[inline]
+fn take_bytes<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = take_number(rest)?.try_into().ok()?;
+    rest.split_off(..length)
+}
+
+#[inline]
+fn take_number(rest: &mut &[u8]) -> Option<u64> {
+    let number;
+    (number, *rest) = match **rest {
+        [low @ ..0x80, ..] => (low.into(), &rest[1..]),
+        [low, high @ ..0x80, ..] => (u64::from(low & 0x7F) | u64::from(high) << 7, &rest[2..]),
+        _ => postcard::take_from_bytes(rest).ok()?,
+    };
+    Some(number)
+}
+
 /// Walks a body, giving each record with the bytes that encode it. It stops at malformed bytes.
 #[derive(Clone, Debug)]
 pub struct Records<'a>(pub &'a [u8]);
@@ -101,7 +135,8 @@ impl<'a> Iterator for Records<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        let (record, rest) = postcard::take_from_bytes(self.0).ok()?;
+        let mut rest = self.0;
+        let record = Record::take(&mut rest)?;
         let encoded = &self.0[..self.0.len() - rest.len()];
         self.0 = rest;
         Some((record, encoded))
@@ -206,5 +241,31 @@ impl Run {
     /// What the run takes from its subscription's window: about the memory that it occupies.
     pub fn cost(&self) -> u32 {
         (256 + self.batch.body.len() + 4 * self.picked.as_ref().map_or(0, Vec::len)) as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(9), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_record_reads_back_as_it_was_written_and_not_at_all_if_it_is_cut(
+            topic in ".{0,80}",
+            size in prop::sample::select(&[0, 127, 128, 16_383, 16_384]),
+            expires_after_us: Option<u64>,
+            retention in prop::sample::select(&[Retention::None, Retention::Retained, Retention::OnlyCurrent, Retention::Replaced]),
+            cut: prop::sample::Index,
+        ) {
+            let (payload, mut body) = (&vec![7; size], Vec::new());
+            let record = Record { topic: &topic, attributes: topic.as_bytes(), expires_after_us, retention, payload };
+            record.append_to(&mut body);
+            prop_assert_eq!(Records(&body).next(), Some((record, &body[..])));
+            prop_assert_eq!(Records(&body[..cut.index(body.len())]).next(), None);
+        }
     }
 }

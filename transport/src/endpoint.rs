@@ -1,15 +1,15 @@
 //! How QUIC and TLS are set up.
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{
-    ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
+use quinn_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn_proto::{
+    ClientConfig, Endpoint, EndpointConfig, HashedConnectionIdGenerator, MtuDiscoveryConfig,
+    ServerConfig, TransportConfig,
 };
-use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use rustls::client::WantsClientCert;
 use rustls::crypto::CryptoProvider;
@@ -19,13 +19,11 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{ConfigBuilder, RootCertStore};
 use tidings_protocol::wire::Stream;
 
-use crate::reading::ReadingFirst;
+use crate::port::Port;
 use crate::{Credential, CredentialError, Trust};
 
 /// Larger packets double throughput on loopback, but it collapses near 9,000 bytes.
 const LARGEST_PACKET_BYTES: u16 = 6000;
-/// Smaller buffers drop packets under load. The kernel may grant less.
-const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 /// What QUIC buffers for one connection in each direction.
 const WINDOW_BYTES: u32 = 4 << 20;
 /// What it buffers for one incoming stream, which an urgent stream need not wait for.
@@ -149,12 +147,7 @@ impl Tls {
     }
 
     /// Binds a socket. With a `secret`, which is the same in each of a node's lives, it also accepts connections.
-    pub fn bind(&self, address: SocketAddr, secret: Option<&[u8]>) -> io::Result<Endpoint> {
-        let socket = UdpSocket::bind(address)?;
-        let options = socket2::SockRef::from(&socket);
-        options.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
-        options.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
-
+    pub fn bind(&self, address: SocketAddr, secret: Option<&[u8]>) -> io::Result<Port> {
         // With the keys of its last life, a restarted node can tell peers at once that their old
         // connections are gone.
         let key =
@@ -167,7 +160,9 @@ impl Tls {
         config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
         config.max_udp_payload_size(LARGEST_PACKET_BYTES).expect("the size is in range");
         let server = self.server.clone().filter(|_| secret.is_some());
-        Endpoint::new(config, server, socket, Arc::new(ReadingFirst::default()))
+        Port::bind(address, |may_probe| {
+            Endpoint::new(config.into(), server.map(Arc::new), may_probe, None)
+        })
     }
 }
 

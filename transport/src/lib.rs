@@ -7,10 +7,10 @@ mod clock;
 mod credential;
 mod endpoint;
 mod jwt;
+mod link;
 mod network;
 pub mod password;
-mod reading;
-mod reports;
+mod port;
 mod token;
 mod trust;
 
@@ -18,7 +18,7 @@ pub use clock::Clock;
 pub use credential::{Authority, Credential, CredentialError, Term, UserKey};
 pub use endpoint::tls_for_gateway;
 pub use jwt::{OutsideIssuer, Tokens};
-pub use network::{Diallers, Keyring, Network};
+pub use network::{Keyring, Network};
 pub use token::Token;
 pub use trust::Trust;
 

@@ -1,51 +1,33 @@
-//! A core's links, as QUIC connections with one unidirectional stream for each [`Stream`].
+//! A core's links. QUIC runs in the core's own task, so a packet passes no channel and wakes nobody else.
 
-use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, VecDeque};
+#![expect(clippy::disallowed_methods, reason = "QUIC keeps its own time, and this is no core")]
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::future::poll_fn;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use quinn::{Connecting, Connection, ConnectionError, Endpoint, RecvStream, SendStream};
-use rustls::pki_types::CertificateDer;
-use tidings_protocol::wire::{Hello, Identity, LinkId, NetAction, NetEvent, Stream, VERSION};
-use tokio::task::JoinSet;
+use quinn_proto::{DatagramEvent, Incoming};
+use tidings_protocol::wire::{LinkId, NetAction, NetEvent, VERSION};
+use tokio::time::Sleep;
 
 use crate::credential::ANY_NODE;
 use crate::endpoint::Tls;
-use crate::reports::{self, Gate, Report, Reporter, Reporters, Reports};
+use crate::link::Link;
+use crate::port::Port;
 use crate::{Credential, CredentialError, Token, Trust};
 
-/// The most packets' worth of data in one event.
-const CHUNKS_PER_EVENT: usize = 32;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
-/// TLS's `no_application_protocol` alert.
-const NO_COMMON_VERSION: u8 = 120;
-/// And its `unknown_ca`.
-const UNKNOWN_AUTHORITY: u8 = 48;
-/// And its `certificate_expired`.
-const EXPIRED: u8 = 45;
-
-struct Link {
-    connection: Connection,
-    is_to_node: bool,
-    /// The streams that are open and have no write in progress.
-    idle: BTreeMap<Stream, SendStream>,
-}
-
-/// Sockets that only dial, by the address that they are bound to. Networks may share them.
-#[derive(Clone, Debug, Default)]
-pub struct Diallers(Arc<Mutex<BTreeMap<IpAddr, Endpoint>>>);
-
-impl Diallers {
-    fn lock(&self) -> std::sync::MutexGuard<'_, BTreeMap<IpAddr, Endpoint>> {
-        self.0.lock().expect("binding does not panic")
-    }
-}
+/// What one exchange reads of a socket. Under a crowd it must keep up, or packets are lost and sent again.
+const READS_PER_EXCHANGE: usize = 64;
+const READ_BYTES_PER_EXCHANGE: usize = 1 << 20;
+/// How many links of each kind it serves, and how often each may write to the socket.
+const LINKS_PER_EXCHANGE: usize = 128;
+const WRITES_PER_LINK: usize = 20;
 
 /// A network's credential, which any thread may replace. Links that are open go on as they are.
 #[derive(Clone)]
@@ -72,19 +54,44 @@ impl Keyring {
     }
 }
 
-/// Dropping it closes its links. It must be used within a tokio runtime.
+/// The links to nodes wait apart from all others, so that a crowd of clients holds up no heartbeat.
+/// A link is in it once at most.
+#[derive(Default)]
+struct Queues {
+    of_nodes: VecDeque<LinkId>,
+    of_clients: VecDeque<LinkId>,
+}
+
+impl Queues {
+    fn of(&mut self, is_to_node: bool) -> &mut VecDeque<LinkId> {
+        if is_to_node { &mut self.of_nodes } else { &mut self.of_clients }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.of_nodes.is_empty() && self.of_clients.is_empty()
+    }
+}
+
+/// Nothing is sent or received but by [`next`](Self::next) and [`exchange`](Self::exchange). Dropping it closes
+/// its links. It must be used within a tokio runtime.
 pub struct Network {
     pub keyring: Keyring,
-    listener: Option<Endpoint>,
-    diallers: Diallers,
-    /// `None` while a link is being dialled.
-    links: BTreeMap<LinkId, Option<Link>>,
-    reporters: Reporters,
-    reports: Reports,
-    /// The writes that needed no waiting: one for each stream at most.
-    written: VecDeque<NetEvent>,
-    gate: Gate,
-    tasks: JoinSet<()>,
+    /// With the address that each was bound to. A listener is the first and only one.
+    ports: Vec<(IpAddr, Port)>,
+    is_listening: bool,
+    links: BTreeMap<LinkId, Box<Link>>,
+    last_accepted: LinkId,
+    /// The endpoint bounds these.
+    handshakes: VecDeque<Incoming>,
+    sending: Queues,
+    reporting: Queues,
+    is_turn_of_nodes: bool,
+    /// No link's deadline is earlier than its entry here.
+    timers: BTreeSet<(Instant, LinkId)>,
+    alarm: Option<Pin<Box<Sleep>>>,
+    /// As of the last exchange.
+    now: Instant,
+    has_unread: bool,
 }
 
 impl Network {
@@ -108,276 +115,295 @@ impl Network {
     }
 
     fn with(tls: Tls) -> Self {
-        let (reporters, reports) = reports::channel();
-        let (listener, diallers, links, written, gate, tasks) = Default::default();
-        let keyring = Keyring(Arc::new(Mutex::new(tls.into())));
-        Self { keyring, listener, diallers, links, reporters, reports, written, gate, tasks }
-    }
-
-    pub fn dialling_from(self, diallers: Diallers) -> Self {
-        Self { diallers, ..self }
+        let (ports, links, handshakes, sending, reporting, timers, alarm) = Default::default();
+        let (is_listening, is_turn_of_nodes, has_unread) = Default::default();
+        let (keyring, last_accepted, now) =
+            (Keyring(Arc::new(Mutex::new(tls.into()))), LinkId(1), Instant::now());
+        Self {
+            keyring,
+            ports,
+            is_listening,
+            links,
+            last_accepted,
+            handshakes,
+            sending,
+            reporting,
+            is_turn_of_nodes,
+            timers,
+            alarm,
+            now,
+            has_unread,
+        }
     }
 
     /// Starts to accept links, and returns the address that it got. `secret` is the same in each of a node's lives.
     pub fn listen(&mut self, address: SocketAddr, secret: &[u8]) -> io::Result<SocketAddr> {
-        let endpoint = self.listener.insert(self.keyring.tls().bind(address, Some(secret))?);
-        self.tasks.spawn(accept(endpoint.clone(), self.keyring.clone(), self.reporters.clone()));
-        endpoint.local_addr()
+        assert!(self.ports.is_empty(), "it listens before it dials");
+        self.ports.push((address.ip(), self.keyring.tls().bind(address, Some(secret))?));
+        self.is_listening = true;
+        self.ports[0].1.address()
     }
 
-    pub fn perform(&mut self, action: NetAction) {
-        while self.tasks.try_join_next().is_some() {}
+    /// Gives the answer, if it needs no waiting.
+    #[must_use]
+    pub fn perform(&mut self, action: NetAction) -> Option<NetEvent> {
         match action {
             NetAction::Dial { link, address } => {
-                self.links.insert(link, None);
-                let tls = self.keyring.tls();
-                let connecting = self.connect(address, &tls);
-                self.tasks.spawn(dial(link, connecting, tls, self.reporters.clone()));
+                self.dial(link, address).err().map(|reason| NetEvent::Closed { link, reason })
             }
-            NetAction::Write { link, stream, mut chunks } => {
-                let Some(Some(state)) = self.links.get_mut(&link) else { return };
-                // With one write in each round of the scheduler, a node could read faster than it relays.
-                if let Some(sender) = state.idle.get_mut(&stream).filter(|_| state.is_to_node)
-                    && write_at_once(sender, &mut chunks)
-                {
-                    return self.written.push_back(NetEvent::Written { link, stream });
-                }
-                let (connection, sender) = (state.connection.clone(), state.idle.remove(&stream));
-                let reports = self.reporters.of(state.is_to_node);
-                let turn = (!state.is_to_node).then(|| self.gate.pass());
-                self.tasks.spawn(async move {
-                    if let Some(turn) = turn {
-                        turn.await;
-                    }
-                    if let Some(sender) = write(&connection, stream, sender, chunks).await {
-                        reports.send(Report::Written { link, stream, sender }).await.ok();
-                    } else {
-                        connection.close(0u8.into(), b"a stream was stopped");
-                    }
-                });
+            NetAction::Write { link, stream, chunks } => {
+                self.with_link(link, |link, now| link.write(stream, chunks, now))?
             }
             NetAction::Close { link, reason } => {
-                if let Some(Some(state)) = self.links.remove(&link) {
-                    state.connection.close(0u8.into(), reason.as_bytes());
-                }
+                self.with_link(link, |link, now| {
+                    link.close(&reason, now);
+                    link.is_unknown = true;
+                });
+                None
             }
         }
     }
 
-    fn connect(&mut self, address: SocketAddr, tls: &Tls) -> Result<Connecting, String> {
+    fn dial(&mut self, id: LinkId, address: SocketAddr) -> Result<(), String> {
         let local: IpAddr = match address.ip() {
             IpAddr::V4(ip) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
             IpAddr::V6(ip) if ip.is_loopback() => Ipv6Addr::LOCALHOST.into(),
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
-        let mut diallers = self.diallers.lock();
-        let endpoint = match (&self.listener, diallers.entry(local)) {
-            (Some(listener), _) => listener,
-            (None, Entry::Occupied(bound)) => bound.into_mut(),
-            (None, Entry::Vacant(slot)) => {
-                slot.insert(tls.bind((local, 0).into(), None).map_err(|e| e.to_string())?)
-            }
+        let (tls, now) = (self.keyring.tls(), Instant::now());
+        let port = self
+            .ports
+            .iter()
+            .position(|&(bound, _)| self.is_listening || bound == local)
+            .unwrap_or(self.ports.len());
+        if port == self.ports.len() {
+            self.ports.push((
+                local,
+                tls.bind((local, 0).into(), None).map_err(|error| error.to_string())?,
+            ));
+        }
+        let remote = match (self.ports[port].0, address.ip()) {
+            (IpAddr::V6(_), IpAddr::V4(ip)) => (ip.to_ipv6_mapped(), address.port()).into(),
+            _ => address,
         };
-        endpoint
-            .connect_with(tls.for_dialling(address), address, ANY_NODE)
-            .map_err(|e| e.to_string())
+        let begun =
+            self.ports[port].1.endpoint.connect(now, tls.for_dialling(address), remote, ANY_NODE);
+        self.insert(
+            id,
+            Link::new(
+                id,
+                port,
+                begun.map_err(|error| error.to_string())?,
+                tls,
+                Some(now + DIAL_TIMEOUT),
+            ),
+        );
+        Ok(())
+    }
+
+    fn accept(&mut self, incoming: Incoming) {
+        let (tls, from, port, mut response) =
+            (self.keyring.tls(), incoming.remote_address(), &mut self.ports[0].1, Vec::new());
+        match port.endpoint.accept(incoming, self.now, &mut response, Some(tls.for_accepting(from)))
+        {
+            Ok(begun) => {
+                self.last_accepted.0 += 2;
+                self.insert(self.last_accepted, Link::new(self.last_accepted, 0, begun, tls, None));
+            }
+            Err(error) => {
+                tracing::debug!(%from, "a handshake failed: {}", error.cause);
+                error.response.inspect(|transmit| _ = port.try_send(transmit, &response));
+            }
+        }
+    }
+
+    fn insert(&mut self, id: LinkId, link: Link) {
+        self.ports[link.port].1.links.insert(link.handle, id);
+        self.links.insert(id, link.into());
+        self.with_link(id, Link::review);
+    }
+
+    /// After `act` the link may have something to send or to report.
+    fn with_link<T>(&mut self, id: LinkId, act: impl FnOnce(&mut Link, Instant) -> T) -> Option<T> {
+        let link = self.links.get_mut(&id)?;
+        let result = act(link, self.now);
+        if !std::mem::replace(&mut link.is_sending, true) {
+            self.sending.of(link.is_to_node).push_back(id);
+        }
+        if link.has_events() && !std::mem::replace(&mut link.is_reporting, true) {
+            self.reporting.of(link.is_to_node).push_back(id);
+        }
+        Some(result)
     }
 
     /// Waits for an event. It is safe to cancel.
     pub async fn next(&mut self) -> NetEvent {
-        if let Some(event) = self.written.pop_front() {
-            return event;
-        }
+        poll_fn(|context| self.poll_next(context)).await
+    }
+
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<NetEvent> {
         loop {
-            let report = self.reports.next().await;
-            if let Some(event) = self.note(report) {
-                return event;
+            ready!(tokio::task::coop::poll_proceed(context)).made_progress();
+            self.ports.iter().for_each(|(_, port)| port.watch(context));
+            let was_blocked = self.is_blocked();
+            self.exchange();
+            if let Some(event) = self.try_next() {
+                return Poll::Ready(event);
+            }
+            let can_send = if self.is_blocked() { !was_blocked } else { !self.sending.is_empty() };
+            if !can_send
+                && !self.has_unread
+                && self.handshakes.is_empty()
+                && self.poll_alarm(context).is_pending()
+            {
+                return Poll::Pending;
             }
         }
     }
 
-    /// An event that is already waiting.
-    pub fn try_next(&mut self) -> Option<NetEvent> {
-        if let Some(event) = self.written.pop_front() {
-            return Some(event);
+    fn is_blocked(&self) -> bool {
+        self.ports.iter().any(|(_, port)| port.is_blocked())
+    }
+
+    /// An alarm that is early is left so, since that costs less than setting it again.
+    fn poll_alarm(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let Some(&(first, _)) = self.timers.first() else { return Poll::Pending };
+        let alarm =
+            self.alarm.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(first.into())));
+        if alarm.is_elapsed() || alarm.deadline() > first.into() {
+            alarm.as_mut().reset(first.into());
         }
-        loop {
-            let report = self.reports.try_next()?;
-            if let Some(event) = self.note(report) {
+        alarm.as_mut().poll(context)
+    }
+
+    /// Sends and receives a bounded amount, without waiting. Packets that come are acknowledged by the
+    /// next call, and so together with the core's answer.
+    pub fn exchange(&mut self) {
+        self.now = Instant::now();
+        self.send();
+        self.receive();
+        while let Some(&(at, id)) = self.timers.first().filter(|&&(at, _)| at <= self.now) {
+            self.timers.remove(&(at, id));
+            self.with_link(id, |link, now| {
+                link.timer = None;
+                link.handle_timeout(now);
+                link.review(now);
+            });
+        }
+        // Just one, so that open links come first.
+        self.handshakes.pop_front().into_iter().for_each(|incoming| self.accept(incoming));
+    }
+
+    fn receive(&mut self) {
+        let mut events = Vec::new();
+        self.has_unread = false;
+        for port in 0..self.ports.len() {
+            let (mut reads, mut bytes, mut has_more) = (0, 0, true);
+            while has_more && reads < READS_PER_EXCHANGE && bytes < READ_BYTES_PER_EXCHANGE {
+                self.now = Instant::now();
+                let read = self.ports[port].1.receive(self.now, &mut events);
+                (reads, bytes, has_more) = (reads + 1, bytes + read.0, read.1);
+                events.drain(..).for_each(|event| self.handle(port, event));
+            }
+            self.has_unread |= has_more;
+        }
+    }
+
+    fn handle(&mut self, port: usize, event: DatagramEvent) {
+        match event {
+            DatagramEvent::NewConnection(incoming) => self.handshakes.push_back(incoming),
+            DatagramEvent::ConnectionEvent(handle, event) => {
+                let Some(&id) = self.ports[port].1.links.get(&handle) else { return };
+                self.with_link(id, |link, now| {
+                    link.connection.handle_event(event);
+                    link.review(now);
+                });
+            }
+            DatagramEvent::Response(_) => unreachable!("its port has sent it"),
+        }
+    }
+
+    /// Clients go first, since what they are sent is as a rule the end of a sample's way. But what little room a
+    /// full socket has is for the nodes.
+    fn send(&mut self) {
+        let was_blocked = self.is_blocked();
+        self.ports.iter_mut().for_each(|(_, port)| port.send_again());
+        for is_to_node in [was_blocked, !was_blocked] {
+            for _ in 0..self.sending.of(is_to_node).len().min(LINKS_PER_EXCHANGE) {
+                let id = self.sending.of(is_to_node).pop_front().expect("it was counted");
+                self.serve(id);
+            }
+        }
+    }
+
+    /// Sends a link's packets, and sets its timer or drops it.
+    fn serve(&mut self, id: LinkId) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        let port = &mut self.ports[link.port].1;
+        while let Some(event) = link.connection.poll_endpoint_events() {
+            if event.is_drained() {
+                port.links.remove(&link.handle);
+            }
+            port.endpoint
+                .handle_event(link.handle, event)
+                .into_iter()
+                .for_each(|answer| link.connection.handle_event(answer));
+        }
+        let mut writes = 0;
+        while writes < WRITES_PER_LINK
+            && !port.is_blocked()
+            && let Some(transmit) =
+                link.connection.poll_transmit(self.now, port.most_segments(), &mut port.buffer)
+        {
+            port.send(transmit);
+            writes += 1;
+        }
+        link.is_sending = writes == WRITES_PER_LINK || port.is_blocked();
+        self.sending.of(link.is_to_node).extend(link.is_sending.then_some(id));
+        let is_over = link.connection.is_drained() && link.is_unknown;
+        let deadline =
+            link.deadline().filter(|&deadline| link.timer.is_none_or(|set| deadline < set));
+        if is_over || deadline.is_some() {
+            std::mem::replace(&mut link.timer, deadline)
+                .inspect(|&set| _ = self.timers.remove(&(set, id)));
+            self.timers.extend(deadline.map(|deadline| (deadline, id)));
+        }
+        if is_over {
+            self.links.remove(&id);
+        }
+    }
+
+    /// An event that is already waiting. Nodes and clients take turns.
+    pub fn try_next(&mut self) -> Option<NetEvent> {
+        while !self.reporting.is_empty() {
+            self.is_turn_of_nodes ^= true;
+            let Some(id) = self.reporting.of(self.is_turn_of_nodes).pop_front() else { continue };
+            let event = self.with_link(id, |link, now| {
+                link.is_reporting = false;
+                link.poll_event(now)
+            });
+            if let Some(event) = event.flatten() {
                 return Some(event);
             }
         }
+        None
     }
 
-    fn note(&mut self, report: Report) -> Option<NetEvent> {
-        match report {
-            Report::Connected { link, connection, identity } => {
-                if link.0 % 2 == 0 && !self.links.contains_key(&link) {
-                    connection.close(0u8.into(), b"no longer needed");
-                    return None;
-                }
-                let (is_to_node, address) =
-                    (matches!(identity, Identity::Node(_)), connection.remote_address());
-                self.links
-                    .insert(link, Some(Link { connection, is_to_node, idle: BTreeMap::new() }));
-                Some(NetEvent::Opened { link, identity, address })
-            }
-            Report::Written { link, stream, sender } => {
-                self.links.get_mut(&link)?.as_mut()?.idle.insert(stream, sender);
-                Some(NetEvent::Written { link, stream })
-            }
-            Report::Event(event) => {
-                if let NetEvent::Closed { link, .. } = &event {
-                    self.links.remove(link);
-                }
-                Some(event)
-            }
+    /// Closes every link, and tells each other end once.
+    pub fn close(&mut self, reason: &str) {
+        self.now = Instant::now();
+        for id in Vec::from_iter(self.links.keys().copied()) {
+            self.with_link(id, |link, now| link.close(reason, now));
+            self.serve(id);
         }
-    }
-
-    /// Closes every link, and gives the last packets a moment to leave.
-    pub async fn close(self, reason: &str) {
-        let (code, reason) = (0u8.into(), reason.as_bytes());
-        self.listener.iter().for_each(|listener| listener.close(code, reason));
-        self.links.values().flatten().for_each(|link| link.connection.close(code, reason));
-        let diallers = Vec::from_iter(self.diallers.lock().values().cloned());
-        for endpoint in self.listener.iter().chain(&diallers) {
-            tokio::time::timeout(Duration::from_millis(2), endpoint.wait_idle()).await.ok();
-        }
+        self.links.clear();
+        self.handshakes.drain(..).for_each(|incoming| self.ports[0].1.endpoint.ignore(incoming));
     }
 }
 
-async fn accept(endpoint: Endpoint, keyring: Keyring, reporters: Reporters) {
-    let (mut link, mut tasks) = (LinkId(1), JoinSet::new());
-    while let Some(incoming) = endpoint.accept().await {
-        while tasks.try_join_next().is_some() {}
-        link.0 += 2;
-        let (reporters, from) = (reporters.clone(), incoming.remote_address());
-        let tls = keyring.tls();
-        let connecting = incoming.accept_with(tls.for_accepting(from));
-        tasks.spawn(async move {
-            match async { connecting?.await }.await {
-                Ok(connection) => serve(link, connection, tls, reporters).await,
-                Err(error) => tracing::debug!(%from, "a handshake failed: {}", explain(&error)),
-            }
-        });
-        // One handshake begins in each round of the scheduler, so open links come first.
-        tokio::task::yield_now().await;
-    }
-}
-
-async fn dial(
-    link: LinkId,
-    connecting: Result<Connecting, String>,
-    tls: Arc<Tls>,
-    reporters: Reporters,
-) {
-    let reason = match connecting {
-        Ok(connecting) => match tokio::time::timeout(DIAL_TIMEOUT, connecting).await {
-            Ok(Ok(connection)) => return serve(link, connection, tls, reporters).await,
-            Ok(Err(error)) => explain(&error),
-            Err(_) => "no answer".to_owned(),
-        },
-        Err(reason) => reason,
-    };
-    reporters.of_nodes.send(Report::Event(NetEvent::Closed { link, reason })).await.ok();
-}
-
-/// Reports a connection, reads it until it closes, and reports that.
-async fn serve(link: LinkId, connection: Connection, tls: Arc<Tls>, reporters: Reporters) {
-    let role = move |chain: Box<dyn std::any::Any>| {
-        tls.trust.identify(&chain.downcast::<Vec<CertificateDer>>().ok()?)
-    };
-    let identity = connection.peer_identity().map_or(Some(Identity::Stranger), role);
-    let reports = reporters.of(matches!(identity, Some(Identity::Node(_))));
-    if let Some(identity) = identity {
-        let connection = connection.clone();
-        reports.send(Report::Connected { link, connection, identity }).await.ok();
-    } else {
-        connection
-            .close(0u8.into(), format!("{}the certificate names nobody", Hello::DENIED).as_bytes());
-    }
-    let mut readers = JoinSet::new();
-    let error = loop {
-        match connection.accept_uni().await {
-            Ok(receiver) => {
-                let (connection, reports) = (connection.clone(), reports.clone());
-                readers.spawn(async move {
-                    read(link, receiver, reports).await;
-                    // Bytes may be missing from that stream, so nothing after them can be trusted.
-                    if connection.close_reason().is_none() {
-                        connection.close(0u8.into(), b"a stream ended or is of no known kind");
-                    }
-                });
-            }
-            Err(error) => break error,
-        }
-    };
-    reports.send(Report::Event(NetEvent::Closed { link, reason: explain(&error) })).await.ok();
-}
-
-async fn read(link: LinkId, mut receiver: RecvStream, reports: Reporter) -> Option<()> {
-    let mut number = [0];
-    receiver.read_exact(&mut number).await.ok()?;
-    let stream = Stream::from_number(number[0])?;
-    let mut buffer = [const { Bytes::new() }; CHUNKS_PER_EVENT];
-    loop {
-        let count = receiver.read_chunks(&mut buffer).await.ok()??;
-        let chunks = buffer[..count].iter_mut().map(std::mem::take).collect();
-        reports.send(Report::Event(NetEvent::Received { link, stream, chunks })).await.ok()?;
-    }
-}
-
-/// Returns whether QUIC's buffer took it all. The rest stays in `chunks`.
-fn write_at_once(sender: &mut SendStream, chunks: &mut Vec<Bytes>) -> bool {
-    let written = pin!(sender.write_chunks(chunks)).poll(&mut Context::from_waker(Waker::noop()));
-    if let Poll::Ready(Ok(written)) = written {
-        chunks.drain(..written.chunks);
-    }
-    chunks.is_empty()
-}
-
-async fn write(
-    connection: &Connection,
-    stream: Stream,
-    sender: Option<SendStream>,
-    mut chunks: Vec<Bytes>,
-) -> Option<SendStream> {
-    let mut sender = match sender {
-        Some(sender) => sender,
-        None => {
-            let sender = connection.open_uni().await.ok()?;
-            sender.set_priority(stream.number().into()).ok()?;
-            chunks.insert(0, vec![stream.number()].into());
-            sender
-        }
-    };
-    sender.write_all_chunks(&mut chunks).await.ok()?;
-    Some(sender)
-}
-
-fn explain(error: &ConnectionError) -> String {
-    let code = match error {
-        ConnectionError::ApplicationClosed(close) => {
-            return String::from_utf8_lossy(&close.reason).into_owned();
-        }
-        ConnectionError::Reset => return "it restarted or forgot the connection".to_owned(),
-        ConnectionError::ConnectionClosed(close) => Some(close.error_code),
-        ConnectionError::TransportError(error) => Some(error.code),
-        _ => None,
-    };
-    if code == Some(quinn::TransportErrorCode::crypto(NO_COMMON_VERSION)) {
-        return "the two ends have no protocol version in common".to_owned();
-    }
-    let is_our_finding = matches!(error, ConnectionError::TransportError(_));
-    let findings = [(UNKNOWN_AUTHORITY, "is from another cluster"), (EXPIRED, "has expired")];
-    match findings
-        .iter()
-        .find(|&&(alert, _)| code == Some(quinn::TransportErrorCode::crypto(alert)))
-    {
-        Some((_, finding)) if is_our_finding => format!("its certificate {finding}"),
-        Some((_, finding)) => format!("{}our certificate {finding}", Hello::DENIED),
-        None => error.to_string(),
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.close("it has gone");
     }
 }

@@ -34,7 +34,7 @@ async fn connect(
             .unwrap();
     let address = server.listen(([127, 0, 0, 1], 0).into(), b"secret").unwrap();
     let mut client = Network::speaking(client, None, version).unwrap();
-    client.perform(NetAction::Dial { link: LinkId(2), address });
+    assert!(client.perform(NetAction::Dial { link: LinkId(2), address }).is_none());
     loop {
         tokio::select! {
                   NetEvent::Opened { identity, .. } = server.next() => return Ok(identity),

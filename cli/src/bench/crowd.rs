@@ -12,7 +12,6 @@ use crate::local_cluster::LocalCluster;
 
 const TOPIC: &str = "crowd";
 const CONNECTING_AT_ONCE: usize = 16;
-const CLIENTS_PER_SOCKET: usize = 100;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// The survivors are watched for this long after the last client is back.
 const AFTERMATH: Duration = Duration::from_secs(5);
@@ -33,17 +32,15 @@ pub struct Crowd {
 
 impl Crowd {
     pub async fn measure(cluster: &mut LocalCluster, clients: usize) -> Outcome<Self> {
+        if tidings_gateway::net::most_connections() < clients {
+            return Err(Failure::failed("the limit on open files is too low for so many clients"));
+        }
         let (publisher, victim) = (cluster.client_of(1).await?, cluster.nodes[0].name.clone());
         let (mut connecting, mut crowd) = (JoinSet::new(), Vec::<(Client, _)>::new());
         while crowd.len() < clients {
             while connecting.len() < CONNECTING_AT_ONCE.min(clients - crowd.len()) {
                 let connect = Client::connect(cluster.context.clone()).broker(&victim);
-                connecting.spawn(join(
-                    match crowd.get(crowd.len() / CLIENTS_PER_SOCKET * CLIENTS_PER_SOCKET) {
-                        Some((first, _)) => connect.share_socket(first),
-                        None => connect,
-                    },
-                ));
+                connecting.spawn(join(connect));
             }
             crowd.extend(
                 connecting.join_next().await.transpose().map_err(Failure::failed)?.transpose()?,

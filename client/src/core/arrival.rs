@@ -15,6 +15,9 @@ use crate::Error;
 #[derive(Clone, Debug)]
 pub struct Arrival {
     pub encoded: Bytes,
+    /// These two spare most samples a second decoding.
+    payload_bytes: usize,
+    pub can_expire: bool,
     pub publisher: PublisherId,
     pub sequence: u64,
     pub origin: Timestamp,
@@ -31,9 +34,11 @@ impl Arrival {
     pub fn of(run: &Run, nth: u32, offset: usize, qos: &Requested) -> Result<Self, Error> {
         let batch = &run.batch;
         let malformed = || Error::Failed("the broker sent a malformed sample".into());
-        let (_, encoded) = Records(&batch.body[offset..]).next().ok_or_else(malformed)?;
+        let (record, encoded) = Records(&batch.body[offset..]).next().ok_or_else(malformed)?;
         Ok(Self {
             encoded: batch.body.slice(offset..offset + encoded.len()),
+            payload_bytes: record.payload.len(),
+            can_expire: record.expires_after_us.is_some(),
             publisher: batch.publisher,
             sequence: batch.sequence.saturating_add(run.offset(nth).into()),
             origin: batch.origin,
@@ -56,6 +61,10 @@ impl Arrival {
 
     pub fn record(&self) -> Record<'_> {
         Records(&self.encoded).next().expect("the record was decoded once").0
+    }
+
+    pub fn payload(&self) -> &[u8] {
+        &self.encoded[self.encoded.len() - self.payload_bytes..]
     }
 
     /// It is done without being handed over.

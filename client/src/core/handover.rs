@@ -132,8 +132,7 @@ impl Handover {
             return Ok(None);
         }
         while let Some(arrival) = self.next_candidate(ledger, clocks)? {
-            let record = arrival.record();
-            let is_timed = record.expires_after_us.is_some() || self.qos.freshness.is_some();
+            let is_timed = arrival.can_expire || self.qos.freshness.is_some();
             if !is_timed && self.conflation.is_none() && self.budget.is_none() {
                 return Ok(Some(Handed::new(arrival, ledger)));
             }

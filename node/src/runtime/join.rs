@@ -15,14 +15,16 @@ pub async fn join(token: &Token, application: Application) -> Result<Identity, E
         if let Some(outcome) = applicant.advance(clock.now()) {
             break outcome;
         }
-        std::iter::from_fn(|| applicant.poll_net()).for_each(|action| network.perform(action));
+        while let Some(action) = applicant.poll_net() {
+            network.perform(action).into_iter().for_each(|event| applicant.handle_net(event));
+        }
         if let Ok(event) =
             tokio::time::timeout_at(clock.instant(applicant.deadline()), network.next()).await
         {
             applicant.handle_net(event);
         }
     };
-    network.close("it has its answer").await;
+    network.close("it has its answer");
     let Admission { id, founding, map, authority } = outcome?;
     Ok(Identity::new(id, address, &Authority::load(&authority)?, founding, map))
 }

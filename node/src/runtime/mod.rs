@@ -219,7 +219,7 @@ impl Server {
             ended = work => ended.map_err(|failure| self.directory.explain(failure)),
             () = stop => Ok(()),
         };
-        self.network.close("the node is stopping").await;
+        self.network.close("the node is stopping");
         self.disks.finish();
         self.chores.finish();
         ended
@@ -243,7 +243,10 @@ impl Server {
                     .for_each(|refused| self.node.handle_notary(refused));
             }
             while let Some(action) = self.node.poll_net() {
-                self.network.perform(action);
+                self.network
+                    .perform(action)
+                    .into_iter()
+                    .for_each(|event| self.node.handle_net(event));
             }
             while let Some((socket, action)) = self.node.poll_socket() {
                 self.sockets.perform(socket, action);
@@ -260,6 +263,7 @@ impl Server {
             }
             let deadline = self.node.deadline();
             if deadline <= now.moment {
+                self.network.exchange();
                 tokio::task::yield_now().await;
             } else {
                 if timer.deadline() != self.clock.instant(deadline) {

@@ -11,6 +11,8 @@ use serde::de::DeserializeOwned;
 /// memory while it waits.
 const COPY_BELOW_BYTES: usize = 16 << 10;
 
+const USUAL_HEADER_BYTES: usize = 128;
+
 /// Something that travels as one frame.
 pub trait Message: Serialize + DeserializeOwned {
     /// Visits each field that is marked `#[serde(skip)]` and travels as a body.
@@ -50,12 +52,16 @@ pub struct Outgoing {
 
 impl Outgoing {
     pub fn push(&mut self, mut message: impl Message) {
-        let header = crate::format::encode(&message);
-        let mut length = header.len();
+        let mut length = 0;
         message.bodies(&mut |body| length += 4 + body.len());
+        self.joined
+            .reserve(USUAL_HEADER_BYTES + if length < COPY_BELOW_BYTES { length } else { 0 });
+        let start = self.joined.len();
+        self.joined.put_u32_le(0);
+        postcard::to_io(&message, (&mut self.joined).writer()).expect("a buffer takes any write");
+        length += self.joined.len() - start - 4;
+        self.joined[start..start + 4].copy_from_slice(&(length as u32).to_le_bytes());
         self.bytes += 4 + length;
-        self.joined.put_u32_le(length as u32);
-        self.joined.put_slice(&header);
         message.bodies(&mut |body| {
             self.joined.put_u32_le(body.len() as u32);
             if body.len() < COPY_BELOW_BYTES {

@@ -1,6 +1,6 @@
 //! A core's side of its connections: framing, priority between streams, and bounded backlogs.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 
 use bytes::Bytes;
@@ -46,6 +46,7 @@ struct Link {
     frame_limit: usize,
     streams: [StreamState; Stream::COUNT],
     share: Share,
+    is_stirred: bool,
 }
 
 #[derive(Debug, Default)]
@@ -62,8 +63,8 @@ pub struct Links {
     links: BTreeMap<LinkId, Box<Link>>,
     dialled: u64,
     client_frame_limit: usize,
-    /// Links that may have something to write.
-    stirred: BTreeSet<LinkId>,
+    /// Links that may have something to write, once each. What a core says first leaves first.
+    stirred: VecDeque<LinkId>,
     events: VecDeque<LinkEvent>,
     actions: VecDeque<NetAction>,
 }
@@ -105,7 +106,9 @@ impl Links {
             return self.close(link, "the other end does not read what it is sent");
         }
         outgoing.push(message);
-        self.stirred.insert(link);
+        if !std::mem::replace(&mut state.is_stirred, true) {
+            self.stirred.push_back(link);
+        }
     }
 
     /// Whether the stream should take more. If not, [`LinkEvent::Room`] says when it should.
@@ -135,7 +138,9 @@ impl Links {
             NetEvent::Written { link, stream } => {
                 if let Some(state) = self.links.get_mut(&link) {
                     state.stream(stream).writing = false;
-                    self.stirred.insert(link);
+                    if !std::mem::replace(&mut state.is_stirred, true) {
+                        self.stirred.push_back(link);
+                    }
                 }
             }
             NetEvent::Closed { link, reason } => {
@@ -180,7 +185,7 @@ impl Links {
         if let Some(action) = self.actions.pop_front() {
             return Some(action);
         }
-        while let Some(&link) = self.stirred.first() {
+        while let Some(&link) = self.stirred.front() {
             if let Some(state) = self.links.get_mut(&link)
                 && let Some(stream) = state.next_to_write()
             {
@@ -193,7 +198,8 @@ impl Links {
                 }
                 return Some(NetAction::Write { link, stream, chunks });
             }
-            self.stirred.pop_first();
+            self.stirred.pop_front();
+            self.links.entry(link).and_modify(|state| state.is_stirred = false);
         }
         None
     }

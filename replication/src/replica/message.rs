@@ -147,3 +147,20 @@ impl Consensus {
         })
     }
 }
+
+/// A follower's last answer to an append: its term, its index, and what the follower had committed.
+#[derive(Debug, Default)]
+pub(super) struct Acknowledged(u64, u64, u64);
+
+impl Acknowledged {
+    /// Whether the message only answers word of a commit, which tells its leader nothing and is a quarter of
+    /// a lane's messages. A leader that has missed the earlier answer asks again, and is then answered.
+    pub fn is_repeat(&mut self, message: &Message) -> bool {
+        if message.msg_type != MessageType::MsgAppendResponse || message.reject {
+            return false;
+        }
+        let Self(term, index, commit) =
+            std::mem::replace(self, Self(message.term, message.index, message.commit));
+        (term, index) == (message.term, message.index) && commit < message.commit
+    }
+}

@@ -26,7 +26,7 @@ pub(crate) use self::members::Members;
 pub use self::members::Roster;
 use self::members::{Succession, node_of, raft_id};
 pub use self::message::RaftMessage;
-use self::message::{Consensus, Content};
+use self::message::{Acknowledged, Consensus, Content};
 use crate::log::{Log, is_membership};
 use crate::{
     Archive, Change, Disk, DiskDone, DiskJob, Layout, Query, Segment, StorageError, Timing,
@@ -99,6 +99,7 @@ pub struct Replica {
     unwritten: Held,
     /// The same for the write in progress.
     writing: Held,
+    acknowledged: Acknowledged,
     /// The rest of the write in progress, which found no room and is tried again at each tick.
     unfinished: Option<Vec<Change>>,
     /// Why it must stop, once its files say so too.
@@ -154,6 +155,7 @@ impl Replica {
             applied_term: 0,
             unwritten: Held::default(),
             writing: Held::default(),
+            acknowledged: Acknowledged::default(),
             unfinished: None,
             doom: None,
             failed: false,
@@ -358,7 +360,7 @@ impl Replica {
 
     /// A link to `peer` opened, so whatever was in flight on the last one may be lost.
     pub fn handle_new_link(&mut self, peer: NodeId) {
-        self.stirred = true;
+        (self.stirred, self.acknowledged) = (true, Acknowledged::default());
         if let Some(id) = self.members.id_of(peer) {
             self.raw.report_unreachable(id);
             self.raw.ping();
@@ -497,8 +499,7 @@ impl Replica {
 
     fn take_ready(&mut self) {
         let mut ready = self.raw.ready();
-        // A leader's appends may leave before its own copy is synced. Nothing else may.
-        self.send(ready.take_messages());
+        let appends = ready.take_messages();
         if let Some(state) = ready.hs() {
             self.raw.mut_store().set_vote(state.term, state.vote);
         }
@@ -519,6 +520,9 @@ impl Replica {
                 self.outputs.push_back(Output::Committed(entry.data));
             }
         }
+        // A leader's appends may leave before its own copy is synced. Nothing else may. They follow what
+        // was committed, so that subscribers hear of that before followers do.
+        self.send(appends);
         let (number, messages) = (ready.number(), ready.take_persisted_messages());
         self.raw.advance_append_async(ready);
         self.raw.advance_apply();
@@ -545,6 +549,9 @@ impl Replica {
         // Raft walks its followers in the order of a hash table.
         messages.sort_by_key(|message| message.to);
         for message in messages {
+            if self.acknowledged.is_repeat(&message) {
+                continue;
+            }
             if message.msg_type == MessageType::MsgSnapshot {
                 // The follower is told again after each heartbeat, until it has caught up.
                 self.raw.report_snapshot(message.to, SnapshotStatus::Failure);
