@@ -13,6 +13,11 @@ fn column(rows: &Value, key: &str) -> Vec<Value> {
 fn health_names_a_dead_node_and_events_outlast_a_restart_of_all() {
     let mut cluster = Cluster::start(3);
     cluster.order("user add ann");
+    wait_for("n2 to lead", || {
+        cluster.order("cluster events").contains("to n2")
+            || column(&cluster.json(&["lanes"]), "leader").contains(&json!("n2"))
+    });
+    cluster.await_health();
     cluster.kill(1);
     cluster.run(&["cluster", "health"]).failed(1, "n2 is down");
     wait_for("the events", || {

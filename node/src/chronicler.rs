@@ -131,7 +131,7 @@ impl Chronicler {
         };
         let (kind, message) = match (known, value) {
             _ if known == Some(value) || is_starting() => return None,
-            (None, _) => return value.map(|_| Observation { of, value, event: None }),
+            (None, Some(_)) => return Some(Observation { of, value, event: None }),
             (_, None) if out.mesh.last_heartbeat(*id).is_stopping => {
                 (EventKind::Down, "has been stopped")
             }

@@ -16,7 +16,8 @@ impl Node {
 
     /// Whether it is stopping, and waiting longer would help nobody.
     pub fn has_handed_over(&mut self) -> bool {
-        if !self.clients.is_stopping {
+        // It is among these once a heartbeat has said so.
+        if !self.stopping.contains(&self.config.me) {
             return false;
         }
         let (me, out) = (self.config.me, &self.out);

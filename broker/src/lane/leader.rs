@@ -34,6 +34,9 @@ pub struct Leader {
     waiting_bytes: PerPriority<usize>,
     share: Share,
     pub pipeline: Pipeline,
+    /// Its log is being synced. Small batches then wait, as they would for the next sync anyway, and so reach
+    /// the followers in one message.
+    pub is_syncing: bool,
     /// Publishers with entries that are proposed and not yet applied.
     proposed: BTreeMap<PublisherId, Proposed>,
     /// Those that are proposed, then those that wait to be.
@@ -74,6 +77,7 @@ impl Leader {
             waiting_bytes,
             share,
             pipeline: Pipeline::default(),
+            is_syncing: false,
             proposed,
             claims,
             claims_proposed: 0,
@@ -113,6 +117,9 @@ impl Leader {
     }
 
     fn admitted(&self) -> PrioritySet {
+        if self.is_syncing && self.waiting_bytes.0.iter().sum::<usize>() < Batch::FULL_BYTES {
+            return PrioritySet::default();
+        }
         self.pipeline.admitted(self.waiting.those(|queue| !queue.is_empty()))
     }
 

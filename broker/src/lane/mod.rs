@@ -239,6 +239,7 @@ impl Lane {
                 self.leader.pipeline.handle_committed(self.state.head, now);
                 return Some(output);
             }
+            self.leader.is_syncing = self.replica.is_syncing();
             if self.leader.has_work() && self.replica.can_propose() {
                 let answer = |route, message| self.answers.push_back((route, message));
                 let entries =

@@ -219,6 +219,7 @@ impl Server {
             ended = work => ended.map_err(|failure| self.directory.explain(failure)),
             () = stop => Ok(()),
         };
+        self.network.exchange();
         self.network.close("the node is stopping");
         self.disks.finish();
         self.chores.finish();

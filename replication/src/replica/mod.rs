@@ -185,6 +185,10 @@ impl Replica {
         }
     }
 
+    pub fn is_syncing(&self) -> bool {
+        self.raw.store().tail.is_writing() && !self.is_full()
+    }
+
     pub fn is_full(&self) -> bool {
         self.unfinished.is_some()
     }

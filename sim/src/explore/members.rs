@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Dice, draw_fault};
-use crate::scenario::{Fault, Kind, Scenario, Span};
+use crate::scenario::{Fault, Kind, Scenario, Span, Subscriber};
 
 pub fn mix_in(dice: &mut Dice, scenario: &mut Scenario) {
     let founders = scenario.nodes + dice.pick(&[0, 0, 1, 3]);
@@ -20,6 +20,15 @@ pub fn mix_in(dice: &mut Dice, scenario: &mut Scenario) {
     let publishers = scenario.publishers.iter_mut().map(|plan| &mut plan.broker);
     for broker in publishers.chain(scenario.subscribers.iter_mut().map(|wants| &mut wants.broker)) {
         *broker = dice.maybe(2, &names[scenario.coordinators..]).or(broker.take());
+    }
+    // These begin to want samples while their brokers' feeds are running.
+    for name in names[..founders.min(names.len())].iter().skip(scenario.coordinators + 3) {
+        let at = Span::millis(dice.0.u64(..scenario.duration.0.as_millis() as u64));
+        scenario.subscribers.push(Subscriber {
+            broker: Some(name.clone()),
+            at,
+            ..Subscriber::default()
+        });
     }
     if is_calm {
         return;
