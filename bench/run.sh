@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures Tidings beside NATS and Mosquitto, in about ten minutes. Try --help.
+# Measures Tidings beside NATS and Mosquitto, in about 15 minutes. Try --help.
 # It needs nats-server and mosquitto on PATH. Use NATS 2.15 or later: 2.10 syncs some thirty times slower.
 set -euo pipefail
 project=$(dirname "$0")/..

@@ -77,6 +77,13 @@ groups:
         annotations:
           summary: "A subscriber is {{ $value | humanizeDuration }} behind. See tidings top."
 
+      - alert: TidingsStageHasNoCopy
+        expr: max by (job, stage) (tidings_stage_active) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No copy of the stage {{ $labels.stage }} is active."
+
       - alert: TidingsSlowPublishing
         expr: histogram_quantile(0.99, rate(tidings_publish_latency_seconds_bucket[5m])) > 1
         for: 10m

@@ -23,5 +23,6 @@ mod order;
 mod rig;
 mod simulator;
 mod sqlite;
+mod stages;
 mod timing;
 mod watching;

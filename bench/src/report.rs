@@ -8,6 +8,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use crate::measure::Measurement;
 use crate::rows::Row;
+use crate::work::stages::{Course, SLA};
 
 pub type Results = (Row, [Measurement; 2]);
 
@@ -29,7 +30,7 @@ pub fn line((row, results): &Results) -> String {
     };
     let targets = [
         row.least_ratio.map(|least| least.to_string()),
-        row.most.map(|most| format!("≤ {most}{}", row.unit)),
+        row.most.map(|most| format!("< {most}{}", row.unit)),
     ];
     let target = Vec::from_iter(targets.into_iter().flatten()).join(", ")
         + if row.is_met(results) { "" } else { " **missed**" };
@@ -48,18 +49,17 @@ pub fn line((row, results): &Results) -> String {
     )
 }
 
-/// Each ratio that has a target, on a logarithmic scale.
+/// Each ratio, on a logarithmic scale.
 pub fn plot(all: &[Results], file: &Path) -> Result<()> {
-    let rows = Vec::from_iter(all.iter().filter_map(|(row, results)| {
-        Some((row, row.least_ratio?, row.ratio(results), row.is_met(results)))
-    }));
-    let area = SVGBackend::new(file, (860, 70 + 28 * rows.len() as u32)).into_drawing_area();
+    let rows = Vec::from_iter(all.iter().map(|(row, results)| (row, row.ratio(results))));
+    let area = SVGBackend::new(file, (940, 70 + 28 * rows.len() as u32)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
         .margin(12)
         .x_label_area_size(44)
-        .margin_left(370)
-        .build_cartesian_2d((0.3..100.0).log_scale(), rows.len() as f64 - 0.5..-0.5)?;
+        .margin_left(440)
+        .margin_right(30)
+        .build_cartesian_2d((0.1..100.0).log_scale(), rows.len() as f64 - 0.5..-0.5)?;
     let font = ("sans-serif", 16).into_font();
     chart
         .configure_mesh()
@@ -67,30 +67,73 @@ pub fn plot(all: &[Results], file: &Path) -> Result<()> {
         .light_line_style(WHITE)
         .label_style(font.clone())
         .x_label_formatter(&|ratio| format!("{ratio}×"))
-        .x_desc("How many times better Tidings is. The mark is the target")
+        .x_desc("How many times better Tidings is. Red is a loss, and a mark the target")
         .draw()?;
-    for (place, &(row, least, ratio, is_met)) in rows.iter().enumerate() {
-        let (y, colour) =
-            (place as f64, if is_met { RGBColor(28, 100, 209) } else { RGBColor(198, 47, 54) });
+    for (place, &(row, ratio)) in rows.iter().enumerate() {
+        let (y, colour) = (
+            place as f64,
+            if ratio >= 1.0 { RGBColor(28, 100, 209) } else { RGBColor(198, 47, 54) },
+        );
         let style = |side| TextStyle::from(font.clone()).pos(Pos::new(side, VPos::Center));
         chart.draw_series([Rectangle::new(
-            [(1.0, y - 0.3), (ratio.clamp(0.3, 100.0), y + 0.3)],
+            [(1.0, y - 0.3), (ratio.clamp(0.1, 100.0), y + 0.3)],
             colour.filled(),
         )])?;
-        chart.draw_series([PathElement::new(
-            [(least, y - 0.42), (least, y + 0.42)],
-            BLACK.stroke_width(2),
-        )])?;
+        chart.draw_series(row.least_ratio.map(|least| {
+            PathElement::new([(least, y - 0.42), (least, y + 0.42)], BLACK.stroke_width(2))
+        }))?;
         chart.draw_series([Text::new(
             round(ratio),
-            (1.08 * ratio.max(least).clamp(1.0, 70.0), y),
+            (1.08 * ratio.max(row.least_ratio.unwrap_or(0.0)).clamp(1.0, 70.0), y),
             style(HPos::Left),
         )])?;
         area.draw(&Text::new(
             format!("{}, beside {}", row.work, row.against),
-            chart.backend_coord(&(0.3, y)),
+            chart.backend_coord(&(0.1, y)),
             style(HPos::Right),
         ))?;
+    }
+    Ok(area.present()?)
+}
+
+pub fn plot_scaling(course: &Course, file: &Path) -> Result<()> {
+    let (area, font) =
+        (SVGBackend::new(file, (860, 400)).into_drawing_area(), ("sans-serif", 16).into_font());
+    area.fill(&WHITE)?;
+    let ((upper, lower), end, sla) =
+        (area.split_vertically(240), course.points[course.points.len() - 1].0, SLA.as_secs_f64());
+    let points = || course.points.iter().step_by(10);
+    let latencies = Vec::from_iter(points().map(|&(at, latency, _)| (at, latency)));
+    let workers = Vec::from_iter(points().map(|&(at, _, workers)| (at, workers as f64)));
+    for (area, series, title, marks) in
+        [(upper, latencies, "latency, s", Some(sla)), (lower, workers, "lately answering", None)]
+    {
+        let top = 1.2 * series.iter().map(|point| point.1).fold(sla, f64::max);
+        let mut chart = ChartBuilder::on(&area)
+            .margin(10)
+            .x_label_area_size(24)
+            .y_label_area_size(56)
+            .build_cartesian_2d(0.0..end, 0.0..top)?;
+        chart
+            .configure_mesh()
+            .light_line_style(WHITE)
+            .y_labels(5)
+            .label_style(font.clone())
+            .x_label_formatter(&|at| format!("{at} s"))
+            .y_desc(title)
+            .draw()?;
+        chart.draw_series(LineSeries::new(series, RGBColor(28, 100, 209).stroke_width(2)))?;
+        chart.draw_series(LineSeries::new(
+            [(course.killed_at, 0.0), (course.killed_at, top)],
+            BLACK,
+        ))?;
+        if let Some(sla) = marks {
+            chart.draw_series(LineSeries::new([(0.0, sla), (end, sla)], RED))?;
+            chart.draw_series([
+                Text::new("SLA", (0.5, 1.1 * sla), font.clone()),
+                Text::new("a worker is killed", (course.killed_at + 0.4, 0.98 * top), font.clone()),
+            ])?;
+        }
     }
     Ok(area.present()?)
 }

@@ -41,7 +41,7 @@ impl Row {
 
     pub fn is_met(&self, results: &[Measurement; 2]) -> bool {
         self.least_ratio.is_none_or(|least| self.ratio(results) >= least)
-            && self.most.is_none_or(|most| results[0].value <= most)
+            && self.most.is_none_or(|most| results[0].value < most)
     }
 }
 
@@ -138,6 +138,16 @@ pub fn beside_peers() -> Vec<Row> {
             latency(JetStream::start(true).await?)
         ),
         row!(
+            "unsynced",
+            "publish to delivery",
+            " ms",
+            DEFAULT,
+            None,
+            None,
+            latency(three().await?),
+            latency(JetStream::start(false).await?)
+        ),
+        row!(
             "one",
             "best-effort, 1 → 1",
             RATE,
@@ -226,6 +236,16 @@ pub fn beside_peers() -> Vec<Row> {
             None,
             rest::connections(one().await?),
             rest::connections(Nats::start().await?)
+        ),
+        row!(
+            "session",
+            "an idle MQTT connection",
+            " KiB",
+            "Mosquitto",
+            None,
+            None,
+            rest::connections(Mqtt::tidings(0).await?),
+            rest::connections(Mqtt::mosquitto(0).await?)
         ),
         row!(
             "idle",

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{
-    Call, LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, SessionCall, Stream, Subscribe,
-    ToClient, Word, home_lane, session_lane,
+    Call, Errand, LinkId, NameClaim, Outcome, Publish, QuestionId, Refusal, SessionCall, Stream,
+    Subscribe, ToClient, Word, home_lane, session_lane,
 };
 use tidings_protocol::{
     Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp,
@@ -75,7 +75,7 @@ pub struct Broker {
     pub(crate) relay: Relay,
     pub(crate) agreements: Agreements,
     doubts: Doubts,
-    pub(crate) offices: Offices,
+    pub offices: Offices,
     switchboard: Switchboard,
     pub room: Room,
     /// The pages of the node's own scans, until it takes them.
@@ -326,15 +326,24 @@ impl Broker {
         out: &mut dyn Outlet,
     ) {
         let (count, route) = (self.lanes.len() as u8, Route { broker: self.me, link });
-        if let Err(refusal) = self.switchboard.admit(link, &mut call, count, &self.limits, &grant) {
+        let (stream, is_step) = (call.stream(), matches!(call.errand, Errand::Step(_)));
+        let room = match &self.room {
+            Room::None(reason) if is_step => Err(Refusal::Refused(reason.clone())),
+            _ => Ok(()),
+        };
+        if let Err(refusal) =
+            self.switchboard.admit(link, &mut call, count, &self.limits, &grant).and(room)
+        {
             let word =
                 ToClient::Word { id: call.id, caller: call.caller, word: Word::Ended(refusal) };
             return out.send_client(link, Stream::Control, word);
         }
         match self.leader_elsewhere(home_lane(&call.name, count)) {
+            _ if is_step && self.room == Room::Coming => {}
+            Some(leader) if is_step && out.peer_backlog(leader, stream) >= Some(FORWARD_BYTES) => {}
             Some(leader) => out.send_peer(
                 leader,
-                Stream::Control,
+                stream,
                 BrokerMessage::Call { link, call: Box::new(call), grant },
             ),
             None => self.offices.handle_call(Caller { route, grant }, call, &self.lanes, out),

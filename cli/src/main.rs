@@ -25,6 +25,7 @@ mod qos;
 mod request;
 mod serve;
 mod sim;
+mod stage;
 mod subscribe;
 mod subscriptions;
 mod terminal;
@@ -64,6 +65,7 @@ enum Command {
     Sub(Box<subscribe::Sub>),
     Request(request::Request),
     Reply(request::Reply),
+    Run(Box<stage::Run>),
     #[command(subcommand)]
     Qos(qos::Qos),
     #[command(subcommand)]
@@ -81,6 +83,7 @@ enum Command {
     Clients(watch::Clients),
     Topics(watch::Topics),
     Lanes(watch::Lanes),
+    Stages(watch::Stages),
     Top(watch::Top),
     Dashboard(watch::Dashboard),
     Explain(watch::Explain),
@@ -160,6 +163,10 @@ async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
         }
         Command::Explain(explain) => {
             administer(context, async |client| explain.run(client).await).await
+        }
+        Command::Run(stage) => stage.run(context).await,
+        Command::Stages(stages) => {
+            administer(context, async |client| stages.run(client).await).await
         }
         Command::Completions(completions) => completions.run(),
         Command::Sim(sim) => sim.run().await,

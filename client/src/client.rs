@@ -100,6 +100,15 @@ impl Client {
         self.handle.with(|state| state.core.welcome().map_or(0, |w| w.limits.payload_bytes))
     }
 
+    /// Whether a [`Step`](crate::Step) may have such an output, by the cluster's limits and the user's rights.
+    pub fn check_output(&self, topic: &str, attributes: &crate::Attributes) -> Result<(), Error> {
+        self.handle.with(|state| {
+            state.core.check_output_topic(topic)?;
+            let limits = &state.core.welcome().expect("the client has been connected").limits;
+            Ok(attributes.encode(limits).map(drop)?)
+        })
+    }
+
     /// Asks every node how it stands. Only an administrator or a monitor may. It waits while no broker can be
     /// reached, and is safe to cancel.
     pub async fn status(&self) -> Result<ClusterStatus, Error> {

@@ -4,12 +4,20 @@ use std::future::IntoFuture;
 use std::str::FromStr;
 use std::time::Duration;
 
+use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{Kind, Sharing, Start, Until};
-use tidings_protocol::{Cursor, Order, Pick, Reliability, Requested, Stamp, Timestamp, Value};
+use tidings_protocol::{
+    Cursor, Limits, Order, Pick, Reliability, Requested, Stamp, Timestamp, Value,
+};
 
 use crate::client::BoxFuture;
 use crate::core::{Membership, Purpose, Request};
 use crate::{Client, Error, Event, Subscription};
+
+/// Whether a pattern takes a topic. One that is no pattern takes none.
+pub fn matches(pattern: &str, topic: &str) -> bool {
+    Pattern::parse(pattern, &Limits::CEILING).is_ok_and(|pattern| pattern.matches(topic))
+}
 
 /// A place to resume after. It parses from the text of either kind.
 #[derive(Clone, Debug, PartialEq, Eq)]

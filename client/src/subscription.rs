@@ -12,7 +12,7 @@ use tidings_protocol::{Cursor, Order, Reliability, Requested, Stamp, Subscriptio
 
 use crate::core::{Item, Request};
 use crate::driver::Handle;
-use crate::{Error, Event, Sample};
+use crate::{Error, Event, Sample, Step};
 
 /// A stream of samples and news. It ends after an error or at its `until`. Dropping it unsubscribes.
 #[derive(Debug)]
@@ -50,6 +50,25 @@ impl Subscription {
     pub async fn close(self) -> Result<(), Error> {
         let awaited = self.handle.with(|state| state.core.leave(self.id));
         self.handle.confirmed(self.id, awaited).await
+    }
+
+    /// Stores a step, for the holder of a durable subscription or the active member of a standby group. One that
+    /// has been fenced stores nothing.
+    ///
+    /// The step is on its way once this is called, and the future only waits for it, for as long as that takes.
+    /// Samples may be read meanwhile, but the next step must wait.
+    pub fn commit(&self, step: &Step) -> impl Future<Output = Result<(), Error>> + use<> {
+        let (handle, id, awaited) = (
+            self.handle.clone(),
+            self.id,
+            self.handle.with(|state| state.core.step(self.id, &step.0)),
+        );
+        async move { handle.confirmed(id, Some(awaited?)).await }
+    }
+
+    /// What the last step had saved when this member joined, or when it became [active](Event::Active).
+    pub fn state(&self) -> Option<Vec<u8>> {
+        self.handle.with(|state| state.core.state(self.id)).map(Vec::from)
     }
 
     /// Waits for the next event. It is safe to cancel.

@@ -23,6 +23,7 @@ export function showCluster({ nodes, events, reported_by, time }) {
   showNodes(nodes);
   showLanes(nodes);
   showLaggards(nodes);
+  showStages(nodes);
   showEvents(events);
 }
 
@@ -129,6 +130,39 @@ function showLaggards(nodes) {
       { Subscriber: "text", Kind: "", Behind: "number" },
       rows,
       "Nobody is a second or more behind.",
+    ),
+  );
+}
+
+/** @param {Member[]} nodes */
+function showStages(nodes) {
+  const all = nodes
+    .flatMap((node) => node.vitals?.stages ?? [])
+    .sort((a, b) => a.name.localeCompare(b.name));
+  const rows = all.map(({ name, active, standbys, lag_seconds }) => ({
+    cells: [
+      name,
+      active?.copy ?? "none",
+      active?.path ?? "–",
+      count(active?.workers ?? 0),
+      count(standbys),
+      span(Math.round(lag_seconds * 1e3)),
+    ],
+    tone: active ? (active.path === "main" ? "" : "warn") : "bad",
+  }));
+  byId("stage-card").hidden = rows.length === 0;
+  show(
+    "stages",
+    table(
+      {
+        Stage: "name",
+        "Active copy": "name",
+        Path: "name",
+        Workers: "number",
+        Standbys: "number",
+        Lag: "number",
+      },
+      rows,
     ),
   );
 }

@@ -24,6 +24,12 @@ interface Vitals {
   lanes: { leader: string | null; stored_per_second: number }[];
   links: { to: string; is_up: boolean; via: string | null; round_trip_ms: number | null }[];
   laggards: { name: string; is_client: boolean; seconds: number }[];
+  stages: {
+    name: string;
+    active: { copy: string; path: string; workers: number } | null;
+    standbys: number;
+    lag_seconds: number;
+  }[];
   recent: {
     published: number;
     delivered: number;

@@ -42,7 +42,7 @@ pub struct Lags {
     awaited_until: Moment,
 }
 
-fn led(broker: &Broker) -> impl Iterator<Item = &BTreeMap<String, Name>> {
+pub fn led(broker: &Broker) -> impl Iterator<Item = &BTreeMap<String, Name>> {
     broker.lanes().iter().filter(|lane| lane.is_in_office()).map(|lane| &lane.state().names.all)
 }
 

@@ -60,6 +60,9 @@ impl Node {
             ToBroker::Subscribe(request) => {
                 _ = self.start(link, Task::Subscribe(Box::new(request)))
             }
+            // It is sent again, and so waits for its user's rate.
+            ToBroker::Call(call) if matches!(&call.errand, Errand::Step(step) if !self.keeps_pace(link, step.count)) =>
+                {}
             ToBroker::Call(call) => {
                 let is_petition =
                     matches!(call.errand, Errand::Seek { .. } | Errand::Delete { .. });
@@ -111,6 +114,16 @@ impl Node {
             _ => return Err("it sent a message out of turn"),
         }
         Ok(())
+    }
+
+    fn keeps_pace(&mut self, link: LinkId, samples: u32) -> bool {
+        let (grant, now) = (self.out.passes.grant(link), self.out.now());
+        let paces = &mut self.out.passes.paces;
+        paces
+            .held_until(&grant, Paces::BURST, now)
+            .is_none()
+            .then(|| paces.take(&grant, samples, now))
+            .is_some()
     }
 
     /// The gateway has checked each of its own samples.

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use tidings_broker::{Outlet, Room};
-use tidings_protocol::vitals::{Laggard, LaneVitals, LinkVitals, Vitals};
+use tidings_broker::{Name, Outlet, Room};
+use tidings_protocol::vitals::{Laggard, LaneVitals, LinkVitals, StageVitals, Vitals};
 use tidings_protocol::{Member, Timestamp};
 
 use crate::Node;
 
 const MOST_LAGGARDS: usize = 20;
+const MOST_STAGES: usize = 100;
 /// A subscriber that is less behind than this is just busy.
 const LEAST_LAG: Duration = Duration::from_secs(1);
 
@@ -18,9 +19,11 @@ impl Node {
     }
 
     pub(crate) fn vitals(&mut self) -> Vitals {
-        let mut vitals = Vitals::default();
+        let (mut vitals, lags) =
+            (Vitals::default(), self.errands.lags.report(&self.groups.broker, &self.out));
+        vitals.stages = self.stages(&lags);
         (vitals.laggards, vitals.lanes, vitals.links) =
-            (self.laggards(), self.lane_vitals(), self.link_vitals());
+            (self.laggards(&lags), self.lane_vitals(), self.link_vitals());
         (vitals.release, vitals.dashboard) =
             (env!("CARGO_PKG_VERSION").into(), self.config.dashboard.clone());
         (vitals.is_serving, vitals.clients) = (self.clients.standing().serving, self.clients());
@@ -72,9 +75,26 @@ impl Node {
         map.members.iter().filter(|member| member.id != self.config.me).map(of).collect()
     }
 
-    fn laggards(&mut self) -> Vec<Laggard> {
+    fn stages(&self, lags: &[(String, Duration)]) -> Vec<StageVitals> {
+        let broker = &self.groups.broker;
+        let of = |(title, name): (&String, &Name)| {
+            let (activity, (is_held, others), mut stage) = (
+                name.work.activity.as_ref()?,
+                broker.offices.attendance(title, name),
+                StageVitals::default(),
+            );
+            (stage.name, stage.active, stage.standbys) =
+                (title.clone(), is_held.then(|| activity.clone()), others as u32);
+            stage.lag_seconds =
+                lags.iter().find(|(of, _)| of == title).map_or(0.0, |(_, lag)| lag.as_secs_f64());
+            Some(stage)
+        };
+        crate::lags::led(broker).flatten().filter_map(of).take(MOST_STAGES).collect()
+    }
+
+    fn laggards(&self, names: &[(String, Duration)]) -> Vec<Laggard> {
         let (broker, out) = (&self.groups.broker, &self.out);
-        let names = self.errands.lags.report(broker, out);
+
         let clients = broker.stragglers().filter_map(|(link, time)| {
             Some((out.time() - time, true, out.passes.by_link.get(&link)?.client.as_deref()?))
         });

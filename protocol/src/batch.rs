@@ -183,6 +183,14 @@ impl Batch {
     /// Checks what a client sent. The outer error is a malformed batch, which no library sends.
     /// The inner one is a sample that this broker refuses.
     pub fn check(&self, limits: &Limits) -> Result<Result<(), String>, &'static str> {
+        self.check_up_to(Self::FULL_BYTES, limits)
+    }
+
+    pub(crate) fn check_up_to(
+        &self,
+        full_bytes: usize,
+        limits: &Limits,
+    ) -> Result<Result<(), String>, &'static str> {
         if !(1..=Self::MOST_SAMPLES).contains(&self.count) || !(1..1 << 62).contains(&self.sequence)
         {
             return Err("a batch is misnumbered");
@@ -192,7 +200,7 @@ impl Batch {
             Flow::new(reliability, Some(order), priority).map(drop).map_err(|e| e.to_string());
         let mut records = self.records();
         for _ in 0..self.count {
-            if self.body.len() - records.0.len() >= Self::FULL_BYTES {
+            if self.body.len() - records.0.len() >= full_bytes {
                 return Err("a batch is overfull");
             }
             let (record, _) = records.next().ok_or("a batch holds a malformed sample")?;

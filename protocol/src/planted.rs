@@ -54,6 +54,8 @@ pub enum Bug {
     SendBeforeSave,
     /// Nobody closes the sessions of a broker that has died.
     NoOrphans,
+    /// A step that is sent again is stored again.
+    RepeatedStep,
 }
 
 #[cfg(debug_assertions)]

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Protocol;
+pub use crate::wire::Activity;
 use crate::wire::{GapReason, SkipReason};
 use crate::{MemberState, Timestamp};
 
@@ -114,6 +115,8 @@ pub struct Vitals {
     pub links: Vec<LinkVitals>,
     /// The furthest behind of its subscribers, and of the names whose home lanes it leads.
     pub laggards: Vec<Laggard>,
+    /// Those whose home lanes it leads, up to a hundred.
+    pub stages: Vec<StageVitals>,
     /// Over the last second.
     pub recent: Rates,
     /// Since it started.
@@ -163,6 +166,20 @@ pub struct Laggard {
     pub is_client: bool,
     /// The age of the oldest that waits.
     pub seconds: f64,
+}
+
+/// A name whose holder has said what it is doing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StageVitals {
+    /// Its name.
+    pub name: String,
+    /// `None` while no copy is active.
+    pub active: Option<Activity>,
+    /// How many other copies wait.
+    pub standbys: u32,
+    /// The age of the oldest input that waits.
+    pub lag_seconds: f64,
 }
 
 /// How busy a node is.

@@ -51,6 +51,7 @@ caught! {
     unrecorded_packet_ids_store_qos_2_twice: NoPacketIds breaks Repeated,
     sending_before_the_session_is_saved_repeats_qos_2: SendBeforeSave breaks Repeated,
     a_session_that_nobody_closes_keeps_its_will: NoOrphans breaks Will,
+    a_step_that_is_stored_twice_repeats_its_outputs: RepeatedStep breaks Repeated,
 }
 
 #[test]

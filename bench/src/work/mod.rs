@@ -5,6 +5,7 @@ pub mod flow;
 pub mod growth;
 pub mod limits;
 pub mod rest;
+pub mod stages;
 
 use std::time::Duration;
 

@@ -25,6 +25,7 @@ pub async fn connections(system: impl System) -> Result<Measurement> {
     let (mut payload, mut audit) = (Payload::new(0, SIZE), Audit::new(1, SIZE));
     for publisher in &mut idle {
         publisher.send(payload.next()).await?;
+        publisher.settle(0).await?;
         subscriber.next(|payload| audit.check(payload)).await??;
     }
     Ok(Measurement::bare(gained as f64 / 1024.0 / CONNECTIONS as f64))

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
-use tidings_protocol::wire::{Beat, Call, Errand, Kind, NameStanding, Refusal, ToClient, Word};
-use tidings_protocol::{Cursor, LaneId, Moment, NodeId, Stamp, SubscriptionId};
+use tidings_protocol::wire::{
+    Beat, Call, Errand, Kind, NameStanding, Refusal, Step, ToClient, Word,
+};
+use tidings_protocol::{Cursor, LaneId, Moment, NodeId, PublisherId, Stamp, SubscriptionId};
 
 use super::dead_letter::dead_letter;
 use super::dispatcher::Dispatcher;
@@ -48,6 +50,8 @@ pub struct Desk {
     members: BTreeMap<u64, Member>,
     /// A holder's latest fencing number, serial and cursor, until they are saved.
     offer: Option<(u64, u64, Cursor)>,
+    /// Likewise its step, and as whom that publishes.
+    step: Option<(Box<Step>, PublisherId)>,
     pub dispatcher: Option<Dispatcher>,
 }
 
@@ -80,6 +84,19 @@ impl Desk {
         if let Errand::Beat(beat) = call.errand {
             return self.handle_beat((address, caller), beat, names, turn);
         }
+        if let Errand::Step(step) = call.errand {
+            let is_newest = self
+                .step
+                .as_ref()
+                .is_none_or(|(old, _)| (old.fence, old.serial) < (step.fence, step.serial));
+            if is_newest && names.all.get(&self.title).is_some_and(|name| name.holder == caller) {
+                self.step = Some((
+                    step,
+                    from.grant.own(PublisherId::named(&format!("$stage/{}", self.title))),
+                ));
+            }
+            return;
+        }
         let word = match (self.is_amending, rule(&call, &from.grant.user, names, turn.limits)) {
             (false, Ruling::Answer(word)) => word,
             (false, Ruling::Granted) => self.standing(caller, &names.all[&self.title], true, turn),
@@ -99,15 +116,12 @@ impl Desk {
     pub fn amend(
         &mut self,
         amendment: Amendment,
-        dead_letter: Option<tidings_protocol::Batch>,
+        samples: Option<tidings_protocol::Batch>,
         turn: &mut Turnaround<'_>,
     ) {
         self.is_amending = true;
-        let content = Content::Amend {
-            name: self.title.clone(),
-            amendment: Box::new(amendment),
-            dead_letter,
-        };
+        let content =
+            Content::Amend { name: self.title.clone(), amendment: Box::new(amendment), samples };
         turn.outputs.push(OfficeOutput::Note(turn.lane, content));
     }
 
@@ -119,6 +133,7 @@ impl Desk {
             holder,
             saved,
             cursor: with_cursor.then(|| name.cursor.clone()),
+            state: name.work.state.clone().filter(|_| with_cursor),
             lapse: name.lapse.filter(|_| holder == caller),
             void_below: self
                 .dispatcher
@@ -286,6 +301,9 @@ impl Desk {
     pub fn advance(&mut self, names: &Names, turn: &mut Turnaround<'_>) {
         let Some(name) = names.all.get(&self.title) else { return };
         if !self.is_amending {
+            self.take_step(name, turn);
+        }
+        if !self.is_amending {
             self.save(name, turn);
         }
         if !self.is_amending && name.terms.kind == Kind::Standby && turn.knows_members {
@@ -307,6 +325,37 @@ impl Desk {
                 .into_iter()
                 .for_each(|member| tell(member.address, caller, word.clone(), turn));
         }
+    }
+
+    fn take_step(&mut self, name: &Name, turn: &mut Turnaround<'_>) {
+        // Outputs are stamped above their inputs, so a stamp that no lane has reached would move this lane's time.
+        let is_credible =
+            |past: Stamp| past.time() <= turn.time.max(turn.lanes[past.lane().index()].head());
+        let Some((step, publisher)) =
+            self.step.take_if(|(step, _)| step.cursor.past.is_none_or(is_credible))
+        else {
+            return;
+        };
+        let is_new = step.serial > name.saved || Bug::RepeatedStep.is_planted();
+        if step.fence == name.fence
+            && is_new
+            && !name.is_expired
+            && !matches!(name.terms.kind, Kind::Shared(_))
+        {
+            let (outputs, Step { serial, cursor, state, activity, .. }) =
+                (step.outputs(publisher, name.work.outputs + 1, turn.time), *step);
+            self.amend(Amendment::Step { serial, cursor, state, activity }, outputs, turn);
+        }
+    }
+
+    /// Whether the holder is among its members, and how many others are.
+    pub fn attendance(&self, name: &Name) -> (bool, usize) {
+        let is_held = self.members.get(&name.holder).is_some_and(|member| !member.is_leaving);
+        (
+            is_held,
+            self.members.values().filter(|member| !member.is_leaving).count()
+                - usize::from(is_held),
+        )
     }
 
     fn save(&mut self, name: &Name, turn: &mut Turnaround<'_>) {

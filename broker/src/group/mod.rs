@@ -165,7 +165,13 @@ impl Offices {
     }
 
     /// The caller repeats it until it is answered, so a follower has nothing to do.
-    pub fn handle_call(&mut self, from: Caller, call: Call, lanes: &[Lane], out: &dyn Outlet) {
+    pub(crate) fn handle_call(
+        &mut self,
+        from: Caller,
+        call: Call,
+        lanes: &[Lane],
+        out: &dyn Outlet,
+    ) {
         if lanes[home_lane(&call.name, lanes.len() as u8).index()].is_in_office()
             && out.knows_time()
         {
@@ -173,6 +179,10 @@ impl Offices {
                 desk.handle_call(from, call, names, turn)
             });
         }
+    }
+
+    pub fn attendance(&self, title: &str, name: &Name) -> (bool, usize) {
+        self.desks.get(title).map_or((false, 0), |desk| desk.attendance(name))
     }
 
     pub fn handle_stored(&mut self, lane: LaneId, time: Timestamp) {

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::access::Grant;
-use tidings_protocol::wire::{Call, Errand, Kind, NameRecord, Refusal, Terms};
+use tidings_protocol::wire::{Activity, Call, Errand, Kind, NameRecord, Refusal, Terms};
 use tidings_protocol::{Cursor, Stamp, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,15 @@ pub struct Name {
     pub dead_letters: u64,
     /// How often a shared group has failed at samples that are not done.
     pub attempts: Vec<(Stamp, u32)>,
+    pub work: Work,
+}
+
+/// What a name's steps have left.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Work {
+    pub outputs: u64,
+    pub state: Option<Bytes>,
+    pub activity: Option<Activity>,
 }
 
 impl Name {
@@ -50,6 +60,7 @@ impl Name {
             lapse,
             dead_letters,
             attempts,
+            work: Work::default(),
         }
     }
 
@@ -80,6 +91,7 @@ impl Name {
             last_used,
             is_expired,
             dead_letters,
+            activity: self.work.activity.clone(),
         }
     }
 }
@@ -94,6 +106,13 @@ pub enum Amendment {
         cursor: Cursor,
         attempts: Vec<(Stamp, u32)>,
     },
+    /// Its outputs are the entry's samples.
+    Step {
+        serial: u64,
+        cursor: Cursor,
+        state: Option<Bytes>,
+        activity: Option<Activity>,
+    },
     Expire,
     Remove,
 }
@@ -106,13 +125,7 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn apply(
-        &mut self,
-        name: &str,
-        amendment: &Amendment,
-        time: Timestamp,
-        has_dead_letter: bool,
-    ) {
+    pub fn apply(&mut self, name: &str, amendment: &Amendment, time: Timestamp, samples: u32) {
         match (amendment, self.all.get_mut(name)) {
             (Amendment::Put(new), _) => {
                 self.last_fence += 1;
@@ -127,10 +140,20 @@ impl Names {
                 (name.saved, name.cursor, name.attempts) =
                     (*serial, cursor.clone(), attempts.clone());
                 name.last_used = time;
-                name.dead_letters += u64::from(has_dead_letter);
+                name.dead_letters += u64::from(samples);
+            }
+            (Amendment::Step { serial, cursor, state, activity }, Some(name)) => {
+                (name.saved, name.cursor, name.last_used) = (*serial, cursor.clone(), time);
+                let Work { outputs, state: old_state, activity: old_activity } =
+                    std::mem::take(&mut name.work);
+                name.work = Work {
+                    outputs: outputs + u64::from(samples),
+                    state: state.clone().or(old_state),
+                    activity: activity.clone().or(old_activity),
+                };
             }
             (Amendment::Expire, Some(name)) => {
-                (name.is_expired, name.attempts) = (true, Vec::new())
+                (name.is_expired, name.attempts, name.work) = (true, Vec::new(), Work::default())
             }
             (Amendment::Remove, _) => drop(self.all.remove(name)),
             // Only repair that has lost the name's making gets here.

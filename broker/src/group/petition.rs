@@ -19,7 +19,7 @@ pub fn rule(call: &Call, user: &str, names: &Names, limits: &Limits) -> Ruling {
     let (caller, title) = (call.caller, &call.name);
     let refuse = |refusal| Ruling::Answer(Word::Ended(refusal));
     let (amendment, replaces, name) = match (&call.errand, names.all.get(title)) {
-        (Errand::Beat(_), _) => unreachable!("a beat asks for no change"),
+        (Errand::Beat(_) | Errand::Step(_), _) => unreachable!("the desk sees to these itself"),
         (Errand::Join { terms, start, .. }, None) => {
             return match limits.check_names(names.all.len() + 1) {
                 Ok(()) => Ruling::Amend(Amendment::Put(

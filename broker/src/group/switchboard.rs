@@ -46,6 +46,10 @@ impl Switchboard {
                         && beat.outcomes.iter().all(|verdict| verdict.stamp.lane().0 < lanes),
                 )?;
             }
+            Errand::Step(step) => {
+                check(fits(&step.cursor))?;
+                step.validate(limits)?.iter().try_for_each(|outputs| grant.check_batch(outputs))?;
+            }
             Errand::Seek { to, .. } => check(fits(to))?,
             Errand::Delete { .. } => {}
         }

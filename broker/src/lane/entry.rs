@@ -36,14 +36,22 @@ pub enum Content {
     },
     /// Removes history.
     Cut(Sieve),
-    /// Changes a durable subscription or group, and stores the dead letter that goes with that.
-    Amend { name: String, amendment: Box<Amendment>, dead_letter: Option<Batch> },
+    /// Changes a durable subscription or group, and stores the dead letter or the outputs that go with that.
+    Amend { name: String, amendment: Box<Amendment>, samples: Option<Batch> },
     /// Changes an MQTT session, and stores the will that goes with that.
     Session { client: String, change: Box<Change>, will: Option<Batch> },
     /// What compaction kept of a batch. It is never proposed.
     Kept(Batch),
     /// Nor is this, which repair puts in place of all from the entry's time through this one.
     Lost(Timestamp),
+}
+
+impl Content {
+    /// For a step, the last input of which its outputs may be effects.
+    pub fn past(&self) -> Option<Stamp> {
+        let Self::Amend { amendment, .. } = self else { return None };
+        if let Amendment::Step { cursor, .. } = &**amendment { cursor.past } else { None }
+    }
 }
 
 /// The leader's decision on a batch. Only a stored one keeps its body.
@@ -121,7 +129,7 @@ impl Entry {
         let (mut entry, body): (Self, _) =
             postcard::take_from_bytes(bytes).map_err(|_| StorageError::damaged("an entry"))?;
         if let Content::Publish { batch, .. }
-        | Content::Amend { dead_letter: Some(batch), .. }
+        | Content::Amend { samples: Some(batch), .. }
         | Content::Session { will: Some(batch), .. }
         | Content::Kept(batch) = &mut entry.content
         {
@@ -135,7 +143,7 @@ impl Entry {
             Content::Publish { batch, verdict: Verdict::Stored, .. } | Content::Kept(batch) => {
                 Some(batch)
             }
-            Content::Amend { dead_letter: batch, .. } | Content::Session { will: batch, .. } => {
+            Content::Amend { samples: batch, .. } | Content::Session { will: batch, .. } => {
                 batch.as_ref()
             }
             _ => None,

@@ -147,7 +147,8 @@ impl Leader {
             entries.push(self.stamp(Content::Claim { publisher, holder }, now));
         }
         for content in std::mem::take(&mut self.notes) {
-            entries.push(self.stamp(content, now));
+            let earliest = content.past().map_or(now, |past| now.max(past.time().plus(1)));
+            entries.push(self.stamp(content, earliest));
         }
         // Sessions get half of a proposal at most, so that a crowd of them holds up no sample for long.
         while bytes < PROPOSAL_BYTES / 2 && self.clerk.has_work() {

@@ -37,8 +37,13 @@ impl State {
         self.publishers.apply(entry);
         match &entry.content {
             Content::Cut(cut) => Arc::make_mut(&mut self.sieves).apply(cut.clone()),
-            Content::Amend { name, amendment, dead_letter } => {
-                self.names.apply(name, amendment, entry.time, dead_letter.is_some());
+            Content::Amend { name, amendment, samples } => {
+                self.names.apply(
+                    name,
+                    amendment,
+                    entry.time,
+                    samples.as_ref().map_or(0, |batch| batch.count),
+                );
             }
             Content::Session { client, change, .. } => {
                 self.sessions.apply(client, change, entry.time)

@@ -4,6 +4,8 @@ mod lines;
 mod pipeline;
 mod template;
 
+pub use self::lines::Lines;
+
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
@@ -19,7 +21,6 @@ use tidings_client::{
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::{Flow, Limits};
 
-use self::lines::Lines;
 use self::pipeline::{Pipeline, Tally};
 use self::template::Template;
 use crate::connection::{Connection, load_context};

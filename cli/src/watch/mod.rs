@@ -5,6 +5,7 @@ mod dashboard;
 mod explain;
 mod lanes;
 mod screen;
+mod stages;
 mod top;
 mod topics;
 
@@ -12,5 +13,6 @@ pub use clients::Clients;
 pub use dashboard::Dashboard;
 pub use explain::Explain;
 pub use lanes::Lanes;
+pub use stages::Stages;
 pub use top::Top;
 pub use topics::Topics;

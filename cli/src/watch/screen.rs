@@ -12,9 +12,12 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, RenderDirection, Row, Sparkline, Table};
 use tidings_client::Timestamp;
 use tidings_client::status::MemberState;
-use tidings_client::vitals::{ClusterEvent, EventKind, NodeOverview, Overview, Vitals};
+use tidings_client::vitals::{
+    ClusterEvent, EventKind, NodeOverview, Overview, StageVitals, Vitals,
+};
 
 use super::lanes::at_leader;
+use super::stages;
 use crate::terminal::{escape, or_dash};
 use crate::values::{show_age, show_time};
 
@@ -86,9 +89,17 @@ impl Screen {
     pub fn draw(&self, frame: &mut Frame<'_>) {
         let third = usize::from(frame.area().height / 3);
         let rows = |count: usize| Length(count.min(third) as u16 + 2);
-        let parts =
-            [Length(1), rows(self.overview.nodes.len()), Length(4), rows(self.lanes()), Fill(1)];
-        let [head, nodes, rates, middle, events] = Layout::vertical(parts).areas(frame.area());
+        let stages = stages::all(&self.overview);
+        let parts = [
+            Length(1),
+            rows(self.overview.nodes.len()),
+            Length(4),
+            rows(self.lanes()),
+            if stages.is_empty() { Length(0) } else { rows(stages.len()) },
+            Fill(1),
+        ];
+        let [head, nodes, rates, middle, below, events] =
+            Layout::vertical(parts).areas(frame.area());
         let halves = |area| Layout::horizontal([Fill(1); 2]).spacing(2).areas::<2>(area);
         frame.render_widget(self.headline(), head);
         frame.render_widget(self.nodes().block(section("Nodes")), nodes);
@@ -114,6 +125,13 @@ impl Screen {
         }
         frame.render_widget(self.lane_table().block(section("Lanes")), halves(middle)[0]);
         self.draw_laggards(frame, halves(middle)[1]);
+        let row = |stage: &StageVitals| {
+            (stages::row(stage), if stage.active.is_some() { Color::Reset } else { Color::Red })
+        };
+        frame.render_widget(
+            table(stages::HEADER, stages.into_iter().map(row).collect()).block(section("Stages")),
+            below,
+        );
         self.draw_events(frame, events);
     }
 

@@ -6,16 +6,18 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bytes::Bytes;
 use tidings_protocol::wire::{
-    Beat, Call, Errand, Kind, NameStanding, Sharing, SkipReason, Terms, ToBroker, ToClient, Until,
-    Verdict, Welcome, Word, check_name,
+    Beat, Call, Errand, Kind, NameStanding, Sharing, SkipReason, Step, Terms, ToBroker, ToClient,
+    Until, Verdict, Welcome, Word, check_name,
 };
 use tidings_protocol::{Cursor, Moment, Order, Reliability, Stamp, SubscriptionId, Track};
 
-use super::arrival::Capacity;
+use super::arrival::{Capacity, Handed};
 use super::handover::Clocks;
 use super::inbox::{Inbox, Item, Readings, Request};
 use super::shift::Shift;
+use super::stepping::Stepping;
 use crate::event::Events;
 use crate::{Error, Event, Gap, GapReason};
 
@@ -80,6 +82,9 @@ pub struct Member {
     role: Role,
     inbox: Option<Inbox>,
     inboxes: u64,
+    stepping: Option<Stepping>,
+    /// What came with the cursor that it last began from.
+    pub state: Option<Bytes>,
     /// Inboxes that the broker has yet to hear have ended.
     retired: Vec<SubscriptionId>,
     /// What the next beat says of itself.
@@ -123,6 +128,8 @@ impl Member {
             role,
             inbox,
             inboxes: 1,
+            stepping: None,
+            state: None,
             retired,
             beat,
             pause: CALL_AGAIN,
@@ -145,6 +152,7 @@ impl Member {
     pub fn leave_broker(&mut self, event: Event) {
         (self.beat.session, self.call_at) = (self.beat.session + 1, Moment(0));
         self.retired.clear();
+        self.stepping.iter_mut().for_each(|stepping| stepping.send_at = Moment(0));
         match &mut self.inbox {
             Some(inbox) => inbox.leave_broker(event),
             None => self.events.push(event),
@@ -169,12 +177,16 @@ impl Member {
     }
 
     pub fn talk_at(&self) -> Moment {
-        if self.is_calling() { self.call_at } else { Moment::NEVER }
+        let step_at = self.stepping.as_ref().map_or(Moment::NEVER, |stepping| stepping.send_at);
+        if self.is_calling() { self.call_at.min(step_at) } else { Moment::NEVER }
     }
 
     pub fn talk(&mut self, now: Moment, send: &mut dyn FnMut(ToBroker)) {
         self.retired.drain(..).for_each(|id| send(ToBroker::Unsubscribe { id }));
         self.inbox.iter_mut().for_each(|inbox| inbox.talk(send));
+        if let Some(step) = self.stepping.as_mut().and_then(|stepping| stepping.poll(now)) {
+            send(self.call(Errand::Step(step)));
+        }
         let is_due = now >= self.call_at;
         if !self.is_calling() || !is_due && !self.has_news() {
             return;
@@ -187,12 +199,16 @@ impl Member {
         };
         let next = now + if is_answered { self.pause } else { self.pause.min(CALL_AGAIN) };
         self.call_at = if is_due { next } else { self.call_at.min(next) };
-        send(ToBroker::Call(Box::new(Call {
+        send(self.call(errand));
+    }
+
+    fn call(&self, errand: Errand) -> ToBroker {
+        ToBroker::Call(Box::new(Call {
             id: self.id,
             name: self.membership.name.clone(),
             caller: self.caller,
             errand,
-        })));
+        }))
     }
 
     fn errand(&mut self, is_whole: bool) -> Errand {
@@ -214,6 +230,12 @@ impl Member {
                 return Errand::Seek { to: to.clone(), replaces };
             }
             (&mut Role::Calling { replaces, .. }, _) => return Errand::Delete { replaces },
+            (&mut Role::Holding { fence, serial, .. }, _) if self.stepping.is_some() => {
+                beat.tenure = self
+                    .stepping
+                    .as_ref()
+                    .map(|stepping| (fence, serial - 1, stepping.before.clone()));
+            }
             (Role::Holding { fence, serial, is_dirty, .. }, _) => {
                 *serial += u64::from(std::mem::take(is_dirty));
                 beat.tenure = self
@@ -252,6 +274,7 @@ impl Member {
 
     fn finish(&mut self, end: Result<(), Error>) {
         self.end.get_or_insert(end);
+        self.stepping = None;
         self.retired.extend(self.inbox.take().map(|inbox| inbox.id()));
     }
 
@@ -317,6 +340,7 @@ impl Member {
         };
         (self.beat.edition, self.pause, self.call_at) =
             (standing.edition, standing.beat, Moment(0));
+        self.state = standing.state;
         match kind {
             Kind::Shared(sharing) => {
                 let room = self.request.most_open.unwrap_or(USUAL_ROOM) as u32;
@@ -354,10 +378,12 @@ impl Member {
             (Role::Waiting, Some(cursor))
                 if standing.holder == self.caller && !self.beat.is_leaving =>
             {
+                self.state = standing.state;
                 self.hold(standing.fence, cursor, welcome)?
             }
             (Role::Holding { fence, saved, .. }, _) if standing.fence == *fence => {
-                *saved = standing.saved.max(*saved)
+                *saved = standing.saved.max(*saved);
+                self.stepping.take_if(|stepping| stepping.step.serial <= *saved);
             }
             (Role::Working(shift), _) => shift.handle_void(standing.void_below),
             _ => {}
@@ -403,6 +429,37 @@ impl Member {
             }
             _ => None,
         }
+    }
+
+    /// `make` is given the fencing number, serial and cursor. Nothing is acknowledged unless the step is taken.
+    pub fn step(
+        &mut self,
+        done: &[Handed],
+        make: impl FnOnce(u64, u64, Cursor) -> Result<Step, Error>,
+    ) -> Result<Awaited, Error> {
+        self.end.clone().transpose()?;
+        let invalid = |problem: &str| Err(Error::Invalid(problem.into()));
+        let (Some(before), Role::Holding { fence, serial, is_dirty, .. }, Some(inbox)) =
+            (self.cursor(), &mut self.role, &mut self.inbox)
+        else {
+            return invalid(
+                "only the holder of a durable subscription, or a standby group's active member, can take a step",
+            );
+        };
+        if self.stepping.is_some() {
+            return invalid("the last step has not been stored yet");
+        }
+        if done.iter().any(|sample| sample.capacity != Capacity::Holder { fence: *fence }) {
+            return invalid("a step has a sample that came on standby, or to another subscription");
+        }
+        let mut step = make(*fence, *serial + 1, before.clone())?;
+        done.iter()
+            .filter_map(|sample| Some((sample.stamp?, sample.track)))
+            .for_each(|(stamp, track)| _ = inbox.acknowledge(stamp, track));
+        (step.cursor, *serial, *is_dirty) =
+            (inbox.cursor().expect("it had one"), step.serial, false);
+        self.stepping = Some(Stepping::new(step, before));
+        Ok(Awaited::Serial(*serial))
     }
 
     /// `None` while it is neither confirmed nor known that it never will be.

@@ -12,6 +12,7 @@ mod questions;
 mod reading;
 mod rulebook;
 mod shift;
+mod stepping;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,7 +25,7 @@ use tidings_protocol::wire::{
     SkipReason, Stream, ToBroker, ToClient, Welcome, decode,
 };
 use tidings_protocol::{
-    Cursor, Flow, Limits, Moment, PublisherId, QosRule, Stamp, SubscriptionId, Track,
+    Cursor, Flow, Limits, Moment, Priority, PublisherId, QosRule, Stamp, SubscriptionId, Track,
 };
 
 pub use self::arrival::{Capacity, Handed};
@@ -38,6 +39,7 @@ use self::questions::Questions;
 pub use self::questions::Reply;
 pub use self::reading::Reading;
 pub use self::rulebook::Rulebook;
+pub use self::stepping::StepDraft;
 use crate::event::Events;
 use crate::{Error, Event};
 
@@ -347,6 +349,30 @@ impl Core {
         Ok(awaited)
     }
 
+    pub fn check_output_topic(&self, topic: &str) -> Result<(), Error> {
+        self.check_topic(topic)?;
+        Ok(self.grant().check_publish(topic, Priority::NORMAL)?)
+    }
+
+    /// Has the outputs, the state and the acknowledgements stored together.
+    pub fn step(&mut self, id: SubscriptionId, draft: &StepDraft) -> Result<Awaited, Error> {
+        let (limits, copy) = (*self.limits(), self.id());
+        draft.outputs.iter().try_for_each(|(topic, ..)| self.check_output_topic(topic))?;
+        let member = self.inboxes.get_mut(&id).and_then(Reading::member).ok_or_else(|| {
+            Error::Invalid("a step needs a durable subscription or a standby group".into())
+        })?;
+        let awaited = member.step(&draft.done, |fence, serial, cursor| {
+            draft.encode((fence, serial, cursor), copy, &limits)
+        })?;
+        self.woken.insert(id);
+        self.stir(id);
+        Ok(awaited)
+    }
+
+    pub fn state(&mut self, id: SubscriptionId) -> Option<bytes::Bytes> {
+        self.member(id).ok()?.state.clone()
+    }
+
     fn member(&mut self, id: SubscriptionId) -> Result<&mut Member, Error> {
         self.inboxes
             .get_mut(&id)
@@ -460,7 +486,14 @@ impl Core {
         while self.links.has_room(link, Stream::Control)
             && let Some(id) = self.talkers.pop_first()
         {
-            let mut send = |message| self.links.send(link, Stream::Control, message);
+            let mut send = |message| {
+                let stream = if let ToBroker::Call(call) = &message {
+                    call.stream()
+                } else {
+                    Stream::Control
+                };
+                self.links.send(link, stream, message)
+            };
             match self.inboxes.get_mut(&id) {
                 Some(inbox) => match inbox.talk(now, &mut send) {
                     Moment::NEVER => _ = self.calls.remove(&id),

@@ -1,4 +1,4 @@
-//! A node's vitals in Prometheus's text format. No label holds anything that a client chose.
+//! A node's vitals in Prometheus's text format. No label holds a topic, and each has a bound on its values.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use serde::Serialize;
 use tidings_protocol::access::Protocol;
-use tidings_protocol::vitals::{Latencies, Overview, Vitals};
+use tidings_protocol::vitals::{Latencies, Overview, StageVitals, Vitals};
 use tidings_protocol::wire::{GapReason, SkipReason};
 
 pub fn render(overview: Overview) -> String {
@@ -106,6 +106,7 @@ impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut writer = Writer(encoder);
         self.write_standing(&mut writer)?;
+        self.write_stages(&mut writer)?;
         self.write_traffic(&mut writer)
     }
 }
@@ -183,6 +184,39 @@ impl Scrape {
             "certificate_remaining_seconds",
             "Until the first of the certificates that this node shows or rests on ends.",
             maybe(v.certificate_seconds),
+        )
+    }
+
+    fn write_stages(&self, out: &mut Writer<'_>) -> fmt::Result {
+        let each = |value: fn(&StageVitals) -> f64| {
+            self.vitals.stages.iter().map(move |stage| (label("stage", &stage.name), value(stage)))
+        };
+        out.gauge(
+            "stage_active",
+            "Whether the stage has an active copy.",
+            each(|stage| stage.active.is_some().into()),
+        )?;
+        out.gauge(
+            "stage_standbys",
+            "Copies of the stage that wait.",
+            each(|stage| stage.standbys.into()),
+        )?;
+        out.gauge(
+            "stage_lag_seconds",
+            "The age of the oldest input that waits for the stage.",
+            each(|stage| stage.lag_seconds),
+        )?;
+        let workers = |stage: &StageVitals| {
+            let active = stage.active.as_ref()?;
+            Some((
+                [label("stage", &stage.name), label("path", &active.path)].concat(),
+                active.workers.into(),
+            ))
+        };
+        out.gauge(
+            "stage_workers",
+            "Processes of the path that the active copy uses.",
+            self.vitals.stages.iter().filter_map(workers),
         )
     }
 

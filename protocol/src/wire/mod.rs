@@ -9,6 +9,7 @@ mod notice;
 mod office;
 mod question;
 mod session;
+mod step;
 mod subscribe;
 mod tenancy;
 
@@ -24,6 +25,7 @@ pub use office::{
 };
 pub use question::{Answer, BackupPart, NameClaim, NameRecord, Numbering, Question, QuestionId};
 pub use session::{Hello, Outcome, Publish, Refusal, Standing, ToBroker, ToClient, Welcome};
+pub use step::{Activity, Step};
 pub use subscribe::{Scope, Start, Subscribe, Until, parse_interest};
 pub use tenancy::{
     Inheritance, Place, Saving, SessionCall, SessionStep, SessionWord, Wants, Will, session_lane,

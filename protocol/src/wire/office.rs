@@ -6,9 +6,10 @@
 use std::fmt;
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Gap, Notice, Refusal, Scope, SkipReason};
+use super::{Gap, Notice, Refusal, Scope, SkipReason, Step, Stream};
 use crate::filter::KeyField;
 use crate::topic::Pattern;
 use crate::{
@@ -141,6 +142,17 @@ pub struct Call {
     pub errand: Errand,
 }
 
+impl Call {
+    /// A step may be large, and must hold up no sign of life.
+    pub fn stream(&self) -> Stream {
+        if matches!(self.errand, Errand::Step(_)) {
+            Stream::Samples(Step::FLOW.priority)
+        } else {
+            Stream::Control
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Errand {
     /// Makes the name if need be, and takes it if it is durable. Answered by `Standing` or `Moved`.
@@ -153,6 +165,8 @@ pub enum Errand {
         replaces: u64,
     },
     Beat(Beat),
+    /// Answered by the `Standing` that has its serial.
+    Step(Box<Step>),
     /// An operator moves the cursor. Answered by `Standing` or `Moved`.
     Seek {
         to: Cursor,
@@ -242,6 +256,8 @@ pub struct NameStanding {
     pub saved: u64,
     /// Only for one who has just joined or been appointed.
     pub cursor: Option<Cursor>,
+    /// What the last step saved with that cursor.
+    pub state: Option<Bytes>,
     /// The span that the caller missed because the name had expired.
     pub lapse: Option<(Timestamp, Timestamp)>,
     /// Work with a lower ticket has been given to others.

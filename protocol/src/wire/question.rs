@@ -91,6 +91,7 @@ pub struct NameRecord {
     pub last_used: Timestamp,
     pub is_expired: bool,
     pub dead_letters: u64,
+    pub activity: Option<super::Activity>,
 }
 
 /// Takes a publisher's name.

@@ -28,8 +28,8 @@ fn names<'a>(evidence: &'a Evidence<'a>) -> impl Iterator<Item = Name<'a>> {
                 .history
                 .dead_letters
                 .iter()
-                .filter(|(group, _)| group == terms.name())
-                .map(|&(_, id)| id)
+                .filter(|(group, ..)| group == terms.name())
+                .map(|&(_, id, _)| id)
                 .collect()
         };
         let name = all.entry(terms.name()).or_insert_with(|| Name {
@@ -40,7 +40,8 @@ fn names<'a>(evidence: &'a Evidence<'a>) -> impl Iterator<Item = Name<'a>> {
             dead: dead(),
         });
         name.members.push(reading);
-        for acknowledgement in &reading.acknowledgements {
+        // In a stage, only its output shows that a sample is done.
+        for acknowledgement in reading.acknowledgements.iter().filter(|_| !terms.steps) {
             let first = name.done.entry(acknowledgement.id).or_insert(acknowledgement.at);
             *first = acknowledgement.at.min(*first);
         }
@@ -54,6 +55,9 @@ pub(super) fn check_what_came(evidence: &Evidence<'_>, findings: &mut Findings) 
             name.check_attempts(findings)
         } else {
             name.check_holders(findings)
+        }
+        if name.terms.steps {
+            name.check_steps(findings);
         }
     }
 }
@@ -101,6 +105,22 @@ impl Name<'_> {
                     || format!("two holders of {:?} had the number {number}", self.title()),
                 );
             }
+        }
+    }
+
+    /// No input has two outputs, and the state counts just the outputs that were stored.
+    fn check_steps(&self, findings: &mut Findings) {
+        let (outputs, mut seen) = (
+            self.evidence.history.dead_letters.iter().filter(|(name, ..)| name == self.title()),
+            BTreeSet::new(),
+        );
+        for (&(_, id, count), due) in outputs.zip(1..) {
+            findings.require(seen.insert(id), Rule::Repeated, || {
+                format!("{:?} has two outputs for sample {id:?}", self.title())
+            });
+            findings.require(count == Some(due), Rule::Cursor, || {
+                format!("output {due} of {:?} was counted as {count:?}", self.title())
+            });
         }
     }
 

@@ -76,9 +76,11 @@ fn draw_policy(dice: &mut Dice, pattern: &str) -> Policy {
 
 fn draw_name(dice: &mut Dice, name: String, scenario: &mut Scenario) {
     let mut member = Membership::default();
-    match dice.0.u8(..4) {
+    match dice.0.u8(..5) {
         0 => member.durable = Some(name),
         1 => member.standby = Some(name),
+        // Its outputs are kept for the checker, so at a limit it could never finish.
+        2 => (member.standby, member.steps) = (Some(name), scenario.node.history.limit.is_none()),
         _ => {
             (member.group, member.keyed, member.refuses) =
                 (Some(name), dice.one_in(2), dice.pick(&[0, 5]));

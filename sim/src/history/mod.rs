@@ -24,8 +24,8 @@ const DEAD_LETTERS: &str = "$dead/+";
 pub struct History {
     pub rule: Option<QosRule>,
     pub policies: Vec<Policy>,
-    /// Each one's group, and the id in its payload.
-    pub dead_letters: Vec<(String, Option<usize>)>,
+    /// Each one's group, the id in its payload, and for a step's output the count that it carries.
+    pub dead_letters: Vec<(String, Option<usize>, Option<i64>)>,
     pub speakers: Vec<Speaker>,
     pub published: Vec<Published>,
     pub readings: Vec<Reading>,
@@ -41,7 +41,7 @@ impl History {
     pub fn new(scenario: &Scenario) -> Self {
         let mut policies = scenario.policies.clone();
         // So that they are there for their reader, however late it is.
-        let has_groups = scenario.subscribers.iter().any(Subscriber::is_shared);
+        let has_groups = scenario.subscribers.iter().any(Subscriber::has_outputs);
         policies.extend((has_groups && scenario.trims()).then(|| Policy {
             pattern: DEAD_LETTERS.into(),
             all: true,
@@ -70,14 +70,14 @@ impl History {
             + slowest * self.published.len() as u32
     }
 
-    /// Returns its place, if there is a shared group.
+    /// Returns its place, if there is a shared group or a stage.
     pub fn add_dead_letter_reading(&mut self) -> Option<usize> {
         let wants = Subscriber {
             patterns: vec![DEAD_LETTERS.into()],
             since_start: true,
             ..Subscriber::default()
         };
-        let is_needed = self.readings.iter().any(|reading| reading.wants.is_shared());
+        let is_needed = self.readings.iter().any(|reading| reading.wants.has_outputs());
         is_needed.then(|| {
             self.add_reading("the reader of dead letters".into(), wants, Purpose::DeadLetters)
         })

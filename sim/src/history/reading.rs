@@ -158,8 +158,12 @@ impl History {
         self.readings.len() - 1
     }
 
-    pub fn bury(&mut self, topic: &str, payload: &[u8]) {
-        self.dead_letters.push((topic.trim_start_matches("$dead/").to_owned(), id_in(payload)));
+    pub fn bury(&mut self, topic: &str, payload: &[u8], count: Option<i64>) {
+        self.dead_letters.push((
+            topic.trim_start_matches("$dead/").to_owned(),
+            id_in(payload),
+            count,
+        ));
     }
 
     /// Returns the sample's id.

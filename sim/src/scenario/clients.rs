@@ -205,6 +205,11 @@ impl Subscriber {
         self.member.as_ref().is_some_and(|member| member.group.is_some())
     }
 
+    /// Whether its name stores samples of its own. A step's outputs go where a group's dead letters do.
+    pub fn has_outputs(&self) -> bool {
+        self.member.as_ref().is_some_and(|member| member.group.is_some() || member.steps)
+    }
+
     /// Each payload has a `value` from 0 to 99.
     pub fn filter(&self) -> Option<String> {
         self.percent.map(|percent| format!("value < {percent}"))

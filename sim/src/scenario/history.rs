@@ -38,6 +38,8 @@ pub struct Membership {
     pub group: Option<String>,
     pub standby: Option<String>,
     pub hot: bool,
+    /// It stores each sample again as an output, in steps that count them.
+    pub steps: bool,
     /// The topic is the key.
     pub keyed: bool,
     pub max_attempts: u32,
@@ -48,12 +50,13 @@ pub struct Membership {
 
 impl Default for Membership {
     fn default() -> Self {
-        let (durable, group, standby, hot, keyed, refuses) = Default::default();
+        let (durable, group, standby, hot, steps, keyed, refuses) = Default::default();
         Self {
             durable,
             group,
             standby,
             hot,
+            steps,
             keyed,
             max_attempts: 5,
             ack_timeout: Span::millis(30_000),
@@ -165,6 +168,7 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
             durable: member.durable.clone(),
             standby: member.standby.clone(),
             hot: member.hot,
+            steps: member.steps,
             ..Membership::default()
         } != *member;
         check(
@@ -172,7 +176,11 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
             "member",
             "keyed, max-attempts, ack-timeout and refuses need `group`",
         )?;
-        check(!member.hot || member.standby.is_some(), "member", "hot needs `standby`")?;
+        check(
+            !member.hot && !member.steps || member.standby.is_some(),
+            "member",
+            "hot and steps need `standby`",
+        )?;
         check(
             member.max_attempts > 0 && !member.ack_timeout.0.is_zero(),
             "member",

@@ -6,7 +6,7 @@ use tidings_client::core::{self, Awaited, Capacity, Core, Handed, Purpose};
 use tidings_protocol::SubscriptionId;
 use tidings_protocol::wire::{Kind, Sharing};
 
-use crate::history::{Acknowledgement, History};
+use crate::history::{Acknowledgement, History, Reading};
 use crate::scenario::Membership;
 
 pub fn request(member: &Membership) -> core::Membership {
@@ -55,14 +55,19 @@ impl Unconfirmed {
             .judge(id, handed, is_refused.then(|| "it is unwelcome".into()))
             .expect("it is subscribed");
         if !is_refused && capacity != Capacity::HotStandby {
-            self.0.extend(awaited.map(|awaited| (reading.acknowledgements.len(), awaited)));
-            reading.acknowledgements.push(Acknowledgement {
-                id: sample,
-                capacity,
-                at,
-                is_confirmed: false,
-            });
+            self.note(awaited, (sample, capacity), reading, at);
         }
+    }
+
+    pub fn note(
+        &mut self,
+        awaited: Option<Awaited>,
+        (id, capacity): (usize, Capacity),
+        reading: &mut Reading,
+        at: Duration,
+    ) {
+        self.0.extend(awaited.map(|awaited| (reading.acknowledgements.len(), awaited)));
+        reading.acknowledgements.push(Acknowledgement { id, capacity, at, is_confirmed: false });
     }
 
     pub fn review(

@@ -15,6 +15,7 @@ mod publisher;
 mod server;
 mod sockets;
 mod solo;
+mod stage;
 mod subscriber;
 mod turns;
 

@@ -10,6 +10,7 @@ use tidings_protocol::wire::{Start, Until};
 use tidings_protocol::{Moment, Pick, SubscriptionId};
 
 use super::member::{self, Unconfirmed};
+use super::stage::{self, Stage};
 use crate::history::{Granted, History, Published, Purpose, Reading};
 
 pub struct Subscribing {
@@ -21,6 +22,7 @@ pub struct Subscribing {
     /// When one of the samples in hand will be done.
     done_at: Option<Duration>,
     unconfirmed: Unconfirmed,
+    stage: Stage,
 }
 
 impl Subscribing {
@@ -32,6 +34,7 @@ impl Subscribing {
             in_hand: Vec::new(),
             done_at: None,
             unconfirmed: Unconfirmed::default(),
+            stage: Stage::default(),
         }
     }
 
@@ -95,6 +98,7 @@ impl Subscribing {
         self.id = Some(id);
         self.unconfirmed.review(core, id, &mut reading.acknowledgements);
         loop {
+            self.stage.commit((core, id), (history, self.reading), &mut self.unconfirmed, now);
             while self.in_hand.len() < workers && history.readings[self.reading].ended.is_none() {
                 let Some(item) = core.next(id, || moment) else { break };
                 self.take(item, core, history, now);
@@ -102,9 +106,14 @@ impl Subscribing {
             let reading = &history.readings[self.reading];
             let is_member = reading.wants.member.is_some();
             // A standby group's member that was replaced joins again.
-            if matches!(reading.ended, Some(Err(Error::Fenced(_))))
-                && reading.wants.member.as_ref().is_some_and(|member| member.standby.is_some())
+            let steps = reading.wants.member.as_ref().is_some_and(|member| member.steps);
+            let is_full = steps
+                && matches!(&reading.ended, Some(Err(Error::Refused(why))) if why.contains("is full"));
+            if is_full
+                || matches!(reading.ended, Some(Err(Error::Fenced(_))))
+                    && reading.wants.member.as_ref().is_some_and(|member| member.standby.is_some())
             {
+                history.readings[self.reading].ended = None;
                 core.unsubscribe(id);
                 self.crash(history);
                 return Some(now);
@@ -117,6 +126,15 @@ impl Subscribing {
                 return Some(done_at);
             }
             let (sample, handed) = self.in_hand.swap_remove(random.usize(..self.in_hand.len()));
+            if steps {
+                self.stage.finished.extend(
+                    sample
+                        .zip(Some(handed))
+                        .filter(|(_, handed)| handed.capacity != Capacity::HotStandby),
+                );
+                self.done_at = None;
+                continue;
+            }
             if is_member {
                 sample.into_iter().for_each(|sample| {
                     self.unconfirmed.finish(
@@ -151,7 +169,12 @@ impl Subscribing {
                     _ => record.payload,
                 };
                 if matches!(history.readings[self.reading].purpose, Purpose::DeadLetters) {
-                    history.bury(record.topic, payload);
+                    let count = if let Some(&Value::Integer(count)) = attributes.get(stage::COUNT) {
+                        Some(count)
+                    } else {
+                        None
+                    };
+                    history.bury(record.topic, payload, count);
                     return self.in_hand.push((None, handed));
                 }
                 let granted = Granted {

@@ -1,0 +1,179 @@
+//! `tidings run`
+
+mod offline;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::value_parser;
+use tidings_client::{Error, Timestamp};
+use tidings_protocol::topic::check_topic;
+use tidings_protocol::{Limits, wire};
+use tidings_stage::{Plan, Protocol, run_live};
+
+use crate::connection::{Connection, load_context};
+use crate::failure::{Failure, Outcome};
+use crate::interrupt::{interruption, signalled};
+use crate::terminal::note;
+use crate::values;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum ProtocolName {
+    /// It reads a payload on each line, and answers with one line, empty for no output
+    Lines,
+    /// It reads whole samples, and answers each with a list of outputs
+    Json,
+}
+
+/// Run a program between topics, so that each input yields its outputs exactly once
+#[derive(clap::Args)]
+#[command(
+    after_help = "A second copy with the same name waits, and takes over when the first fails."
+)]
+pub struct Run {
+    /// The stage's name, under which the cluster keeps its place and state
+    name: String,
+    /// The topics to read
+    #[arg(long = "in", value_name = "PATTERN", num_args = 1.., required_unless_present = "offline")]
+    patterns: Vec<String>,
+    /// Take only samples of which this is true
+    #[arg(long, value_name = "EXPR", allow_hyphen_values = true)]
+    filter: Option<String>,
+    /// Begin with history, if the name is new
+    #[arg(long, value_name = "start|TIME", value_parser = values::since)]
+    since: Option<Timestamp>,
+    /// Where outputs go
+    #[arg(long, value_name = "TOPIC", required_unless_present = "offline")]
+    out: Option<String>,
+    /// How the program is spoken to
+    #[arg(long, default_value = "lines")]
+    protocol: ProtocolName,
+    /// Give it a JSON object with the latest value of each topic, once every pattern has one
+    #[arg(long)]
+    join: bool,
+    /// Give it a JSON array of the last N inputs, or of fewer at first
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    window: Option<u32>,
+    /// The program has state, and is asked for it this often. Outputs are stored with each checkpoint
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    checkpoint_every: Option<Duration>,
+    /// On standby, run the program along with the active copy's
+    #[arg(long)]
+    hot: bool,
+    /// A program that takes this long to answer, or to start, has failed
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = values::duration)]
+    stall_timeout: Duration,
+    /// An input that fails this often goes to $dead/NAME
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
+    max_attempts: u32,
+    /// A shell command to use while those before it fail; may be repeated
+    #[arg(long, value_name = "COMMAND")]
+    fallback: Vec<OsString>,
+    /// The longest that an input should wait, from when it is stored until its outputs are
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    sla: Option<Duration>,
+    /// How many processes may be started to keep the SLA [default: 1]
+    #[arg(long, value_name = "N", requires = "sla", value_parser = value_parser!(u16).range(1..=1024))]
+    max_workers: Option<u16>,
+    /// Change the stage's patterns, filter or kind of state, which is otherwise refused
+    #[arg(long)]
+    update: bool,
+    /// Run on a file, or - for standard input, and print the outputs. Each line is a payload, or a sample from `sub --json`
+    #[arg(long, value_name = "FILE")]
+    offline: Option<PathBuf>,
+    #[command(flatten)]
+    connection: Connection,
+    /// The program, with its arguments
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub async fn run(self, context: Option<PathBuf>) -> Outcome {
+        let mut plan = self.plan()?;
+        if let Some(file) = &self.offline {
+            return tokio::select! {
+             status = signalled()? => Err(Failure::new(status, "interrupted")),
+             outcome = offline::run(plan, file, self.filter.as_deref()) => outcome,
+            };
+        }
+        let client = self.connection.open(load_context(context)?, None).await?;
+        (plan.line_bytes, plan.client) = (client.payload_limit() / 2, Some(client.clone()));
+        note(format_args!("this is copy {} of {:?}", client.id(), self.name));
+        let outcome =
+            run_live(&client, plan, (self.filter, self.since, self.update), interruption()?).await;
+        client.close().await;
+        Ok(outcome?)
+    }
+
+    fn plan(&self) -> Outcome<Plan> {
+        let fallbacks =
+            self.fallback.iter().map(|script| vec!["/bin/sh".into(), "-c".into(), script.clone()]);
+        let plan = Plan {
+            name: self.name.clone(),
+            patterns: self.patterns.clone(),
+            out: self.out.clone().unwrap_or("out".into()),
+            protocol: if self.protocol == ProtocolName::Json {
+                Protocol::Json
+            } else {
+                Protocol::Lines
+            },
+            join: self.join,
+            window: self.window.map(|count| count as usize),
+            checkpoint_every: self.checkpoint_every,
+            hot: self.hot,
+            stall_timeout: self.stall_timeout,
+            max_attempts: self.max_attempts.max(1 + self.fallback.len() as u32),
+            paths: [self.command.clone()].into_iter().chain(fallbacks).collect(),
+            sla: self.sla,
+            max_workers: self.max_workers.unwrap_or(1).into(),
+            line_bytes: Limits::default().payload_bytes / 2,
+            client: None,
+            tell: |message| note(message),
+        };
+        wire::check_name("a stage", &plan.name).map_err(Error::from)?;
+        check_topic(&plan.out, &Limits::CEILING)
+            .map_err(|error| Error::bad_topic(&plan.out, error))?;
+        let patterns =
+            if plan.patterns.is_empty() { vec!["#".into()] } else { plan.patterns.clone() };
+        wire::Scope { patterns, filter: self.filter.clone(), ..Default::default() }
+            .validate(&Limits::CEILING)
+            .map_err(Error::from)?;
+        let (has_state, is_offline) = (plan.checkpoint_every.is_some(), self.offline.is_some());
+        let problems = [
+            (
+                !is_offline && (plan.reads(&plan.out) || plan.reads(&plan.dead_topic())),
+                "the stage would read its own outputs or dead letters",
+            ),
+            (
+                has_state && plan.protocol != Protocol::Json,
+                "--checkpoint-every needs --protocol json",
+            ),
+            (
+                has_state && plan.max_workers > 1,
+                "a program that has state sees every input, so it has one worker",
+            ),
+            (
+                has_state && plan.sla.is_some() && plan.sla <= plan.checkpoint_every,
+                "outputs wait for a checkpoint, so --sla must be longer than --checkpoint-every",
+            ),
+            (
+                [Some(plan.stall_timeout), plan.sla].contains(&Some(Duration::ZERO)),
+                "--stall-timeout and --sla must be above zero",
+            ),
+            (
+                is_offline
+                    && (plan.hot
+                        || self.update
+                        || self.since.is_some()
+                        || self.connection.broker.is_some()),
+                "--hot, --update, --since and --broker need a cluster",
+            ),
+        ];
+        problems
+            .into_iter()
+            .find(|&(is_so, _)| is_so)
+            .map_or(Ok(plan), |(_, problem)| Err(Failure::invalid(problem)))
+    }
+}

@@ -1,0 +1,52 @@
+//! Publishing outputs, saving state and advancing a cursor, as one.
+
+use crate::core::StepDraft;
+use crate::{Attributes, Sample};
+
+/// What a holder has made of some samples. [`Subscription::commit`](crate::Subscription::commit) stores all
+/// of it or none, so each input yields its outputs exactly once.
+///
+/// ```no_run
+/// # use tidings_client::{Attributes, Client, Error, Event, Step};
+/// # async fn example(client: Client) -> Result<(), Error> {
+/// let mut words = client.subscribe("words").durable("shouter").await?;
+/// while let Some(event) = words.next().await {
+///     if let Event::Sample(word) = event? {
+///         let mut step = Step::default();
+///         step.publish("shouts", word.payload().to_ascii_uppercase(), Attributes::default());
+///         step.ack(word);
+///         words.commit(&step).await?;
+///     }
+/// }
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Step(pub(crate) StepDraft);
+
+impl Step {
+    /// Marks an input as executed.
+    pub fn ack(&mut self, sample: Sample) {
+        self.0.done.push(sample.handed);
+    }
+
+    /// Adds an output. It has the default QoS, whatever rules there are.
+    pub fn publish(
+        &mut self,
+        topic: impl Into<String>,
+        payload: impl Into<Vec<u8>>,
+        attributes: Attributes,
+    ) {
+        self.0.outputs.push((topic.into(), attributes, payload.into()));
+    }
+
+    /// Replaces what the next holder gets from [`Subscription::state`](crate::Subscription::state).
+    pub fn save(&mut self, state: impl Into<Vec<u8>>) {
+        self.0.state = Some(state.into().into());
+    }
+
+    /// Has operators see the name as a stage, which runs this path with so many workers.
+    pub fn report(&mut self, path: impl Into<String>, workers: u32) {
+        self.0.activity = Some((path.into(), workers));
+    }
+}

@@ -1,0 +1,64 @@
+//! A simulated member that takes steps. Each input yields one output, and its state is how many there have been.
+
+use std::time::Duration;
+
+use tidings_client::Attributes;
+use tidings_client::core::{Awaited, Core, Handed, StepDraft};
+use tidings_protocol::SubscriptionId;
+use tidings_protocol::wire::Sharing;
+
+use super::member::Unconfirmed;
+use crate::history::History;
+
+/// The attribute in which an output has its number.
+pub const COUNT: &str = "count";
+
+#[derive(Default)]
+pub struct Stage {
+    /// For the next step.
+    pub finished: Vec<(usize, Handed)>,
+    awaited: Option<Awaited>,
+    count: Option<i64>,
+}
+
+impl Stage {
+    pub fn commit(
+        &mut self,
+        (core, id): (&mut Core, SubscriptionId),
+        (history, reading): (&mut History, usize),
+        unconfirmed: &mut Unconfirmed,
+        at: Duration,
+    ) {
+        self.awaited.take_if(|awaited| core.outcome(id, *awaited) == Some(Ok(())));
+        if self.awaited.is_some() || self.finished.is_empty() {
+            return;
+        }
+        let saved = || {
+            core.state(id).map_or(0, |state| {
+                i64::from_le_bytes(state[..].try_into().expect("a stage wrote it"))
+            })
+        };
+        let (count, mut draft) = (self.count.get_or_insert_with(saved), StepDraft::default());
+        let topic = Sharing::dead_topic(
+            history.readings[reading].wants.member.as_ref().expect("it is a member").name(),
+        );
+        for (sample, handed) in &self.finished {
+            let mut attributes = Attributes::default();
+            *count += 1;
+            attributes.insert(COUNT, *count);
+            draft.outputs.push((topic.clone(), attributes, format!("id:{sample}").into()));
+            draft.done.push(handed.clone());
+        }
+        draft.state = Some(count.to_le_bytes().to_vec().into());
+        // It fails only once the subscription has ended, which the subscriber hears of too.
+        self.awaited = core.step(id, &draft).ok();
+        for (sample, handed) in self.finished.drain(..) {
+            unconfirmed.note(
+                self.awaited,
+                (sample, handed.capacity),
+                &mut history.readings[reading],
+                at,
+            );
+        }
+    }
+}
