@@ -1,8 +1,9 @@
 //! `pub` and `sub`, as a script uses them.
 
 use serde_json::{Value, json};
+use tidings_client::Stamp;
 
-use crate::rig::{Cluster, data};
+use crate::rig::{Cluster, Process, data, lines, tidings};
 
 fn objects(lines: &str) -> Vec<Value> {
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -120,4 +121,40 @@ fn bench_audits_what_it_measures() {
     let output = cluster.run(&["bench", "throughput", "--samples", "2000", "--json"]).succeeded();
     let run = &objects(&output)[0]["runs"][0];
     assert_eq!([&run["reliability"], &run["delivered"]], [&json!("exactly-once"), &json!(2000)]);
+}
+
+#[test]
+fn a_short_soak_kills_a_node_and_accounts_for_every_flow() {
+    let home = tempfile::TempDir::new().unwrap();
+    let soak =
+        Process::start(tidings(home.path(), &["bench", "soak", "--duration", "1s", "--json"]));
+    let run = &objects(&soak.end().succeeded())[0];
+    assert!(
+        run["kills"].as_u64() > Some(0) && run["usage"][9]["open_files"].as_u64() > Some(3),
+        "{run}"
+    );
+    assert_eq!(run["audits"].as_array().unwrap().len(), 16);
+}
+
+#[test]
+fn an_urgent_sample_passes_a_backlog_behind_a_slow_pipe() {
+    let cluster = Cluster::start(1);
+    let subscriber = cluster.spawn(&["sub", "t", "--count", "3001"]).once_it_says("subscribed");
+    cluster.publish("t", &format!("{:1000}\n", 0).repeat(3000), &[]);
+    cluster.run(&["pub", "t", "alarm", "--priority", "9"]).succeeded();
+    // By the time that another has it, so has the one whose pipe is full.
+    cluster.run(&["sub", "t", "--last", "1", "--count", "1"]).succeeded();
+    let place = subscriber.end().succeeded().lines().position(|line| line == "alarm");
+    // The pipe holds 64 KiB, and `sub` as much again.
+    assert!(place.unwrap() < 140, "{place:?}");
+}
+
+#[test]
+fn a_rate_spaces_samples_evenly() {
+    let cluster = Cluster::start(1);
+    cluster.publish("t", &lines(0..6), &["--rate", "10"]);
+    let time = |sample: &Value| sample["stamp"].as_str().unwrap().parse::<Stamp>().unwrap().time();
+    let times = Vec::from_iter(objects(&cluster.replay("t", &["--json"])).iter().map(time));
+    let spaced = times.windows(2).filter(|pair| (pair[1] - pair[0]).as_millis() >= 50);
+    assert!(spaced.count() >= 3, "{times:?}");
 }

@@ -75,9 +75,11 @@ async fn a_name_holds_history_past_its_time_until_it_expires_and_then_its_user_i
     cluster.publish("held", "1", &[]);
     cluster.publish("free", "2", &[]);
     wait_for("trimming", || cluster.replay("free", &[]).is_empty());
-    assert!(cluster.replay("held", &[]) == "1\n" || client.names().await.unwrap()[0].is_expired);
+    assert!(
+        cluster.replay("held", &[]) == "1\n" || client.subscriptions().await.unwrap()[0].is_expired
+    );
     wait_for("expiry", || cluster.replay("held", &[]).is_empty());
-    assert!(client.names().await.unwrap()[0].is_expired);
+    assert!(client.subscriptions().await.unwrap()[0].is_expired);
     let mut returned = client.subscribe("held").durable("d").await.unwrap();
     assert!(
         matches!(next_event(&mut returned).await, Some(Event::Gap(gap)) if gap.reason == GapReason::NameExpired)
@@ -161,6 +163,6 @@ async fn a_hot_standby_follows_along_takes_over_what_was_not_acknowledged_and_th
     first.signal(Signal::CONT);
     first.end().failed(4, "fenced");
 
-    client.delete_name("s").await.unwrap();
+    client.delete_subscription("s").await.unwrap();
     assert!(matches!(sample.ack().await, Err(Error::Fenced(_))));
 }

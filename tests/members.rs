@@ -278,7 +278,7 @@ fn a_broker_with_no_replicas_serves_history_groups_and_administration() {
     );
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let client = cluster.client_of(3).await;
-        assert_eq!(client.names().await.unwrap()[0].name, "d");
+        assert_eq!(client.subscriptions().await.unwrap()[0].name, "d");
         client.purge("t/a", None).await.unwrap();
     });
     assert_eq!(cluster.replay("t/a", &["--broker", "n4"]), "");

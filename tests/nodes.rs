@@ -96,3 +96,37 @@ fn a_file_of_an_unknown_version_is_refused_untouched() {
     .unwrap();
     cluster.serve(0).end().failed(1, "format 9");
 }
+
+#[test]
+fn the_flag_comes_before_the_variable_and_that_before_the_context_that_dev_saved() {
+    let home = TempDir::new().unwrap();
+    let dev = Process::start(tidings(home.path(), &["dev", "--brokers", "1", "--any-port"]));
+    let dev = dev.once_it_says("is ready");
+    let publish = |variable: &str, flags: &[&str]| {
+        let mut command = tidings(home.path(), &[&["pub", "t", "x"], flags].concat());
+        command.env("TIDINGS_CONTEXT", variable);
+        Process::start(command).end()
+    };
+    publish("", &[]).succeeded();
+    publish("variable.toml", &[]).failed(2, "variable.toml");
+    publish("variable.toml", &["--context", "flag.toml"]).failed(2, "flag.toml");
+    dev.signal(Signal::INT);
+    dev.end().succeeded();
+    publish("", &["--timeout", "300ms"]).failed(3, "cannot reach");
+}
+
+#[test]
+fn every_flag_of_serve_is_a_key_of_its_config() {
+    let home = TempDir::new().unwrap();
+    let run = |arguments: &[&str]| Process::start(tidings(home.path(), arguments)).end();
+    let (help, file) = (run(&["serve", "-h"]).succeeded(), home.path().join("node.toml"));
+    let flags = help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next());
+    let keys = Vec::from_iter(flags.filter(|flag| !["config", "context"].contains(flag)));
+    assert!(keys.len() > 20, "{help}");
+    for key in keys {
+        fs::write(&file, format!("{key} = 0.5")).unwrap();
+        let ended = run(&["serve", "--config", file.to_str().unwrap()]);
+        assert!(!ended.stderr.contains("unknown field"), "{ended:?}");
+        ended.failed(2, "line 1");
+    }
+}

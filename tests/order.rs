@@ -102,3 +102,20 @@ async fn seeking_by_time_equals_a_linear_scan() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_new_subscription_waits_for_a_lane_with_no_leader_and_names_it() {
+    let mut cluster = Cluster::start(3);
+    let client = cluster.client_of(0).await;
+    (1..3).for_each(|node| cluster.kill(node));
+    let mut subscription = client.subscribe("t").open().unwrap();
+    let event = crate::rig::next_event(&mut subscription).await;
+    assert!(matches!(event, Some(tidings_client::Event::Waiting { .. })), "{event:?}");
+    cluster.restart(1);
+    while !matches!(
+        crate::rig::next_event(&mut subscription).await.unwrap(),
+        tidings_client::Event::Subscribed
+    ) {}
+    client.publish("t").await.unwrap();
+    assert_eq!(crate::rig::next_sample(&mut subscription).await.topic(), "t");
+}

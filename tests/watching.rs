@@ -87,9 +87,6 @@ fn sigterm_hands_over_clients_and_leaders_and_the_node_comes_back_undrained() {
         .feed(lines(0..2000).as_bytes());
     wait_for("samples", || !cluster.replay("t", &[]).is_empty());
     node.signal(Signal::TERM);
-    wait_for("the node to stop", || {
-        cluster.order("cluster events").contains("n1 has been stopped")
-    });
     let ended = node.end();
     assert!(
         ended.status == 0 && !ended.stderr.contains("not all has been handed over"),
@@ -97,6 +94,7 @@ fn sigterm_hands_over_clients_and_leaders_and_the_node_comes_back_undrained() {
     );
     writer.end().succeeded();
     assert_eq!(reader.end().succeeded(), lines(0..2000));
+    wait_for("the event", || cluster.order("cluster events").contains("n1 has been stopped"));
 
     cluster.restart(0);
     cluster.await_health();

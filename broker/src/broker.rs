@@ -9,7 +9,7 @@ use tidings_protocol::wire::{
     Subscribe, ToClient, Word, home_lane, session_lane,
 };
 use tidings_protocol::{
-    Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp,
+    Batch, Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp,
 };
 use tidings_replication::{Disk, Query, Replica, ReplicaConfig, StorageError};
 
@@ -220,65 +220,75 @@ impl Broker {
         denial: Option<String>,
         out: &mut dyn Outlet,
     ) -> Result<(), &'static str> {
-        let (batch, mut refusal) =
-            (&publish.batch, publish.batch.check(&self.limits)?.err().or(denial));
-        self.agreements.note_publisher(link, batch.publisher);
-        if !batch.flow.is_stored() {
-            if refusal.is_none() {
-                self.tally.note_best_effort(batch);
-                self.relay.spread(batch, out);
-                self.delivery.handle_best_effort(batch, out);
-            }
-            let outcome = refusal.map_or(Outcome::Relayed, Outcome::Refused);
-            out.send_client(link, Stream::Control, outcome_of(batch, outcome));
+        let refusal = publish.batch.check(&self.limits)?.err().or(denial);
+        self.agreements.note_publisher(link, publish.batch.publisher);
+        if !publish.batch.flow.is_stored() {
+            self.relay_best_effort(link, &publish.batch, refusal, out);
             return Ok(());
         }
-        let stream = Stream::Samples(batch.flow.priority);
-        if let Some(past) = publish.past {
-            match self.doubts.examine(link, past, &mut self.intake, out.time()) {
+        if publish.lane.index() >= self.lanes.len() {
+            return Err("there is no such lane");
+        }
+        let mut request = Request { route: Route { broker: self.me, link }, publish, refusal };
+        match self.admit(&mut request, out.time()) {
+            true => self.send_to_leader(request, out),
+            false => out.send_client(link, Stream::Control, request.turn_away()),
+        }
+        Ok(())
+    }
+
+    fn relay_best_effort(
+        &mut self,
+        link: LinkId,
+        batch: &Batch,
+        refusal: Option<String>,
+        out: &mut dyn Outlet,
+    ) {
+        if refusal.is_none() {
+            self.tally.note_best_effort(batch);
+            self.relay.spread(batch, out);
+            self.delivery.handle_best_effort(batch, out);
+        }
+        let outcome = refusal.map_or(Outcome::Relayed, Outcome::Refused);
+        out.send_client(link, Stream::Control, outcome_of(batch, outcome));
+    }
+
+    /// False if the publisher should send it again later. A refusal still goes to the leader, which alone
+    /// can tell whether the batch was stored before.
+    fn admit(&mut self, request: &mut Request, time: Timestamp) -> bool {
+        let link = request.route.link;
+        if let Some(past) = request.publish.past {
+            match self.doubts.examine(link, past, &mut self.intake, time) {
                 Finding::Credible => {}
-                Finding::Awaited => {
-                    out.send_client(
-                        link,
-                        Stream::Control,
-                        ToClient::Resend { attempt: Some(publish.attempt) },
-                    );
-                    return Ok(());
-                }
+                Finding::Awaited => return false,
                 Finding::NeverIssued => {
-                    refusal = Some(format!(
+                    request.refusal = Some(format!(
                         "the client claims to have received {past}, which was never issued"
                     ))
                 }
             }
         }
-        let lane = Some(publish.lane)
-            .filter(|lane| lane.index() < self.lanes.len())
-            .ok_or("there is no such lane")?;
-        self.publishers.insert(link, publish.lane);
-        match &self.room {
-            Room::Enough => {}
-            Room::Coming => {
-                out.send_client(
-                    link,
-                    Stream::Control,
-                    ToClient::Resend { attempt: Some(publish.attempt) },
-                );
-                return Ok(());
-            }
-            Room::None(reason) => refusal = refusal.or(Some(reason.clone())),
+        self.publishers.insert(link, request.publish.lane);
+        if let Room::None(reason) = &self.room {
+            request.refusal.get_or_insert_with(|| reason.clone());
         }
-        let request = Request { route: Route { broker: self.me, link }, publish, refusal };
+        self.room != Room::Coming
+    }
+
+    fn send_to_leader(&mut self, request: Request, out: &mut dyn Outlet) {
+        let (lane, stream) =
+            (request.publish.lane, Stream::Samples(request.publish.batch.flow.priority));
         match self.leader(lane).map(|leader| (leader, out.peer_backlog(leader, stream))) {
             Some((leader, _)) if leader == self.me => self.lane(lane).handle_request(request),
             Some((leader, Some(..FORWARD_BYTES))) => {
                 out.send_peer(leader, stream, BrokerMessage::Forward(request));
             }
-            Some((_, Some(_))) => out.send_client(link, Stream::Control, request.turn_away()),
+            Some((_, Some(_))) => {
+                out.send_client(request.route.link, Stream::Control, request.turn_away())
+            }
             // The publisher still holds the batch, and is asked for it when a leader is in reach.
             Some((_, None)) | None => {}
         }
-        Ok(())
     }
 
     /// The client asks again if no leader answers.

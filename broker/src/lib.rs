@@ -1,7 +1,6 @@
 //! Internal to Tidings: the broker's core. Lanes store samples, history trims them, delivery
 //! matches and sends them, offices keep durable subscriptions and groups, lanes' clerks keep MQTT sessions,
-//! feeds
-//! carry the lanes to brokers that have no replicas, and the overlay carries best-effort samples.
+//! feeds carry the lanes to brokers that have no replicas, and the overlay carries best-effort samples.
 //!
 //! It does no I/O, and reaches clients, peers and disks only through an [`Outlet`].
 

@@ -12,8 +12,9 @@ use crate::local_cluster::{LocalCluster, LocalNode};
 use crate::pace::Pace;
 use crate::terminal::{escape, note, print, print_json};
 
-/// U.S. Geological Survey, 31 January to 7 February 2018, public domain.
-const FEED: &str = include_str!("../../data/quakes.jsonl");
+/// U.S. Geological Survey, 31 January to 7 February 2018, public domain. The file is a link into
+/// `data/`, which a package of this crate holds as a copy.
+const FEED: &str = include_str!("quakes.jsonl");
 const FEED_TIME: Duration = Duration::from_secs(11);
 const ALERT_MAGNITUDE: f64 = 5.0;
 /// How long the subscriber listens after the last acknowledgement, for anything late or repeated.

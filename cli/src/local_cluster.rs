@@ -29,7 +29,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(5);
 pub struct LocalNode {
     pub name: String,
     pub pid: u32,
-    dir: PathBuf,
+    pub dir: PathBuf,
     pub address: SocketAddr,
     pub mqtt: SocketAddr,
     pub http: SocketAddr,

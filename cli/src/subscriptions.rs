@@ -6,7 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use indicatif::{ProgressBar, ProgressIterator};
 use serde_json::{Value, json};
-use tidings_client::{After, Client, Error, Event, NameInfo, NameKind, Subscribe, Timestamp};
+use tidings_client::{
+    After, Client, Error, Event, Subscribe, SubscriptionInfo, SubscriptionKind, Timestamp,
+};
 
 use crate::confirmation::Confirmation;
 use crate::connection::{administer, promptly};
@@ -81,18 +83,21 @@ impl Subscriptions {
             }
             Self::Seek { name, since, after, confirmation, .. } => {
                 confirmation.obtain(format_args!("have {name:?} skip or repeat samples"))?;
-                match since {
-                    Some(time) => promptly(client.seek_to_time(name, time)).await,
-                    None => promptly(client.seek(name, after)).await,
+                match (since, after) {
+                    (Some(time), _) => promptly(client.seek_since(name, time)).await,
+                    (_, Some(place)) => promptly(client.seek_after(name, place)).await,
+                    (None, None) => promptly(client.seek_to_now(name)).await,
                 }
             }
             Self::Delete { name, confirmation } => {
                 confirmation.obtain(format_args!("delete {name:?} with its cursor and backlog"))?;
-                promptly(client.delete_name(name)).await
+                promptly(client.delete_subscription(name)).await
             }
             Self::Show { name, json } => {
-                let found =
-                    promptly(client.names()).await?.into_iter().find(|one| one.name == name);
+                let found = promptly(client.subscriptions())
+                    .await?
+                    .into_iter()
+                    .find(|one| one.name == name);
                 let found = found.ok_or_else(|| {
                     Failure::invalid(format!("there is no durable subscription or group {name:?}"))
                 })?;
@@ -112,7 +117,7 @@ impl Subscriptions {
                 }?)
             }
             Self::List { json } => {
-                let (names, mut all) = (promptly(client.names()).await?, Vec::new());
+                let (names, mut all) = (promptly(client.subscriptions()).await?, Vec::new());
                 for name in names.iter().progress_with(ProgressBar::new(names.len() as u64)) {
                     all.push((name, Lag::measure(client, name, LIST_PATIENCE).await));
                 }
@@ -137,7 +142,7 @@ impl Subscriptions {
 
 impl Lag {
     /// `None` for a name that has expired, or whose samples cannot be read, as when its channel is gone.
-    async fn measure(client: &Client, name: &NameInfo, patience: Duration) -> Option<Self> {
+    async fn measure(client: &Client, name: &SubscriptionInfo, patience: Duration) -> Option<Self> {
         let request = match &name.channel {
             Some(channel) => {
                 name.params.iter().fold(client.channel(channel), |request, (key, value)| {
@@ -181,15 +186,15 @@ impl Lag {
     }
 }
 
-fn kind(name: &NameInfo) -> &'static str {
+fn kind(name: &SubscriptionInfo) -> &'static str {
     match name.kind {
-        NameKind::Group { .. } => "group",
-        NameKind::Standby => "standby",
+        SubscriptionKind::Group { .. } => "group",
+        SubscriptionKind::Standby => "standby",
         _ => "durable",
     }
 }
 
-fn row(name: &NameInfo, lag: &Option<Lag>) -> [String; 7] {
+fn row(name: &SubscriptionInfo, lag: &Option<Lag>) -> [String; 7] {
     let reads = name
         .channel
         .as_ref()
@@ -197,7 +202,7 @@ fn row(name: &NameInfo, lag: &Option<Lag>) -> [String; 7] {
     let count =
         lag.as_ref().map(|lag| format!("{}{}", lag.samples, if lag.is_exact { "" } else { "+" }));
     let age = lag.as_ref().and_then(Lag::age).map(show_age);
-    let dead = matches!(name.kind, NameKind::Group { .. }).then_some(name.dead_letters);
+    let dead = matches!(name.kind, SubscriptionKind::Group { .. }).then_some(name.dead_letters);
     [
         name.name.clone(),
         kind(name).into(),
@@ -209,7 +214,7 @@ fn row(name: &NameInfo, lag: &Option<Lag>) -> [String; 7] {
     ]
 }
 
-fn describe(name: &NameInfo, lag: &Option<Lag>) -> Value {
+fn describe(name: &SubscriptionInfo, lag: &Option<Lag>) -> Value {
     let params: BTreeMap<_, _> =
         name.params.iter().map(|(key, value)| (key, Value::from(value))).collect();
     let mut object = json!({
@@ -229,7 +234,7 @@ fn describe(name: &NameInfo, lag: &Option<Lag>) -> Value {
         "last_used": name.last_used.to_string(),
         "expired": name.is_expired,
     });
-    if let NameKind::Group { key, max_attempts, ack_timeout, .. } = &name.kind {
+    if let SubscriptionKind::Group { key, max_attempts, ack_timeout, .. } = &name.kind {
         (object["key"], object["max_attempts"]) = (json!(key), json!(max_attempts));
         (object["ack_timeout"], object["dead_letters"]) =
             (json!(show_duration(*ack_timeout)), json!(name.dead_letters));

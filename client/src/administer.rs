@@ -15,13 +15,13 @@ use crate::{After, Channel, Client, Cursor, Error, Order, Policy, Subscription, 
 /// A durable subscription or group.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct NameInfo {
+pub struct SubscriptionInfo {
     /// What subscribers call it.
     pub name: String,
     /// The user who made it.
     pub owner: String,
     /// Who receives.
-    pub kind: NameKind,
+    pub kind: SubscriptionKind,
     /// Its own, or its channel's as they were when it was made or last updated.
     pub patterns: Vec<String>,
     /// Likewise. It may hold parameters.
@@ -47,7 +47,7 @@ pub struct NameInfo {
 /// The kinds of subscription whose cursor the network keeps.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum NameKind {
+pub enum SubscriptionKind {
     /// The newest holder receives.
     Durable,
     /// One member receives each sample.
@@ -64,20 +64,20 @@ pub enum NameKind {
     Standby,
 }
 
-impl NameInfo {
+impl SubscriptionInfo {
     fn new(
         NameRecord {
             name, owner, terms, cursor, fence, last_used, is_expired, dead_letters, ..
         }: NameRecord,
     ) -> Self {
         let kind = match terms.kind {
-            Kind::Durable => NameKind::Durable,
-            Kind::Shared(sharing) => NameKind::Group {
+            Kind::Durable => SubscriptionKind::Durable,
+            Kind::Shared(sharing) => SubscriptionKind::Group {
                 key: sharing.key,
                 max_attempts: sharing.max_attempts,
                 ack_timeout: sharing.ack_timeout,
             },
-            Kind::Standby => NameKind::Standby,
+            Kind::Standby => SubscriptionKind::Standby,
         };
         let (order, tidings_protocol::wire::Scope { patterns, filter, channel, params }) =
             (terms.order, terms.scope);
@@ -126,6 +126,11 @@ impl Backup<'_> {
     }
 }
 
+/// A seek or a deletion leaves a name's patterns alone, but a request must have one.
+fn everything() -> Request {
+    Request::new(vec!["#".into()])
+}
+
 impl Client {
     pub(crate) async fn ask(&self, question: Question) -> Result<Answer, Error> {
         Asked::new(&self.handle, question).answer().await
@@ -148,17 +153,37 @@ impl Client {
     }
 
     /// Replaces the history policy for its pattern, or removes it if the new one sets nothing.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let mut policy = Policy::new("status/+");
+    /// policy.last = Some(1);
+    /// client.set_policy(policy).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn set_policy(&self, policy: Policy) -> Result<(), Error> {
         self.configure(Setting::Policy(policy)).await
     }
 
     /// The history policies, the most specific first.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let kept_for_ever = client.policies().await?.into_iter().filter(|policy| policy.all);
+    /// # Ok(()) }
+    /// ```
     pub async fn policies(&self) -> Result<Vec<Policy>, Error> {
         Ok(self.settings().await?.policies.into_iter().map(|(_, policy)| policy).collect())
     }
 
     /// Removes the history of a pattern, whoever awaits it: that stamped through a time, or all so
     /// far. Retained values stay current.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.purge("test/#", None).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn purge(
         &self,
         pattern: impl Into<String>,
@@ -168,63 +193,113 @@ impl Client {
     }
 
     /// Defines a channel. One that exists with another definition is refused.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let mut channel = Channel::new("strong", "quakes/:net");
+    /// channel.filter = Some("mag >= :least".into());
+    /// client.create_channel(channel).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn create_channel(&self, channel: Channel) -> Result<(), Error> {
         self.configure(Setting::Channel(channel)).await
     }
 
     /// Its subscriptions go on until they next need a broker to look it up.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.delete_channel("strong").await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn delete_channel(&self, name: impl Into<String>) -> Result<(), Error> {
         self.configure(Setting::NoChannel(name.into())).await
     }
 
     /// The channels, by name.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let names = client.channels().await?.into_iter().map(|channel| channel.name);
+    /// # Ok(()) }
+    /// ```
     pub async fn channels(&self) -> Result<Vec<Channel>, Error> {
         Ok(self.settings().await?.channels.into_values().collect())
     }
 
     /// The durable subscriptions and groups, by name.
-    pub async fn names(&self) -> Result<Vec<NameInfo>, Error> {
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let expired = client.subscriptions().await?.into_iter().filter(|one| one.is_expired);
+    /// # Ok(()) }
+    /// ```
+    pub async fn subscriptions(&self) -> Result<Vec<SubscriptionInfo>, Error> {
         let (mut all, mut next) = (Vec::new(), Some(String::new()));
         while let Some(from) = next {
             let Answer::Names(records, more) = self.ask(Question::Names { from }).await? else {
                 return Err(Error::misanswered());
             };
-            all.extend(records.into_iter().map(NameInfo::new));
+            all.extend(records.into_iter().map(SubscriptionInfo::new));
             next = more;
         }
         Ok(all)
     }
 
-    /// Moves a name's cursor to just after a place, or with `None` to now. Its members are fenced.
-    pub async fn seek(&self, name: impl Into<String>, after: Option<After>) -> Result<(), Error> {
-        let mut request = Request::new(vec!["#".into()]);
-        match after {
-            Some(After::Stamp(stamp)) => request.start = Start::AfterStamp(stamp),
-            Some(After::Cursor(cursor)) => {
-                (request.qos.order, request.cursor) = (Some(cursor.order), Some(cursor))
-            }
-            None => {}
-        }
+    /// Moves the cursor of a durable subscription or group to just after a place. Its members are fenced.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client, cursor: Cursor) -> Result<(), Error> {
+    /// client.seek_after("pager", cursor).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn seek_after(
+        &self,
+        name: impl Into<String>,
+        place: impl Into<After>,
+    ) -> Result<(), Error> {
+        let mut request = everything();
+        place.into().apply_to(&mut request);
+        request.qos.order = request.cursor.as_ref().map(|cursor| cursor.order);
         self.petition(request, name.into(), Purpose::Seek).await
     }
 
-    /// Moves a name's cursor so that it goes on from `time`. Its members are fenced.
-    pub async fn seek_to_time(
+    /// Moves the cursor so that it goes on from `time`. Its members are fenced.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.seek_since("pager", Timestamp::START).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn seek_since(
         &self,
         name: impl Into<String>,
-        time: Timestamp,
+        time: impl Into<Timestamp>,
     ) -> Result<(), Error> {
-        self.petition(
-            Request { start: Start::Since(time), ..Request::new(vec!["#".into()]) },
-            name.into(),
-            Purpose::Seek,
-        )
-        .await
+        let request = Request { start: Start::Since(time.into()), ..everything() };
+        self.petition(request, name.into(), Purpose::Seek).await
+    }
+
+    /// Moves the cursor past all that has been stored. Its members are fenced.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.seek_to_now("pager").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn seek_to_now(&self, name: impl Into<String>) -> Result<(), Error> {
+        self.petition(everything(), name.into(), Purpose::Seek).await
     }
 
     /// Deletes a durable subscription or group. Its members are fenced.
-    pub async fn delete_name(&self, name: impl Into<String>) -> Result<(), Error> {
-        self.petition(Request::new(vec!["#".into()]), name.into(), Purpose::Delete).await
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.delete_subscription("pager").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn delete_subscription(&self, name: impl Into<String>) -> Result<(), Error> {
+        self.petition(everything(), name.into(), Purpose::Delete).await
     }
 
     async fn petition(
@@ -240,6 +315,15 @@ impl Client {
     }
 
     /// Begins a backup of all that has been acknowledged so far, with cursors and settings.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Box<dyn std::error::Error>> {
+    /// let (mut backup, mut file) = (client.backup(), std::fs::File::create("monday.tidings")?);
+    /// while let Some(part) = backup.next_part().await? {
+    ///     std::io::Write::write_all(&mut file, &part)?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn backup(&self) -> Backup<'_> {
         Backup { client: self, next: Some(BackupPart::Begin), total_bytes: 0 }
     }

@@ -27,6 +27,12 @@ pub struct Client {
 
 impl Client {
     /// Connects to the broker that the coordinator assigns. Set options, then `.await`.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example() -> Result<(), Error> {
+    /// let client = Client::connect(Context::load()?).publisher("importer").await?;
+    /// # Ok(()) }
+    /// ```
     pub fn connect(context: Context) -> Connect {
         let config = Config {
             addresses: context.addresses.clone(),
@@ -43,22 +49,56 @@ impl Client {
     }
 
     /// Publishes one sample to `topic`. Set its payload and QoS, then `.await`.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let alarm = client.publish("alarms/fire").payload("get out").priority(Priority::HIGHEST);
+    /// let stamp = alarm.lifespan(Duration::from_secs(30)).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn publish<'a>(&'a self, topic: impl Into<std::borrow::Cow<'a, str>>) -> Publish<'a> {
         Publish::new(self, topic.into())
     }
 
     /// Subscribes to the topics that match `pattern`. Set options, then `.await`.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let mut past = client.subscribe("quakes/#").since(Timestamp::START).until_now().await?;
+    /// while let Some(event) = past.next().await {
+    ///     match event? {
+    ///         Event::Sample(sample) => println!("{}", sample.topic()),
+    ///         news => eprintln!("{news}"),
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn subscribe(&self, pattern: impl Into<String>) -> Subscribe<'_> {
         Subscribe::new(self, Some(pattern.into()), None)
     }
 
     /// Subscribes to a channel. Give its [parameters](Subscribe::param) and any options, then `.await`.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let strong = client.channel("strong").param("net", "ak").param("least", 4.5).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn channel(&self, name: impl Into<String>) -> Subscribe<'_> {
         Subscribe::new(self, None, Some(name.into()))
     }
 
     /// Waits until every sample published so far has an outcome, however long that takes. The
     /// outcomes themselves are in the samples' receipts.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.publish("log").payload("stopping").send().await?;
+    /// client.flush().await?;
+    /// client.close().await;
+    /// # Ok(()) }
+    /// ```
     pub async fn flush(&self) -> Result<(), Error> {
         let tickets = self.handle.with(|state| state.core.unsettled());
         let ended = |state: &mut State| match tickets.iter().all(|t| t.outcome().is_some()) {
@@ -111,6 +151,14 @@ impl Client {
 
     /// Asks every node how it stands. Only an administrator or a monitor may. It waits while no broker can be
     /// reached, and is safe to cancel.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// for problem in client.status().await?.problems {
+    ///     eprintln!("{problem}");
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn status(&self) -> Result<ClusterStatus, Error> {
         match Asked::new(&self.handle, Question::Survey).answer().await? {
             Answer::Status(status) => Ok(status),
@@ -119,11 +167,26 @@ impl Client {
     }
 
     /// Says what this client will publish on the topics of `pattern`. Set options, then `.await`.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let promise = client.advertise("sensors/roof").period(Duration::from_secs(1)).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn advertise(&self, pattern: impl Into<String>) -> Advertise<'_> {
         Advertise::new(self, pattern.into())
     }
 
     /// Waits for news for the publisher, such as [`Event::Mismatch`]. It is safe to cancel.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// while let Some(news) = client.next_event().await {
+    ///     eprintln!("{news}");
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn next_event(&self) -> Option<Event> {
         let next = |state: &mut State| {
             state.core.poll_event().map(Some).or(state.is_closed.then_some(None))
@@ -138,6 +201,14 @@ impl Client {
 
     /// Replaces the rule for its pattern, or removes it if the new one sets nothing. Only an
     /// administrator may. It waits while the coordinator has no leader.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let mut rule = QosRule::new("alarms/#");
+    /// rule.priority = Some(Priority::HIGHEST);
+    /// client.set_qos_rule(rule).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn set_qos_rule(&self, rule: QosRule) -> Result<(), Error> {
         self.configure(tidings_protocol::Setting::Rule(rule)).await
     }

@@ -200,7 +200,7 @@ impl Context {
         &self.credential
     }
 
-    #[doc(hidden)]
+    /// The text of its file. It holds the credential, so keep it private.
     pub fn to_toml(&self) -> String {
         toml::to_string(self).expect("a context is a TOML table")
     }

@@ -69,7 +69,11 @@ impl Shared {
     ) -> Result<(), Error> {
         let Some(awaited) = awaited else { return Ok(()) };
         self.until(|state| {
-            state.core.outcome(id, awaited).or(state.is_closed.then(|| Err(state.core.closing())))
+            state
+                .core
+                .subscriptions
+                .outcome(id, awaited)
+                .or(state.is_closed.then(|| Err(state.core.closing())))
         })
         .await
     }
@@ -77,7 +81,7 @@ impl Shared {
 
 impl State {
     fn wake_subscribers(&mut self) {
-        while let Some(id) = self.core.poll_woken() {
+        while let Some(id) = self.core.subscriptions.poll_woken() {
             self.wakers.remove(&id).into_iter().for_each(Waker::wake);
         }
     }

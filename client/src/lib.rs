@@ -20,6 +20,16 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! | To | See |
+//! | --- | --- |
+//! | publish, with any QoS | [`Client::publish`], [`Publish::send`], [`Client::advertise`] |
+//! | subscribe, replay or resume | [`Client::subscribe`], [`Sample::cursor`], [`Subscribe::durable`] |
+//! | share work | [`Subscribe::group`], [`Subscribe::standby`], [`Step`] |
+//! | ask and answer | [`Publish::request`], [`Client::reply`] |
+//! | operate a cluster | [`Client::status`], [`Client::set_policy`], [`Client::add_user`], [`Client::explain`] |
+//!
+//! What these pages show keeps working in later releases. Items that they hide serve the rest of Tidings, and may change.
 #![warn(missing_docs)]
 
 mod administer;
@@ -43,7 +53,7 @@ mod subscription;
 mod users;
 mod watching;
 
-pub use administer::{Backup, NameInfo, NameKind};
+pub use administer::{Backup, SubscriptionInfo, SubscriptionKind};
 pub use advertise::{Advertise, Advertisement};
 pub use client::{Client, Connect};
 pub use context::Context;

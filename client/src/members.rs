@@ -14,6 +14,13 @@ const ADDRESSES_PER_TOKEN: usize = 3;
 
 impl Client {
     /// Makes a token for `tidings serve --join`. It admits one node, for as long as it lasts.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let token = client.invite(Duration::from_secs(600)).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn invite(&self, lasts: Duration) -> Result<String, Error> {
         let mut nodes = self.status().await?.nodes;
         nodes.sort_by_key(|node| (!node.up, node.state != MemberState::Active));
@@ -27,18 +34,36 @@ impl Client {
 
     /// Has a node hand its clients and leaderships to others, and take none until it is resumed.
     /// It is refused if stopping the node would cost a majority.
-    pub async fn drain(&self, node: impl Into<String>) -> Result<(), Error> {
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.drain_node("n2").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn drain_node(&self, node: impl Into<String>) -> Result<(), Error> {
         self.set_state(node.into(), MemberState::Drained).await
     }
 
     /// Ends a drain, or calls off a removal that is under way. The node need not be up.
-    pub async fn resume(&self, node: impl Into<String>) -> Result<(), Error> {
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.resume_node("n2").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn resume_node(&self, node: impl Into<String>) -> Result<(), Error> {
         self.set_state(node.into(), MemberState::Active).await
     }
 
     /// Has a node's clients and replicas move to others, after which it is no member, and stops if
     /// it is running.
-    pub async fn remove(&self, node: impl Into<String>) -> Result<(), Error> {
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.remove_node("n2").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn remove_node(&self, node: impl Into<String>) -> Result<(), Error> {
         self.set_state(node.into(), MemberState::Leaving).await
     }
 

@@ -131,10 +131,21 @@ impl<'a> Publish<'a> {
     }
 
     /// Queues the sample, waiting only if the buffer of its priority is full or the user is over its rate.
-    /// The library keeps
-    /// trying to publish it while the client lives, even if the receipt is dropped.
+    /// The library keeps trying to publish it while the client lives, even if the receipt is dropped.
     ///
     /// If it is cancelled, the sample is not published.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let mut receipts = Vec::new();
+    /// for number in 0..1000 {
+    ///     receipts.push(client.publish("numbers").json(&number)?.send().await?);
+    /// }
+    /// for receipt in receipts {
+    ///     receipt.await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn send(self) -> Result<Receipt, Error> {
         let (handle, flow) =
             (&self.client.handle, Flow::new(self.reliability, self.order, self.priority)?);

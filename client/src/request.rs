@@ -15,6 +15,12 @@ impl Publish<'_> {
     ///
     /// If no subscription's patterns match the topic, it fails at once and publishes nothing. Unless
     /// it has a lifespan, the request expires with its timeout.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let answer = client.publish("shout").payload("hello").request().await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn request(mut self) -> Result<Sample, Error> {
         let (client, timeout, topic) = (self.client, self.timeout, self.topic.to_string());
         self.lifespan.get_or_insert(timeout);
@@ -46,6 +52,12 @@ impl Publish<'_> {
 
 impl Client {
     /// Publishes the answer to a request. Set its payload, then `.await`.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client, request: Sample) -> Result<(), Error> {
+    /// client.reply(&request)?.payload(&request.payload().to_ascii_uppercase()).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn reply(&self, request: &Sample) -> Result<Publish<'_>, Error> {
         let (attributes, asked) = (request.attributes(), request.topic());
         match attributes.text(Attributes::REPLY_TO) {

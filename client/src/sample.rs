@@ -83,6 +83,14 @@ impl Sample {
     /// over, and itself.
     ///
     /// A side effect happens exactly once only if it is saved in one transaction with this.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client, sample: Sample) -> Result<(), Error> {
+    /// let saved = sample.cursor().to_string();
+    /// // After a restart:
+    /// let rest = client.subscribe("orders/#").after(saved.parse::<After>()?).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn cursor(&self) -> Cursor {
         self.handed.cursor()
     }
@@ -117,6 +125,18 @@ impl Sample {
     ///
     /// Where the network keeps the cursor, it waits until that has been saved, for as long as that
     /// takes. Cancelling it does not take the acknowledgement back.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let mut pages = client.subscribe("alarms/#").durable("pager").await?;
+    /// while let Some(event) = pages.next().await {
+    ///     if let Event::Sample(alarm) = event? {
+    ///         println!("{}", alarm.topic());
+    ///         alarm.ack().await?;
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn ack(&self) -> Result<(), Error> {
         self.judge(None).await
     }
@@ -125,11 +145,20 @@ impl Sample {
     /// [`Subscription::close`](crate::Subscription::close) confirms them all.
     pub fn send_ack(&self) -> Result<(), Error> {
         let (handle, id) = self.subscription()?;
-        handle.with(|state| state.core.judge(*id, &self.handed, None)).map(drop)
+        handle.with(|state| state.core.subscriptions.judge(*id, &self.handed, None)).map(drop)
     }
 
     /// Gives it back to its shared group, for another member or, after its last attempt, as a dead
     /// letter with the first 256 characters of this reason.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(job: Sample) -> Result<(), Error> {
+    /// match job.json::<u32>() {
+    ///     Ok(_) => job.ack().await?,
+    ///     Err(error) => job.refuse(error.to_string()).await?,
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn refuse(&self, reason: impl Into<String>) -> Result<(), Error> {
         self.judge(Some(reason.into().chars().take(Verdict::REASON_CHARACTERS).collect())).await
     }
@@ -141,7 +170,8 @@ impl Sample {
 
     async fn judge(&self, refusal: Option<String>) -> Result<(), Error> {
         let (handle, id) = self.subscription()?;
-        let awaited = handle.with(|state| state.core.judge(*id, &self.handed, refusal))?;
+        let awaited =
+            handle.with(|state| state.core.subscriptions.judge(*id, &self.handed, refusal))?;
         handle.confirmed(*id, awaited).await
     }
 }

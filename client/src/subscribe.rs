@@ -246,6 +246,12 @@ impl<'a> Subscribe<'a> {
     }
 
     /// Joins a shared group, in which each sample goes to one member, at least once.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let jobs = client.subscribe("jobs/#").group("workers").key("customer.id").await?;
+    /// # Ok(()) }
+    /// ```
     pub fn group(mut self, name: impl Into<String>) -> Self {
         self.naming.group = Some(name.into());
         self
@@ -272,6 +278,12 @@ impl<'a> Subscribe<'a> {
     }
 
     /// Joins a standby group, in which one member is [active](Event::Active) and receives.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let orders = client.subscribe("orders/#").standby("matcher").hot().await?;
+    /// # Ok(()) }
+    /// ```
     pub fn standby(mut self, name: impl Into<String>) -> Self {
         self.naming.standby = Some(name.into());
         self

@@ -47,8 +47,15 @@ impl Subscription {
 
     /// Ends it. For a durable subscription or group, it first waits until every acknowledgement has
     /// been saved, and hands what is left to the other members at once.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let jobs = client.subscribe("jobs/#").group("workers").await?;
+    /// jobs.close().await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn close(self) -> Result<(), Error> {
-        let awaited = self.handle.with(|state| state.core.leave(self.id));
+        let awaited = self.handle.with(|state| state.core.subscriptions.leave(self.id));
         self.handle.confirmed(self.id, awaited).await
     }
 
@@ -68,7 +75,7 @@ impl Subscription {
 
     /// What the last step had saved when this member joined, or when it became [active](Event::Active).
     pub fn state(&self) -> Option<Vec<u8>> {
-        self.handle.with(|state| state.core.state(self.id)).map(Vec::from)
+        self.handle.with(|state| state.core.subscriptions.state(self.id)).map(Vec::from)
     }
 
     /// Waits for the next event. It is safe to cancel.
@@ -88,13 +95,13 @@ impl Subscription {
 
     /// How many matching samples have been skipped so far, by reason.
     pub fn skipped(&self) -> BTreeMap<SkipReason, u64> {
-        self.handle.with(|state| state.core.skipped(self.id))
+        self.handle.with(|state| state.core.subscriptions.skipped(self.id))
     }
 
     /// What has been executed so far. `None` until the subscription is confirmed, in a shared
     /// group, and while on standby.
     pub fn cursor(&self) -> Option<Cursor> {
-        self.handle.with(|state| state.core.cursor(self.id))
+        self.handle.with(|state| state.core.subscriptions.cursor(self.id))
     }
 }
 
@@ -110,7 +117,7 @@ impl Stream for Subscription {
         let budget = std::task::ready!(tokio::task::coop::poll_proceed(context));
         let item = handle.with(|state| {
             if let Some((stamp, track)) = in_hand.take() {
-                state.core.acknowledge(*id, stamp, track);
+                state.core.subscriptions.acknowledge(*id, stamp, track);
             }
             let closed = state.is_closed.then(|| Item::End(Err(state.core.closing())));
             let item = closed.or_else(|| state.core.next(*id, || handle.clock.moment()));

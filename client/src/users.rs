@@ -24,6 +24,12 @@ impl Client {
     }
 
     /// Adds a user, who may do nothing yet but what its role and the rights of `*` allow.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.add_user("ann", Role::Client, Some("a long secret")).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn add_user(
         &self,
         user: &str,
@@ -35,27 +41,57 @@ impl Client {
     }
 
     /// Replaces or removes a password. Connections that signed in with the old one are closed.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.set_password("ann", None).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn set_password(&self, user: &str, password: Option<&str>) -> Result<(), Error> {
         self.change_user(user, UserChange::PasswordHash(hash(password).await?)).await
     }
 
     /// Gives rights to a user, or with `*` to every user.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.allow("*", Rights::default().publish("sensors/{user}/#")).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn allow(&self, user: &str, rights: Rights) -> Result<(), Error> {
         self.change_user(user, UserChange::Rights(Effect::Allow, rights)).await
     }
 
     /// Closes topics to a user, or with `*` to every user, whatever is allowed.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.deny("ann", Rights::default().subscribe("quakes/secret/#")).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn deny(&self, user: &str, rights: Rights) -> Result<(), Error> {
         self.change_user(user, UserChange::Rights(Effect::Deny, rights)).await
     }
 
     /// Takes back what was allowed or denied in just these words.
-    pub async fn unset(&self, user: &str, rights: Rights) -> Result<(), Error> {
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.unset_rights("ann", Rights::default().subscribe("quakes/secret/#")).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn unset_rights(&self, user: &str, rights: Rights) -> Result<(), Error> {
         self.change_user(user, UserChange::Rights(Effect::Unset, rights)).await
     }
 
     /// Sets or lifts limits of a user, or with `*` those of users that have none of their own.
-    pub async fn limit(
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.limit_user("ann", [Quota::Rate(Some(1000))]).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn limit_user(
         &self,
         user: &str,
         quotas: impl IntoIterator<Item = Quota>,
@@ -65,11 +101,23 @@ impl Client {
 
     /// Removes a user and closes its connections. None of its credentials counts again, even for a
     /// new user of the same name.
-    pub async fn revoke(&self, user: &str) -> Result<(), Error> {
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.revoke_user("ann").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn revoke_user(&self, user: &str) -> Result<(), Error> {
         self.change_user(user, UserChange::Revoke(Timestamp::START)).await
     }
 
     /// The users, by name.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let names = client.users().await?.into_iter().map(|user| user.name);
+    /// # Ok(()) }
+    /// ```
     pub async fn users(&self) -> Result<Vec<User>, Error> {
         let (mut all, mut next) = (Vec::new(), Some(String::new()));
         while let Some(from) = next {
@@ -95,11 +143,27 @@ impl Client {
     }
 
     /// Makes a signed token (a JWT) for a user.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let token = client.issue_token("ann", Duration::from_secs(900)).await?;
+    /// let ann = Client::connect(client.context_for("ann").token(token)).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn issue_token(&self, user: &str, lasts: Duration) -> Result<String, Error> {
         self.issue(user, lasts, None).await
     }
 
     /// Makes a context with a new key and a certificate for a user. The key is made here, and is not sent.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let context = client.issue_certificate("ann", Duration::from_secs(86_400)).await?;
+    /// let ann = Client::connect(context).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn issue_certificate(&self, user: &str, lasts: Duration) -> Result<Context, Error> {
         let UserKey { public_der, private_pem } = UserKey::generate();
         let mut context = self.context_for(user);

@@ -19,6 +19,12 @@ pub struct Clients {
 
 impl Client {
     /// Every node's figures, and the latest events.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let silent = client.overview().await?.nodes.into_iter().filter(|node| node.vitals.is_none());
+    /// # Ok(()) }
+    /// ```
     pub async fn overview(&self) -> Result<Overview, Error> {
         match self.ask(Question::Inspect(Inspection::Vitals)).await? {
             Answer::Overview(overview) => Ok(*overview),
@@ -27,7 +33,13 @@ impl Client {
     }
 
     /// The failovers, gaps and administrators' actions since a time, oldest first. The last thousand of each kind are kept.
-    pub async fn events(&self, since: Timestamp) -> Result<Vec<ClusterEvent>, Error> {
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let messages = client.cluster_events(Timestamp::START).await?.into_iter().map(|event| event.message);
+    /// # Ok(()) }
+    /// ```
+    pub async fn cluster_events(&self, since: Timestamp) -> Result<Vec<ClusterEvent>, Error> {
         match self.ask(Question::Events { since }).await? {
             Answer::Events(events) => Ok(events),
             _ => Err(Error::misanswered()),
@@ -35,6 +47,12 @@ impl Client {
     }
 
     /// Those that are connected, or just those of one user.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let connections = client.clients(Some("ann")).await?.listed.len();
+    /// # Ok(()) }
+    /// ```
     pub async fn clients(&self, user: Option<&str>) -> Result<Clients, Error> {
         let (sightings, silent) =
             self.inspect(Inspection::Clients { user: user.map(str::to_owned) }).await?;

@@ -39,6 +39,7 @@ mod vitals;
 pub use applicant::{Applicant, JoinError};
 pub use caretaker::{Caretaker, Chore, ChoreDone};
 pub use config::{Group, NodeConfig};
+pub use mesh::Frame as PeerFrame;
 pub use message::PeerMessage;
 pub use node::{Failure, Node};
 pub use notary::{NotaryDone, NotaryJob};

@@ -65,6 +65,8 @@ pub struct Node {
     pub(crate) certificates_expire: Option<Timestamp>,
     /// The members that are about to stop, or did so in order.
     pub(crate) stopping: Vec<NodeId>,
+    /// When a heartbeat first said that this node is stopping.
+    pub(crate) farewell_at: Option<Moment>,
     /// What the caretaker has reported since the last `advance`.
     chore_done: Option<ChoreDone>,
     pub(crate) errands: Errands,
@@ -107,6 +109,7 @@ impl Node {
             inspections: Inspections::default(),
             certificates_expire: None,
             stopping: Vec::new(),
+            farewell_at: None,
             chore_done: None,
             errands: Errands::new(config.founding.clone()),
             coordinator_is_suspended: false,

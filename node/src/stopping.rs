@@ -4,6 +4,8 @@
 
 use std::time::Duration;
 
+use tidings_broker::Outlet;
+
 use crate::{Group, Node};
 
 impl Node {
@@ -16,8 +18,8 @@ impl Node {
 
     /// Whether it is stopping, and waiting longer would help nobody.
     pub fn has_handed_over(&mut self) -> bool {
-        // It is among these once a heartbeat has said so.
-        if !self.stopping.contains(&self.config.me) {
+        // Closing a link discards what is unread, and a peer that missed the farewell would report a failure.
+        if !self.farewell_at.is_some_and(|at| self.out.mesh.has_been_heard(at, self.out.now())) {
             return false;
         }
         let (me, out) = (self.config.me, &self.out);
@@ -44,6 +46,7 @@ impl Node {
 
     /// For each heartbeat.
     pub(crate) fn review_stopping(&mut self) {
+        self.farewell_at = self.farewell_at.or(self.clients.is_stopping.then(|| self.out.now()));
         let is_stopping = |&id: &_| {
             if id == self.config.me {
                 self.clients.is_stopping

@@ -199,12 +199,15 @@ impl Cursor {
         }
     }
 
-    /// Whether it names just the lanes of a cluster that has so many.
+    /// Whether it is well formed, and names just the lanes of a cluster that has so many.
     #[doc(hidden)]
     pub fn fits(&self, lanes: u8) -> bool {
         let mut named =
             self.done_early.iter().map(|early| early.track.0).chain(self.past.map(Stamp::lane));
-        self.position.lanes() == lanes && named.all(|lane| lane.0 < lanes)
+        let is_ordered =
+            self.done_early.is_sorted_by(|a, b| (a.track, a.through) <= (b.track, b.after))
+                && self.done_early.iter().all(|one| one.after <= one.through);
+        is_ordered && self.position.lanes() == lanes && named.all(|lane| lane.0 < lanes)
     }
 
     /// Brings it into the latest epoch. If it is of another, gives the span that may be lost.

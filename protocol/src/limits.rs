@@ -1,6 +1,7 @@
 //! The sizes past which input is refused.
 
-use serde::{Deserialize, Serialize};
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// Input that is past a limit.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -12,13 +13,20 @@ pub struct LimitError {
     limit: usize,
 }
 
+/// A number, or in a file also a size such as `"8MiB"`.
+fn size<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
+    ByteSize::deserialize(from).map(|size| size.0.try_into().unwrap_or(usize::MAX))
+}
+
 macro_rules! limits {
     ($($name:ident, $check:ident: $what:literal = $default:expr, up to $ceiling:expr;)+) => {
         /// A broker's limits. It tells its clients, so that they refuse before they send.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
         pub struct Limits {
-            $(#[doc = concat!("The most that ", $what, " may be.")] pub $name: usize,)+
+            $(#[doc = concat!("The most that ", $what, " may be.")]
+            #[serde(deserialize_with = "size")]
+            pub $name: usize,)+
         }
 
         impl Default for Limits {

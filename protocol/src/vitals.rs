@@ -1,4 +1,5 @@
 //! What operators watch: each node's figures, the clients, and the cluster's record of events.
+#![warn(missing_docs)]
 
 use std::collections::BTreeMap;
 use std::fmt;

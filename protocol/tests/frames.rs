@@ -31,12 +31,6 @@ fn publish(payload: &[u8]) -> ToBroker {
     })
 }
 
-fn encode(message: impl Message) -> Bytes {
-    let mut outgoing = Outgoing::default();
-    outgoing.push(message);
-    Bytes::from(outgoing.take(usize::MAX).concat()).slice(4..)
-}
-
 /// Whatever decodes must be a message in good standing: one that encodes and decodes to itself.
 fn is_refused_or_stable<M: Message + Clone + PartialEq>(frame: &Bytes) -> bool {
     decode::<M>(frame).map_or(true, |message| decode(&encode(message.clone())) == Ok(message))

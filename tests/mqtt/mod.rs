@@ -85,6 +85,19 @@ fn text(message: &Publish) -> &str {
     str::from_utf8(&message.payload).unwrap()
 }
 
+/// The first message that waits in a user's session.
+pub fn next_in_session(
+    address: SocketAddr,
+    client: &str,
+    (user, password): (&str, &str),
+) -> String {
+    let (username, password) = (Some(user.into()), Some(password.to_owned().into()));
+    let (mut device, ack) =
+        Device::greet(address, Connect { username, password, ..lasting(client) });
+    assert!(ack.session_present, "{ack:?}");
+    text(&device.take()).to_owned()
+}
+
 impl Device {
     fn dial(address: SocketAddr) -> Self {
         let stream = TcpStream::connect(address).unwrap();

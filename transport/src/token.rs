@@ -70,7 +70,7 @@ impl FromStr for Token {
 
     /// An error does not quote the text, which may be most of a secret.
     fn from_str(text: &str) -> Result<Self, String> {
-        let text: String = text.split_whitespace().collect();
+        let text: String = text.trim_start_matches('\u{feff}').split_whitespace().collect();
         let encoded = text
             .strip_prefix(PREFIX)
             .ok_or("that is not a token; `tidings cluster invite` gives one")?;

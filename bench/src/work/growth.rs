@@ -9,7 +9,7 @@ use super::SIZE;
 use crate::measure::{Measurement, Meter};
 use crate::systems::{Publisher, Reader, Subscriber, Tidings};
 
-const QUAKES: &str = include_str!("../../../data/quakes.jsonl");
+const QUAKES: &str = include_str!("quakes.jsonl");
 const FEED_REPEATS: usize = 300;
 const TOPIC_SAMPLES: usize = 500_000;
 const WINDOW: usize = 4000;

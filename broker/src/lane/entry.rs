@@ -135,7 +135,10 @@ impl Entry {
         {
             batch.body = bytes.slice(bytes.len() - body.len()..);
         }
-        Ok(entry)
+        match entry.stored_batch() {
+            Some(Batch { count: 0, .. }) => Err(StorageError::damaged("an entry")),
+            _ => Ok(entry),
+        }
     }
 
     pub fn stored_batch(&self) -> Option<&Batch> {

@@ -6,9 +6,10 @@ use serde::Serialize;
 use tidings_client::Reliability;
 
 use super::load::Load;
+use super::usage::peak_memory;
 use crate::audit::Findings;
-use crate::failure::{Failure, Outcome};
-use crate::local_cluster::{LocalCluster, LocalNode};
+use crate::failure::Outcome;
+use crate::local_cluster::LocalCluster;
 
 #[derive(Debug, Serialize)]
 pub struct Backlog {
@@ -49,18 +50,4 @@ impl Backlog {
             findings: received.audit.findings(load.samples),
         })
     }
-}
-
-pub fn peak_memory(node: &LocalNode) -> Outcome<u64> {
-    memory(node, "VmHWM:")
-}
-
-/// `key` starts a line of the process's status in `/proc`.
-pub fn memory(node: &LocalNode, key: &str) -> Outcome<u64> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid)).unwrap_or_default();
-    let figure = status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB"));
-    let kibibytes: Option<u64> = figure.and_then(|figure| figure.trim().parse().ok());
-    let unknown =
-        || Failure::failed(format!("Linux's /proc does not give the memory of {}", node.name));
-    Ok(1024 * kibibytes.ok_or_else(unknown)?)
 }

@@ -82,7 +82,7 @@ impl Trial {
         let drain = async {
             if blow == Blow::Drain {
                 is_due.notified().await;
-                operator.drain(&victim.name).await?;
+                operator.drain_node(&victim.name).await?;
             }
             Ok(())
         };
@@ -97,7 +97,7 @@ impl Trial {
                 {
                     return Err(Failure::failed("the drain had not ended when the samples did"));
                 }
-                operator.resume(&victim.name).await?
+                operator.resume_node(&victim.name).await?
             }
         }
         let gap = arrivals.windows(2).map(|pair| pair[1].1 - pair[0].1).max().unwrap_or_default();

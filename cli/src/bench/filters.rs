@@ -8,7 +8,7 @@ use serde::Serialize;
 use tidings_client::{Client, Event, Subscription};
 use tokio::task::JoinSet;
 
-use super::backlog::peak_memory;
+use super::usage::peak_memory;
 use crate::failure::{Failure, Outcome};
 use crate::local_cluster::LocalCluster;
 

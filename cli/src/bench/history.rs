@@ -6,8 +6,8 @@ use bytesize::ByteSize;
 use serde::Serialize;
 use tidings_client::{Client, Event, Sample, Subscribe, Timestamp};
 
-use super::backlog::peak_memory;
 use super::load::Load;
+use super::usage::peak_memory;
 use crate::audit::Findings;
 use crate::failure::{Failure, Outcome};
 use crate::local_cluster::LocalCluster;

@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio_util::codec::{Decoder, Encoder};
 
-use super::backlog::memory;
+use super::usage::memory;
 use crate::failure::{Failure, Outcome};
 use crate::local_cluster::LocalCluster;
 use crate::node_config::DEFAULT_LANES;

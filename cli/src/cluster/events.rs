@@ -41,7 +41,7 @@ pub struct Events {
 impl Events {
     pub async fn run(self, context: Context) -> Outcome {
         let client = Connection::default().open(context, None).await?;
-        let events = promptly(client.events(self.since)).await;
+        let events = promptly(client.cluster_events(self.since)).await;
         client.close().await;
         let mut events = events?;
         events.retain(|event| match self.kind {

@@ -81,9 +81,9 @@ impl Change {
             }
             let change = promptly(async {
                 match state {
-                    MemberState::Drained => client.drain(&self.node).await,
-                    MemberState::Leaving => client.remove(&self.node).await,
-                    _ => client.resume(&self.node).await,
+                    MemberState::Drained => client.drain_node(&self.node).await,
+                    MemberState::Leaving => client.remove_node(&self.node).await,
+                    _ => client.resume_node(&self.node).await,
                 }
             });
             let late = "the coordinator has not answered, and may still make the change";

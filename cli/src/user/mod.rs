@@ -160,7 +160,7 @@ impl Users {
                 Ok(())
             }
             Self::Unset(Change { user, rights }) => {
-                promptly(client.unset(&user, rights.into())).await
+                promptly(client.unset_rights(&user, rights.into())).await
             }
             Self::Limit(Limit { user, connections, subscriptions, rate, priority }) => {
                 let quotas = [
@@ -169,7 +169,7 @@ impl Users {
                     rate.map(|most| Quota::Rate(most.0)),
                     priority.map(|most| Quota::Priority(most.0)),
                 ];
-                promptly(client.limit(&user, quotas.into_iter().flatten())).await
+                promptly(client.limit_user(&user, quotas.into_iter().flatten())).await
             }
             Self::Password(password) => password.run(client).await,
             Self::Certificate(certificate) => certificate.run(client).await,
@@ -178,8 +178,8 @@ impl Users {
                 confirmation.obtain(format_args!(
                     "remove {user:?} with its rights, and void its credentials for good"
                 ))?;
-                promptly(client.revoke(&user)).await?;
-                let names = promptly(client.names())
+                promptly(client.revoke_user(&user)).await?;
+                let names = promptly(client.subscriptions())
                     .await
                     .map_err(|failure| failure.at(format_args!("{user} is revoked, but")))?;
                 for left in names.iter().filter(|name| name.owner == user) {

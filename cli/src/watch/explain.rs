@@ -44,10 +44,11 @@ pub struct Explain {
 
 impl Explain {
     pub async fn run(self, client: &Client) -> Outcome {
-        let by_topic = self
-            .topic
-            .zip(self.since)
-            .map(|(topic, since)| Sought::Topic(topic, since, self.count.into()));
+        let by_topic = self.topic.zip(self.since).map(|(topic, since)| Sought::Topic {
+            topic,
+            since,
+            count: self.count.into(),
+        });
         let sought = self.stamp.map(Sought::Stamp).or(by_topic).expect("one is required");
         let subscriber = self
             .subscription

@@ -13,26 +13,25 @@ mod reading;
 mod rulebook;
 mod shift;
 mod stepping;
+mod subscriptions;
 mod watch;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use tidings_protocol::access::{Grant, Paces, Secret};
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{
-    Account, Answer, LinkEvent, LinkId, Links, NetAction, NetEvent, Question, QuestionId,
-    SkipReason, Stream, ToBroker, ToClient, Welcome, decode,
+    Answer, LinkEvent, LinkId, Links, NetAction, NetEvent, Question, QuestionId, Stream, ToBroker,
+    ToClient, Welcome, decode,
 };
 use tidings_protocol::{
-    Cursor, Flow, Limits, Moment, Priority, PublisherId, QosRule, Stamp, SubscriptionId, Track,
+    Flow, Limits, Moment, Priority, PublisherId, QosRule, Stamp, SubscriptionId,
 };
 
 pub use self::arrival::{Capacity, Handed};
 pub use self::contact::Timing;
 use self::failover::{Change, Failover};
 pub use self::inbox::{Item, Readings, Request};
-use self::member::Member;
 pub use self::member::{Awaited, Membership, Purpose};
 pub use self::outbox::{Draft, Outbox, Ticket};
 use self::questions::Questions;
@@ -40,6 +39,7 @@ pub use self::questions::Reply;
 pub use self::reading::Reading;
 pub use self::rulebook::Rulebook;
 pub use self::stepping::StepDraft;
+use self::subscriptions::Subscriptions;
 use crate::event::Events;
 use crate::{Error, Event};
 
@@ -81,19 +81,7 @@ pub struct Core {
     links: Links,
     failover: Failover,
     outbox: Outbox,
-    inboxes: BTreeMap<SubscriptionId, Reading>,
-    last_id: SubscriptionId,
-    /// Subscriptions that have something to send to the broker.
-    talkers: BTreeSet<SubscriptionId>,
-    /// When members must call their offices again.
-    calls: BTreeMap<SubscriptionId, Moment>,
-    /// The last words of members that were dropped since the last turn.
-    farewells: Vec<ToBroker>,
-    callers: fastrand::Rng,
-    /// Subscriptions that may have something new for the application.
-    woken: BTreeSet<SubscriptionId>,
-    /// When those that have a timer will.
-    timers: BTreeMap<SubscriptionId, Moment>,
+    pub subscriptions: Subscriptions,
     questions: Questions,
     naming: Naming,
     rulebook: Rulebook,
@@ -116,15 +104,8 @@ impl Core {
             links: Links::new(&Limits::default()),
             outbox: Outbox::new(publisher, holder, config.buffer_bytes, now),
             naming: if config.name.is_some() { Naming::Unclaimed } else { Naming::Done },
-            callers: fastrand::Rng::with_seed((config.seed ^ config.seed >> 64) as u64),
-            calls: BTreeMap::new(),
-            farewells: Vec::new(),
+            subscriptions: Subscriptions::new((config.seed ^ config.seed >> 64) as u64),
             failover: Failover::new(config, now),
-            inboxes: BTreeMap::new(),
-            last_id: SubscriptionId(0),
-            talkers: BTreeSet::new(),
-            woken: BTreeSet::new(),
-            timers: BTreeMap::new(),
             questions: Questions::new(),
             rulebook: Rulebook::default(),
             paces: Paces::default(),
@@ -259,94 +240,33 @@ impl Core {
     }
 
     pub fn subscribe(&mut self, request: Request) -> Result<SubscriptionId, Error> {
-        self.limits().check_subscriptions(self.inboxes.len() + 1)?;
-        self.last_id.0 += 1;
         let past = request.cursor.as_ref().and_then(|cursor| cursor.past);
-        let welcome = self.failover.welcome().expect("it has limits");
-        let inbox = Reading::new(self.last_id, request, welcome, || self.callers.u64(1..))?;
+        let welcome = self.failover.welcome().expect("the client has been connected");
+        let id = self.subscriptions.open(request, welcome)?;
         self.outbox.past = self.outbox.past.max(past);
-        self.inboxes.insert(self.last_id, inbox);
-        self.stir(self.last_id);
-        Ok(self.last_id)
+        Ok(id)
     }
 
     pub fn unsubscribe(&mut self, id: SubscriptionId) {
-        if let (Some(Reading::Named(member)), Some(_)) =
-            (self.inboxes.remove(&id), self.failover.primary())
-        {
-            member.farewell(&mut |message| self.farewells.push(message));
-        }
-        self.calls.remove(&id);
-        self.timers.remove(&id);
-        // With no broker there is nobody to tell, and the list of those to tell must not grow.
-        match self.failover.primary() {
-            Some(_) => self.stir(id),
-            None => _ = self.talkers.remove(&id),
-        }
-    }
-
-    fn stir(&mut self, id: SubscriptionId) {
-        self.talkers.insert(id);
-        self.stirred = true;
+        self.subscriptions.close(id, self.failover.primary().is_some());
     }
 
     /// The next thing for the application. `now` is asked only if the time matters.
     pub fn next(&mut self, id: SubscriptionId, now: impl Fn() -> Moment) -> Option<Item> {
-        let inbox = self.inboxes.get_mut(&id)?;
-        let item = inbox.next(&|| {
+        let item = self.subscriptions.next(id, &|| {
             let now = now();
             (now, self.failover.time(now).unwrap_or_default())
-        });
-        match &item {
-            Some(Item::Sample(sample)) => self.outbox.past = self.outbox.past.max(sample.stamp),
+        })?;
+        let received = match &item {
+            Item::Sample(sample) => sample.stamp,
             // The cursor that the network kept is in the past of whoever resumes from it.
-            Some(Item::Event(Event::Subscribed | Event::Active { .. })) => {
-                self.outbox.past =
-                    self.outbox.past.max(inbox.cursor().and_then(|cursor| cursor.past))
+            Item::Event(Event::Subscribed | Event::Active { .. }) => {
+                self.subscriptions.cursor(id).and_then(|cursor| cursor.past)
             }
-            None if inbox.deadline() < Moment::NEVER => {
-                self.stirred |= self.timers.insert(id, inbox.deadline()) != Some(inbox.deadline());
-            }
-            _ => {}
-        }
-        if inbox.has_news() && !self.talkers.contains(&id) {
-            self.stir(id);
-        }
-        item
-    }
-
-    pub fn acknowledge(&mut self, id: SubscriptionId, stamp: Stamp, track: Track) {
-        if let Some(Reading::Plain(inbox)) = self.inboxes.get_mut(&id)
-            && inbox.acknowledge(stamp, track)
-        {
-            self.woken.insert(id);
-        }
-    }
-
-    /// Acknowledges a sample of any kind of subscription, or with a reason refuses it. Gives what
-    /// the network has yet to confirm, if anything.
-    pub fn judge(
-        &mut self,
-        id: SubscriptionId,
-        sample: &Handed,
-        refusal: Option<String>,
-    ) -> Result<Option<Awaited>, Error> {
-        if refusal.is_some() && !matches!(sample.capacity, Capacity::Worker { .. }) {
-            return Err(Error::Invalid(
-                "only a member of a shared group can refuse a sample".into(),
-            ));
-        }
-        let Some(stamp) = sample.stamp.filter(|_| sample.capacity != Capacity::HotStandby) else {
-            return Ok(None);
+            _ => None,
         };
-        if sample.capacity == Capacity::Plain {
-            self.acknowledge(id, stamp, sample.track);
-            return Ok(None);
-        }
-        let awaited = self.member(id)?.judge((stamp, sample.track, sample.capacity), refusal);
-        self.woken.insert(id);
-        self.stir(id);
-        Ok(awaited)
+        self.outbox.past = self.outbox.past.max(received);
+        Some(item)
     }
 
     pub fn check_output_topic(&self, topic: &str) -> Result<(), Error> {
@@ -358,47 +278,7 @@ impl Core {
     pub fn step(&mut self, id: SubscriptionId, draft: &StepDraft) -> Result<Awaited, Error> {
         let (limits, copy) = (*self.limits(), self.id());
         draft.outputs.iter().try_for_each(|(topic, ..)| self.check_output_topic(topic))?;
-        let member = self.inboxes.get_mut(&id).and_then(Reading::member).ok_or_else(|| {
-            Error::Invalid("a step needs a durable subscription or a standby group".into())
-        })?;
-        let awaited = member.step(&draft.done, |fence, serial, cursor| {
-            draft.encode((fence, serial, cursor), copy, &limits)
-        })?;
-        self.woken.insert(id);
-        self.stir(id);
-        Ok(awaited)
-    }
-
-    pub fn state(&mut self, id: SubscriptionId) -> Option<bytes::Bytes> {
-        self.member(id).ok()?.state.clone()
-    }
-
-    fn member(&mut self, id: SubscriptionId) -> Result<&mut Member, Error> {
-        self.inboxes
-            .get_mut(&id)
-            .and_then(Reading::member)
-            .ok_or_else(|| Error::Invalid("the subscription has been dropped".into()))
-    }
-
-    /// Has a member leave its name. Gives what to await, unless the subscription is plain.
-    pub fn leave(&mut self, id: SubscriptionId) -> Option<Awaited> {
-        self.member(id).ok()?.leave();
-        self.stir(id);
-        Some(Awaited::Leaving)
-    }
-
-    /// `None` while it is not known.
-    pub fn outcome(&mut self, id: SubscriptionId, awaited: Awaited) -> Option<Result<(), Error>> {
-        self.member(id).map_or_else(|error| Some(Err(error)), |member| member.outcome(awaited))
-    }
-
-    pub fn skipped(&self, id: SubscriptionId) -> BTreeMap<SkipReason, u64> {
-        self.inboxes.get(&id).map(Reading::skipped).unwrap_or_default()
-    }
-
-    /// `None` until the subscription is confirmed.
-    pub fn cursor(&self, id: SubscriptionId) -> Option<Cursor> {
-        self.inboxes.get(&id)?.cursor()
+        self.subscriptions.step(id, draft, copy, &limits)
     }
 
     /// The caller forgets the question when it no longer waits, or to end an advertisement.
@@ -420,34 +300,29 @@ impl Core {
         self.links.poll_action()
     }
 
-    /// A subscription whose `next` is worth calling again.
-    pub fn poll_woken(&mut self) -> Option<SubscriptionId> {
-        self.woken.pop_first()
-    }
-
     pub fn is_stirred(&self) -> bool {
-        self.stirred || self.links.has_events()
+        self.stirred || self.subscriptions.stirred || self.links.has_events()
     }
 
     pub fn deadline(&self) -> Moment {
+        if self.is_stirred() {
+            return Moment(0);
+        }
+        let has_broker = self.failover.primary().is_some();
         let own = self
-            .timers
-            .values()
-            .copied()
-            .fold(self.failover.deadline().min(self.held_until), Moment::min);
-        match (self.is_stirred(), self.failover.primary()) {
-            (true, _) => Moment(0),
-            (false, Some(_)) => self
-                .calls
-                .values()
-                .copied()
-                .fold(own.min(self.outbox.deadline()).min(self.questions.deadline()), Moment::min),
-            (false, None) => own,
+            .failover
+            .deadline()
+            .min(self.held_until)
+            .min(self.subscriptions.deadline(has_broker));
+        if has_broker {
+            own.min(self.outbox.deadline()).min(self.questions.deadline())
+        } else {
+            own
         }
     }
 
     pub fn advance(&mut self, now: Moment) {
-        self.stirred = false;
+        (self.stirred, self.subscriptions.stirred) = (false, false);
         self.held_until = if now < self.held_until { self.held_until } else { Moment::NEVER };
         while let Some(event) = self.links.poll_event() {
             self.handle_link_event(event, now);
@@ -456,17 +331,8 @@ impl Core {
         if let Some(change) = self.failover.take_change() {
             self.handle_change(change, now);
         }
-        self.timers.retain(|&id, &mut at| {
-            self.woken.extend((now >= at).then_some(id));
-            now < at
-        });
-        let farewells = std::mem::take(&mut self.farewells);
+        self.subscriptions.advance(self.failover.primary(), &mut self.links, now);
         let Some(link) = self.failover.primary() else { return };
-        farewells.into_iter().for_each(|message| self.links.send(link, Stream::Control, message));
-        self.calls.retain(|&id, &mut at| {
-            self.talkers.extend((now >= at).then_some(id));
-            now < at
-        });
         self.pursue_name();
         self.questions.advance(now, |message| self.links.send(link, Stream::Control, message));
         // Without the cluster's time a lifespan cannot be told, and no majority is up to store it.
@@ -482,26 +348,7 @@ impl Core {
                 );
             }
         }
-        // A great many subscriptions move to a new broker as fast as the link takes them.
-        while self.links.has_room(link, Stream::Control)
-            && let Some(id) = self.talkers.pop_first()
-        {
-            let mut send = |message| {
-                let stream = if let ToBroker::Call(call) = &message {
-                    call.stream()
-                } else {
-                    Stream::Control
-                };
-                self.links.send(link, stream, message)
-            };
-            match self.inboxes.get_mut(&id) {
-                Some(inbox) => match inbox.talk(now, &mut send) {
-                    Moment::NEVER => _ = self.calls.remove(&id),
-                    at => _ = self.calls.insert(id, at),
-                },
-                None => send(ToBroker::Unsubscribe { id }),
-            }
-        }
+        self.subscriptions.talk(link, &mut self.links, now);
     }
 
     fn pursue_name(&mut self) {
@@ -530,15 +377,13 @@ impl Core {
             self.outbox.publisher = welcome.grant.own(self.outbox.publisher);
             self.outbox.join_broker(welcome.lane, now);
         }
-        for (&id, inbox) in &mut self.inboxes {
+        self.subscriptions.leave_broker(|| {
             let (from, reason) = (from.clone(), reason.clone());
-            inbox.leave_broker(match to.clone() {
+            match to.clone() {
                 Some(to) => Event::Failover { from, to, reason },
                 None => Event::Disconnected { from, reason },
-            });
-            self.talkers.insert(id);
-            self.woken.insert(id);
-        }
+            }
+        });
     }
 
     fn handle_link_event(&mut self, event: LinkEvent, now: Moment) {
@@ -569,25 +414,14 @@ impl Core {
             }
             ToClient::Mismatch(mismatch) => self.events.push(Event::Mismatch(mismatch)),
             ToClient::Enquiry { id, topic } => {
-                let accounts = Account::select(self.inboxes.values().map(Reading::account), &topic);
+                let accounts = self.subscriptions.accounts(&topic);
                 self.links.send(link, Stream::Control, ToBroker::Accounts { id, accounts });
             }
             ToClient::Rules(rules) => self.rulebook.update(&rules),
             message => {
-                let wire_id = message.subscription().ok_or("it sent a message out of turn")?;
-                let id = Reading::owner(wire_id);
-                if let Some((inbox, welcome)) =
-                    self.inboxes.get_mut(&id).zip(self.failover.welcome())
-                {
-                    let time = self.failover.time(now).unwrap_or_default();
-                    inbox.handle(
-                        message,
-                        Readings { time, round_trip: self.failover.round_trip() },
-                        welcome,
-                    )?;
-                    self.talkers.extend(inbox.has_news().then_some(id));
-                    self.woken.insert(id);
-                }
+                let time = self.failover.time(now).unwrap_or_default();
+                let readings = Readings { time, round_trip: self.failover.round_trip() };
+                self.subscriptions.handle(message, readings, self.failover.welcome())?;
             }
         }
         Ok(())

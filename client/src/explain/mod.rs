@@ -21,7 +21,14 @@ pub enum Sought {
     /// The one that has this stamp.
     Stamp(Stamp),
     /// The first so many on a topic since a time.
-    Topic(String, Timestamp, usize),
+    Topic {
+        /// A topic, not a pattern.
+        topic: String,
+        /// The earliest stamp's time.
+        since: Timestamp,
+        /// How many at most.
+        count: usize,
+    },
 }
 
 /// Whose view to take.
@@ -118,6 +125,14 @@ const NOT_STORED: &str = "A sample that was refused or was best-effort is never 
 impl Client {
     /// Says why a subscriber did or did not get samples, by its terms and its user's rights as they are now.
     /// Only an administrator may.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client, stamp: Stamp) -> Result<(), Error> {
+    /// for found in client.explain(Sought::Stamp(stamp), Subscriber::Name("pager".into())).await? {
+    ///     println!("{}: {}", found.verdict, found.reason);
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn explain(
         &self,
         sought: Sought,
@@ -132,12 +147,12 @@ impl Client {
                 )
                 .await?,
             ),
-            Sought::Topic(topic, since, most) => {
-                (None, self.trace_topic(topic, *since, *most).await?)
+            Sought::Topic { topic, since, count } => {
+                (None, self.trace_topic(topic, *since, *count).await?)
             }
         };
         let topic = match sought {
-            Sought::Topic(topic, ..) => Some(topic),
+            Sought::Topic { topic, .. } => Some(topic),
             Sought::Stamp(_) => samples.first().map(|sample| record_of(sample).topic.to_owned()),
         };
         let readers = self.readers(subscriber, topic.as_deref().unwrap_or_default()).await?;

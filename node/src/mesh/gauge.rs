@@ -85,6 +85,11 @@ impl Gauge {
         self.echoes.discount(stalled, now);
     }
 
+    /// Whether the link works, and the peer has yet to echo a probe that was sent then or later.
+    pub fn awaits_echo(&self, sent: Moment, now: Moment) -> bool {
+        self.echoed < Some(sent) && self.quality(now).is_some()
+    }
+
     /// `None` unless it works both ways.
     pub fn quality(&self, now: Moment) -> Option<Quality> {
         let (round_trip_us, loss_percent) =

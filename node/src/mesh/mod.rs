@@ -15,7 +15,8 @@ use tidings_protocol::wire::{LinkId, Links, Stream, decode};
 use tidings_protocol::{ClusterMap, Moment, NodeId, Timestamp};
 use tidings_replication::Timing;
 
-use self::frame::{Body, Frame};
+use self::frame::Body;
+pub use self::frame::Frame;
 use self::gauge::Gauge;
 use self::peer::{Peer, Wire};
 use crate::NodeConfig;
@@ -137,6 +138,12 @@ impl Mesh {
             .get(&id)
             .filter(|peer| peer.is_trusted() && peer.session.is_some())
             .map(|peer| &peer.heartbeat)
+    }
+
+    /// Whether the heartbeat of that moment, or a later one, has crossed every link that works.
+    pub fn has_been_heard(&self, sent: Moment, now: Moment) -> bool {
+        let mut wires = self.peers.values().filter_map(|peer| peer.wire.as_ref());
+        !wires.any(|wire| wire.gauge.awaits_echo(sent, now))
     }
 
     /// However long ago it came.

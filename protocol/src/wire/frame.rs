@@ -14,7 +14,7 @@ const COPY_BELOW_BYTES: usize = 16 << 10;
 const USUAL_HEADER_BYTES: usize = 128;
 
 /// Something that travels as one frame.
-pub trait Message: Serialize + DeserializeOwned {
+pub trait Message: Serialize + DeserializeOwned + std::fmt::Debug {
     /// Visits each field that is marked `#[serde(skip)]` and travels as a body.
     fn bodies(&mut self, visit: &mut dyn FnMut(&mut Bytes));
 }
@@ -39,6 +39,13 @@ pub fn decode<M: Message>(frame: &Bytes) -> Result<M, FrameError> {
         _ => whole = false,
     });
     if whole && rest.is_empty() { Ok(message) } else { Err(FrameError::Malformed) }
+}
+
+/// The reverse of [`decode`], for one frame on its own. A link uses [`Outgoing`].
+pub fn encode(message: impl Message) -> Bytes {
+    let mut outgoing = Outgoing::default();
+    outgoing.push(message);
+    Bytes::from(outgoing.take(usize::MAX).concat()).slice(4..)
 }
 
 /// Frames that wait to be written to one stream. Its owner bounds it.

@@ -39,13 +39,13 @@ pub struct Application {
     pub wall: Timestamp,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Ruling {
     Admitted(Box<Admission>),
     Refused(String),
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Admission {
     pub id: NodeId,
     pub founding: Founding,

@@ -13,7 +13,7 @@ mod step;
 mod subscribe;
 mod tenancy;
 
-pub use frame::{Deframer, FrameError, Message, Outgoing, decode};
+pub use frame::{Deframer, FrameError, Message, Outgoing, decode, encode};
 pub use inspection::{Account, Inspection, Progress, Sighting, Trace, Traced, Traces};
 pub use links::{LinkEvent, Links};
 pub use membership::{Admission, Application, AuthorityKeys, Motion, Ruling, check_label};

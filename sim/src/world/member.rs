@@ -52,6 +52,7 @@ impl Unconfirmed {
         let is_refused =
             matches!(capacity, Capacity::Worker { attempt, .. } if attempt <= refusals);
         let awaited = core
+            .subscriptions
             .judge(id, handed, is_refused.then(|| "it is unwelcome".into()))
             .expect("it is subscribed");
         if !is_refused && capacity != Capacity::HotStandby {
@@ -77,7 +78,7 @@ impl Unconfirmed {
         acknowledgements: &mut [Acknowledgement],
     ) {
         self.0.retain(|&(place, awaited)| {
-            let outcome = core.outcome(id, awaited);
+            let outcome = core.subscriptions.outcome(id, awaited);
             acknowledgements[place].is_confirmed = outcome == Some(Ok(()));
             outcome.is_none()
         });

@@ -29,12 +29,12 @@ impl Stage {
         unconfirmed: &mut Unconfirmed,
         at: Duration,
     ) {
-        self.awaited.take_if(|awaited| core.outcome(id, *awaited) == Some(Ok(())));
+        self.awaited.take_if(|awaited| core.subscriptions.outcome(id, *awaited) == Some(Ok(())));
         if self.awaited.is_some() || self.finished.is_empty() {
             return;
         }
         let saved = || {
-            core.state(id).map_or(0, |state| {
+            core.subscriptions.state(id).map_or(0, |state| {
                 i64::from_le_bytes(state[..].try_into().expect("a stage wrote it"))
             })
         };

@@ -147,12 +147,12 @@ impl Subscribing {
                 self.done_at = None;
                 continue;
             }
-            handed.stamp.inspect(|&stamp| core.acknowledge(id, stamp, handed.track));
+            handed.stamp.inspect(|&stamp| core.subscriptions.acknowledge(id, stamp, handed.track));
             // With one worker, the cursor that came with the sample is the one to save.
             let cursor = if workers == 1 {
                 handed.cursor()
             } else {
-                core.cursor(id).expect("it is confirmed")
+                core.subscriptions.cursor(id).expect("it is confirmed")
             };
             history.readings[self.reading].execute(sample, random, || cursor.clone());
             (self.saved, self.done_at) = (Some(cursor), None);
@@ -201,7 +201,7 @@ impl Subscribing {
                 // A hot standby starts over from the group's cursor.
                 reading.life += u32::from(matches!(event, Event::Active { .. }));
                 if matches!(event, Event::Subscribed) && reading.wants.member.is_none() {
-                    self.saved = self.id.and_then(|id| core.cursor(id));
+                    self.saved = self.id.and_then(|id| core.subscriptions.cursor(id));
                 }
                 reading.note(&event, now);
             }

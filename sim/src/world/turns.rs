@@ -162,7 +162,7 @@ impl Engine<'_> {
             core.handle_net(event);
         }
         core.advance(moment);
-        while core.poll_woken().is_some() {}
+        while core.subscriptions.poll_woken().is_some() {}
         let (history, random) = (&mut self.history, &mut self.random);
         // The subscription goes first, so that the cursor it resumes from is in the publisher's past.
         let subscribing = client.subscribing.as_mut().filter(|_| core.is_ready());

@@ -1,0 +1,50 @@
+//! The input is a filter, a NUL and a payload.
+
+use bytes::Bytes;
+use tidings_protocol::filter::{Filter, FilterError, FilterIndex, Subject};
+use tidings_protocol::{
+    Batch, Flow, Limits, Priority, PublisherId, Record, Reliability, Timestamp,
+};
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let (cases, quakes) =
+        (crate::project_text("data/quake-filters.jsonl"), crate::project_text("data/quakes.jsonl"));
+    let seed = |(case, quake): (&str, &str)| {
+        let case: serde_json::Value = serde_json::from_str(case).expect("it is JSON");
+        format!("{}\0{quake}", case["filter"].as_str().expect("it has a filter")).into_bytes()
+    };
+    cases.lines().zip(quakes.lines()).map(seed).collect()
+}
+
+pub fn try_input(input: &[u8]) -> bool {
+    let mut parts = input.splitn(2, |&byte| byte == 0);
+    let (text, payload) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+    let text = String::from_utf8_lossy(text);
+    let filter = match Filter::parse(&text, &Limits::default()) {
+        Ok(filter) => filter,
+        Err(FilterError::Syntax { column, .. }) => {
+            assert!((1..=text.chars().count() + 1).contains(&column), "column {column}");
+            return false;
+        }
+        Err(FilterError::Limit(_)) => return false,
+    };
+    let flow =
+        Flow::new(Reliability::ExactlyOnce, None, Priority::NORMAL).expect("it is the default");
+    let (publisher, origin, body) = (PublisherId(1), Timestamp::START, Bytes::new());
+    let batch = Batch { publisher, flow, sequence: 1, count: 1, origin, body };
+    let subject = Subject::new(&batch, Record { topic: "quakes/ak", payload, ..Record::WITHDRAWN });
+    let Ok(matches) = filter.matches(&subject) else { return true };
+
+    let (mut index, mut found) = (FilterIndex::default(), Vec::new());
+    index.set(Some(&filter), 0, true);
+    index.find(&subject, &mut found);
+    assert!(!matches || !found.is_empty(), "the index misses a filter that matches");
+
+    let holds = |term: &String| {
+        let term = Filter::parse(term, &Limits::default()).expect("a term is a filter");
+        term.matches(&subject).unwrap_or(matches)
+    };
+    let terms = Filter::terms(&text).expect("the text was read before");
+    assert_eq!(terms.iter().all(holds), matches, "its terms {terms:?} disagree with it");
+    true
+}

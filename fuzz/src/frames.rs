@@ -1,0 +1,56 @@
+//! The input is one frame of any kind, and also a stream that is cut into frames.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use tidings_node::PeerFrame;
+use tidings_protocol::wire::{Deframer, Message, Ruling, ToBroker, ToClient, decode, encode};
+use tidings_protocol::{Attributes, Batch, Limits};
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let recorded = crate::project_text("tests/released/1/frames.txt");
+    let frames = recorded.lines().filter_map(|line| line.split('\t').nth(1));
+    frames.map(|frame| BASE64_STANDARD.decode(frame).expect("it is base64")).collect()
+}
+
+pub fn try_input(input: &[u8]) -> bool {
+    assert_eq!(deframe(input, 3), deframe(input, usize::MAX), "it matters how a stream is cut");
+    let frame = Bytes::copy_from_slice(input);
+    match decode(&frame) {
+        Ok(ToBroker::Publish(publish)) => examine(&publish.batch),
+        Ok(ToBroker::Ask {
+            question: tidings_protocol::wire::Question::Configure(setting),
+            ..
+        }) => _ = setting.validate(&Limits::default()),
+        _ => {}
+    }
+    let kinds = [is_a::<ToBroker>, is_a::<ToClient>, is_a::<PeerFrame>, is_a::<Ruling>];
+    kinds.map(|is_a| is_a(&frame)).contains(&true)
+}
+
+/// Whatever decodes must come back the same from its own encoding.
+fn is_a<M: Message>(frame: &Bytes) -> bool {
+    let Ok(message) = decode::<M>(frame) else { return false };
+    let written = encode(message);
+    assert_eq!(encode(decode::<M>(&written).expect("what was written can be read")), written);
+    true
+}
+
+fn deframe(stream: &[u8], piece_bytes: usize) -> Vec<Option<Bytes>> {
+    let (mut deframer, mut frames) = (Deframer::default(), Vec::new());
+    for mut piece in stream.chunks(piece_bytes) {
+        while let Some(frame) = deframer.next(&mut piece, 1000).transpose() {
+            frames.push(frame.ok());
+            if frames.ends_with(&[None]) {
+                return frames;
+            }
+        }
+    }
+    frames
+}
+
+fn examine(batch: &Batch) {
+    if batch.check(&Limits::default()) == Ok(Ok(())) {
+        assert_eq!(batch.records().count(), batch.count as usize);
+        assert!(batch.records().all(|(record, _)| Attributes::decode(record.attributes).is_some()));
+    }
+}

@@ -1,0 +1,211 @@
+//! What released versions wrote, and what programs may rely on. See `released/README.md`.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use serde_json::Value;
+use tempfile::TempDir;
+use tidings_node::PeerFrame;
+use tidings_protocol::wire::{Message, Ruling, ToBroker, ToClient, decode, encode};
+
+use crate::rig::{Cluster, Ended, Process, data, tidings};
+
+fn path(file: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "../tests/released/1", file].iter().collect()
+}
+
+fn text(file: &str) -> String {
+    fs::read_to_string(path(file)).unwrap()
+}
+
+/// A node that runs on released data.
+struct Survivor {
+    _server: Process,
+    /// The line that gives its addresses.
+    greeting: String,
+    home: TempDir,
+}
+
+fn command(home: &TempDir, line: &str) -> Command {
+    let mut command = tidings(home.path(), &Vec::from_iter(line.split(' ')));
+    command.current_dir(home);
+    command
+}
+
+fn run(home: &TempDir, line: &str) -> Process {
+    Process::start(command(home, line))
+}
+
+impl Survivor {
+    /// `preparation` is a command that checks or makes the directory `node`.
+    fn start(files: &[&str], preparation: &str) -> Self {
+        let home = TempDir::new().unwrap();
+        let files = files.iter().chain(&["config.toml"]).map(|file| path(file));
+        assert!(
+            Command::new("cp").arg("-R").args(files).arg(home.path()).status().unwrap().success()
+        );
+        run(&home, preparation).end().succeeded();
+        let mut server = run(&home, "serve --config config.toml");
+        Self { greeting: server.line_with("is listening"), _server: server, home }
+    }
+
+    fn of_directory() -> Self {
+        Self::start(&["node"], "check node")
+    }
+
+    fn run(&self, line: &str) -> Ended {
+        self.spawn(line).end()
+    }
+
+    fn spawn(&self, line: &str) -> Process {
+        let mut command = command(&self.home, line);
+        command.env("TIDINGS_CONTEXT", "node/context.toml");
+        Process::start(command)
+    }
+
+    fn address(&self, after: &str) -> &str {
+        self.greeting.split(after).nth(1).unwrap().split([',', ';']).next().unwrap()
+    }
+
+    /// Checks all that `record.sh` stored.
+    fn assert_is_whole(&self) {
+        let read = |line: &str| self.run(&format!("sub {line} --until now")).succeeded();
+        let samples = |lines: &str| {
+            let objects = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+            let fields = [
+                "topic",
+                "stamp",
+                "publisher",
+                "sequence",
+                "reliability",
+                "order",
+                "priority",
+                "attributes",
+                "payload",
+                "retained",
+            ];
+            let samples = objects.filter(|object| object.get("event").is_none());
+            let mut samples =
+                Vec::from_iter(samples.map(|sample| fields.map(|key| sample[key].to_string())));
+            samples.sort();
+            samples
+        };
+        assert_eq!(
+            samples(&read("# $dead/# --since start --json")),
+            samples(&text("samples.jsonl"))
+        );
+        let feed = fs::read_to_string(data("quakes.jsonl")).unwrap();
+        let rest = String::from_iter(feed.split_inclusive('\n').take(40).skip(25));
+        assert_eq!(read(&format!("quakes/# --after {}", text("cursor.txt").trim())), rest);
+        assert_eq!(self.run("sub quakes/# --durable pager --count 15").succeeded(), rest);
+        assert_eq!(read("status/+ --retained -v"), "status/door shut\n");
+        assert_eq!(read("--channel strong --param least=4 --since start").lines().count(), 4);
+
+        self.run("pub words three").succeeded();
+        let _stage = self.spawn("run pairs --in words --out pairs --window 2 -- cat");
+        let pairs = self.run("sub pairs --since start --count 3").succeeded();
+        assert_eq!(pairs.lines().last(), Some(r#"["two","three"]"#));
+    }
+}
+
+#[test]
+fn a_released_data_directory_opens_whole() {
+    Survivor::of_directory().assert_is_whole();
+}
+
+#[test]
+fn a_released_backup_restores_whole() {
+    Survivor::start(&["backup.tidings"], "restore backup.tidings --dir node").assert_is_whole();
+}
+
+#[test]
+fn a_released_context_and_mqtt_session_still_serve_their_user() {
+    let node = Survivor::of_directory();
+    let mut context: toml::Table = text("ann.toml").parse().unwrap();
+    context["addresses"] = vec![node.address("listening on ")].into();
+    fs::write(node.home.path().join("ann.toml"), context.to_string()).unwrap();
+    let read = run(&node.home, "--context ann.toml sub status/door --retained --count 1");
+    assert_eq!(read.end().succeeded(), "shut\n");
+    let address = node.address("mqtt on ").parse().unwrap();
+    assert_eq!(
+        crate::mqtt::next_in_session(address, "device", ("ann", "a test's secret")),
+        "queued"
+    );
+}
+
+/// Whether `new` has each field of `old`, with a value of the same type. A null or an empty list hides the rest.
+fn covers(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(new), Value::Object(old)) => {
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| covers(new, old)))
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            new.is_empty() || old.iter().all(|old| new.iter().any(|new| covers(new, old)))
+        }
+        _ => {
+            new.is_null()
+                || old.is_null()
+                || std::mem::discriminant(new) == std::mem::discriminant(old)
+        }
+    }
+}
+
+#[test]
+fn reports_keep_their_released_fields() {
+    let node = Survivor::of_directory();
+    for (line, old) in text("reports.txt").lines().map(|line| line.split_once('\t').unwrap()) {
+        let new = node.run(line).succeeded();
+        let [new, old] = [&new, old].map(|report| serde_json::from_str::<Value>(report).unwrap());
+        assert!(covers(&new, &old), "{line} gave\n{new}\nin place of\n{old}");
+    }
+}
+
+#[test]
+fn commands_keep_their_released_flags() {
+    let home = TempDir::new().unwrap();
+    for (command, flags) in text("flags.txt").lines().map(|line| line.split_once('\t').unwrap()) {
+        let help = run(&home, &format!("{command} -h")).end().succeeded();
+        for flag in flags.split_whitespace() {
+            assert!(
+                help.split([' ', ',', '\n']).any(|word| word == flag),
+                "{command} has lost {flag}"
+            );
+        }
+    }
+}
+
+#[test]
+fn metrics_keep_their_released_names_and_types() {
+    let cluster = Cluster::start(3);
+    let scrape = || {
+        std::io::read_to_string(crate::http::ask(cluster.nodes[0].http, "GET /metrics", &[], "").2)
+            .unwrap()
+    };
+    for line in text("metrics.txt").lines() {
+        crate::rig::wait_for(line, || scrape().lines().any(|new| new == line));
+    }
+}
+
+/// What the frame means, and its encoding by this release.
+fn reread<M: Message>(frame: &Bytes) -> (String, Bytes) {
+    let message: M = decode(frame).unwrap();
+    (format!("{message:?}"), encode(message))
+}
+
+#[test]
+fn recorded_frames_mean_what_they_meant_and_are_written_the_same() {
+    for line in text("frames.txt").lines() {
+        let [kind, frame, meaning] = Vec::from_iter(line.split('\t'))[..] else { panic!("{line}") };
+        let frame = Bytes::from(BASE64_STANDARD.decode(frame).unwrap());
+        let reread = match kind {
+            "to-broker" => reread::<ToBroker>,
+            "to-client" => reread::<ToClient>,
+            "to-applicant" => reread::<Ruling>,
+            _ => reread::<PeerFrame>,
+        };
+        assert_eq!(reread(&frame), (meaning.to_owned(), frame));
+    }
+}

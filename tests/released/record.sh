@@ -1,0 +1,91 @@
+#!/usr/bin/env bash
+# record.sh TIDINGS FOLDER
+#
+# Has that binary write what README.md lists, but for the frames. FOLDER holds just a config.toml.
+# Needs mosquitto_sub and curl.
+set -euo pipefail
+binary=$(realpath "$1")
+feed=$(realpath "$(dirname "$0")/../../data/quakes.jsonl")
+folder=$(realpath "$2")
+work=$(mktemp -d)
+trap 'jobs -p | xargs -r kill; wait; rm -r "$work"' EXIT
+cd "$work"
+cp "$folder/config.toml" .
+export TIDINGS_CONTEXT=node/context.toml
+tidings() { "$binary" "$@"; }
+await() { for _ in {1..300}; do "$@" && return; sleep 0.1; done; false; }
+stop() { kill "$1"; wait "$1" || true; }
+
+"$binary" serve --config config.toml 2>log &
+server=$!
+await grep -q 'is listening' log
+
+tidings history set 'quakes/#' --all
+tidings qos set 'alarms/#' --priority 9
+tidings channel create strong 'quakes/#' --filter 'mag >= :least'
+echo "a test's secret" | tidings user add ann --password --subscribe 'status/#' --out ann.toml
+head -30 "$feed" | tidings pub 'quakes/{net}' --lines --publisher importer
+tidings pub status/door open --retain
+tidings pub status/door shut --retain
+tidings pub alarms/fire 'sortez, 逃げて' -a floor=3 -a drill=false -a heat=81.5 -a by=ann
+tidings sub 'quakes/#' --since start --durable pager --count 25 >/dev/null
+tidings sub 'quakes/#' --since start --cursor cursor.txt --count 25 >/dev/null
+tidings sub 'alarms/#' --since start --group wardens --max-attempts 1 --exec false --timeout 1s || (($? == 3))
+mosquitto_sub -p "$(grep -oP 'mqtt on [0-9.]+:\K[0-9]+' log)" -u ann -P "a test's secret" \
+    -V 5 -i device -c -q 1 -t status/device -E
+tidings pub status/device queued
+printf 'one\ntwo\n' | tidings pub words --lines
+"$binary" run pairs --in words --since start --out pairs --window 2 -- cat &
+tidings sub pairs --since start --count 2 >/dev/null
+stop $!
+
+# So that each lane has a checkpoint and rewritten history, and then a tail.
+for _ in {1..8}; do head -c 5M /dev/zero | tidings pub junk; done
+tidings history purge junk --yes
+is_compacted() { [[ -z $(find node/lane-* -size +1M) ]]; }
+await is_compacted
+sed -n 31,40p "$feed" | tidings pub 'quakes/{net}' --lines --publisher importer
+
+tidings sub '#' "\$dead/#" --since start --until now --json >samples.jsonl
+tidings backup backup.tidings
+while read -ra command; do
+    printf '%s\t%s\n' "${command[*]} --json" "$(tidings "${command[@]}" --json)"
+done >reports.txt <<END
+cluster status
+cluster health
+cluster events --since start
+clients
+topics
+lanes
+stages
+top --count 1
+subscriptions list
+subscriptions show wardens
+history list
+qos list
+channel list
+user list
+explain --topic quakes/ak --since start --count 1 --subscription pager
+sub status/door --retained --count 1
+sim list
+END
+stop $server
+
+list_flags() {
+    local help name
+    help=$(tidings "$@" -h | sed '/^Example/,$d')
+    (($#)) && printf '%s\t%s\n' "$*" "$(grep -oP '^ +\K(-\w, )?--[a-z-]+' <<<"$help" | tr -d , | xargs)"
+    for name in $(sed -n '/^Commands:/,/^$/p' <<<"$help" | grep -oP '^  \K(?!help)[a-z]+'); do
+        list_flags "$@" "$name"
+    done
+}
+list_flags >flags.txt
+
+"$binary" dev --dir dev --any-port &
+await test -e dev/nodes.json
+sleep 1
+curl -sf "$(grep -oPm1 '"http": *"\K[^"]+' dev/nodes.json | head -1)/metrics" | grep '^# TYPE' >metrics.txt
+stop $!
+
+rm node/lock node/context.toml
+cp -R node ann.toml backup.tidings samples.jsonl ./*.txt "$folder"
