@@ -50,11 +50,12 @@ fn a_token_file_works_however_it_was_saved() {
 fn a_scenario_runs_the_same_however_it_was_saved() {
     let home = TempDir::new().unwrap();
     let sim = |arguments: &[&str]| Process::start(tidings(home.path(), arguments)).end();
-    let (clean, file) = (sim(&["sim", "show", "steady"]).succeeded(), home.path().join("s.toml"));
+    let clean = "duration = '2s'\n\n[[publisher]]\nrate = 100\n\n[[subscriber]]\n";
+    let file = home.path().join("scénario.toml");
     let run = |bytes: Vec<u8>| {
         fs::write(&file, bytes).unwrap();
         sim(&["sim", "run", file.to_str().unwrap(), "--runs", "1", "--json"])
     };
-    assert_eq!(run(as_saved(&clean).into()).succeeded(), run(clean.clone().into()).succeeded());
-    run(as_utf16(&clean)).failed(2, "UTF-8");
+    assert_eq!(run(as_saved(clean).into()).succeeded(), run(clean.into()).succeeded());
+    run(as_utf16(clean)).failed(2, "UTF-8");
 }

@@ -75,7 +75,7 @@ list_flags() {
     local help name
     help=$(tidings "$@" -h | sed '/^Example/,$d')
     (($#)) && printf '%s\t%s\n' "$*" "$(grep -oP '^ +\K(-\w, )?--[a-z-]+' <<<"$help" | tr -d , | xargs)"
-    for name in $(sed -n '/^Commands:/,/^$/p' <<<"$help" | grep -oP '^  \K(?!help)[a-z]+'); do
+    sed -n '/^Commands:/,/^$/p' <<<"$help" | { grep -oP '^  \K(?!help)[a-z]+' || true; } | while read -r name; do
         list_flags "$@" "$name"
     done
 }

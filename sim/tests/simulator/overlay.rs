@@ -1,30 +1,24 @@
 //! Clusters that change, and that have more brokers than replicas.
 
-use tidings_sim::report::{Summary, Tally};
-use tidings_sim::scenario::{BUILT_IN, Scenario};
-use tidings_sim::simulate;
+use tidings_sim::report::Summary;
+use tidings_sim::scenario::Scenario;
 
-fn built_in(name: &str) -> Scenario {
-    Scenario::parse(BUILT_IN.iter().find(|(known, _)| *known == name).unwrap().1).unwrap()
-}
+use crate::{built_in, study};
 
-/// It must pass.
-fn study(scenario: Scenario, runs: u64) -> Summary {
-    let mut tally = Tally::default();
-    (1..=runs).for_each(|seed| tally.add(simulate(&scenario, seed), &scenario));
-    let summary = tally.finish(scenario, None).summary;
+fn passes(scenario: Scenario, runs: u64) -> Summary {
+    let summary = study(scenario, runs).summary;
     assert!(summary.passed && summary.published > 0, "{:?}", summary.violations);
     summary
 }
 
 fn written(text: &str) -> Summary {
-    study(Scenario::parse(text).unwrap(), 1)
+    passes(Scenario::parse(text).unwrap(), 1)
 }
 
 #[test]
 fn growing_shrinking_and_replacing_lose_nothing_and_hardly_pause() {
     for name in ["grow-and-shrink", "replace-node", "coordinators-down"] {
-        let summary = study(built_in(name), 3);
+        let summary = passes(built_in(name), 3);
         assert!(
             summary.latency_ms.unwrap().max < 500.0 && summary.acknowledged == summary.published,
             "{name}: {summary:?}"
@@ -34,7 +28,7 @@ fn growing_shrinking_and_replacing_lose_nothing_and_hardly_pause() {
 
 #[test]
 fn delivery_goes_on_through_a_neighbour_while_a_link_is_cut() {
-    let summary = study(built_in("link-cut"), 3);
+    let summary = passes(built_in("link-cut"), 3);
     assert!(summary.delivered * 100 > 2 * summary.published * 98, "{summary:?}");
 }
 
@@ -124,5 +118,5 @@ fn clients_are_assigned_evenly_in_their_zone_and_a_dead_brokers_spread_over_the_
 fn fifty_brokers_in_three_zones_ride_out_a_crash() {
     let mut scenario = built_in("fifty-brokers");
     scenario.subscribers.iter_mut().for_each(|wants| wants.count = 200);
-    assert_eq!(study(scenario, 1).false_suspicions, Some(0));
+    assert_eq!(passes(scenario, 1).false_suspicions, Some(0));
 }
