@@ -12,5 +12,6 @@ python=${CARGO_TARGET_DIR:-target}/python/bin
 "$python/ruff" format --check
 "$python/ruff" check
 "$python/mypy"
-cargo build --package tidings
+# This builds the binary with the features that the Rust tests give it, so nothing compiles twice.
+cargo test --workspace --no-run --quiet
 TIDINGS=${CARGO_TARGET_DIR:-target}/debug/tidings "$python/pytest" "$@"
