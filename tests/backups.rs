@@ -125,6 +125,22 @@ fn a_backup_that_is_damaged_cut_short_or_no_backup_restores_nothing() {
 }
 
 #[test]
+fn a_backup_or_a_context_replaces_only_its_own_kind() {
+    let cluster = Cluster::start(1);
+    let [notes, backup, ann] = ["notes", "backup", "ann"].map(|name| cluster.file(name));
+    fs::write(&notes, "precious").unwrap();
+    cluster.run(&["backup", &notes]).failed(2, "not a backup");
+    cluster.run(&["user", "add", "ann", "--out", &notes]).failed(2, "not a context");
+    assert_eq!(fs::read_to_string(&notes).unwrap(), "precious");
+    cluster.run(&["user", "add", "ann", "--out", &ann]).succeeded();
+    cluster.run(&["user", "add", "bob", "--out", &ann]).failed(2, "another user's context");
+    assert_eq!(cluster.json(&["user", "list"]).as_array().unwrap().len(), 1);
+    cluster.run(&["user", "certificate", "ann", "--out", &ann]).succeeded();
+    cluster.run(&["backup", &backup]).succeeded();
+    cluster.run(&["backup", &backup]).succeeded();
+}
+
+#[test]
 fn recover_says_what_survived_shuts_the_old_nodes_out_and_tells_older_cursors_of_the_gap() {
     let mut cluster = Cluster::start(3);
     let (dir, cursor) = (cluster.nodes[2].dir.to_str().unwrap().to_owned(), cluster.file("cursor"));

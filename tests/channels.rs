@@ -37,10 +37,13 @@ fn a_channel_binds_values_as_values_on_every_broker() {
 #[test]
 fn channels_are_listed_and_deleted_and_a_bad_one_is_refused() {
     let cluster = Cluster::start(1);
-    cluster.run(&["channel", "create", "c", "a/:x"]).succeeded();
+    cluster.run(&["channel", "create", "c", "a/:x", "--filter", "n > :least"]).succeeded();
     cluster.run(&["channel", "create", "c", "b/:x"]).failed(4, "exists, and differs");
     cluster.run(&["channel", "create", "d", "a", "--filter", "x > > :y"]).failed(2, "bad filter");
-    assert_eq!(cluster.json(&["channel", "list"])[0]["parameters"][0], "x");
+    assert_eq!(
+        cluster.json(&["channel", "list"])[0]["parameters"],
+        serde_json::json!(["x", "least"])
+    );
     cluster.run(&["channel", "delete", "c", "--yes"]).succeeded();
     cluster.run(&["sub", "--channel", "c", "--param", "x=1"]).failed(2, "there is no channel");
     cluster.run(&["sub", "a", "--filter", "x > :y"]).failed(2, "only a channel");

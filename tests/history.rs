@@ -71,7 +71,22 @@ fn a_bad_policy_is_refused_with_its_cause() {
     cluster.run(&["history", "set", "a/#/b", "--all"]).failed(2, "must be the last level");
     cluster.run(&["history", "set", "a", "--all", "--keep", "1h"]).failed(2, "stand alone");
     cluster.run(&["history", "set", "a", "--last", "0"]).failed(2, "from 1 to 1000");
-    cluster.run(&["history", "unset", "a"]).failed(4, "there is no policy");
+}
+
+#[test]
+fn a_name_that_does_not_exist_is_bad_input_to_every_command() {
+    let cluster = Cluster::start(1);
+    for line in [
+        "history unset nope",
+        "qos unset nope",
+        "channel delete nope --yes",
+        "user revoke nope --yes",
+        "user allow nope --publish a",
+        "user token nope",
+        "subscriptions delete nope --yes",
+    ] {
+        cluster.run(&Vec::from_iter(line.split(' '))).failed(2, "nope");
+    }
 }
 
 #[test]
@@ -121,6 +136,20 @@ fn a_retained_value_outlasts_history_until_it_is_replaced_cleared_or_expired() {
             );
         }
     }
+}
+
+#[test]
+fn an_expired_retained_value_leaves_a_gap_only_for_readers_of_its_topic() {
+    let cluster = Cluster::with_history(1, BRISK);
+    let replay = |pattern| {
+        cluster.run(&["sub", pattern, "--since", "start", "--until", "now", "--fail-on-gap"])
+    };
+    for topic in ["plant/1/pump", "plant/2/pump"] {
+        cluster.publish("plant/orders", topic, &[]);
+        cluster.run(&["pub", topic, "on", "--retain", "--lifespan", "100ms"]).succeeded();
+        wait_for("the gap", || replay(topic).stderr.contains("they were retained"));
+    }
+    assert_eq!(replay("plant/orders").succeeded(), "plant/1/pump\nplant/2/pump\n");
 }
 
 #[tokio::test]

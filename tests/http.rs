@@ -123,7 +123,7 @@ fn a_drained_broker_ends_its_streams_so_that_a_browser_keeps_trying() {
 #[test]
 fn a_bad_request_gets_its_status_and_the_cause() {
     let cluster = Cluster::start(1);
-    let cases: [(_, &[_], _, _); 11] = [
+    let cases: [(_, &[_], _, _); 12] = [
         ("POST /v1/publish/a/%23", &[], 400, "wildcard"),
         ("POST /v1/publish/t?priority=10", &[], 400, "bad priority"),
         ("POST /v1/publish/t?prio=1", &[], 400, "no parameter"),
@@ -134,6 +134,7 @@ fn a_bad_request_gets_its_status_and_the_cause() {
         ("GET /v1/subscribe?channel=nope", &[], 400, "no channel"),
         ("GET /v1/subscribe?pattern=t&since=1h&last=1", &[], 400, "one of"),
         ("GET /v1/subscribe?pattern=t", &["Last-Event-ID: 7"], 400, "Last-Event-ID"),
+        ("GET /v1/publish/a", &[], 405, "/v1/subscribe"),
         ("GET /nothing", &[], 404, "/v1/subscribe"),
     ];
     for (line, headers, status, words) in cases {

@@ -1,14 +1,14 @@
 //! `tidings backup`
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufReader, Write};
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use serde_json::json;
 use tempfile::NamedTempFile;
 use tidings_client::Client;
-use tidings_node::runtime::verify_backup;
+use tidings_node::runtime::{is_backup, verify_backup};
 
 use crate::connection::{Connection, load_context, promptly};
 use crate::failure::{Failure, Outcome};
@@ -17,7 +17,7 @@ use crate::terminal::{byte_progress, note, print_json};
 /// Save a running cluster's samples, cursors and settings to a file
 #[derive(clap::Args)]
 pub struct Backup {
-    /// Any file that is there is replaced, once the new one is whole
+    /// An earlier backup there is replaced once the new one is whole. Any other file is refused
     file: PathBuf,
     /// Print one JSON object
     #[arg(long)]
@@ -32,6 +32,7 @@ impl Backup {
         let folder = path.parent().filter(|_| !path.exists() || path.is_file());
         let folder =
             folder.ok_or_else(|| self.complain(io::Error::other("it is not a plain file")))?;
+        self.check_place()?;
         let mut draft =
             NamedTempFile::new_in(folder).map_err(|error| self.complain(error.kind().into()))?;
         let client = self.connection.open(load_context(context)?, None).await?;
@@ -55,6 +56,16 @@ impl Backup {
             )),
         }
         Ok(())
+    }
+
+    fn check_place(&self) -> Outcome {
+        if !self.file.metadata().is_ok_and(|old| old.len() > 0) {
+            return Ok(());
+        }
+        let old = File::open(&self.file).and_then(|old| is_backup(&mut BufReader::new(old)));
+        old.map_err(|error| self.complain(error))?.then_some(()).ok_or_else(|| {
+            Failure::invalid("it is not a backup, and is not replaced").at(self.file.display())
+        })
     }
 
     fn complain(&self, error: io::Error) -> Failure {

@@ -56,7 +56,7 @@ impl Channels {
             }
             Self::List { json } => {
                 let channels = promptly(client.channels()).await?;
-                let object = |one: &Channel| json!({ "name": one.name, "pattern": one.pattern, "filter": one.filter, "parameters": one.parameters() });
+                let object = |one: &Channel| json!({ "name": one.name, "pattern": one.pattern, "filter": one.filter, "parameters": one.parameters_in_order() });
                 let row = |one: &Channel| {
                     [one.name.clone(), one.pattern.clone(), or_dash(one.filter.as_ref())]
                 };

@@ -10,14 +10,14 @@ use tidings_client::{Client, Policy, Timestamp};
 use crate::confirmation::Confirmation;
 use crate::connection::{administer, promptly};
 use crate::failure::Outcome;
-use crate::terminal::{or_dash, print_json, print_table};
+use crate::terminal::{note, or_dash, print_json, print_table};
 use crate::values::{self, show_duration};
 
 /// Say how long samples are kept. With no policy it is 24 hours, or until durable subscriptions and
 /// groups have them
 #[derive(clap::Subcommand)]
 pub enum History {
-    /// Set the policy for a pattern. Of several that match a topic, the most specific applies
+    /// Set the whole policy for a pattern, at once for what is stored too. Of several that match a topic, the most specific applies
     #[command(group(clap::ArgGroup::new("rule").required(true).multiple(true)))]
     Set {
         pattern: String,
@@ -68,7 +68,12 @@ impl History {
                 (policy.keep, policy.max_bytes, policy.last) =
                     (keep, max_bytes.map(|size| size.0), last);
                 (policy.all, policy.until_acked) = (all, until_acked);
-                promptly(client.set_policy(policy)).await
+                let old = promptly(client.policies()).await?;
+                promptly(client.set_policy(policy.clone())).await?;
+                if old.iter().any(|old| old.pattern == policy.pattern && *old != policy) {
+                    note("it replaces the whole of that pattern's earlier policy");
+                }
+                Ok(())
             }
             Self::Unset { pattern } => promptly(client.set_policy(Policy::new(pattern))).await,
             Self::Purge { pattern, before, confirmation } => {

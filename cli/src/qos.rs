@@ -8,7 +8,7 @@ use tidings_client::{Client, Priority, QosRule, Reliability};
 
 use crate::connection::{administer, promptly};
 use crate::failure::Outcome;
-use crate::terminal::{print_json, print_table};
+use crate::terminal::{note, print_json, print_table};
 use crate::values;
 
 /// Set the QoS of publishers that cannot be changed
@@ -49,7 +49,12 @@ impl Qos {
                 let mut rule = QosRule::new(pattern);
                 (rule.reliability, rule.priority, rule.lifespan) =
                     (reliability, priority, lifespan);
-                promptly(client.set_qos_rule(rule)).await
+                let old = client.qos_rules().into_iter().find(|old| old.pattern == rule.pattern);
+                promptly(client.set_qos_rule(rule.clone())).await?;
+                if old.is_some_and(|old| old != rule) {
+                    note(format_args!("it replaces the whole of the earlier one: now {rule}"));
+                }
+                Ok(())
             }
             Self::Unset { pattern } => promptly(client.set_qos_rule(QosRule::new(pattern))).await,
             Self::List { json } => Ok(list(&client.qos_rules(), json)?),

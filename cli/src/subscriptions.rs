@@ -227,7 +227,7 @@ fn describe(name: &SubscriptionInfo, lag: &Option<Lag>) -> Value {
         "order": name.order,
         "lag": lag.as_ref().map(|lag| lag.samples),
         "lag_is_exact": lag.as_ref().map(|lag| lag.is_exact),
-        "lag_ms": lag.as_ref().map(|lag| lag.age().unwrap_or_default().as_millis() as u64),
+        "lag_seconds": lag.as_ref().map(|lag| lag.age().unwrap_or_default().as_secs_f64()),
         "cursor": name.cursor.to_string(),
         "executed_through": name.cursor.executed_through().to_string(),
         "fence": name.fence,

@@ -147,7 +147,8 @@ impl<'a> Subscribe<'a> {
         self
     }
 
-    /// Takes only the samples of which this is true, such as `mag >= 4.5 AND net = 'ak'`.
+    /// Takes only the samples of which this is true, such as `mag >= 4.5 AND net = 'ak'`. A second call
+    /// replaces the first.
     pub fn filter(mut self, filter: impl Into<String>) -> Self {
         self.request.scope.filter = Some(filter.into());
         self

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tidings_protocol::vitals::ClusterEvent;
-use tidings_protocol::wire::{LinkId, Motion, QuestionId};
+use tidings_protocol::wire::{LinkId, Motion, QuestionId, Refusal};
 use tidings_protocol::{NodeId, Rules, Setting, Settings, Timestamp};
 
 use crate::membership::Register;
@@ -50,7 +50,7 @@ impl Rulebook {
         &mut self,
         change: &Change,
         register: Option<&mut Register>,
-    ) -> Option<Result<(), String>> {
+    ) -> Option<Result<(), Refusal>> {
         let last = self.applied.entry(change.node).or_default();
         if last.0 == change.boot && last.1 >= change.number {
             return None;
@@ -60,9 +60,8 @@ impl Rulebook {
             Wish::Record => Ok(()),
             Wish::Setting(Setting::Rule(rule)) => self.rules.set(rule),
             Wish::Setting(setting) => Arc::make_mut(&mut self.settings).apply(setting),
-            Wish::Motion(motion, time) => {
-                register.map_or(Ok(()), |register| register.apply(&motion, time))
-            }
+            Wish::Motion(motion, time) => register
+                .map_or(Ok(()), |register| register.apply(&motion, time).map_err(Refusal::Refused)),
         })
     }
 }

@@ -15,7 +15,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
 use tidings_protocol::vitals::ClusterEvent;
-use tidings_protocol::wire::{LinkId, QuestionId};
+use tidings_protocol::wire::{LinkId, QuestionId, Refusal};
 use tidings_protocol::{ClusterMap, Member, Moment, NodeId, Rules, Seating, Settings};
 use tidings_replication::{
     Disk, DiskJob, Output, RaftMessage, Replica, ReplicaConfig, Round, StorageError,
@@ -110,7 +110,7 @@ pub enum CoordinatorOutput {
     Configured {
         link: LinkId,
         id: QuestionId,
-        result: Result<(), String>,
+        result: Result<(), Refusal>,
     },
     Failed(StorageError),
 }
@@ -329,7 +329,7 @@ impl Coordinator {
 
     fn ask_leader(&mut self, now: Moment) -> Option<CoordinatorOutput> {
         if let Some((link, id)) = self.requests.take_applied(&self.state.rulebook) {
-            let result = Err("the change was put to the coordinator, but this node missed the outcome; look whether it was made".into());
+            let result = Err(Refusal::Refused("the change was put to the coordinator, but this node missed the outcome; look whether it was made".into()));
             return Some(CoordinatorOutput::Configured { link, id, result });
         }
         self.asked = self.wanted();

@@ -9,7 +9,7 @@ const MOST_LABELLED = 4;
 /** @param {Member} node @returns {[string, string]} Its state and tone. */
 function standing({ vitals, state }) {
   if (!vitals) return ["down", "bad"];
-  if (vitals.is_full) return ["full", "bad"];
+  if (vitals.full) return ["full", "bad"];
   return state === "active" ? ["up", "good"] : [state, "warn"];
 }
 
@@ -43,7 +43,7 @@ function showOverlay(nodes) {
       [a, b],
       [b, a],
     ].map(([from, to]) => nodes[from].vitals?.links.find((link) => link.to === nodes[to].name));
-    const isUp = views.every((view) => view?.is_up);
+    const isUp = views.every((view) => view?.up);
     const via = views[0]?.via ?? views[1]?.via;
     const isPlain = isUp && !via;
     if (isPlain && nodes.length > MOST_MESHED) return [];
@@ -120,9 +120,9 @@ function showLanes(nodes) {
 function showLaggards(nodes) {
   const all = nodes
     .flatMap((node) => node.vitals?.laggards ?? [])
-    .sort((a, b) => b.seconds - a.seconds);
-  const rows = all.map(({ name, is_client, seconds }) => ({
-    cells: [name, is_client ? "client" : "durable or group", span(Math.round(seconds) * 1e3)],
+    .sort((a, b) => b.lag_seconds - a.lag_seconds);
+  const rows = all.map(({ name, client, lag_seconds }) => ({
+    cells: [name, client ? "client" : "durable or group", span(Math.round(lag_seconds) * 1e3)],
   }));
   show(
     "laggards",

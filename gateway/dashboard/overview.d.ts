@@ -20,10 +20,10 @@ interface Vitals {
   clients: number;
   subscriptions: number;
   stored_bytes: number;
-  is_full: boolean;
+  full: boolean;
   lanes: { leader: string | null; stored_per_second: number }[];
-  links: { to: string; is_up: boolean; via: string | null; round_trip_ms: number | null }[];
-  laggards: { name: string; is_client: boolean; seconds: number }[];
+  links: { to: string; up: boolean; via: string | null; round_trip_ms: number | null }[];
+  laggards: { name: string; client: boolean; lag_seconds: number }[];
   stages: {
     name: string;
     active: { copy: string; path: string; workers: number } | null;

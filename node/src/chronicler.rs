@@ -172,7 +172,10 @@ fn see_lane(lane: LaneId, leader: NodeId, groups: &Groups, out: &Outside) -> Opt
 /// What was done. It shows no secret.
 pub fn describe(wish: &Wish) -> String {
     match wish {
-        Wish::Setting(Setting::Rule(rule)) => format!("set the QoS rule: {rule}"),
+        Wish::Setting(Setting::Rule(rule)) if rule.is_empty() => {
+            format!("removed the QoS rule for {:?}", rule.pattern)
+        }
+        Wish::Setting(Setting::Rule(rule)) => rule.to_string(),
         Wish::Setting(Setting::Policy(policy)) => {
             format!("changed the history policy of {:?}", policy.pattern)
         }

@@ -169,7 +169,7 @@ impl Errands {
     pub fn handle_configured(
         &mut self,
         asker: (LinkId, QuestionId),
-        result: Result<(), String>,
+        result: Result<(), Refusal>,
         out: &mut Outside,
     ) {
         let is_asked = |(link, _, task): &(LinkId, _, Task)| matches!(task, Task::Purge { id, .. } if (*link, *id) == asker);
@@ -179,7 +179,7 @@ impl Errands {
             }
             _ => {
                 self.waiting.retain(|waiting| !is_asked(waiting));
-                out.answer(asker, result.map(|()| Answer::Done).map_err(Refusal::Refused));
+                out.answer(asker, result.map(|()| Answer::Done));
             }
         }
     }
@@ -305,7 +305,7 @@ fn consult(
         }
         Question::Issue { user, lasts, public_key } => {
             let time = out.time();
-            let proof = settings.users.proof_for(&user, time + lasts).map_err(Refusal::Refused)?;
+            let proof = settings.users.proof_for(&user, time + lasts)?;
             out.notary_jobs.push_back(NotaryJob::Issue { asker, proof, public_key, time });
             Ok(None)
         }

@@ -6,7 +6,7 @@ use tidings_broker::{Broker, LaneFailure, Outlet};
 use tidings_coordinator::{Coordinator, CoordinatorOutput};
 use tidings_gateway::{Gateway, SignIn};
 use tidings_protocol::access::{Protocol, Visitor};
-use tidings_protocol::wire::{Identity, LinkEvent, LinkId, NetAction, NetEvent, Stream};
+use tidings_protocol::wire::{Identity, LinkEvent, LinkId, NetAction, NetEvent, Refusal, Stream};
 use tidings_protocol::{ClusterMap, LaneId, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
 
@@ -373,7 +373,7 @@ impl Node {
                 {
                     self.admissions.handle_decided(
                         link,
-                        result,
+                        result.map_err(Refusal::into_reason),
                         &self.config,
                         &self.groups,
                         &mut self.out,

@@ -276,7 +276,11 @@ impl Node {
             }
         }
         if let Err(problem) = self.wish((link, id), Wish::Setting(setting), user) {
-            self.errands.handle_configured((link, id), Err(problem), &mut self.out);
+            self.errands.handle_configured(
+                (link, id),
+                Err(Refusal::Refused(problem)),
+                &mut self.out,
+            );
         }
         Ok(())
     }

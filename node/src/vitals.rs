@@ -26,7 +26,7 @@ impl Node {
             (self.laggards(&lags), self.lane_vitals(), self.link_vitals());
         (vitals.release, vitals.dashboard) =
             (env!("CARGO_PKG_VERSION").into(), self.config.dashboard.clone());
-        (vitals.is_serving, vitals.clients) = (self.clients.standing().serving, self.clients());
+        (vitals.serving, vitals.clients) = (self.clients.standing().serving, self.clients());
         let (out, groups) = (&self.out, &mut self.groups);
         for pass in out.passes.by_link.values().filter(|pass| pass.client.is_some()) {
             *vitals.connections.entry(pass.protocol).or_default() += 1;
@@ -35,8 +35,8 @@ impl Node {
         vitals.stored_bytes = groups.replicas().map(|replica| replica.stored_bytes()).sum();
         vitals.limit_bytes = self.config.history.limit.map(|limit| limit.0);
         vitals.free_bytes = Some(self.upkeep.free_bytes).filter(|&bytes| bytes < u64::MAX);
-        vitals.is_full = matches!(groups.broker.room, Room::None(_));
-        vitals.certificate_seconds =
+        vitals.full = matches!(groups.broker.room, Room::None(_));
+        vitals.certificate_remaining_seconds =
             self.certificates_expire.map(|time| (time - out.time()).as_secs());
         vitals.coordinator = groups.coordinator.replica().leader().map(|id| out.map.name(id));
         (vitals.recent, vitals.totals) = (out.meters.recent.clone(), out.meters.totals.clone());
@@ -65,10 +65,10 @@ impl Node {
         let (mesh, map) = (&self.out.mesh, &self.out.map);
         let of = |&Member { id, ref name, .. }: &Member| {
             let mut link = LinkVitals::default();
-            (link.to, link.is_up) = (name.clone(), mesh.live(id).is_some());
+            (link.to, link.up) = (name.clone(), mesh.live(id).is_some());
             link.via = mesh.detours().find(|&(to, _)| to == id).map(|(_, via)| map.name(via));
             link.round_trip_ms = mesh.cost(id, self.out.now()).map(|cost| cost.as_secs_f64() * 1e3);
-            link.failures =
+            link.times_suspected =
                 mesh.suspicions().find(|&(of, _)| of == id).map_or(0, |(_, count)| count);
             link
         };
@@ -109,7 +109,7 @@ impl Node {
         let mut seen = std::collections::BTreeSet::new();
         let of = |(lag, is_client, name): (Duration, bool, &str)| {
             let mut laggard = Laggard::default();
-            (laggard.name, laggard.is_client, laggard.seconds) =
+            (laggard.name, laggard.client, laggard.lag_seconds) =
                 (name.to_owned(), is_client, lag.as_secs_f64());
             laggard
         };

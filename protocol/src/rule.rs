@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::wire::Refusal;
 use crate::{Flow, Order, Priority, Reliability};
 
 /// Replaces what samples on matching topics offer. What it leaves out stays as published.
@@ -68,16 +69,18 @@ impl Rules {
     pub const MOST: usize = 256;
 
     /// Replaces the rule for that pattern, or removes it if the new one is empty.
-    pub fn set(&mut self, rule: QosRule) -> Result<(), String> {
+    pub fn set(&mut self, rule: QosRule) -> Result<(), Refusal> {
         if rule.lifespan == Some(Duration::ZERO) {
-            return Err("a lifespan must be above zero".into());
+            return Err(Refusal::Invalid("a lifespan must be above zero".into()));
         }
         let place = self.list.iter().position(|old| old.pattern == rule.pattern);
         match (place, rule.is_empty()) {
             (Some(place), _) => drop(self.list.remove(place)),
-            (None, true) => return Err(format!("there is no rule for {:?}", rule.pattern)),
+            (None, true) => {
+                return Err(Refusal::Invalid(format!("there is no rule for {:?}", rule.pattern)));
+            }
             (None, false) if self.list.len() >= Self::MOST => {
-                return Err(format!("there may be {} rules at most", Self::MOST));
+                return Err(Refusal::Refused(format!("there may be {} rules at most", Self::MOST)));
             }
             (None, false) => {}
         }

@@ -108,9 +108,11 @@ impl Settings {
     const MOST_CHANNEL_BYTES: usize = 512 << 10;
 
     /// The change has been validated, and is not of a QoS rule.
-    pub fn apply(&mut self, setting: Setting) -> Result<(), String> {
-        let parse =
-            |text: &str| Pattern::parse(text, &Limits::CEILING).map_err(|error| error.to_string());
+    pub fn apply(&mut self, setting: Setting) -> Result<(), Refusal> {
+        let parse = |text: &str| {
+            Pattern::parse(text, &Limits::CEILING)
+                .map_err(|error| Refusal::Invalid(error.to_string()))
+        };
         let most = Self::MOST_PATTERNS;
         match setting {
             Setting::Rule(_) => unreachable!("rules are kept apart"),
@@ -121,10 +123,15 @@ impl Settings {
                     (Some(place), true) => drop(self.policies.remove(place)),
                     (Some(place), false) => self.policies[place].1 = policy,
                     (None, true) => {
-                        return Err(format!("there is no policy for {:?}", policy.pattern));
+                        return Err(Refusal::Invalid(format!(
+                            "there is no policy for {:?}",
+                            policy.pattern
+                        )));
                     }
                     (None, false) if self.policies.len() >= most => {
-                        return Err(format!("there may be {most} policies at most"));
+                        return Err(Refusal::Refused(format!(
+                            "there may be {most} policies at most"
+                        )));
                     }
                     (None, false) => self.policies.push((pattern, policy)),
                 }
@@ -135,9 +142,9 @@ impl Settings {
                 let pattern = parse(&text)?;
                 self.purges.retain(|old, time| !(pattern.covers(old) && *time <= through));
                 if self.purges.len() >= most {
-                    return Err(format!(
+                    return Err(Refusal::Refused(format!(
                         "{most} patterns have been purged, which is the most that is remembered; purge one that covers some of them"
-                    ));
+                    )));
                 }
                 self.purges.entry(pattern).or_insert(through);
             }
@@ -150,17 +157,17 @@ impl Settings {
                 match self.channels.get(&channel.name) {
                     Some(same) if *same == channel => {}
                     Some(_) => {
-                        return Err(format!(
+                        return Err(Refusal::Refused(format!(
                             "channel {:?} exists, and differs; delete it first",
                             channel.name
-                        ));
+                        )));
                     }
                     None if self.channels.values().chain([&channel]).map(bytes).sum::<usize>()
                         > Self::MOST_CHANNEL_BYTES =>
                     {
-                        return Err(
-                            "the definitions of all channels may take 512 KiB at most".into()
-                        );
+                        return Err(Refusal::Refused(
+                            "the definitions of all channels may take 512 KiB at most".into(),
+                        ));
                     }
                     None => drop(self.channels.insert(channel.name.clone(), channel)),
                 }
@@ -169,7 +176,7 @@ impl Settings {
             Setting::NoChannel(name) => {
                 self.channels
                     .remove(&name)
-                    .ok_or_else(|| format!("there is no channel {name:?}"))?;
+                    .ok_or_else(|| Refusal::Invalid(format!("there is no channel {name:?}")))?;
             }
         }
         Ok(())

@@ -91,7 +91,7 @@ pub struct Vitals {
     /// The address of its dashboard, if it listens for HTTP.
     pub dashboard: Option<String>,
     /// Whether it takes clients.
-    pub is_serving: bool,
+    pub serving: bool,
     /// The clients that have signed in, with those that keep it on standby.
     pub connections: BTreeMap<Protocol, u32>,
     /// Those that use it.
@@ -105,9 +105,9 @@ pub struct Vitals {
     /// What its disk has free.
     pub free_bytes: Option<u64>,
     /// Whether publishes are refused for want of room.
-    pub is_full: bool,
+    pub full: bool,
     /// Until the first of the certificates that it shows or rests on ends.
-    pub certificate_seconds: Option<u64>,
+    pub certificate_remaining_seconds: Option<u64>,
     /// Whom it takes for the coordinator's leader.
     pub coordinator: Option<String>,
     /// By lane number.
@@ -148,13 +148,13 @@ pub struct LinkVitals {
     /// The other's name.
     pub to: String,
     /// Whether its heartbeats come.
-    pub is_up: bool,
+    pub up: bool,
     /// The neighbour that relays, if their own link is down or worse.
     pub via: Option<String>,
     /// With an allowance for loss.
     pub round_trip_ms: Option<f64>,
     /// How often the other has been taken for dead.
-    pub failures: u64,
+    pub times_suspected: u64,
 }
 
 /// A subscriber for which samples wait.
@@ -164,9 +164,9 @@ pub struct Laggard {
     /// That of a durable subscription or group, or a client's id.
     pub name: String,
     /// Whether it is a client that reads from history.
-    pub is_client: bool,
+    pub client: bool,
     /// The age of the oldest that waits.
-    pub seconds: f64,
+    pub lag_seconds: f64,
 }
 
 /// A name whose holder has said what it is doing.

@@ -9,6 +9,7 @@ use tidings_protocol::{Stamp, Timestamp};
 use tidings_replication::{Archive, Block, Segment};
 
 use super::catalog::Catalog;
+use super::expiries::Expiries;
 use super::fate::judge;
 use super::{Brief, Sieves};
 use crate::lane::Stored;
@@ -36,8 +37,10 @@ pub struct Tally {
     pub dead_bytes: u64,
     /// Whether it tells of a loss, which must be kept too.
     pub has_loss: bool,
-    /// For each class and reason, the span of the samples that wait for leave to go.
-    pub awaiting: BTreeMap<(usize, GapReason), (Timestamp, Timestamp)>,
+    /// For each class, the span of the superseded samples that wait for leave to go.
+    pub superseded: BTreeMap<usize, (Timestamp, Timestamp)>,
+    /// The retained values that wait likewise.
+    pub expired: Expiries,
     /// The earliest that replaced a value here which still claims to be retained.
     pub successor: Timestamp,
     /// The first and the last.
@@ -52,7 +55,7 @@ impl Tally {
         brief: &Brief,
         catalog: &mut Catalog,
     ) -> io::Result<Self> {
-        let (buckets, awaiting, tombstones, end) =
+        let (buckets, superseded, tombstones, end) =
             (Vec::new(), BTreeMap::new(), None, Timestamp::END);
         let counted = block.last.index;
         let mut tally = Self {
@@ -61,7 +64,8 @@ impl Tally {
             kept_bytes: 0,
             dead_bytes: 0,
             has_loss,
-            awaiting,
+            superseded,
+            expired: Expiries::default(),
             successor: end,
             tombstones,
             changes_at: end,
@@ -78,8 +82,10 @@ impl Tally {
                 if fate.is_cuttable {
                     cuttable.entry(fate.class).or_default().push((time, bytes));
                 }
-                if let Some(reason) = fate.awaits {
-                    tally.awaiting.entry((fate.class, reason)).or_insert((time, time)).1 = time;
+                match fate.awaits {
+                    Some(GapReason::Expired) => tally.expired.add(record.topic, (time, time)),
+                    Some(_) => tally.superseded.entry(fate.class).or_insert((time, time)).1 = time,
+                    None => {}
                 }
                 if fate.is_tombstone {
                     tally.tombstones.get_or_insert((time, time)).1 = time;

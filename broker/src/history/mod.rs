@@ -7,6 +7,7 @@ mod catalog;
 mod census;
 mod compaction;
 mod config;
+mod expiries;
 mod fate;
 mod keeper;
 pub mod keys;

@@ -119,6 +119,10 @@ impl Sieves {
         self.0.values().filter(|sieve| sieve.id.reason == reason).map(|sieve| sieve.through).max()
     }
 
+    pub fn patterns_of(&self, reason: GapReason) -> impl Iterator<Item = &Pattern> {
+        self.0.keys().filter(move |id| id.reason == reason).flat_map(|id| &id.pattern)
+    }
+
     pub fn has_purged(&self, pattern: &Pattern, through: Timestamp) -> bool {
         let covers =
             |sieve: &Sieve| sieve.id.pattern.as_ref().is_some_and(|own| own.covers(pattern));

@@ -9,11 +9,14 @@ use tidings_protocol::wire::GapReason;
 use tidings_protocol::{LaneId, Policy, Timestamp};
 
 use super::census::{Bucket, Census};
+use super::expiries::Expiries;
 use super::sieve::Spared;
 use super::{Brief, Sieve, SieveId, WhenFull};
 
 /// Past this many patterns that names pin, the rest hold back every topic.
 const MOST_PINS: usize = 256;
+/// Once a lane has this many patterns under which retained values expired, a new one stands for every topic.
+const MOST_EXPIRIES: usize = 64;
 
 pub struct Trimming<'a> {
     pub brief: &'a Brief,
@@ -134,15 +137,25 @@ impl Trimming<'_> {
     }
 
     fn permit(&mut self, lane: LaneId) {
-        let mut spans = BTreeMap::new();
-        for tally in self.censuses[lane.index()].tallies(&self.brief.lanes[lane.index()].archive) {
-            tally
-                .awaiting
-                .iter()
-                .for_each(|(&of, &span)| spans.entry(of).or_insert(span).1 = span.1);
+        let state = &self.brief.lanes[lane.index()];
+        let (mut spans, mut expired) = (BTreeMap::new(), Expiries::default());
+        for tally in self.censuses[lane.index()].tallies(&state.archive) {
+            for (&class, &span) in &tally.superseded {
+                spans.entry(class).or_insert(span).1 = span.1;
+            }
+            expired.merge(&tally.expired);
         }
-        for ((class, reason), span) in spans {
-            self.cut(lane, self.id(class, reason), span, self.exceptions(class), false);
+        for (class, span) in spans {
+            let id = self.id(class, GapReason::Superseded);
+            self.cut(lane, id, span, self.exceptions(class), false);
+        }
+        let reason = GapReason::Expired;
+        let earlier = Vec::from_iter(state.sieves.patterns_of(reason));
+        earlier.iter().for_each(|pattern| expired.widen(pattern));
+        for (pattern, span) in expired.scopes() {
+            let pattern =
+                pattern.filter(|new| earlier.len() < MOST_EXPIRIES || earlier.contains(&new));
+            self.cut(lane, SieveId { pattern, reason, is_forced: false }, span, Vec::new(), false);
         }
     }
 

@@ -36,13 +36,18 @@ fn write(path: &Path, text: &str) -> Outcome {
     write_private(path, text).map_err(|error| Failure::from(error).at(path.display()))
 }
 
+/// A context replaces only an empty file, or an earlier one of its user.
+pub fn check_place(path: &Path, user: Option<&str>) -> Outcome {
+    let problem = match Context::from_file(path) {
+        Ok(old) if old.user() != user => "it is another user's context",
+        Err(_) if path.metadata().is_ok_and(|old| old.len() > 0) => "it is not a context",
+        _ => return Ok(()),
+    };
+    Err(Failure::invalid(format!("{problem}, and is not replaced")).at(path.display()))
+}
+
 pub fn write_context(context: &Context, path: &Path) -> Outcome {
-    if let Ok(old) = Context::from_file(path)
-        && old.user() != context.user()
-    {
-        return Err(Failure::invalid("it is another user's context, and is not replaced")
-            .at(path.display()));
-    }
+    check_place(path, context.user())?;
     write(path, &context.to_toml())?;
     note(format_args!("wrote {}; use it with --context, or TIDINGS_CONTEXT", path.display()));
     Ok(())
@@ -62,6 +67,7 @@ pub struct Password {
 
 impl Password {
     pub async fn run(self, client: &Client) -> Outcome {
+        self.out.iter().try_for_each(|out| check_place(out, Some(&self.user)))?;
         let (user, password) = (&self.user, (!self.remove).then(read_password).transpose()?);
         promptly(client.set_password(user, password.as_deref())).await?;
         self.out.zip(password).map_or(Ok(()), |(out, password)| {

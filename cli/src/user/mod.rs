@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use tidings_client::{Client, Priority, Quota, Rights, Role};
 
-use self::credentials::{Certificate, Password, Token, read_password, write_context};
+use self::credentials::{Certificate, Password, Token, check_place, read_password, write_context};
 use crate::confirmation::Confirmation;
 use crate::connection::{administer, promptly};
 use crate::failure::{Failure, Outcome};
@@ -198,7 +198,8 @@ impl Add {
     async fn run(self, client: &Client) -> Outcome {
         let (Self { user, out, .. }, rights) = (&self, Rights::from(self.rights.clone()));
         let has_rights = rights != Rights::default();
-        // So that a bad pattern does not leave a user half made.
+        // So that a bad pattern or file does not leave a user half made.
+        out.iter().try_for_each(|out| check_place(out, Some(user)))?;
         has_rights
             .then(|| rights.validate(&tidings_protocol::Limits::CEILING))
             .transpose()

@@ -160,7 +160,7 @@ impl Screen {
         let row = |node: &NodeOverview| {
             let (state, colour) = match (&node.vitals, node.state) {
                 (None, _) => ("down", Color::Red),
-                (Some(vitals), _) if vitals.is_full => ("full", Color::Red),
+                (Some(vitals), _) if vitals.full => ("full", Color::Red),
                 (_, MemberState::Drained) => ("drained", Color::Yellow),
                 (_, MemberState::Leaving) => ("leaving", Color::Yellow),
                 _ => ("up", Color::Reset),
@@ -214,11 +214,11 @@ impl Screen {
         if all.is_empty() {
             return frame.render_widget(Paragraph::new("none".dim()).block(block), area);
         }
-        all.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        all.sort_by(|a, b| b.lag_seconds.total_cmp(&a.lag_seconds));
         let rows = all.into_iter().map(|one| {
-            let name = format!("{}{}", if one.is_client { "client " } else { "" }, one.name);
+            let name = format!("{}{}", if one.client { "client " } else { "" }, one.name);
             (
-                [show_age(Duration::try_from_secs_f64(one.seconds).unwrap_or_default()), name],
+                [show_age(Duration::try_from_secs_f64(one.lag_seconds).unwrap_or_default()), name],
                 Color::Yellow,
             )
         });

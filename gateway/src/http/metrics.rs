@@ -125,12 +125,12 @@ impl Scrape {
         ]
         .concat();
         out.gauge("node_info", "Who this node is.", [(who, 1.0)])?;
-        out.gauge("ready", "Whether this node takes clients.", one(v.is_serving))?;
+        out.gauge("ready", "Whether this node takes clients.", one(v.serving))?;
         out.gauge("members", "Nodes in the cluster, up or not.", one(self.members as f64))?;
         out.gauge(
             "peer_up",
             "Whether this node hears the peer.",
-            links().map(|(labels, link)| (labels, link.is_up.into())),
+            links().map(|(labels, link)| (labels, link.up.into())),
         )?;
         out.gauge(
             "peer_round_trip_seconds",
@@ -140,7 +140,7 @@ impl Scrape {
         out.counter(
             "failovers",
             "Times that this node has taken the peer for dead.",
-            links().map(|(labels, link)| (labels, link.failures)),
+            links().map(|(labels, link)| (labels, link.times_suspected)),
         )?;
         out.gauge(
             "coordinator_has_leader",
@@ -175,15 +175,11 @@ impl Scrape {
         )?;
         out.gauge("storage_limit_bytes", "This node's history.limit.", maybe(v.limit_bytes))?;
         out.gauge("storage_free_bytes", "What this node's disk has free.", maybe(v.free_bytes))?;
-        out.gauge(
-            "storage_full",
-            "Whether publishes are refused for want of room.",
-            one(v.is_full),
-        )?;
+        out.gauge("storage_full", "Whether publishes are refused for want of room.", one(v.full))?;
         out.gauge(
             "certificate_remaining_seconds",
             "Until the first of the certificates that this node shows or rests on ends.",
-            maybe(v.certificate_seconds),
+            maybe(v.certificate_remaining_seconds),
         )
     }
 
@@ -276,8 +272,8 @@ impl Scrape {
         let lag = |is_client| {
             v.laggards
                 .iter()
-                .filter(|one| one.is_client == is_client)
-                .map(|one| one.seconds)
+                .filter(|one| one.client == is_client)
+                .map(|one| one.lag_seconds)
                 .fold(0.0, f64::max)
         };
         out.gauge(

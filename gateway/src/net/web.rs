@@ -64,6 +64,7 @@ impl Web {
             .route("/metrics", get(metrics))
             .route("/v1/overview", get(overview))
             .merge(dashboard::routes())
+            .method_not_allowed_fallback(async || complain(StatusCode::METHOD_NOT_ALLOWED, ROUTES))
             .fallback(async || complain(StatusCode::NOT_FOUND, ROUTES));
         Self(
             routes.layer(middleware::from_fn_with_state(shared.clone(), screen)).with_state(shared),

@@ -37,7 +37,7 @@ pub use self::join::join;
 use self::notary::Notary;
 pub use self::rebuild::{LaneSummary, Rebuilt};
 pub use self::recover::{recover, repair};
-pub use self::restore::{restore, verify_backup};
+pub use self::restore::{is_backup, restore, verify_backup};
 pub use self::warden::KeyFiles;
 use self::warden::Warden;
 use crate::{Failure, HistoryConfig, JoinError, Node, NodeConfig};

@@ -25,8 +25,7 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn open(path: &'a Path) -> Result<(Self, Head), Error> {
         let mut file = BufReader::new(File::open(path).map_err(Error::at(path))?);
-        let start = io::BufRead::fill_buf(&mut file).map_err(Error::at(path))?;
-        if !start.get(4..).is_some_and(|sealed| sealed.starts_with(FRAME.magic)) {
+        if !is_backup(&mut file).map_err(Error::at(path))? {
             return Err(Error::at(path)("it is not a Tidings backup"));
         }
         let mut reader = Self { path, file, offset: 0, lanes_left: 0, entries: 0 };
@@ -74,6 +73,11 @@ impl<'a> Reader<'a> {
         }
         Ok(Some(frame))
     }
+}
+
+/// Whether it starts as a backup does, of any version. It consumes nothing.
+pub fn is_backup(file: &mut impl io::BufRead) -> io::Result<bool> {
+    Ok(file.fill_buf()?.get(4..).is_some_and(|sealed| sealed.starts_with(FRAME.magic)))
 }
 
 /// Reads a whole backup, and gives the time through which it has every sample.

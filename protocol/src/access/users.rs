@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ADMINISTRATOR, ANONYMOUS, Basis, EVERYONE, Effect, Grant, Proof, User, UserChange};
 use crate::Timestamp;
+use crate::wire::Refusal;
 
 /// Every node holds them all, and they travel in one frame. Those that were revoked count too.
 const MOST_USERS: usize = 50_000;
@@ -64,7 +65,7 @@ impl Users {
     }
 
     /// What a new credential of the user's is to prove.
-    pub fn proof_for(&self, name: &str, expires: Timestamp) -> Result<Proof, String> {
+    pub fn proof_for(&self, name: &str, expires: Timestamp) -> Result<Proof, Refusal> {
         if name == ADMINISTRATOR {
             return Ok(Proof { user: name.to_owned(), basis: Basis::Issued(0), expires });
         }
@@ -88,7 +89,7 @@ impl Users {
             .accounts
             .get(name.as_str())
             .filter(|_| name != EVERYONE)
-            .ok_or_else(|| no_such(name))?;
+            .ok_or_else(|| no_such(name).into_reason())?;
         let is_current = match *basis {
             Basis::Issued(serial) => serial == account.serial,
             Basis::Outside(issued) => issued >= account.revoked,
@@ -123,7 +124,7 @@ impl Users {
     }
 
     /// The change has been validated.
-    pub fn apply(&mut self, name: &str, change: UserChange) -> Result<(), String> {
+    pub fn apply(&mut self, name: &str, change: UserChange) -> Result<(), Refusal> {
         let old = self.accounts.get(name).cloned();
         let mut account = old.as_deref().cloned().unwrap_or_default();
         let new_user = || User { name: name.to_owned(), ..User::default() };
@@ -132,7 +133,9 @@ impl Users {
         }
         match (change, &mut account.user) {
             (UserChange::Add { serial, .. }, _) if old.is_some() && serial == account.serial => {}
-            (UserChange::Add { .. }, Some(_)) => return Err(format!("the user {name:?} exists")),
+            (UserChange::Add { .. }, Some(_)) => {
+                return Err(Refusal::Refused(format!("the user {name:?} exists")));
+            }
             (UserChange::Add { serial, role, password_hash }, vacant) => {
                 *vacant = Some(User { role, ..new_user() });
                 (account.serial, account.password_hash) = (serial, password_hash);
@@ -156,9 +159,9 @@ impl Users {
                 for ((allow, deny), texts) in lists {
                     for text in texts {
                         if effect == Effect::Allow && deny.contains(text) {
-                            return Err(format!(
+                            return Err(Refusal::Refused(format!(
                                 "{text:?} is denied to {name:?}; to allow it, first unset that"
-                            ));
+                            )));
                         }
                         let was_set = allow.remove(text) | deny.remove(text);
                         match effect {
@@ -166,9 +169,9 @@ impl Users {
                             Effect::Deny => _ = deny.insert(text.clone()),
                             Effect::Unset if was_set => {}
                             Effect::Unset => {
-                                return Err(format!(
+                                return Err(Refusal::Invalid(format!(
                                     "{text:?} is neither allowed nor denied to {name:?} in those words"
-                                ));
+                                )));
                             }
                         }
                     }
@@ -181,12 +184,14 @@ impl Users {
             .for_each(|user| user.has_password = account.password_hash.is_some());
         let bytes = self.bytes + account.bytes() - old.as_deref().map_or(0, Account::bytes);
         if account.rights().count() > MOST_RIGHTS || account.bytes() > MOST_RIGHTS_BYTES {
-            return Err(format!("a user may have {MOST_RIGHTS} rights at most, of 32 KiB in all"));
+            return Err(Refusal::Refused(format!(
+                "a user may have {MOST_RIGHTS} rights at most, of 32 KiB in all"
+            )));
         }
         if old.is_none() && self.accounts.len() >= MOST_USERS || bytes > MOST_BYTES {
-            return Err(format!(
+            return Err(Refusal::Refused(format!(
                 "there may be {MOST_USERS} users at most, with 16 MiB of rights in all"
-            ));
+            )));
         }
         self.bytes = bytes;
         self.accounts.insert(name.into(), account.into());
@@ -194,8 +199,8 @@ impl Users {
     }
 }
 
-fn no_such(name: &str) -> String {
-    format!("there is no user {name:?}")
+fn no_such(name: &str) -> Refusal {
+    Refusal::Invalid(format!("there is no user {name:?}"))
 }
 
 #[cfg(test)]
