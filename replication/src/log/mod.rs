@@ -59,6 +59,9 @@ pub(crate) fn owners(entries: Vec<Entry>) -> impl Iterator<Item = (u64, Bytes)> 
     entries.into_iter().filter(is_owners).map(|entry| (entry.index, entry.data))
 }
 
+/// Of applied entries. One takes far more memory than a mark's few bytes, which are all that an idle lane writes.
+const MOST_CACHED: u64 = 2048;
+
 /// Tests shrink these, to reach with a few samples what takes gigabytes in production.
 #[derive(Clone, Copy, Debug)]
 pub struct LogSizes {
@@ -104,8 +107,8 @@ pub(crate) struct Log {
     terms: Vec<(u64, u64)>,
     /// Those of the block that is growing.
     keys: Vec<u32>,
-    /// Every entry that is not yet applied, after up to `cache_bytes` that are. The leader bounds
-    /// the former by holding back proposals.
+    /// Every entry that is not yet applied, after up to `cache_bytes` and [`MOST_CACHED`] that are. The
+    /// leader bounds the former by holding back proposals.
     cache: VecDeque<Placed>,
     cached_bytes: usize,
     unapplied_bytes: usize,
@@ -238,7 +241,8 @@ impl Log {
         self.unapplied_bytes -= bytes;
         self.cached_bytes += bytes;
         self.bytes_until_checkpoint = self.bytes_until_checkpoint.saturating_sub(bytes);
-        while self.cached_bytes > layout.sizes.cache_bytes {
+        let (most_bytes, applied) = (layout.sizes.cache_bytes, last.index + 1);
+        while self.cached_bytes > most_bytes || self.first_cached() + MOST_CACHED <= applied {
             let oldest = self.cache.pop_front().expect("cached bytes are in the cache");
             self.cached_bytes -= record_bytes(&oldest.entry);
         }

@@ -72,6 +72,19 @@ fn read_all(log: &mut Log, directory: &Path) -> Vec<Entry> {
 }
 
 #[test]
+fn tiny_entries_do_not_pile_up_in_the_cache() {
+    let (directory, count) = (founded(), MOST_CACHED + 100);
+    let layout = Layout { sizes: LogSizes::default(), ..LAYOUT };
+    let mut log = Log::open(&mut FileDisk::new(directory.path().into()), layout).unwrap();
+    log.set_vote(1, 1);
+    log.append((1..=count).map(|index| entry(index, 1)).collect());
+    flush(&mut log, directory.path());
+    (0..count).for_each(|_| log.apply_next());
+    assert_eq!(log.cache.len() as u64, MOST_CACHED);
+    assert_eq!(read_all(&mut log, directory.path()).len() as u64, count);
+}
+
+#[test]
 fn appends_replacements_checkpoints_and_restarts_agree_with_a_list() {
     for seed in 0..12 {
         let (mut random, directory) = (fastrand::Rng::with_seed(seed), founded());
