@@ -9,7 +9,7 @@ use tidings_broker::lane::{Entry, State, summarize};
 use tidings_node::Group;
 use tidings_node::runtime::Identity;
 use tidings_protocol::LaneId;
-use tidings_replication::{Change, Disk, Layout, LogSizes, Piece, Salvage};
+use tidings_replication::{Change, Disk, FILES_VERSION, Layout, LogSizes, Piece, Salvage};
 
 #[derive(Clone)]
 struct Files(BTreeMap<String, Vec<u8>>);
@@ -84,8 +84,9 @@ impl Files {
             4 => drop(bytes.drain(span)),
             5 => bytes.extend_from_within(span),
             6 => drop(self.0.remove(&name)),
-            // With its checksum mended, damage to an index reaches what decodes that.
-            _ if name.ends_with(".index") && bytes.len() > 11 => {
+            // With its checksum mended, damage to an index reaches what decodes that. With another version it
+            // would be a later release's sound file, which is refused.
+            _ if name.ends_with(".index") && bytes.len() > 11 && bytes[6] == FILES_VERSION => {
                 let (content, checksum) = bytes.split_last_chunk_mut().expect("it is long enough");
                 content[place.clamp(7, content.len() - 1)] = value;
                 *checksum = crc32fast::hash(content).to_le_bytes();
