@@ -5,7 +5,8 @@ set -euo pipefail
 project=$(realpath "$(dirname "$0")/..")
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
-export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$project/target}
+# With the project's own, cargo would take whatever binary was last built there for the commit's.
+export CARGO_TARGET_DIR=$work/target
 cd "$work"
 
 cargo install --locked --git "file://$project" tidings --root from-git "$@"
