@@ -85,7 +85,7 @@ fn a_rule_changes_what_a_publisher_offers_until_it_is_unset_and_outlasts_a_resta
     assert_eq!(cluster.replay("#", &[]), "ruled\n");
     assert_eq!(cluster.replay("#", &["--filter", "$priority = 9"]), "ruled\n");
     cluster.run(&["qos", "unset", "alarms/#"]).failed(2, "no rule");
-    cluster.run(&["qos", "set", "#", "--lifespan", "0s"]).failed(4, "above zero");
+    cluster.run(&["qos", "set", "#", "--lifespan", "0s"]).failed(2, "above zero");
     cluster.run(&["qos", "set", "#", "--reliability", "best-effort"]).succeeded();
     cluster.run(&["pub", "t", "x"]).failed(0, "sets reliability best-effort\n1 sent");
 }
