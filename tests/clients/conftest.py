@@ -93,7 +93,7 @@ def cluster(tmp_path):
     cluster = Cluster(tmp_path)
     yield cluster
     for process in cluster.started:
-        process.send_signal(signal.SIGINT)
+        process.terminate()
         process.wait()
 
 
