@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tidings_broker::{Outlet, Source};
 use tidings_coordinator::Coordinator;
+use tidings_protocol::access::Grant;
 use tidings_protocol::format::encode;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    Answer, Call, Errand, LinkId, Progress, Question, QuestionId, Refusal, Scope, Stream,
+    Answer, Call, Errand, Kind, LinkId, Progress, Question, QuestionId, Refusal, Scope, Stream,
     Subscribe, ToClient, Word,
 };
 use tidings_protocol::{Founding, LaneId, Moment, Priority, Settings, SubscriptionId, Timestamp};
@@ -38,7 +39,7 @@ pub enum Task {
         is_committed: bool,
     },
     Backup(QuestionId, Timestamp),
-    /// These name a channel that this node does not know, or not yet.
+    /// These would be refused by the channels and rights that this node knows, which may be out of date.
     Subscribe(Box<Subscribe>),
     Call(Box<Call>),
 }
@@ -52,18 +53,28 @@ impl Task {
         }
     }
 
-    fn scope(&mut self) -> Option<&mut Scope> {
+    /// Also gives whether it is a shared group's.
+    fn scope(&mut self) -> Option<(&mut Scope, bool)> {
         match self {
-            Self::Subscribe(request) => Some(&mut request.scope),
+            Self::Subscribe(request) => Some((&mut request.scope, false)),
             Self::Call(call) => {
                 if let Errand::Join { terms, .. } = &mut call.errand {
-                    Some(&mut terms.scope)
+                    Some((&mut terms.scope, matches!(terms.kind, Kind::Shared(_))))
                 } else {
                     None
                 }
             }
             _ => None,
         }
+    }
+
+    /// Whether later settings might spare it a refusal.
+    fn is_barred(&mut self, settings: &Settings, grant: &Grant) -> bool {
+        self.scope().is_some_and(|(scope, is_shared)| {
+            let mut scope = scope.clone();
+            resolve(&mut scope, settings).is_err()
+                || matches!(grant.check_scope(&scope, is_shared), Err(Refusal::Denied(_)))
+        })
     }
 
     fn refuse(&self, link: LinkId, refusal: Refusal, out: &mut Outside) {
@@ -111,9 +122,8 @@ impl Errands {
         out: &mut Outside,
     ) -> bool {
         task.subscription().into_iter().for_each(|id| self.cancel(link, id));
-        let is_known = |name: &String| groups.coordinator.settings().channels.contains_key(name);
         if task.subscription().is_some()
-            && task.scope().is_none_or(|scope| scope.channel.as_ref().is_none_or(is_known))
+            && !task.is_barred(groups.coordinator.settings(), &out.passes.grant(link))
         {
             self.finish(link, task, groups, out);
             return true;
@@ -218,6 +228,9 @@ impl Errands {
                         && lanes.all(|lane| lane.state().sieves.has_purged(pattern, *through))
                 }
                 Task::Backup(_, time) => lanes.all(|lane| lane.head() >= *time),
+                Task::Subscribe(_) | Task::Call(_) => {
+                    out.passes.is_reviewed(link, &groups.coordinator.settings().users)
+                }
                 _ => true,
             };
             if is_ready && groups.has_reached(&barriers) {
@@ -235,7 +248,7 @@ impl Errands {
 
     fn finish(&mut self, link: LinkId, mut task: Task, groups: &mut Groups, out: &mut Outside) {
         if let Some(Err(refusal)) =
-            task.scope().map(|scope| resolve(scope, groups.coordinator.settings()))
+            task.scope().map(|(scope, _)| resolve(scope, groups.coordinator.settings()))
         {
             return task.refuse(link, refusal, out);
         }

@@ -127,6 +127,12 @@ impl Passes {
         self.next.is_some()
     }
 
+    /// Whether the link's grant comes from these very users.
+    pub fn is_reviewed(&self, link: LinkId, users: &Arc<Users>) -> bool {
+        let account = self.by_link.get(&link).map(|pass| &self.accounts[&pass.grant.user]);
+        account.is_none_or(|account| Arc::ptr_eq(&account.users, users))
+    }
+
     /// Heartbeats see to it that this is called.
     pub fn review(&mut self, users: &Arc<Users>, time: Timestamp) {
         while let Some(&(expires, link)) =

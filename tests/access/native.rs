@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use rustix::process::Signal;
 use tidings_client::{Client, Context, Error, Event};
 
 use super::*;
@@ -181,6 +182,24 @@ async fn a_denial_and_a_revocation_reach_a_client_of_another_broker() {
         }
     };
     assert!(matches!(tokio::time::timeout(PATIENCE, end).await, Ok(Error::Denied(_))));
+}
+
+#[tokio::test]
+async fn a_new_right_holds_at_a_broker_that_has_yet_to_hear_of_it() {
+    let cluster = Cluster::with_config(3, "[failover]\nsuspect-after = '5s'");
+    add_user(&cluster, "ann");
+    let ann =
+        Client::connect(cluster.context().password("ann", PASSWORD)).broker("n3").await.unwrap();
+    assert!(matches!(ann.subscribe("a").await, Err(Error::Denied(_))));
+    cluster.signal(2, Signal::STOP);
+    cluster.order("user allow ann --subscribe a --broker n1");
+    let thaw = async {
+        tokio::task::yield_now().await;
+        cluster.signal(2, Signal::CONT);
+    };
+    let (reading, ()) = tokio::join!(ann.subscribe("a").into_future(), thaw);
+    cluster.order("pub a x");
+    assert_eq!(next_sample(&mut reading.unwrap()).await.payload(), &b"x"[..]);
 }
 
 #[tokio::test]
