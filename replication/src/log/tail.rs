@@ -107,6 +107,8 @@ impl Tail {
                 Change::SyncDirectory,
             ]);
             self.files.pop_back();
+            // A repair may be waiting for the earlier file to end.
+            self.rolls = true;
         }
         self.files.back_mut().expect("the entry had a file").length = dropped.offset;
         let file = log_file(dropped.file);

@@ -174,6 +174,19 @@ fn a_file_of_a_later_format_is_refused_by_its_version() {
 }
 
 #[test]
+fn a_damaged_segment_is_sealed_even_if_the_entry_that_ended_it_is_replaced() {
+    let mut log = open(founded().path()).unwrap();
+    log.append(vec![entry(1, 1), entry(2, 1)]);
+    log.apply_next();
+    log.note_damage(&log_file(1));
+    log.append(vec![entry(3, 1)]);
+    log.append(vec![entry(2, 2)]);
+    log.apply_next();
+    log.checkpoint(Vec::new(), Members::default());
+    assert_eq!(log.archive.sealed, 1);
+}
+
+#[test]
 fn a_missing_segment_is_refused() {
     let directory = directory_with(20);
     fs::remove_file(directory.path().join(log_file(1))).unwrap();

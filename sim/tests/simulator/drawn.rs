@@ -78,3 +78,13 @@ fn mqtt_seeds_that_once_failed_pass() {
 fn a_new_holder_of_a_name_hears_of_a_mismatch_too() {
     explore([8981]);
 }
+
+#[test]
+fn a_node_that_has_missed_a_new_right_does_not_deny_a_subscription() {
+    explore([100_302]);
+}
+
+#[test]
+fn a_repair_begins_though_a_new_leader_replaced_the_tail() {
+    explore([100_875]);
+}
