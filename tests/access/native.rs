@@ -192,7 +192,7 @@ async fn a_new_right_holds_at_a_broker_that_has_yet_to_hear_of_it() {
         Client::connect(cluster.context().password("ann", PASSWORD)).broker("n3").await.unwrap();
     assert!(matches!(ann.subscribe("a").await, Err(Error::Denied(_))));
     cluster.signal(2, Signal::STOP);
-    cluster.order("user allow ann --subscribe a --broker n1");
+    cluster.order("user allow ann --subscribe a");
     let thaw = async {
         tokio::task::yield_now().await;
         cluster.signal(2, Signal::CONT);
