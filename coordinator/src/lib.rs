@@ -218,7 +218,10 @@ impl Coordinator {
         let is_idle = |member: &&Member| {
             !matches!(presence(member.id), Presence::Up { has_clients: true, .. })
         };
-        let left = map.members.iter().filter(is_idle).find(|member| register.may_forget(member));
+        // A seating that never settled may have made a voter of which the map no longer speaks.
+        let is_spare =
+            |member: &&Member| register.may_forget(member) && !self.replica.may_need(member.id);
+        let left = map.members.iter().filter(is_idle).find(is_spare);
         let planned = Some(plan(map, &presence)).filter(|seating| *seating != map.placement.target);
         self.decided = planned
             .map(|seating| Entry::Place(map.version, seating))

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::wire::{Application, Motion, check_label};
 use tidings_protocol::{
-    ClusterMap, Member, MemberState, NodeId, Placement, Roles, Seating, Timestamp,
+    ClusterMap, Member, MemberState, NodeId, Placement, REPLICAS, Roles, Seating, Timestamp,
 };
 
 /// Every pair of nodes exchanges heartbeats.
@@ -274,7 +274,7 @@ pub fn check_majority(
     Ok(())
 }
 
-/// Refuses to remove a running node whose replicas would be left to one other, or to none, because the
+/// Refuses to remove a running node whose replicas would be left to fewer than three others, because the
 /// rest are down.
 pub fn check_successors(
     map: &ClusterMap,
@@ -289,7 +289,7 @@ pub fn check_successors(
         let (up, down): (Vec<_>, Vec<_>) =
             map.members.iter().filter(may_succeed).partition(|other| is_up(other.id));
         if let Some(Member { name, .. }) = down.first()
-            && up.len() < 2
+            && up.len() < REPLICAS
             && seated.contains(&node)
             && is_up(node)
         {

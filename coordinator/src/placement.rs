@@ -124,7 +124,16 @@ impl Bench<'_> {
         }
         // One that is away keeps its seat if nobody can take it, and one that wants none only if it is the last.
         if seated.iter().any(wants_seat) {
-            seated.retain(wants_seat);
+            // One that is leaving stays for a successor that is not ready, lest the group shrink for nothing.
+            let awaits_successor = self.map.members.iter().any(|member| {
+                wants_seat(&member)
+                    && member.state == MemberState::Active
+                    && !seated.contains(&member)
+            });
+            let waits = |member: &Member| {
+                awaits_successor && member.state == MemberState::Leaving && (self.is_ready)(member)
+            };
+            seated.retain(|member| wants_seat(member) || waits(member));
         }
         if seated.len() < present.len() || seated.len() > seats {
             seated.sort_by_key(|member| !(self.is_ready)(member));
@@ -206,6 +215,16 @@ mod tests {
     fn a_node_that_stays_away_is_replaced_from_its_zone_or_else_keeps_its_seat() {
         assert_eq!(planned(&map("abcab"), &[2])[0], [1, 5, 3]);
         assert_eq!(planned(&map("abc"), &[2])[0], [1, 2, 3]);
+    }
+
+    #[test]
+    fn a_leaving_node_keeps_its_seats_until_the_spare_is_back() {
+        let mut map = map("aaaa");
+        map.members[0].state = MemberState::Leaving;
+        assert_eq!(planned(&map, &[4]), [[1, 2, 3], [1, 2, 3]]);
+        assert_eq!(planned(&map, &[]), [[4, 2, 3], [4, 2, 3]]);
+        map.members[3].state = MemberState::Leaving;
+        assert_eq!(planned(&map, &[4]), [vec![2, 3], vec![2]]);
     }
 
     #[test]

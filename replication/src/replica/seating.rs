@@ -25,6 +25,11 @@ impl Replica {
         self.members.nodes()
     }
 
+    /// Whether the node votes, or a change that is under way might have it vote.
+    pub fn may_need(&self, node: NodeId) -> bool {
+        self.is_changing || self.members.voters.iter().any(|&id| node_of(id) == node)
+    }
+
     pub(super) fn is_member(&self) -> bool {
         self.members.id_of(self.me) == Some(self.raw.raft.id)
     }
