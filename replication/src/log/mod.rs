@@ -250,7 +250,10 @@ impl Log {
 
     /// Has the newest segment end where it is, and be sealed as soon as it is all applied.
     pub fn roll(&mut self) {
-        self.tail.rolls = !self.tail.files.is_empty();
+        // A file with nothing applied has ended the last segment already. A group that cannot commit
+        // would otherwise begin a file for every entry.
+        let applied = self.applied();
+        self.tail.rolls |= self.tail.files.back().is_some_and(|file| file.first_index <= applied);
         self.demand_checkpoint();
     }
 

@@ -187,6 +187,18 @@ fn a_damaged_segment_is_sealed_even_if_the_entry_that_ended_it_is_replaced() {
 }
 
 #[test]
+fn rolls_begin_one_file_while_nothing_is_applied() {
+    let mut log = open(founded().path()).unwrap();
+    log.append(vec![entry(1, 1)]);
+    log.apply_next();
+    for index in 2..=5 {
+        log.roll();
+        log.append(vec![entry(index, 1)]);
+    }
+    assert_eq!(Vec::from_iter(log.tail.files.iter().map(|file| file.first_index)), [1, 2]);
+}
+
+#[test]
 fn a_missing_segment_is_refused() {
     let directory = directory_with(20);
     fs::remove_file(directory.path().join(log_file(1))).unwrap();

@@ -60,6 +60,8 @@ fn membership_seeds_that_once_failed_pass() {
     explore(upkeep_that_never_paused_for_replicas_to_be_discarded);
     let a_drain_that_was_held_up_until_after_its_resume = [2164];
     explore(a_drain_that_was_held_up_until_after_its_resume);
+    let (a_voter_that_was_forgotten, a_removal_while_the_spare_was_down) = (103_742, 104_742);
+    explore([a_voter_that_was_forgotten, a_removal_while_the_spare_was_down]);
 }
 
 #[test]
@@ -87,4 +89,9 @@ fn a_node_that_has_missed_a_new_right_does_not_deny_a_subscription() {
 #[test]
 fn a_repair_begins_though_a_new_leader_replaced_the_tail() {
     explore([100_875]);
+}
+
+#[test]
+fn a_lane_without_a_majority_leaves_few_segments_to_fetch() {
+    explore([106_753]);
 }
