@@ -85,6 +85,28 @@ fn truncating_every_log_file_of_each_node_in_turn_loses_nothing() {
 }
 
 #[test]
+fn a_log_cut_short_during_power_loss_and_one_that_lags_wait_for_the_whole_one() {
+    // This makes them wait for ten seconds.
+    let mut cluster = Cluster::with_config(3, "[failover]\nsuspect-after = '1s'");
+    cluster.publish("a", &lines(0..100), &["--broker", "n1"]);
+    cluster.await_health();
+    cluster.kill(2);
+    let dir = cluster.nodes[0].dir.clone();
+    let with_length = |file: std::path::PathBuf| (file.metadata().unwrap().len(), file);
+    let before = Vec::from_iter(segments(&dir).into_iter().map(with_length));
+    cluster.publish("a", &lines(100..200), &["--broker", "n1"]);
+    (0..2).for_each(|node| cluster.kill(node));
+    before.iter().for_each(|(length, file)| cut(file, *length));
+    (0..6).for_each(|lane| cut(&dir.join(format!("lane-{lane}/promise")), 0));
+
+    [0, 2].into_iter().for_each(|node| cluster.restart(node));
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    cluster.restart(1);
+    cluster.await_health();
+    assert_intact(&cluster, &lines(0..200));
+}
+
+#[test]
 fn a_damaged_checkpoint_deletes_nothing_anywhere() {
     each_stopped_node_in_turn_suffers(|dir| {
         (0..6).for_each(|lane| flip(&dir.join(format!("lane-{lane}/checkpoint"))))

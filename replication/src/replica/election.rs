@@ -6,10 +6,13 @@ use std::time::Duration;
 use tidings_protocol::{Moment, NodeId};
 
 use super::members::{Members, Roster, node_of};
+use super::roll_call::RollCall;
 use crate::Timing;
 
 /// The group's first voter leads again once it has been trusted for this many election timeouts.
 const STEADY_TIMEOUTS: u32 = 2;
+/// After a restart, a majority waits this many election timeouts for the other voters.
+const ROLL_CALL_TIMEOUTS: u32 = 2;
 
 #[derive(Debug)]
 pub struct Election {
@@ -25,6 +28,8 @@ pub struct Election {
     term: u64,
     /// A leader takes no proposals while it hands over, so it does not keep trying.
     hand_over_from: Moment,
+    /// From a restart until it has known a leader, or has waited long enough.
+    roll_call: Option<RollCall>,
 }
 
 impl Election {
@@ -32,6 +37,7 @@ impl Election {
     pub fn new(me: NodeId, timing: Timing, term: u64) -> Self {
         let (trusted, (voters, pause, hand_over_from)) =
             ([(me, Moment(0))].into(), Default::default());
+        let patience = ROLL_CALL_TIMEOUTS * timing.election_timeout();
         Self {
             me,
             timing,
@@ -41,6 +47,7 @@ impl Election {
             pause,
             term,
             hand_over_from,
+            roll_call: (term > 0).then(|| RollCall::new(me, patience)),
         }
     }
 
@@ -73,7 +80,9 @@ impl Election {
     pub fn should_campaign(&mut self, has_leader: bool, term: u64, now: Moment) -> bool {
         let vote_began = std::mem::replace(&mut self.term, term) != term;
         let trusted = || self.voters.iter().filter(|(id, _)| self.trusted.contains_key(id));
-        if has_leader || trusted().count() <= self.voters.len() / 2 {
+        let has_majority = trusted().count() > self.voters.len() / 2;
+        self.roll_call.take_if(|call| has_leader || call.is_over(has_majority, now));
+        if has_leader || !has_majority {
             self.campaign_at = Moment::NEVER;
             return false;
         }
@@ -94,6 +103,12 @@ impl Election {
         self.campaign_at = now + self.pause;
         self.pause = (self.pause + self.pause / 4).min(self.longest_pause());
         true
+    }
+
+    /// Whether a pre-vote that `from` has granted may count yet.
+    pub fn counts_consent(&mut self, from: NodeId) -> bool {
+        let voters = self.voters.iter().map(|&(node, _)| node);
+        self.roll_call.as_mut().is_none_or(|call| call.consent(from, voters))
     }
 
     fn least_vote_time(&self) -> Duration {

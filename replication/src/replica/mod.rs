@@ -7,6 +7,7 @@ mod election;
 mod members;
 mod message;
 mod pull;
+mod roll_call;
 mod seating;
 mod transfer;
 
@@ -314,6 +315,11 @@ impl Replica {
             }
             MessageType::MsgAppendResponse if message.index > found && !message.reject => {
                 return !is_current;
+            }
+            MessageType::MsgRequestPreVoteResponse
+                if !message.reject && !self.election.counts_consent(from) =>
+            {
+                return true;
             }
             MessageType::MsgSnapshot if !self.holds(message.index, message.log_term) => {
                 self.custody.handle_behind(from, message.index, self.raw.mut_store());
