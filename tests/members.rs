@@ -321,6 +321,17 @@ fn a_running_node_is_not_removed_while_too_few_others_are_up_to_take_over() {
 }
 
 #[test]
+fn a_store_is_not_removed_while_the_only_spare_is_drained() {
+    let cluster = Cluster::start(4);
+    cluster.run(&["cluster", "drain", "n4"]).succeeded();
+    let remove = ["cluster", "remove", "n1", "--yes", "--timeout", "30s"];
+    cluster.run(&remove).failed(4, "first resume or remove n4");
+    cluster.run(&["cluster", "resume", "n4"]).succeeded();
+    cluster.await_health();
+    cluster.run(&remove).succeeded();
+}
+
+#[test]
 fn a_node_that_restarts_with_its_directory_alone_keeps_its_settings_and_its_contexts_zone() {
     let mut fleet = Fleet::new(&[]);
     let (config, context) = (fleet.path("settings.toml"), fleet.context_file());

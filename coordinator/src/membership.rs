@@ -275,7 +275,7 @@ pub fn check_majority(
 }
 
 /// Refuses to remove a running node whose replicas would be left to fewer than three others, because the
-/// rest are down.
+/// rest are down or drained.
 pub fn check_successors(
     map: &ClusterMap,
     node: NodeId,
@@ -286,16 +286,21 @@ pub fn check_successors(
         let may_succeed = |other: &&Member| {
             other.id != node && other.roles != unfit && other.state != MemberState::Leaving
         };
-        let (up, down): (Vec<_>, Vec<_>) =
-            map.members.iter().filter(may_succeed).partition(|other| is_up(other.id));
-        if let Some(Member { name, .. }) = down.first()
-            && up.len() < REPLICAS
+        let is_able = |other: &&Member| {
+            is_up(other.id) && (other.state == MemberState::Active || seated.contains(&other.id))
+        };
+        let (able, unable): (Vec<_>, Vec<_>) =
+            map.members.iter().filter(may_succeed).partition(is_able);
+        if let Some(Member { name, id, .. }) = unable.first()
+            && able.len() < REPLICAS
             && seated.contains(&node)
             && is_up(node)
         {
             let own = map.name(node);
+            let (state, cure) =
+                if is_up(*id) { ("drained", "resume") } else { ("down", "restart") };
             return Err(format!(
-                "removing {own} would leave too few copies while {name} is down; first restart or remove {name}"
+                "removing {own} would leave too few copies while {name} is {state}; first {cure} or remove {name}"
             ));
         }
     }

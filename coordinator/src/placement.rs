@@ -125,11 +125,8 @@ impl Bench<'_> {
         // One that is away keeps its seat if nobody can take it, and one that wants none only if it is the last.
         if seated.iter().any(wants_seat) {
             // One that is leaving stays for a successor that is not ready, lest the group shrink for nothing.
-            let awaits_successor = self.map.members.iter().any(|member| {
-                wants_seat(&member)
-                    && member.state == MemberState::Active
-                    && !seated.contains(&member)
-            });
+            let awaits_successor =
+                self.map.members.iter().any(|other| wants_seat(&other) && !seated.contains(&other));
             let waits = |member: &Member| {
                 awaits_successor && member.state == MemberState::Leaving && (self.is_ready)(member)
             };
@@ -223,6 +220,8 @@ mod tests {
         map.members[0].state = MemberState::Leaving;
         assert_eq!(planned(&map, &[4]), [[1, 2, 3], [1, 2, 3]]);
         assert_eq!(planned(&map, &[]), [[4, 2, 3], [4, 2, 3]]);
+        map.members[3].state = MemberState::Drained;
+        assert_eq!(planned(&map, &[]), [[1, 2, 3], [1, 2, 3]]);
         map.members[3].state = MemberState::Leaving;
         assert_eq!(planned(&map, &[4]), [vec![2, 3], vec![2]]);
     }

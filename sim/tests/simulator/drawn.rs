@@ -62,6 +62,8 @@ fn membership_seeds_that_once_failed_pass() {
     explore(a_drain_that_was_held_up_until_after_its_resume);
     let (a_voter_that_was_forgotten, a_removal_while_the_spare_was_down) = (103_742, 104_742);
     explore([a_voter_that_was_forgotten, a_removal_while_the_spare_was_down]);
+    let a_removal_while_the_spare_was_drained = [204_598];
+    explore(a_removal_while_the_spare_was_drained);
 }
 
 #[test]
@@ -94,4 +96,9 @@ fn a_repair_begins_though_a_new_leader_replaced_the_tail() {
 #[test]
 fn a_lane_without_a_majority_leaves_few_segments_to_fetch() {
     explore([106_753]);
+}
+
+#[test]
+fn a_log_cut_short_during_power_loss_does_not_outvote_a_whole_one() {
+    explore([104_921, 208_351]);
 }
