@@ -10,21 +10,24 @@ use tidings_protocol::{Moment, NodeId};
 
 #[derive(Debug)]
 pub struct RollCall {
+    /// What is left of it. It runs down only while a majority is in touch.
     patience: Duration,
-    /// Since when a majority has been in touch.
-    began: Option<Moment>,
+    /// When it last looked, if a majority was in touch then.
+    counted: Option<Moment>,
     consenting: BTreeSet<NodeId>,
 }
 
 impl RollCall {
     pub fn new(me: NodeId, patience: Duration) -> Self {
-        Self { patience, began: None, consenting: [me].into() }
+        Self { patience, counted: None, consenting: [me].into() }
     }
 
     /// Whether the majority has waited long enough for the rest.
     pub fn is_over(&mut self, has_majority: bool, now: Moment) -> bool {
-        self.began = has_majority.then(|| self.began.unwrap_or(now));
-        self.began.is_some_and(|began| now - began >= self.patience)
+        if let Some(since) = std::mem::replace(&mut self.counted, has_majority.then_some(now)) {
+            self.patience = self.patience.saturating_sub(now - since);
+        }
+        self.patience.is_zero()
     }
 
     /// Notes a voter's consent, and returns whether all have given theirs.
@@ -48,13 +51,12 @@ mod tests {
     }
 
     #[test]
-    fn only_time_with_a_majority_uses_up_its_patience() {
+    fn the_times_with_a_majority_add_up_and_no_others_count() {
         let mut call = RollCall::new(NodeId(1), Duration::from_secs(2));
         let at = |seconds| Moment(0) + Duration::from_secs(seconds);
         assert!(!call.is_over(true, at(0)));
-        assert!(!call.is_over(false, at(9)));
+        assert!(!call.is_over(false, at(1)));
         assert!(!call.is_over(true, at(10)));
-        assert!(!call.is_over(true, at(11)));
-        assert!(call.is_over(true, at(12)));
+        assert!(call.is_over(true, at(11)));
     }
 }
