@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tidings_coordinator::{Presence, plan};
 use tidings_protocol::status::{ClusterStatus, GroupStatus, NodeStatus};
-use tidings_protocol::{ClusterMap, Founding, Member, MemberState, NodeId};
+use tidings_protocol::{ClusterMap, Founding, Member, MemberState, NodeId, Seating};
 
 use crate::Group;
 use crate::survey::Report;
@@ -84,13 +84,29 @@ fn add_node(member: &Member, map: &ClusterMap, reports: &Reports, status: &mut C
     }
     match member.state {
         MemberState::Drained => warnings.push("is drained".into()),
-        MemberState::Leaving => problems.push("is being removed".into()),
+        MemberState::Leaving => problems.push(describe_removal(member, map)),
         _ => {}
     }
     let about = |text: String| format!("{} {text}", member.name);
     status.problems.extend(problems.into_iter().map(about));
     status.warnings.extend(warnings.into_iter().map(about));
     status.nodes.push(node);
+}
+
+/// A node keeps its seats while the only spares are drained, which is otherwise just a warning.
+fn describe_removal(member: &Member, map: &ClusterMap) -> String {
+    let Seating { stores, coordinators } = &map.placement.target;
+    let is_drained_spare = |other: &&Member| {
+        let awaits =
+            |seats: &&Vec<NodeId>| seats.contains(&member.id) && !seats.contains(&other.id);
+        other.state == MemberState::Drained && [stores, coordinators].iter().any(awaits)
+    };
+    match map.members.iter().find(is_drained_spare) {
+        Some(Member { name, .. }) => {
+            format!("is being removed, and may need {name} to be resumed or removed first")
+        }
+        None => "is being removed".into(),
+    }
 }
 
 /// Also gives how many more of its voters it can do without.
@@ -136,4 +152,24 @@ fn judge(
             .min()
             .unwrap_or(0),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use tidings_coordinator::founding_map;
+
+    use super::*;
+
+    #[test]
+    fn a_removal_names_the_drained_spare_that_holds_it_up() {
+        let member = |id| Member::new(NodeId(id), format!("n{id}"), ([127, 0, 0, 1], 1).into());
+        let mut map = founding_map((1..=4).map(member).collect());
+        map.members[1].state = MemberState::Drained;
+        assert_eq!(describe_removal(&map.members[0], &map), "is being removed");
+        map.members[3].state = MemberState::Drained;
+        assert_eq!(
+            describe_removal(&map.members[0], &map),
+            "is being removed, and may need n4 to be resumed or removed first"
+        );
+    }
 }
