@@ -105,7 +105,13 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
         let open = engine.history.readings[audits].iter().find(|audit| audit.ended.is_none());
         return Err(stalled(&format!("{} had not ended", open.map_or("", |audit| &audit.name))));
     }
-    // Whatever is missing after this, the checkers name.
-    wait(engine, &|engine| !is_incomplete(&engine.history, scenario))?;
-    engine.run_until(engine.now() + LINGER)
+    // A will can fall due while the run lingers. Whatever is missing after this, the checkers name.
+    let is_complete = |engine: &Engine<'_>| !is_incomplete(&engine.history, scenario);
+    while wait(engine, &is_complete)? {
+        engine.run_until(engine.now() + LINGER)?;
+        if is_complete(engine) {
+            break;
+        }
+    }
+    Ok(())
 }

@@ -76,6 +76,8 @@ fn mqtt_seeds_that_once_failed_pass() {
         refused_only_when_resent,
         a_cut_off_broker_that_opened_a_session_twice,
     ]);
+    let a_will_that_fell_due_as_the_run_was_ending = [301_945];
+    explore(a_will_that_fell_due_as_the_run_was_ending);
 }
 
 #[test]
