@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use tidings_client::{Order, Reliability};
 use tidings_node::WhenFull;
 
-use super::{Dice, PATTERNS, draw_fault, draw_subscriber};
+use super::{Dice, PATTERNS, TOPICS, draw_fault, draw_subscriber};
 use crate::scenario::{Kind, Membership, Policy, Scenario, Span, Subscriber};
 
 pub fn mix_in(dice: &mut Dice, scenario: &mut Scenario) {
@@ -128,4 +128,26 @@ pub fn add_disk_faults(dice: &mut Dice, scenario: &mut Scenario) {
         scenario.faults.push(fault);
     }
     scenario.faults.sort_by_key(|fault| fault.at);
+}
+
+/// A key's samples go one at a time, each from the group's leader through a broker to a member and
+/// back. So publishers slow down if one topic's would take longer than a recovery may.
+pub fn fit_rates_to_keys(scenario: &mut Scenario) {
+    if !scenario.subscribers.iter().filter_map(|wants| wants.member.as_ref()).any(|m| m.keyed) {
+        return;
+    }
+    let delays = scenario.links.iter().filter_map(|link| link.delay);
+    let farthest = delays.map(|delay| delay.0).fold(scenario.network.delay.0, Duration::max);
+    let round_trip = 4 * (farthest + scenario.network.jitter.0 / 2);
+    let rate_of = |topic: &str| {
+        let shares = scenario.publishers.iter().flat_map(|plan| {
+            let draws = plan.topics.iter().filter(move |own| *own == topic);
+            draws.map(|_| plan.rate / plan.topics.len() as f64)
+        });
+        shares.sum::<f64>()
+    };
+    let samples =
+        TOPICS.map(rate_of).into_iter().fold(0.0, f64::max) * scenario.duration.0.as_secs_f64();
+    let excess = round_trip.mul_f64(samples).div_duration_f64(scenario.recovery_bound());
+    scenario.publishers.iter_mut().for_each(|plan| plan.rate /= excess.max(1.0));
 }

@@ -129,6 +129,7 @@ pub fn draw(seed: u64) -> Scenario {
         scenario.devices = (0..dice.0.usize(2..=3)).map(|_| draw_device(dice)).collect();
         scenario.devices.push(Device { count: 2, once: true, ..Device::default() });
     }
+    history::fit_rates_to_keys(&mut scenario);
     scenario
 }
 

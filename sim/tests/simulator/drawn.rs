@@ -81,6 +81,11 @@ fn mqtt_seeds_that_once_failed_pass() {
 }
 
 #[test]
+fn a_busy_key_is_drawn_no_faster_than_a_far_member_can_take_it() {
+    explore([409_998]);
+}
+
+#[test]
 fn a_new_holder_of_a_name_hears_of_a_mismatch_too() {
     explore([8981]);
 }
