@@ -42,6 +42,9 @@ pub struct Card {
     pub retained: Option<Stamp>,
     /// Oldest first.
     last: Vec<Stamp>,
+    /// The newest that has been pushed out of `last`, and how many such are still stored. They stay
+    /// superseded though one of `last` goes before them, as a retained value does when it expires.
+    superseded: Option<(Stamp, u64)>,
 }
 
 impl Card {
@@ -55,16 +58,23 @@ impl Card {
     /// Gives the stamp that is not among the last `most`.
     pub fn add(&mut self, stamp: Stamp, most: u32) -> Option<Stamp> {
         self.last.insert(self.last.partition_point(|&old| old < stamp), stamp);
-        (self.last.len() > most as usize).then(|| self.last.remove(0))
+        let old = self.is_superseded(self.last[0], most).then(|| self.last.remove(0))?;
+        let (newest, count) = self.superseded.unwrap_or((old, 0));
+        self.superseded = Some((newest.max(old), count + 1));
+        Some(old)
     }
 
     pub fn is_superseded(&self, stamp: Stamp, most: u32) -> bool {
-        self.last.len() >= most as usize && stamp < self.last[0]
+        let newer = self.last.len() - self.last.partition_point(|&other| other <= stamp);
+        newer >= most as usize || self.superseded.is_some_and(|(newest, _)| stamp <= newest)
     }
 
-    /// Forgets a sample that compaction has dropped.
+    /// Forgets a sample that compaction has taken out of history.
     pub fn forget(&mut self, stamp: Stamp) {
         self.last.retain(|&kept| kept != stamp);
+        if let Some((newest, count)) = self.superseded.filter(|&(newest, _)| stamp <= newest) {
+            self.superseded = (count > 1).then_some((newest, count - 1));
+        }
     }
 }
 
@@ -103,5 +113,27 @@ impl Catalog {
     pub fn clear(&mut self) -> io::Result<()> {
         self.in_use.clear();
         self.store.clear()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tidings_protocol::{LaneId, Timestamp};
+
+    use super::*;
+
+    #[test]
+    fn a_sample_stays_superseded_when_a_newer_one_goes_first() {
+        let stamp = |time| Stamp::new(Timestamp(time), LaneId(0));
+        let mut card = Card::default();
+        let pushed_out = [2, 3, 4, 5].map(|time| card.add(stamp(time), 2));
+        assert_eq!(pushed_out, [None, None, Some(stamp(2)), Some(stamp(3))]);
+        card.forget(stamp(5));
+        assert_eq!([2, 3, 4].map(|time| card.is_superseded(stamp(time), 2)), [true, true, false]);
+        assert_eq!(card.add(stamp(1), 2), Some(stamp(1)), "one from a lane that is read later");
+        [3, 1, 4].into_iter().for_each(|time| card.forget(stamp(time)));
+        assert!(card.is_superseded(stamp(2), 2));
+        card.forget(stamp(2));
+        assert_eq!(card, Card::default(), "a topic with no samples needs no card");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
-use tidings_protocol::{LaneId, Record, Timestamp};
+use tidings_protocol::{LaneId, Record, Retention, Timestamp};
 use tidings_replication::{Archive, Disk, Draft, Segment, apply_all};
 
 use super::catalog::Catalog;
@@ -161,12 +161,12 @@ impl Rewrite<'_> {
             {
                 self.catalog.card(record.topic)?.retained.take_if(|current| *current == stamp);
             }
-            let Some(retention) = fate.kept else {
-                if self.brief.last_of(fate.class).is_some() {
-                    self.catalog.card(record.topic)?.forget(stamp);
-                }
-                continue;
-            };
+            let leaves_history =
+                record.is_history() && matches!(fate.kept, None | Some(Retention::OnlyCurrent));
+            if leaves_history && self.brief.last_of(fate.class).is_some() {
+                self.catalog.card(record.topic)?.forget(stamp);
+            }
+            let Some(retention) = fate.kept else { continue };
             let (_, last) = span.get_or_insert((stamp.time(), stamp.time()));
             (last.0 + 1..stamp.time().0).for_each(|_| Record::WITHDRAWN.append_to(&mut body));
             *last = stamp.time();

@@ -86,6 +86,11 @@ fn a_busy_key_is_drawn_no_faster_than_a_far_member_can_take_it() {
 }
 
 #[test]
+fn superseded_samples_go_though_a_newer_one_expired_first() {
+    explore([501_459, 502_803]);
+}
+
+#[test]
 fn a_new_holder_of_a_name_hears_of_a_mismatch_too() {
     explore([8981]);
 }
