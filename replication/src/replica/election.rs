@@ -28,7 +28,7 @@ pub struct Election {
     term: u64,
     /// A leader takes no proposals while it hands over, so it does not keep trying.
     hand_over_from: Moment,
-    /// From a restart until it has known a leader, or has waited long enough.
+    /// From a restart until it has caught up with a leader, or has waited long enough for one.
     roll_call: Option<RollCall>,
 }
 
@@ -77,11 +77,20 @@ impl Election {
     }
 
     /// Whether this replica should campaign now. Ask after every change to the group.
-    pub fn should_campaign(&mut self, has_leader: bool, term: u64, now: Moment) -> bool {
+    /// `log_term` is that of its last entry.
+    pub fn should_campaign(
+        &mut self,
+        has_leader: bool,
+        (term, log_term): (u64, u64),
+        now: Moment,
+    ) -> bool {
         let vote_began = std::mem::replace(&mut self.term, term) != term;
         let trusted = || self.voters.iter().filter(|(id, _)| self.trusted.contains_key(id));
         let has_majority = trusted().count() > self.voters.len() / 2;
-        self.roll_call.take_if(|call| has_leader || call.is_over(has_majority, now));
+        // Only an entry of the leader's own term shows that its log has all that came before.
+        let is_caught_up = has_leader && log_term == term;
+        self.roll_call
+            .take_if(|call| is_caught_up || call.is_over(has_majority && !has_leader, now));
         if has_leader || !has_majority {
             self.campaign_at = Moment::NEVER;
             return false;
@@ -144,5 +153,24 @@ impl Election {
     /// Puts off the next attempt to hand over.
     pub fn handed_over(&mut self, now: Moment) {
         self.hand_over_from = now + STEADY_TIMEOUTS * self.timing.election_timeout();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_restarted_replica_wants_every_consent_until_it_has_a_leaders_entry() {
+        let mut election = Election::new(NodeId(1), Timing::default(), 1);
+        election.voters = (1..=3).map(|id| (NodeId(id), true)).collect();
+        election.set_suspected(NodeId(2), false, Moment(0));
+        let at = |seconds| Moment(0) + Duration::from_secs(seconds);
+        for seconds in [0, 60] {
+            assert!(!election.should_campaign(true, (2, 1), at(seconds)));
+        }
+        assert!(!election.counts_consent(NodeId(3)), "it is still fetching the leader's log");
+        assert!(!election.should_campaign(true, (2, 2), at(61)));
+        assert!(election.counts_consent(NodeId(3)));
     }
 }

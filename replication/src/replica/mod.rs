@@ -447,7 +447,8 @@ impl Replica {
         }
         let stands_aside =
             self.leader().is_some() || !self.members.voters.contains(&self.raw.raft.id);
-        if self.election.should_campaign(stands_aside, self.raw.raft.term, now) {
+        let terms = (self.raw.raft.term, self.raw.raft.raft_log.last_term());
+        if self.election.should_campaign(stands_aside, terms, now) {
             self.raw.campaign().expect("a voter may campaign");
         }
     }

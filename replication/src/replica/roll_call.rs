@@ -10,9 +10,9 @@ use tidings_protocol::{Moment, NodeId};
 
 #[derive(Debug)]
 pub struct RollCall {
-    /// What is left of it. It runs down only while a majority is in touch.
+    /// What is left of it. It runs down only while a majority is in touch and has no leader.
     patience: Duration,
-    /// When it last looked, if a majority was in touch then.
+    /// When it last looked, if it was running down then.
     counted: Option<Moment>,
     consenting: BTreeSet<NodeId>,
 }
@@ -23,8 +23,8 @@ impl RollCall {
     }
 
     /// Whether the majority has waited long enough for the rest.
-    pub fn is_over(&mut self, has_majority: bool, now: Moment) -> bool {
-        if let Some(since) = std::mem::replace(&mut self.counted, has_majority.then_some(now)) {
+    pub fn is_over(&mut self, is_waiting: bool, now: Moment) -> bool {
+        if let Some(since) = std::mem::replace(&mut self.counted, is_waiting.then_some(now)) {
             self.patience = self.patience.saturating_sub(now - since);
         }
         self.patience.is_zero()

@@ -113,4 +113,6 @@ fn a_lane_without_a_majority_leaves_few_segments_to_fetch() {
 #[test]
 fn a_log_cut_short_during_power_loss_does_not_outvote_a_whole_one() {
     explore([104_921, 208_351]);
+    let two_that_lagged_and_lost_sight_of_the_leader_as_they_fetched_its_log = [509_619];
+    explore(two_that_lagged_and_lost_sight_of_the_leader_as_they_fetched_its_log);
 }
