@@ -262,7 +262,8 @@ impl Mesh {
         links: &mut Links,
     ) -> Result<(), &'static str> {
         let from = self.by_link[&link];
-        let peer = self.peers.get_mut(&from).expect("it has a link");
+        // A link that is being closed can outlast its peer, if that has been removed.
+        let Some(peer) = self.peers.get_mut(&from) else { return Ok(()) };
         let Some(wire) = peer.wire.as_mut().filter(|wire| wire.link == link) else { return Ok(()) };
         match decode(frame).map_err(|_| "a frame is malformed")? {
             Frame::Beat(heartbeat, probe, map_version) => {

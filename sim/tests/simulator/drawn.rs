@@ -91,6 +91,11 @@ fn superseded_samples_go_though_a_newer_one_expired_first() {
 }
 
 #[test]
+fn a_frame_on_a_spare_link_to_a_removed_node_does_no_harm() {
+    explore([601_588]);
+}
+
+#[test]
 fn a_new_holder_of_a_name_hears_of_a_mismatch_too() {
     explore([8981]);
 }
