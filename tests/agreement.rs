@@ -149,3 +149,15 @@ fn a_request_gets_its_reply_or_the_reason_why_not() {
         request(&cluster, "shout").stdout == "HELLO"
     });
 }
+
+#[tokio::test]
+async fn each_new_holder_of_a_name_hears_of_a_mismatch() {
+    let cluster = Cluster::start(1);
+    let _subscription = cluster.client().await.subscribe("t").order(Order::Total).await.unwrap();
+    for _ in 0..2 {
+        let holder = Client::connect(cluster.context()).publisher("importer").await.unwrap();
+        holder.publish("t").order(Order::None).await.unwrap();
+        let event = tokio::time::timeout(Duration::from_secs(10), holder.next_event()).await;
+        assert!(matches!(event, Ok(Some(Event::Mismatch(_)))), "{event:?}");
+    }
+}

@@ -90,3 +90,52 @@ async fn overlapping_patterns_give_one_copy_and_a_bad_filter_fails_alone() {
     assert_eq!(next_sample(&mut overlapping).await.topic(), "a/b");
     assert_eq!(next_sample(&mut overlapping).await.topic(), "a/c");
 }
+
+#[tokio::test]
+async fn every_filter_of_a_subscription_holds() {
+    let cluster = Cluster::start(1);
+    let client = cluster.client().await;
+    cluster.publish("t", "{\"n\":1}\n{\"n\":2}\n{\"n\":3}\n", &[]);
+    let replay = || client.subscribe("t").since(tidings_client::Timestamp::START).until_now();
+    let mut both = replay().filter("n = 2 OR n = 3").filter("n < 3").await.unwrap();
+    assert_eq!(crate::rig::next_sample(&mut both).await.payload(), br#"{"n":2}"#);
+    assert!(crate::rig::next_event(&mut both).await.is_none());
+    assert!(replay().filter("n = 1) OR (n = 2").filter("n = 3").await.is_err());
+}
+
+#[test]
+fn nan_and_infinity_read_as_null_and_explain_names_a_payload_that_is_not_json() {
+    let cluster = Cluster::start(1);
+    let python = "{\"a\": NaN, \"b\": 1, \"c\": [-Infinity, {\"d\": \"NaN\"}]}\n";
+    cluster.run(&["sub", "t", "--filter", "b = 1", "--durable", "d", "--until", "now"]).succeeded();
+    cluster.publish("t", python, &[]);
+    assert_eq!(
+        cluster
+            .replay("t", &["--filter", "b = 1 AND a IS NULL AND c[0] IS NULL AND c[1].d = 'NaN'"]),
+        python
+    );
+    let stamp = cluster.json(&["pub", "t", "{'b': 1}"])["stamp"].take();
+    let answer = cluster.order(&format!("explain {} --subscription d", stamp.as_str().unwrap()));
+    assert!(answer.contains("the payload is not JSON"), "{answer}");
+}
+
+#[test]
+fn numbers_are_written_as_in_jms_but_for_octal() {
+    let cluster = Cluster::start(1);
+    cluster.publish("t", "{\"n\":10}\n{\"n\":12}\n", &[]);
+    for ten in ["10L", "0xA", "10.0f", "1e1D", "0xE-4", "-0xa + 20"] {
+        assert_eq!(
+            cluster.replay("t", &["--filter", &format!("n = {ten}")]),
+            "{\"n\":10}\n",
+            "{ten}"
+        );
+    }
+    cluster.run(&["sub", "t", "--until", "now", "--filter", "n = 012"]).failed(2, "octal");
+}
+
+#[test]
+fn a_filter_that_nests_too_deep_is_told_the_true_limit() {
+    let cluster = Cluster::start(1);
+    let filter = format!("{}a = 1{}", "(".repeat(200), ")".repeat(200));
+    cluster.run(&["sub", "t", "--filter", &filter]).failed(4, "limit of 64");
+}

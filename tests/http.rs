@@ -193,3 +193,29 @@ fn stalled_uploads_hold_up_no_small_post_and_a_broken_body_is_a_bad_request() {
     assert_eq!(BufReader::new(last).lines().next().unwrap().unwrap(), "HTTP/1.1 400 Bad Request");
     assert_eq!(cluster.replay("#", &[]), "small\n");
 }
+
+#[test]
+fn a_conditional_post_is_refused_and_stores_nothing() {
+    let cluster = Cluster::start(1);
+    for header in ["If-Match: \"1\"", "If-None-Match: *", "Idempotency-Key: k"] {
+        let (status, body) = post(cluster.nodes[0].http, "/v1/publish/t", &[header], "x");
+        assert!(
+            status == 400 && body.to_string().contains(header.split(':').next().unwrap()),
+            "{body}"
+        );
+    }
+    assert_eq!(cluster.replay("t", &[]), "");
+}
+
+#[test]
+fn mqtt_over_websocket_is_served_on_any_path() {
+    let cluster = Cluster::start(1);
+    for path in ["/", "/ws", "/mqtt"] {
+        let (address, mut status) = (cluster.nodes[0].http, [0; 12]);
+        let mut stream = TcpStream::connect(address).unwrap();
+        let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==";
+        write!(stream, "GET {path} HTTP/1.1\r\nHost: {address}\r\n{upgrade}\r\n\r\n").unwrap();
+        stream.read_exact(&mut status).unwrap();
+        assert_eq!(&status, b"HTTP/1.1 101", "{path}");
+    }
+}

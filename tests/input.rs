@@ -59,3 +59,86 @@ fn a_scenario_runs_the_same_however_it_was_saved() {
     assert_eq!(run(as_saved(clean).into()).succeeded(), run(clean.into()).succeeded());
     run(as_utf16(clean)).failed(2, "UTF-8");
 }
+
+#[test]
+fn lines_may_end_in_any_way_and_other_encodings_are_named() {
+    let cluster = Cluster::start(1);
+    let publish = |topic, bytes: &[u8]| cluster.spawn(&["pub", topic, "--lines"]).feed(bytes).end();
+    for (topic, text) in [("cr", "a\rb\r\rc\r"), ("mixed", "a\r\nb\rc\n")] {
+        publish(topic, text.as_bytes()).succeeded();
+        assert_eq!(cluster.replay(topic, &[]), "a\nb\nc\n");
+    }
+    for order in [u16::to_le_bytes, u16::to_be_bytes] {
+        let unmarked = Vec::from_iter("\n{\"n\": 1}\n".encode_utf16().flat_map(order));
+        publish("wide", &unmarked).failed(2, "UTF-16");
+    }
+    publish("wide/{city}", b"{\"city\": \"Z\xfcrich\"}\n").failed(2, "not UTF-8");
+    assert_eq!(cluster.replay("wide/#", &[]), "");
+}
+
+#[test]
+fn a_context_with_a_quoted_format_or_of_a_huge_size_is_refused_with_the_cause() {
+    let cluster = Cluster::start(1);
+    let (file, context) =
+        (cluster.file("odd.toml"), fs::read_to_string(cluster.file("context.toml")).unwrap());
+    fs::write(&file, context.replace("format = 1", "format = \"1\"")).unwrap();
+    cluster.run(&["--context", &file, "lanes"]).failed(2, "must be a number");
+    fs::File::create(&file).unwrap().set_len(5 << 30).unwrap();
+    cluster.run(&["--context", &file, "lanes"]).failed(2, "over 4 MiB");
+}
+
+#[test]
+fn key_files_and_node_toml_may_start_with_a_byte_order_mark() {
+    let mut cluster = Cluster::start(1);
+    let own = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    let marked = |name: &str, text: &str| {
+        fs::write(cluster.file(name), format!("\u{feff}{text}")).unwrap();
+        cluster.file(name)
+    };
+    let certificate = marked("own.pem", &own.cert.pem());
+    let key = marked("own.key", &own.signing_key.serialize_pem());
+    let keys = marked(
+        "keys.json",
+        r#"{"keys": [{"kty": "OKP", "crv": "Ed25519", "x": "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA"}]}"#,
+    );
+    let identity = cluster.nodes[0].dir.join("node.toml");
+    fs::write(&identity, format!("\u{feff}{}", fs::read_to_string(&identity).unwrap())).unwrap();
+    let tls = ["--https", "127.0.0.1:0", "--tls-certificate", &certificate, "--tls-key", &key];
+    let issuers = [
+        "--tls-client-authority",
+        &certificate,
+        "--token-keys",
+        &keys,
+        "--token-issuer",
+        "i",
+        "--token-audience",
+        "a",
+    ];
+    cluster.secure(0, &[&tls[..], &issuers].concat());
+    cluster.await_health();
+}
+
+#[test]
+fn a_field_is_filled_wherever_it_stands_or_is_refused() {
+    let cluster = Cluster::start(1);
+    cluster.order(r#"pub q/{net} {"net":"ak","mag":4.5} -a size={mag} -a raw={"a":1}"#);
+    let sample = cluster.json(&["sub", "q/#", "--since", "start", "--until", "now"]);
+    assert_eq!(sample["topic"], "q/ak");
+    assert_eq!(sample["attributes"], serde_json::json!({ "size": 4.5, "raw": r#"{"a":1}"# }));
+    cluster.run(&["pub", "q/{net}", "text"]).failed(2, "not JSON");
+    cluster
+        .run(&["run", "s", "--offline", "/dev/null", "--out", "o/{net}", "--", "/bin/cat"])
+        .failed(2, "{field}");
+}
+
+#[test]
+fn a_field_cannot_add_a_level_to_a_topic() {
+    let cluster = Cluster::start(1);
+    let lines = b"{\"net\": \"ak\"}\n{\"net\": \"a/b\"}\n";
+    cluster
+        .spawn(&["pub", "q/{net}", "--lines"])
+        .feed(lines)
+        .end()
+        .failed(2, "line 2: its \"net\"");
+    assert_eq!(cluster.replay("q/#", &[]).lines().count(), 1);
+}

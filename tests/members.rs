@@ -148,7 +148,7 @@ fn under_traffic_one_node_grows_to_five_two_are_removed_and_the_rest_restart_in_
         ("n1 n2 n3".into(), &1.into())
     );
     assert!(
-        status["nodes"][4]["fed_by"].is_string() && status["nodes"][4]["formats"]["protocol"] == 1,
+        status["nodes"][4]["fed_by"].is_string() && status["nodes"][4]["formats"]["protocol"] == 2,
         "{status}"
     );
     for name in ["n1", "n3"] {

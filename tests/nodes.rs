@@ -91,7 +91,7 @@ fn a_file_of_an_unknown_version_is_refused_untouched() {
     let identity = cluster.nodes[0].dir.join("node.toml");
     fs::write(
         &identity,
-        fs::read_to_string(&identity).unwrap().replace("format = 1", "format = 9"),
+        fs::read_to_string(&identity).unwrap().replace("format = 2", "format = 9"),
     )
     .unwrap();
     cluster.serve(0).end().failed(1, "format 9");

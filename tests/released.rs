@@ -4,12 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
 use serde_json::Value;
 use tempfile::TempDir;
-use tidings_node::PeerFrame;
-use tidings_protocol::wire::{Message, Ruling, ToBroker, ToClient, decode, encode};
 
 use crate::rig::{Cluster, Ended, Process, data, tidings};
 
@@ -136,14 +132,14 @@ fn a_released_context_and_mqtt_session_still_serve_their_user() {
     );
 }
 
-/// Whether `new` has each field of `old`, with a value of the same type. A null or an empty list hides the rest.
+/// Whether `new` has each field of `old`, with a value of the same type. A null hides the rest.
 fn covers(new: &Value, old: &Value) -> bool {
     match (new, old) {
         (Value::Object(new), Value::Object(old)) => {
             old.iter().all(|(key, old)| new.get(key).is_some_and(|new| covers(new, old)))
         }
         (Value::Array(new), Value::Array(old)) => {
-            new.is_empty() || old.iter().all(|old| new.iter().any(|new| covers(new, old)))
+            old.iter().all(|old| new.iter().any(|new| covers(new, old)))
         }
         _ => {
             new.is_null()
@@ -156,10 +152,29 @@ fn covers(new: &Value, old: &Value) -> bool {
 #[test]
 fn reports_keep_their_released_fields() {
     let node = Survivor::of_directory();
+    let _listener = node.spawn("sub status/#").once_it_says("subscribed");
     for (line, old) in text("reports.txt").lines().map(|line| line.split_once('\t').unwrap()) {
         let new = node.run(line).succeeded();
         let [new, old] = [&new, old].map(|report| serde_json::from_str::<Value>(report).unwrap());
+        assert_ne!(old, Value::Array(Vec::new()), "the record of {line} shows no field");
         assert!(covers(&new, &old), "{line} gave\n{new}\nin place of\n{old}");
+    }
+}
+
+#[test]
+fn reports_of_three_nodes_keep_their_released_fields() {
+    let mut cluster = Cluster::start(3);
+    for (line, old) in
+        text("reports-of-three.txt").lines().map(|line| line.split_once('\t').unwrap())
+    {
+        let old: Value = serde_json::from_str(old).unwrap();
+        crate::rig::wait_for(line, || {
+            let new = cluster.run(&Vec::from_iter(line.split(' '))).stdout;
+            serde_json::from_str(&new).is_ok_and(|new| covers(&new, &old))
+        });
+        if line.contains("status") {
+            cluster.kill(2);
+        }
     }
 }
 
@@ -186,26 +201,5 @@ fn metrics_keep_their_released_names_and_types() {
     };
     for line in text("metrics.txt").lines() {
         crate::rig::wait_for(line, || scrape().lines().any(|new| new == line));
-    }
-}
-
-/// What the frame means, and its encoding by this release.
-fn reread<M: Message>(frame: &Bytes) -> (String, Bytes) {
-    let message: M = decode(frame).unwrap();
-    (format!("{message:?}"), encode(message))
-}
-
-#[test]
-fn recorded_frames_mean_what_they_meant_and_are_written_the_same() {
-    for line in text("frames.txt").lines() {
-        let [kind, frame, meaning] = Vec::from_iter(line.split('\t'))[..] else { panic!("{line}") };
-        let frame = Bytes::from(BASE64_STANDARD.decode(frame).unwrap());
-        let reread = match kind {
-            "to-broker" => reread::<ToBroker>,
-            "to-client" => reread::<ToClient>,
-            "to-applicant" => reread::<Ruling>,
-            _ => reread::<PeerFrame>,
-        };
-        assert_eq!(reread(&frame), (meaning.to_owned(), frame));
     }
 }

@@ -11,6 +11,8 @@ use serde::Deserialize;
 use tempfile::TempDir;
 use tidings_client::{Client, Context, Event, Sample, Subscription};
 
+use crate::clock::Clock;
+
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn data(file: &str) -> String {
@@ -43,9 +45,11 @@ pub fn segments(dir: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-/// The binary, with `home` in place of the user's files.
+/// The binary, with `home` in place of the user's files. `TIDINGS_TEST_BINARY` names another build, to see a test
+/// fail without its fix.
 pub fn tidings(home: &Path, arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_tidings"));
+    let other = std::env::var_os("TIDINGS_TEST_BINARY");
+    let mut command = Command::new(other.unwrap_or(env!("CARGO_BIN_EXE_tidings").into()));
     command.args(arguments).env_clear().env("HOME", home).env("TMPDIR", home);
     command.env("TIDINGS_STOP_WITH_STDIN", "1");
     command
@@ -143,11 +147,14 @@ pub struct Cluster {
     pub nodes: Vec<Node>,
     dev: Option<Process>,
     pub home: TempDir,
+    /// That of the nodes and the commands, if it is not the machine's.
+    pub clock: Option<Clock>,
 }
 
 impl Cluster {
     pub fn start(brokers: u8) -> Self {
-        let mut cluster = Self { nodes: Vec::new(), dev: None, home: TempDir::new().unwrap() };
+        let mut cluster =
+            Self { nodes: Vec::new(), dev: None, home: TempDir::new().unwrap(), clock: None };
         cluster.open(&["--brokers", &brokers.to_string(), "--any-port"]);
         cluster
     }
@@ -158,7 +165,12 @@ impl Cluster {
     }
 
     pub fn with_config(brokers: u8, config: &str) -> Self {
-        let mut cluster = Self { nodes: Vec::new(), dev: None, home: TempDir::new().unwrap() };
+        Self::with_clock(brokers, config, None)
+    }
+
+    pub fn with_clock(brokers: u8, config: &str, clock: Option<Clock>) -> Self {
+        let mut cluster =
+            Self { nodes: Vec::new(), dev: None, home: TempDir::new().unwrap(), clock };
         std::fs::write(cluster.file("config.toml"), config).unwrap();
         cluster.open(&[
             "--brokers",
@@ -218,8 +230,16 @@ impl Cluster {
             .sum()
     }
 
+    fn binary(&self, arguments: &[&str]) -> Command {
+        let mut command = tidings(self.home.path(), arguments);
+        if let Some(clock) = &self.clock {
+            clock.give_to(&mut command);
+        }
+        command
+    }
+
     pub fn open(&mut self, flags: &[&str]) {
-        let mut command = tidings(self.home.path(), &["dev", "--dir"]);
+        let mut command = self.binary(&["dev", "--dir"]);
         command.arg(self.home.path()).args(flags);
         self.dev = Some(Process::start(command).once_it_says("is ready"));
         let listing = std::fs::read(self.home.path().join("nodes.json")).unwrap();
@@ -253,10 +273,15 @@ impl Cluster {
         client
     }
 
-    pub fn spawn(&self, arguments: &[&str]) -> Process {
-        let mut command = tidings(self.home.path(), arguments);
+    /// A command that talks to the cluster.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.binary(arguments);
         command.env("TIDINGS_CONTEXT", self.home.path().join("context.toml"));
-        Process::start(command)
+        command
+    }
+
+    pub fn spawn(&self, arguments: &[&str]) -> Process {
+        Process::start(self.command(arguments))
     }
 
     pub fn run(&self, arguments: &[&str]) -> Ended {
@@ -290,7 +315,15 @@ impl Cluster {
     pub fn serve(&self, node: usize) -> Process {
         let arguments: Vec<&str> =
             self.nodes[node].command[1..].iter().map(String::as_str).collect();
-        Process::start(tidings(self.home.path(), &arguments))
+        Process::start(self.binary(&arguments))
+    }
+
+    pub fn kill_all(&mut self) {
+        (0..self.nodes.len()).for_each(|node| self.kill(node));
+    }
+
+    pub fn restart_all(&mut self) {
+        (0..self.nodes.len()).for_each(|node| self.restart(node));
     }
 
     pub fn restart(&mut self, node: usize) {

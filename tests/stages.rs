@@ -192,7 +192,7 @@ fn workers_are_added_for_an_sla_and_removed_again_and_outputs_keep_their_order()
 #[test]
 fn a_program_that_buffers_or_babbles_is_told_how_to_mend_and_costs_no_input() {
     let quick = ["--stall-timeout", "200ms", "--max-attempts", "1"];
-    offline(&quick, "/bin/cat > /dev/null; true", "1\n2\n").failed(1, "python -u");
+    offline(&quick, "/bin/sed s/1/2/", "1\n2\n").failed(1, "python -u");
     offline(&quick, r"while read n; do printf 'log\n%s\n' $n; done", "1\n")
         .failed(1, "standard error");
     offline(
@@ -274,4 +274,145 @@ async fn a_step_of_a_holder_that_was_replaced_stores_nothing_and_needs_the_right
             "/bin/cat",
         ])
         .failed(4, "may not publish");
+}
+
+/// Runs the program on a cluster and offline, until the stage stops. Gives what each has of its outputs.
+fn outputs_until_it_stops(script: &str, inputs: &str, cause: &str) -> [String; 2] {
+    let (cluster, flags) = (Cluster::start(1), ["--stall-timeout", "1s"]);
+    cluster.publish("in/a", inputs, &[]);
+    let mut stage = start(&cluster, &flags, script);
+    wait_for("the stage to stop", || stage.child.try_wait().unwrap().is_some());
+    stage.end().failed(1, cause);
+    let without_cluster = offline(&flags, script, inputs);
+    let printed = without_cluster.stdout.clone();
+    without_cluster.failed(1, cause);
+    [cluster.replay("out", &[]), printed]
+}
+
+#[test]
+fn a_stray_line_stops_the_stage_and_loses_no_output() {
+    let script = "while read n; do [ $n = 40 ] && echo stray; echo $n; done";
+    let printed = lines(0..40) + "stray\n" + &lines(40..100);
+    for outputs in outputs_until_it_stops(script, &lines(0..100), "more lines than it read") {
+        assert!(printed.starts_with(&outputs) && outputs.contains("stray\n40\n"), "{outputs}");
+    }
+}
+
+#[test]
+fn a_missing_line_stops_the_stage_and_repeats_no_output() {
+    let script = "/bin/grep --line-buffered -v '^4.$'";
+    let printed = lines(0..40) + &lines(50..100);
+    for outputs in outputs_until_it_stops(script, &lines(0..100), "wrote no line for some") {
+        assert!(printed.starts_with(&outputs) && lines(0..40).starts_with(&outputs), "{outputs}");
+    }
+}
+
+#[test]
+fn offline_a_stray_or_missing_line_is_a_failure() {
+    let late = offline(&[], "while read n; do echo $n; done; echo stray", "1\n2\n");
+    assert_eq!((late.status, late.stdout.as_str()), (1, "1\n2\nstray\n"));
+    let skipping =
+        offline(&["--stall-timeout", "500ms"], "/bin/grep --line-buffered -v 2", "1\n2\n3\n");
+    assert_eq!((skipping.status, skipping.stdout.as_str()), (1, "1\n"));
+}
+
+#[test]
+fn outputs_keep_their_inputs_attributes_priority_and_lifespan_and_rules_apply() {
+    let mut cluster = Cluster::with_history(1, crate::rig::BRISK);
+    for line in
+        ["1 --priority 9 -a site=leeds", "2 --priority 1", "3 --lifespan 5s", "4 --priority 9"]
+    {
+        cluster.order(&format!("pub in/a {line} --publisher one"));
+    }
+    let stage = start(&cluster, &["--window", "1"], "/bin/cat");
+    let read = |cluster: &Cluster, count: u32| {
+        let lines = cluster.order(&format!(
+            "sub out --since start --order total --json --timeout 60s --count {count}"
+        ));
+        let samples = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let facts =
+            |one: Value| json!([one["payload"], one["priority"], one["attributes"]["site"]]);
+        Vec::from_iter(samples.filter(|one| one["event"].is_null()).map(facts))
+    };
+    let mut expected = vec![
+        json!(["[1]", 9, "leeds"]),
+        json!(["[2]", 1, null]),
+        json!(["[3]", 4, null]),
+        json!(["[4]", 9, null]),
+    ];
+    assert_eq!(read(&cluster, 4), expected);
+    wait_for("the third to expire", || !cluster.replay("out", &[]).contains("[3]"));
+    drop(stage);
+    cluster.order("qos set out --priority 7");
+    let _stage = start(&cluster, &["--window", "1"], "/bin/cat");
+    cluster.order("pub in/a 5");
+    expected.remove(2);
+    expected.push(json!(["[5]", 7, null]));
+    assert_eq!(read(&cluster, 4), expected);
+
+    // A step with several priorities is one entry, which compaction and a restart must keep whole.
+    cluster.order("history purge in/# --yes");
+    let is_rewritten = |file: &std::path::PathBuf| file.extension().unwrap() == "history";
+    wait_for("compaction", || crate::rig::segments(&cluster.nodes[0].dir).iter().any(is_rewritten));
+    cluster.kill_all();
+    cluster.restart_all();
+    assert_eq!(read(&cluster, 4), expected);
+}
+
+#[test]
+fn poison_inputs_in_a_row_all_become_dead_letters() {
+    let cluster = Cluster::start(1);
+    cluster.publish("in/a", "1\npoison\npoison\npoison\n", &[]);
+    let _stage = start(&cluster, &[], "while read n; do [ $n = poison ] && exit 1; echo $n; done");
+    assert_eq!(
+        cluster.order("sub $dead/s --since start --count 3 --timeout 30s"),
+        "poison\n".repeat(3)
+    );
+    assert_eq!(cluster.replay("out", &[]), "1\n");
+}
+
+#[test]
+fn a_checkpoint_that_is_too_large_stops_the_stage_and_names_the_limit() {
+    for digits in [3_000_000, 5_000_000] {
+        let script = format!(
+            "while read l; do case $l in *checkpoint*) printf '\"%0{digits}d\"\\n' 0;; *) echo [];; esac; done"
+        );
+        offline(CHECKPOINTED, &script, "1\n").failed(4, "limits.payload-bytes");
+    }
+}
+
+#[test]
+fn seeking_back_a_stage_with_state_must_say_what_becomes_of_the_state() {
+    let cluster = Cluster::start(1);
+    cluster.publish("in/a", "1\n2\n", &[]);
+    let run = |count| {
+        let _stage = start(&cluster, CHECKPOINTED, SUM);
+        outputs(&cluster, count)
+    };
+    run(2);
+    cluster
+        .run(&["subscriptions", "seek", "s", "--since", "start", "--yes"])
+        .failed(4, "--reset-state");
+    cluster.order("subscriptions seek s --since start --yes --reset-state");
+    run(4);
+    cluster.order("subscriptions seek s --since start --yes --keep-state");
+    assert_eq!(run(6), "1\n3\n1\n3\n4\n6\n");
+    cluster.order("subscriptions seek s --now --yes");
+}
+
+#[test]
+fn the_largest_dead_letter_is_stored_beside_a_stages_state() {
+    let cluster = Cluster::start(1);
+    for bytes in [1 << 20, 8 << 20] {
+        cluster
+            .spawn(&["pub", "in/a", "--publisher", "one"])
+            .feed(&vec![b'x'; bytes])
+            .end()
+            .succeeded();
+    }
+    let _stage = start(&cluster, &["--window", "2"], "/bin/cat");
+    assert_eq!(
+        cluster.order("sub $dead/s --since start --count 1 --timeout 30s").len(),
+        (8 << 20) + 1
+    );
 }

@@ -21,6 +21,7 @@ use crate::history::{HistoryConfig, Sieve};
 use crate::lane::{Claim, Lane, Page, Request, Route, outcome_of};
 use crate::overlay::{Relay, Relayed, Summary};
 use crate::past::{Doubts, Finding};
+use crate::retained::{Offer, RetainedBatches};
 use crate::session::{Seat, Visit};
 use crate::{BrokerMessage, Outlet, Tally};
 
@@ -45,6 +46,8 @@ pub struct BrokerConfig {
     pub epochs: Vec<Epoch>,
     pub limits: Limits,
     pub history: HistoryConfig,
+    /// A turn ends once it has spent this much, and leaves the other committed entries for the next.
+    pub effort_per_turn: usize,
 }
 
 /// Whether the cluster can store more samples.
@@ -75,6 +78,7 @@ pub struct Broker {
     pub(crate) relay: Relay,
     pub(crate) agreements: Agreements,
     doubts: Doubts,
+    retained: RetainedBatches,
     pub offices: Offices,
     switchboard: Switchboard,
     pub room: Room,
@@ -118,10 +122,16 @@ impl Broker {
             tally: Tally { stored: vec![0; lanes.len()], ..Tally::default() },
             limits,
             publishers: BTreeMap::new(),
-            delivery: Delivery::new(heads.clone(), limits, Summary::new(boot)),
+            delivery: Delivery::new(
+                heads.clone(),
+                limits,
+                Summary::new(boot),
+                config.effort_per_turn,
+            ),
             relay: Relay::new(me),
             agreements: Agreements::new(me),
             doubts: Doubts::default(),
+            retained: RetainedBatches::default(),
             offices: Offices::new(config, heads),
             switchboard: Switchboard::default(),
             room: Room::Enough,
@@ -134,6 +144,10 @@ impl Broker {
 
     pub fn replicas(&mut self) -> impl Iterator<Item = &mut Replica> {
         self.lanes.iter_mut().map(|lane| &mut lane.replica)
+    }
+
+    pub fn work(&self) -> crate::Work {
+        self.delivery.work()
     }
 
     pub fn lanes(&self) -> &[Lane] {
@@ -220,7 +234,8 @@ impl Broker {
         denial: Option<String>,
         out: &mut dyn Outlet,
     ) -> Result<(), &'static str> {
-        let refusal = publish.batch.check(&self.limits)?.err().or(denial);
+        let checked = publish.batch.check(&self.limits)?;
+        let (retains, refusal) = (checked == Ok(true), checked.err().or(denial));
         self.agreements.note_publisher(link, publish.batch.publisher);
         if !publish.batch.flow.is_stored() {
             self.relay_best_effort(link, &publish.batch, refusal, out);
@@ -230,11 +245,36 @@ impl Broker {
             return Err("there is no such lane");
         }
         let mut request = Request { route: Route { broker: self.me, link }, publish, refusal };
-        match self.admit(&mut request, out.time()) {
-            true => self.send_to_leader(request, out),
-            false => out.send_client(link, Stream::Control, request.turn_away()),
+        let offer = match self.admit(&mut request, out.time()) {
+            true => self.retained.offer(request, retains, &mut self.intake),
+            false => Offer::NoRoom(request),
+        };
+        match offer {
+            Offer::Held => {}
+            Offer::Free(request) => self.send_to_leader(request, out),
+            Offer::NoRoom(request) => out.send_client(link, Stream::Control, request.turn_away()),
         }
         Ok(())
+    }
+
+    /// Passes on the retained writes whose barriers have been reached. Returns whether there were any.
+    pub(crate) fn release_retained(&mut self, out: &mut dyn Outlet) -> bool {
+        let ready = self.retained.take_ready(&self.intake);
+        let mut has_released = !ready.is_empty();
+        for request in ready {
+            self.send_to_leader(request, out);
+        }
+        for lane in &mut self.lanes {
+            has_released |= lane.order_wills(&mut self.intake);
+        }
+        has_released
+    }
+
+    /// The latest time in any lane that this broker has seen.
+    pub fn latest_stamp(&self) -> Timestamp {
+        LaneId::all(self.lanes.len() as u8)
+            .map(|lane| self.intake.head(lane))
+            .fold(Timestamp::START, Timestamp::max)
     }
 
     fn relay_best_effort(
@@ -283,9 +323,7 @@ impl Broker {
             Some((leader, Some(..FORWARD_BYTES))) => {
                 out.send_peer(leader, stream, BrokerMessage::Forward(request));
             }
-            Some((_, Some(_))) => {
-                out.send_client(request.route.link, Stream::Control, request.turn_away())
-            }
+            Some((_, Some(_))) => self.answer(request.route.link, request.turn_away(), out),
             // The publisher still holds the batch, and is asked for it when a leader is in reach.
             Some((_, None)) | None => {}
         }
@@ -296,19 +334,25 @@ impl Broker {
         &mut self,
         (link, id): (LinkId, QuestionId),
         name: NameClaim,
+        user: &str,
         out: &mut dyn Outlet,
     ) -> Result<(), Refusal> {
         self.lanes
             .get(name.lane.index())
             .ok_or_else(|| Refusal::Invalid("there is no such lane".into()))?;
-        if name.replaces != 0 {
+        if name.name.len() > NameClaim::MAX_NAME_BYTES {
+            return Err(Refusal::Invalid("the publisher's name is too long to list".into()));
+        }
+        if name.replaces != 0 && name.holder != 0 {
             self.agreements.note_new_holder(link, name.publisher, &mut self.delivery, out);
         }
-        let claim = Claim { route: Route { broker: self.me, link }, id, name };
-        self.publishers.insert(link, name.lane);
-        match self.leader_elsewhere(name.lane) {
+        let lane = name.lane;
+        let claim =
+            Claim { route: Route { broker: self.me, link }, id, name, user: user.to_owned() };
+        self.publishers.insert(link, lane);
+        match self.leader_elsewhere(lane) {
             Some(leader) => out.send_peer(leader, Stream::Control, BrokerMessage::Claim(claim)),
-            None => self.lane(name.lane).handle_claim(claim),
+            None => self.lane(lane).handle_claim(claim),
         }
         Ok(())
     }
@@ -344,6 +388,10 @@ impl Broker {
         if let Err(refusal) =
             self.switchboard.admit(link, &mut call, count, &self.limits, &grant).and(room)
         {
+            // The caller repeats it, and a denial waits until this node is sure of the user's rights.
+            if grant.is_in_doubt && matches!(refusal, Refusal::Failed(_)) {
+                return;
+            }
             let word =
                 ToClient::Word { id: call.id, caller: call.caller, word: Word::Ended(refusal) };
             return out.send_client(link, Stream::Control, word);

@@ -42,6 +42,7 @@ impl Broker {
             self.delivery.advance(usable.filter(|_| out.knows_time()), &self.agreements, out);
             self.agreements.spread(std::mem::take(&mut self.delivery.mismatches), out);
             let mut asked = self.advance_offices(out);
+            asked |= self.release_retained(out);
             while let Some((lane, request)) = self.delivery.poll_request() {
                 match request {
                     LaneRequest::Scan { token, query, patterns } => self
@@ -81,8 +82,18 @@ impl Broker {
     }
 
     fn advance_lane(&mut self, lane: LaneId, out: &mut dyn Outlet) -> Result<(), LaneFailure> {
+        // Heartbeats see to it that this is called often enough for the report.
+        if let Some(cut) = self.lanes[lane.index()].poll_truncation(out.now()) {
+            tracing::error!(
+                "lane {lane} has lost samples from {} to {} that only this node held",
+                cut.from,
+                cut.through
+            );
+            self.ask_for_cut(lane, cut, true, out);
+        }
+        let time = out.knows_time().then(|| out.time());
         while !self.delivery.is_spent()
-            && let Some(output) = self.lanes[lane.index()].poll(out.now(), out.time())
+            && let Some(output) = self.lanes[lane.index()].poll(out.now(), time)
         {
             match output {
                 LaneOutput::Send { to, message } => {
@@ -90,14 +101,21 @@ impl Broker {
                 }
                 LaneOutput::Disk(job) => out.start_disk_job(lane, job),
                 LaneOutput::Answer { route, message } => self.send_back(route, message, out),
-                LaneOutput::Committed { head, stored, amended } => {
-                    if let Some(stored) = &stored {
-                        self.offices.handle_stored(lane, head);
-                        self.lanes[lane.index()].is_in_office().then(|| {
-                            self.tally.note_stored(lane, &stored.batch, out.time() - head)
-                        });
+                LaneOutput::Committed { head, stored, amended, gap } => {
+                    if let Some(gap) = gap {
+                        self.intake.handle_own(Item::Gap(gap));
                     }
-                    self.intake.handle_own(Item::Commit { lane, head, stored });
+                    if stored.is_empty() {
+                        self.intake.handle_own(Item::Commit { lane, head, stored: None });
+                    }
+                    for stored in stored {
+                        let head = stored.last_time();
+                        self.offices.handle_stored(lane, head);
+                        if self.lanes[lane.index()].leader_state().is_some() {
+                            self.tally.note_stored(lane, &stored.batch, out.time() - head);
+                        }
+                        self.intake.handle_own(Item::Commit { lane, head, stored: Some(stored) });
+                    }
                     amended
                         .iter()
                         .for_each(|name| self.offices.handle_amended(name, &self.lanes, out));
@@ -139,6 +157,10 @@ impl Broker {
                     self.delivery.handle_commit(lane, span.1, stored, out);
                 }
                 Some(Sighting::Leap(lane, head)) => self.delivery.handle_leap(lane, head),
+                Some(Sighting::Gap(gap)) => {
+                    self.feeder.handle_gap(gap, out);
+                    self.delivery.tell_all_of_gap(gap, out);
+                }
                 Some(Sighting::Covers) => self.feeder.review_covers(&self.intake, &self.relay, out),
                 Some(Sighting::Reached(lane, round)) => self.delivery.handle_reached(lane, round),
                 Some(Sighting::Page(token @ FIRST_NODE_TOKEN.., _, page)) => {

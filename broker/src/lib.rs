@@ -16,12 +16,14 @@ mod message;
 mod outlet;
 mod overlay;
 mod past;
+mod retained;
 mod session;
 mod tally;
 mod trie;
 
 pub use agreement::Inquiry;
 pub use broker::{Broker, BrokerConfig, FIRST_NODE_TOKEN, LaneFailure, Room};
+pub use delivery::{EFFORT_PER_ENTRY, EFFORT_PER_TURN, Work};
 pub use feed::Source;
 pub use group::{Name, Names, OFFICE_LINK};
 pub use message::BrokerMessage;

@@ -1,12 +1,31 @@
-//! Checks what a publisher claims to have received, since its lane will stamp above that.
+//! Checks stamps that clients present: what a publisher claims to have received, since its lane will stamp
+//! above that, and where a reader asks to go on from.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use tidings_protocol::wire::LinkId;
+use tidings_protocol::wire::{LinkId, Refusal};
 use tidings_protocol::{Stamp, Timestamp};
 use tidings_replication::Round;
 
 use crate::feed::Intake;
+
+/// Brokers and clients may disagree on the cluster's time by this much.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(1);
+
+/// Refuses a position that no lane has reached. A reader there would miss everything until that time.
+pub fn check_not_future(
+    position: Timestamp,
+    head: Timestamp,
+    now: Timestamp,
+) -> Result<(), Refusal> {
+    if position > head.max(now + CLOCK_TOLERANCE) {
+        return Err(Refusal::Invalid(format!(
+            "the position {position} is in the future, so samples until then would be skipped; cluster time is {now}"
+        )));
+    }
+    Ok(())
+}
 
 pub enum Finding {
     Credible,

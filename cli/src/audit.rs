@@ -36,6 +36,10 @@ impl Audit {
         self.out_of_order += u64::from(is_late && !is_repeat);
     }
 
+    pub fn has(&self, number: usize) -> bool {
+        self.seen.get(number) == Some(&true)
+    }
+
     pub fn delivered(&self) -> u64 {
         self.delivered
     }

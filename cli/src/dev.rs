@@ -9,6 +9,7 @@ use crate::connection::{default_dir, save_context};
 use crate::failure::{Failure, Outcome};
 use crate::interrupt::interruption;
 use crate::local_cluster::{LocalCluster, LocalNode};
+use crate::node_config::{DEFAULT_LANES, MOST_LANES, NodeConfig};
 use crate::terminal::note;
 
 /// Run a cluster of real processes on this machine, until Ctrl-C
@@ -27,7 +28,7 @@ pub struct Dev {
     /// Give a new cluster any free ports, rather than 7400, 1883 for MQTT and 7480 for HTTP, and up
     #[arg(long)]
     any_port: bool,
-    /// A file of limits, failover timings, history and gateway settings for every node, as for `serve`
+    /// A file of lanes, limits, failover timings, history and gateway settings for every node, as for `serve`
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Sites whose pages may use the cluster, such as http://localhost:8000
@@ -51,7 +52,11 @@ impl Dev {
         if listing.exists() {
             std::fs::remove_file(&listing)?;
         }
-        let mut cluster = LocalCluster::open(&dir, self.brokers, self.any_port)?;
+        let config = self.config.as_ref().map(|file| NodeConfig::default().over_file(file));
+        let lanes = config.transpose()?.and_then(|config| config.lanes);
+        // The nodes refuse a number that is out of range, and name the file.
+        let lanes = lanes.filter(|lanes| (1..=MOST_LANES).contains(lanes)).unwrap_or(DEFAULT_LANES);
+        let mut cluster = LocalCluster::open(&dir, self.brokers, lanes, self.any_port)?;
         if let Some(file) = self.config.as_ref().map(std::path::absolute).transpose()? {
             cluster.nodes.iter_mut().for_each(|node| node.configure(file.clone()));
         }

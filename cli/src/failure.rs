@@ -58,6 +58,14 @@ impl Failure {
     }
 }
 
+/// For a check that is made before connecting. Only the cluster knows its limits, so a refusal is left to it.
+pub fn unless_over_limit(checked: Result<(), impl Into<Error>>) -> Outcome {
+    match checked.map_err(Into::into) {
+        Ok(()) | Err(Error::Refused(_)) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error {

@@ -50,7 +50,7 @@ pub enum History {
         pattern: String,
         /// Only what was stored before this time, date in UTC, or duration ago
         #[arg(long, value_name = "TIME", value_parser = values::time)]
-        before: Option<Timestamp>,
+        before: Option<values::When>,
         #[command(flatten)]
         confirmation: Confirmation,
     },
@@ -78,6 +78,7 @@ impl History {
             Self::Unset { pattern } => promptly(client.set_policy(Policy::new(pattern))).await,
             Self::Purge { pattern, before, confirmation } => {
                 confirmation.obtain(format_args!("remove the history of {pattern:?} for good"))?;
+                let before = values::resolve_any(before, client).await?;
                 promptly(client.purge(pattern, before.map(Timestamp::previous))).await
             }
             Self::List { json } => Ok(list(&promptly(client.policies()).await?, json)?),

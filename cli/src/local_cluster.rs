@@ -101,8 +101,7 @@ impl LocalCluster {
     /// `configs` has the text of each node's configuration file.
     pub async fn temporary(parent: &Path, configs: &[String], lanes: u8) -> Outcome<Self> {
         let dir = TempDir::with_prefix_in("tidings-", parent)?;
-        found(dir.path(), configs.len() as u8, lanes, true)?;
-        let mut cluster = Self::open(dir.path(), None, true)?;
+        let mut cluster = Self::open(dir.path(), Some(configs.len() as u8), lanes, true)?;
         cluster._temporary = Some(dir);
         for (node, config) in cluster.nodes.iter_mut().zip(configs) {
             let file = node.dir.with_extension("toml");
@@ -120,11 +119,11 @@ impl LocalCluster {
     }
 
     /// Founds a cluster in `dir`, or finds the one that is there. Its nodes are not yet started.
-    pub fn open(dir: &Path, brokers: Option<u8>, any_port: bool) -> Outcome<Self> {
+    pub fn open(dir: &Path, brokers: Option<u8>, lanes: u8, any_port: bool) -> Outcome<Self> {
         let dir = std::path::absolute(dir)?;
         let first = match Identity::read(&dir.join("n1"))? {
             Some(first) => first,
-            None => found(&dir, brokers.unwrap_or(3), DEFAULT_LANES, any_port)?,
+            None => found(&dir, brokers.unwrap_or(3), lanes, any_port)?,
         };
         let founders = first.founding.founders;
         if brokers.is_some_and(|brokers| u32::from(brokers) != founders) {
@@ -159,6 +158,28 @@ impl LocalCluster {
         Ok(cluster)
     }
 
+    /// Starts every node again so that it takes anonymous MQTT and HTTP clients.
+    pub async fn restart_with_gateways(&mut self) -> Outcome {
+        for node in &mut self.nodes {
+            node.kill()?;
+            node.open_doors(&[]);
+            node.start()?;
+        }
+        self.wait_until(|_| true).await.map(drop)
+    }
+
+    /// Fails if a node has stopped of its own accord, with the last line of its log.
+    pub fn check_running(&mut self) -> Outcome {
+        for node in &mut self.nodes {
+            if node.reap().is_some() {
+                let log = fs::read_to_string(node.log())?;
+                let last = log.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                return Err(Failure::failed(format!("{} stopped: {last}", node.name)));
+            }
+        }
+        Ok(())
+    }
+
     /// Waits until the cluster is healthy and its status passes `test`.
     pub async fn wait_until(
         &mut self,
@@ -168,13 +189,7 @@ impl LocalCluster {
         loop {
             let status =
                 survey(&Connection::default(), &self.context, Duration::from_secs(2)).await;
-            for node in &mut self.nodes {
-                if node.reap().is_some() {
-                    let log = fs::read_to_string(node.log())?;
-                    let last = log.lines().last().unwrap_or_default().trim_start_matches("error: ");
-                    return Err(Failure::failed(format!("{} stopped: {last}", node.name)));
-                }
-            }
+            self.check_running()?;
             let trouble = match status {
                 Ok(status) if status.problems.is_empty() && test(&status) => return Ok(status),
                 Ok(status) => status.problems.join("; "),

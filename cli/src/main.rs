@@ -21,6 +21,7 @@ mod node_config;
 mod node_keys;
 mod pace;
 mod publish;
+mod publishers;
 mod qos;
 mod request;
 mod serve;
@@ -72,6 +73,8 @@ enum Command {
     History(history::History),
     #[command(subcommand)]
     Subscriptions(subscriptions::Subscriptions),
+    #[command(subcommand)]
+    Publishers(publishers::Publishers),
     #[command(subcommand)]
     Channel(channel::Channels),
     #[command(subcommand)]
@@ -142,6 +145,7 @@ async fn run(command: Command, context: Option<PathBuf>) -> Outcome {
         Command::Qos(qos) => qos.run(context).await,
         Command::History(history) => history.run(context).await,
         Command::Subscriptions(subscriptions) => subscriptions.run(context).await,
+        Command::Publishers(publishers) => publishers.run(context).await,
         Command::Channel(channels) => channels.run(context).await,
         Command::Backup(backup) => interrupt::unless_interrupted(backup.run(context)).await,
         Command::User(users) => users.run(context).await,

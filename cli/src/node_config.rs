@@ -22,7 +22,7 @@ use crate::node_keys::NodeKeys;
 pub const DEFAULT_LANES: u8 = 6;
 pub const DEFAULT_PORT: u16 = 7400;
 /// Each lane has a thread that writes its log.
-const MOST_LANES: u8 = 64;
+pub const MOST_LANES: u8 = 64;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -133,7 +133,8 @@ impl NodeConfig {
     /// Fills in what the flags left out. A path in the file is relative to the file.
     pub fn over_file(self, path: &Path) -> Outcome<Self> {
         let complain = |problem: String| Failure::invalid(problem).at(path.display());
-        let text = std::fs::read_to_string(path).map_err(|error| complain(error.to_string()))?;
+        let text =
+            tidings_transport::read_text(path).map_err(|error| complain(error.to_string()))?;
         let explain = |error: toml::de::Error| {
             let line = error
                 .span()

@@ -134,7 +134,7 @@ impl NodeKeys {
             return Ok(None);
         };
         let read = |path: &PathBuf| {
-            std::fs::read_to_string(path)
+            tidings_transport::read_text(path)
                 .map_err(|error| Failure::invalid(error).at(path.display()))
         };
         let keys = AuthorityKeys { certificate: read(certificate)?, key: read(key)? };

@@ -12,6 +12,7 @@ use tokio::process::Command;
 
 use crate::connection::{Connection, load_context};
 use crate::failure::{Failure, Outcome, Status};
+use crate::publish::{Fields, Template};
 use crate::terminal::{escape, note, print, print_json};
 use crate::values;
 
@@ -36,8 +37,15 @@ pub struct Request {
 
 impl Request {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
+        let (template, payload) = (
+            Template::topic(&self.topic).map_err(Failure::invalid)?,
+            self.message.as_encoded_bytes(),
+        );
+        let topic = template
+            .fill_topic(&Fields::of(payload))
+            .map_err(|problem| Failure::invalid(problem).at("the payload"))?;
         let client = self.connection.open(load_context(context)?, Some(self.timeout)).await?;
-        let request = client.publish(&self.topic).payload(self.message.as_encoded_bytes());
+        let request = client.publish(topic).payload(payload);
         let reply = request.timeout(self.timeout).request().await;
         client.close().await;
         let reply = reply.map_err(|error| match error {

@@ -119,7 +119,7 @@ async fn begin(
 ) -> Outcome<Identity> {
     directory.check_vacant(u8::MAX)?;
     let read = |path: &PathBuf| {
-        let text = std::fs::read_to_string(path).map_err(|error| error.to_string());
+        let text = tidings_transport::read_text(path).map_err(|error| error.to_string());
         text.and_then(|text| text.parse::<Token>())
             .map_err(|problem| Failure::invalid(problem).at(path.display()))
     };
@@ -222,7 +222,7 @@ fn settings(
         timing: config.failover,
         history: config.history,
         doors: config.doors(&identity.doors)?,
-        gateway: GatewayConfig { mqtt: config.gateway, address: None },
+        gateway: GatewayConfig { mqtt: config.gateway, doors: Default::default() },
         guest: config.guest(),
         certificate_lifetime: config.keys.lifetime(),
     })

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressIterator};
 use serde_json::{Value, json};
 use tidings_client::{
-    After, Client, Error, Event, Subscribe, SubscriptionInfo, SubscriptionKind, Timestamp,
+    After, Client, Error, Event, SavedState, SeekTo, Subscribe, SubscriptionInfo, SubscriptionKind,
+    Timestamp,
 };
 
 use crate::confirmation::Confirmation;
@@ -42,13 +43,19 @@ pub enum Subscriptions {
         name: String,
         /// To the start of history, or a time, a date in UTC, or a duration ago
         #[arg(long, group = "place", value_name = "start|TIME", value_parser = values::since)]
-        since: Option<Timestamp>,
+        since: Option<values::When>,
         /// To just after a stamp or a cursor
         #[arg(long, group = "place", value_name = "STAMP|CURSOR")]
         after: Option<After>,
         /// Past all that has been stored
         #[arg(long, group = "place")]
         now: bool,
+        /// For a stage with state: start again with none
+        #[arg(long)]
+        reset_state: bool,
+        /// For a stage with state: keep it, so that inputs which are read again count twice
+        #[arg(long, conflicts_with = "reset_state")]
+        keep_state: bool,
         #[command(flatten)]
         confirmation: Confirmation,
     },
@@ -65,6 +72,8 @@ pub enum Subscriptions {
 struct Lag {
     samples: u64,
     oldest: Option<Timestamp>,
+    /// Cluster time when they had been counted.
+    time: Timestamp,
     /// Whether they were all counted.
     is_exact: bool,
 }
@@ -76,18 +85,15 @@ impl Subscriptions {
 
     async fn perform(self, client: &Client) -> Outcome {
         match self {
-            Self::Seek { since: Some(time), .. } if time > SystemTime::now().into() => {
-                Err(Failure::invalid(
-                    "that time is in the future, so samples until then would be skipped; see --now",
-                ))
-            }
-            Self::Seek { name, since, after, confirmation, .. } => {
+            Self::Seek { name, since, after, reset_state, keep_state, confirmation, .. } => {
                 confirmation.obtain(format_args!("have {name:?} skip or repeat samples"))?;
-                match (since, after) {
-                    (Some(time), _) => promptly(client.seek_since(name, time)).await,
-                    (_, Some(place)) => promptly(client.seek_after(name, place)).await,
-                    (None, None) => promptly(client.seek_to_now(name)).await,
-                }
+                let since = values::resolve_any(since, client).await?;
+                let to =
+                    since.map(SeekTo::Since).or(after.map(SeekTo::After)).unwrap_or(SeekTo::Now);
+                let state = reset_state
+                    .then_some(SavedState::Reset)
+                    .or(keep_state.then_some(SavedState::Keep));
+                promptly(client.seek(name, to, state)).await
             }
             Self::Delete { name, confirmation } => {
                 confirmation.obtain(format_args!("delete {name:?} with its cursor and backlog"))?;
@@ -178,11 +184,11 @@ impl Lag {
             .await
             .map_or(Ok(false), |counted| counted.map(|()| true))
             .ok()?;
-        Some(Self { is_exact, ..lag })
+        Some(Self { is_exact, time: client.time_if_known()?, ..lag })
     }
 
     fn age(&self) -> Option<Duration> {
-        self.oldest.map(|oldest| Timestamp::from(SystemTime::now()) - oldest)
+        self.oldest.map(|oldest| self.time - oldest)
     }
 }
 

@@ -1,10 +1,14 @@
 //! How durations, times, rates and attributes are written on the command line.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use tidings_client::Timestamp;
-use tidings_protocol::spelling;
-pub use tidings_protocol::spelling::{duration, named_value as attribute};
+use tidings_client::{Client, Timestamp};
+pub use tidings_protocol::spelling::{
+    When, duration, named_value as attribute, show_age, since, time,
+};
+
+use crate::connection::promptly;
+use crate::failure::Outcome;
 
 pub fn show_duration(span: Duration) -> String {
     humantime::format_duration(span).to_string()
@@ -15,24 +19,25 @@ pub fn show_time(time: Timestamp) -> String {
     humantime::format_rfc3339_millis(time.into()).to_string()
 }
 
-/// Its two largest units, in whole seconds.
-pub fn show_age(age: Duration) -> String {
-    let whole = show_duration(Duration::from_secs(age.as_secs()));
-    Vec::from_iter(whole.split(' ').take(2)).join(" ")
+/// A duration ago counts from cluster time, whatever the clock of this host says.
+pub async fn resolve(when: When, client: &Client) -> Outcome<Timestamp> {
+    match when {
+        When::At(time) => Ok(time),
+        When::Ago(_) => Ok(when.resolve(promptly(client.time()).await?)),
+    }
 }
 
-pub fn time(text: &str) -> Result<Timestamp, String> {
-    spelling::time(text, SystemTime::now().into())
-}
-
-pub fn since(text: &str) -> Result<Timestamp, String> {
-    spelling::since(text, SystemTime::now().into())
+pub async fn resolve_any(when: Option<When>, client: &Client) -> Outcome<Option<Timestamp>> {
+    match when {
+        Some(when) => resolve(when, client).await.map(Some),
+        None => Ok(None),
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Until {
     Now,
-    Time(Timestamp),
+    Time(When),
 }
 
 pub fn until(text: &str) -> Result<Until, String> {
@@ -54,10 +59,9 @@ mod tests {
     fn a_time_may_be_spelled_in_the_usual_ways() {
         let midnight: Timestamp = "2026-12-25T00:00:00Z".parse().unwrap();
         for text in ["2026-12-25", "2026-12-25 00:00:00z", "2026-12-25T01:00:00+01:00"] {
-            assert_eq!(since(text), Ok(midnight), "{text}");
+            assert_eq!(since(text), Ok(When::At(midnight)), "{text}");
         }
-        let ago = Timestamp::from(SystemTime::now()) - since("10m ago").unwrap();
-        assert_eq!((ago.as_secs_f64() / 60.0).round(), 10.0);
+        assert_eq!(since("10m ago"), Ok(When::Ago(Duration::from_secs(600))));
         assert!(since("2026-12-25T00:00:00").unwrap_err().contains("offset"));
     }
 

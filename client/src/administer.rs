@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidings_protocol::wire::{Answer, BackupPart, Kind, NameRecord, Question, Start};
+use tidings_protocol::wire::{Answer, BackupPart, Kind, NameRecord, Question, SavedState, Start};
 use tidings_protocol::{Requested, Setting, Settings};
 
 use crate::core::{Membership, Purpose, Request};
@@ -126,6 +126,18 @@ impl Backup<'_> {
     }
 }
 
+/// Where [`Client::seek`] moves a cursor.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum SeekTo {
+    /// So that it goes on from this time.
+    Since(Timestamp),
+    /// To just after a stamp or a cursor.
+    After(After),
+    /// Past all that has been stored.
+    Now,
+}
+
 /// A seek or a deletion leaves a name's patterns alone, but a request must have one.
 fn everything() -> Request {
     Request::new(vec!["#".into()])
@@ -189,7 +201,12 @@ impl Client {
         pattern: impl Into<String>,
         through: Option<Timestamp>,
     ) -> Result<(), Error> {
-        self.configure(Setting::Purge(pattern.into(), through.unwrap_or(Timestamp::END))).await
+        // The end is fixed first, so that a request which is sent twice removes nothing newer.
+        let Answer::Now(now) = self.ask(Question::Now).await? else {
+            return Err(Error::misanswered());
+        };
+        self.configure(Setting::Purge(pattern.into(), through.map_or(now, |time| time.min(now))))
+            .await
     }
 
     /// Defines a channel. One that exists with another definition is refused.
@@ -246,6 +263,32 @@ impl Client {
         Ok(all)
     }
 
+    /// Moves the cursor of a durable subscription, group or stage. Its members are fenced.
+    ///
+    /// A place in the future is refused. So is moving back a name that has [saved state](crate::Step::save),
+    /// unless `state` says what becomes of that.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.seek("totals", SeekTo::Since(Timestamp::START), Some(SavedState::Reset)).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn seek(
+        &self,
+        name: impl Into<String>,
+        to: SeekTo,
+        state: Option<SavedState>,
+    ) -> Result<(), Error> {
+        let mut request = everything();
+        match to {
+            SeekTo::Since(time) => request.start = Start::Since(time),
+            SeekTo::After(place) => place.apply_to(&mut request),
+            SeekTo::Now => {}
+        }
+        request.qos.order = request.cursor.as_ref().map(|cursor| cursor.order);
+        self.petition(request, name.into(), Purpose::Seek(state)).await
+    }
+
     /// Moves the cursor of a durable subscription or group to just after a place. Its members are fenced.
     ///
     /// ```no_run
@@ -258,10 +301,7 @@ impl Client {
         name: impl Into<String>,
         place: impl Into<After>,
     ) -> Result<(), Error> {
-        let mut request = everything();
-        place.into().apply_to(&mut request);
-        request.qos.order = request.cursor.as_ref().map(|cursor| cursor.order);
-        self.petition(request, name.into(), Purpose::Seek).await
+        self.seek(name, SeekTo::After(place.into()), None).await
     }
 
     /// Moves the cursor so that it goes on from `time`. Its members are fenced.
@@ -276,8 +316,7 @@ impl Client {
         name: impl Into<String>,
         time: impl Into<Timestamp>,
     ) -> Result<(), Error> {
-        let request = Request { start: Start::Since(time.into()), ..everything() };
-        self.petition(request, name.into(), Purpose::Seek).await
+        self.seek(name, SeekTo::Since(time.into()), None).await
     }
 
     /// Moves the cursor past all that has been stored. Its members are fenced.
@@ -288,7 +327,7 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn seek_to_now(&self, name: impl Into<String>) -> Result<(), Error> {
-        self.petition(everything(), name.into(), Purpose::Seek).await
+        self.seek(name, SeekTo::Now, None).await
     }
 
     /// Deletes a durable subscription or group. Its members are fenced.

@@ -11,7 +11,7 @@ use tidings_transport::Network;
 
 use crate::core::{Config, Timing};
 use crate::driver::{Asked, Handle, State};
-use crate::{Advertise, Context, Error, Event, Publish, QosRule, Subscribe};
+use crate::{Advertise, Context, Error, Event, Publish, QosRule, Subscribe, Timestamp};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
@@ -125,6 +125,35 @@ impl Client {
         self.handle.with(|state| state.core.id())
     }
 
+    /// Cluster time, by which samples are stamped and expire. Count a time such as "an hour ago" from this, since
+    /// the clock of this host may be wrong. It waits while no broker knows the time, and is safe to cancel.
+    pub async fn time(&self) -> Result<Timestamp, Error> {
+        let known = |state: &mut State| match state.core.time(self.handle.clock.moment()) {
+            Some(time) => Some(Ok(time)),
+            None => state.is_closed.then(|| Err(state.core.closing())),
+        };
+        self.handle.until(known).await
+    }
+
+    /// Cluster time, if any broker has told it yet.
+    #[doc(hidden)]
+    pub fn time_if_known(&self) -> Option<Timestamp> {
+        self.handle.with(|state| state.core.time(self.handle.clock.moment()))
+    }
+
+    /// How many samples were skipped because an earlier run had stored their [numbers](Publish::sequence), and
+    /// could not be compared with what that run stored. A long flow is compared in stretches, and one that is
+    /// repeated only in part cannot be.
+    pub fn uncompared_repeats(&self) -> u64 {
+        self.handle.with(|state| state.core.uncompared())
+    }
+
+    /// The highest priority at which the user may publish.
+    #[doc(hidden)]
+    pub fn priority_limit(&self) -> Option<crate::Priority> {
+        self.handle.with(|state| state.core.grant().quotas.priority)
+    }
+
     /// The user that it has signed in as.
     pub fn user(&self) -> String {
         self.handle.with(|state| state.core.grant().user.clone())
@@ -143,7 +172,10 @@ impl Client {
     /// Whether a [`Step`](crate::Step) may have such an output, by the cluster's limits and the user's rights.
     pub fn check_output(&self, topic: &str, attributes: &crate::Attributes) -> Result<(), Error> {
         self.handle.with(|state| {
-            state.core.check_output_topic(topic)?;
+            state.core.check_topic(topic)?;
+            if !state.core.grant().is_in_doubt {
+                state.core.grant().check_publish(topic, crate::Priority::NORMAL)?;
+            }
             let limits = &state.core.welcome().expect("the client has been connected").limits;
             Ok(attributes.encode(limits).map(drop)?)
         })

@@ -59,7 +59,7 @@ impl Context {
     /// takes effect without a restart.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let text = std::fs::read_to_string(path).map_err(|error| error.to_string());
+        let text = tidings_transport::read_text(path).map_err(|error| error.to_string());
         text.and_then(|text| Self::parse(&text))
             .map(|context| Self { path: std::path::absolute(path).ok(), ..context })
             .map_err(|problem| {
@@ -75,6 +75,11 @@ impl Context {
         };
         let table: toml::Table = text.parse().map_err(complain)?;
         if let Some(found) = table.get("format").filter(|&found| *found != FORMAT.into()) {
+            if !found.is_integer() {
+                return Err(format!(
+                    "its format must be a number without quotes, as in format = {FORMAT}"
+                ));
+            }
             return Err(format!("it has format {found}, and this release knows only {FORMAT}"));
         }
         let context: Self = toml::from_str(text).map_err(complain)?;

@@ -33,6 +33,14 @@ pub enum Event {
     Mismatch(Mismatch),
     /// For a publisher: an operator's rule has changed what one of its samples offers.
     Overruled(QosRule),
+    /// For a publisher: a broker refused samples that were best-effort, or whose receipts had been dropped.
+    #[non_exhaustive]
+    Refused {
+        /// Why. If there were several reasons since the last such event, this is the latest.
+        reason: String,
+        /// How many, since the last such event.
+        count: u64,
+    },
     /// A topic that the subscription has seen has been silent for its deadline.
     #[non_exhaustive]
     DeadlineMissed {
@@ -97,6 +105,7 @@ impl fmt::Display for Event {
             Self::Sample(sample) => write!(f, "a sample on {:?}", sample.topic()),
             Self::Mismatch(mismatch) => write!(f, "mismatch: {mismatch}"),
             Self::Overruled(rule) => write!(f, "overruled: {rule}"),
+            Self::Refused { reason, count } => write!(f, "refused {count}: {reason}"),
             Self::DeadlineMissed { topic } => write!(f, "deadline missed on {topic:?}"),
             Self::Resumed { topic } => write!(f, "resumed on {topic:?}"),
             Self::BudgetBroken { latency } => {
@@ -155,6 +164,12 @@ impl Events {
                     Event::Skipped { reason: same, count: more },
                 ) if reason == same => {
                     return *count += more;
+                }
+                (
+                    Event::Refused { reason, count },
+                    Event::Refused { reason: latest, count: more },
+                ) => {
+                    return (*reason, *count) = (latest.clone(), *count + more);
                 }
                 (Event::Gap(gap), Event::Gap(other)) if gap.reason == other.reason => {
                     return (gap.from, gap.to) = (gap.from.min(other.from), gap.to.max(other.to));

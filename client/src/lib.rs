@@ -45,6 +45,7 @@ mod explain;
 mod json;
 mod members;
 mod publish;
+mod publishers;
 mod request;
 mod sample;
 mod step;
@@ -53,7 +54,7 @@ mod subscription;
 mod users;
 mod watching;
 
-pub use administer::{Backup, SubscriptionInfo, SubscriptionKind};
+pub use administer::{Backup, SeekTo, SubscriptionInfo, SubscriptionKind};
 pub use advertise::{Advertise, Advertisement};
 pub use client::{Client, Connect};
 pub use context::Context;
@@ -61,12 +62,13 @@ pub use error::Error;
 pub use event::Event;
 pub use explain::{Explanation, Sought, Subscriber, Verdict};
 pub use publish::{Publish, Receipt};
+pub use publishers::PublisherInfo;
 pub use sample::Sample;
 pub use step::Step;
 pub use subscribe::{After, Subscribe, matches};
 pub use subscription::Subscription;
 pub use tidings_protocol::access::{Protocol, Quota, Quotas, Rights, Role, User};
-pub use tidings_protocol::wire::{Gap, GapReason, SkipReason};
+pub use tidings_protocol::wire::{Gap, GapReason, SavedState, SkipReason};
 pub use tidings_protocol::{
     Attributes, Channel, Cursor, CursorError, LaneId, Mismatch, Order, Policy, Priority,
     PublisherId, QosError, QosRule, Reliability, Shortfall, Stamp, StampError, Timestamp, Value,

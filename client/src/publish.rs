@@ -118,7 +118,8 @@ impl<'a> Publish<'a> {
 
     /// The number that the sample is meant to have in its flow, from 1, for a
     /// [named publisher](crate::Connect::publisher) that retries. If an earlier holder of the name
-    /// stored that number, nothing is published and the outcome is `None`.
+    /// stored that number, nothing is published and the outcome is `None`. If that holder stored other
+    /// content under it, the sample is refused. See also [`Client::uncompared_repeats`].
     pub fn sequence(mut self, sequence: u64) -> Self {
         self.sequence = Some(sequence);
         self
@@ -176,10 +177,13 @@ impl<'a> Publish<'a> {
             None => {
                 let pushed = handle.until(|state| push(state, handle.clock.moment()));
                 let full = |_| {
-                    Error::Unreachable(
-                        "not stored: the buffer stayed full, or the user stayed over its rate"
-                            .into(),
-                    )
+                    let denial =
+                        handle.with(|state| state.core.grant().check_publish(topic, flow.priority));
+                    let cause = denial.err().map_or(
+                        "the buffer stayed full, or the user stayed over its rate".into(),
+                        tidings_protocol::wire::Refusal::into_reason,
+                    );
+                    Error::Unreachable(format!("not stored: {cause}"))
                 };
                 Box::pin(tokio::time::timeout(self.timeout, pushed)).await.map_err(full)??
             }

@@ -163,6 +163,15 @@ impl Sample {
         self.judge(Some(reason.into().chars().take(Verdict::REASON_CHARACTERS).collect())).await
     }
 
+    /// For a member of a shared group that is about to leave: it could not begin this sample, which so loses
+    /// none of its attempts.
+    #[doc(hidden)]
+    pub fn put_down(&self) {
+        if let Ok((handle, id)) = self.subscription() {
+            handle.with(|state| state.core.subscriptions.put_down(*id, &self.handed));
+        }
+    }
+
     fn subscription(&self) -> Result<&(Arc<Handle>, SubscriptionId), Error> {
         let problem = "the subscription acknowledges by itself; subscribe with explicit_ack()";
         self.subscription.as_ref().ok_or_else(|| Error::Invalid(problem.into()))

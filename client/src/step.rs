@@ -1,7 +1,7 @@
 //! Publishing outputs, saving state and advancing a cursor, as one.
 
-use crate::core::StepDraft;
-use crate::{Attributes, Sample};
+use crate::core::{StepDraft, StepOutput};
+use crate::{Attributes, Priority, Sample};
 
 /// What a holder has made of some samples. [`Subscription::commit`](crate::Subscription::commit) stores all
 /// of it or none, so each input yields its outputs exactly once.
@@ -30,14 +30,42 @@ impl Step {
         self.0.done.push(sample.handed);
     }
 
-    /// Adds an output. It has the default QoS, whatever rules there are.
+    /// Adds an output. It has the default QoS, unless a [rule](crate::QosRule) says otherwise. One that a
+    /// rule makes best-effort is sent once the step is stored.
     pub fn publish(
         &mut self,
         topic: impl Into<String>,
         payload: impl Into<Vec<u8>>,
         attributes: Attributes,
     ) {
-        self.0.outputs.push((topic.into(), attributes, payload.into()));
+        self.0.outputs.push(StepOutput::new(topic.into(), attributes, payload.into()));
+    }
+
+    /// Adds an output that has the priority of an input, and what is left of its lifespan. Rules apply to it too.
+    pub fn publish_from(
+        &mut self,
+        input: &Sample,
+        topic: impl Into<String>,
+        payload: impl Into<Vec<u8>>,
+        attributes: Attributes,
+    ) {
+        let input = &input.handed;
+        let expiry = input.can_expire.then(|| input.record().expiry(input.origin));
+        self.publish_with((input.priority, expiry), topic.into(), payload.into(), attributes);
+    }
+
+    /// Adds an output with a priority, and the time at which its lifespan ends.
+    #[doc(hidden)]
+    pub fn publish_with(
+        &mut self,
+        (priority, expiry): (Priority, Option<crate::Timestamp>),
+        topic: String,
+        payload: Vec<u8>,
+        attributes: Attributes,
+    ) {
+        let mut output = StepOutput { expiry, ..StepOutput::new(topic, attributes, payload) };
+        output.flow.priority = priority;
+        self.0.outputs.push(output);
     }
 
     /// Replaces what the next holder gets from [`Subscription::state`](crate::Subscription::state).

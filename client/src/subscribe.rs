@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use tidings_protocol::topic::Pattern;
-use tidings_protocol::wire::{Kind, Sharing, Start, Until};
+use tidings_protocol::wire::{Kind, Sharing, Start, Until, parse_interest};
 use tidings_protocol::{
     Cursor, Limits, Order, Pick, Reliability, Requested, Stamp, Timestamp, Value,
 };
@@ -71,6 +71,7 @@ impl FromStr for After {
 pub struct Subscribe<'a> {
     client: &'a Client,
     request: Request,
+    filters: Vec<String>,
     starts: u8,
     explicit_ack: bool,
     timeout: Duration,
@@ -138,7 +139,15 @@ impl<'a> Subscribe<'a> {
         let (mut request, timeout) =
             (Request::new(Vec::from_iter(pattern)), Duration::from_secs(30));
         request.scope.channel = channel;
-        Self { client, request, starts: 0, explicit_ack: false, timeout, naming: Naming::default() }
+        Self {
+            client,
+            request,
+            filters: Vec::new(),
+            starts: 0,
+            explicit_ack: false,
+            timeout,
+            naming: Naming::default(),
+        }
     }
 
     /// Adds a pattern. A sample that matches several arrives once.
@@ -147,10 +156,10 @@ impl<'a> Subscribe<'a> {
         self
     }
 
-    /// Takes only the samples of which this is true, such as `mag >= 4.5 AND net = 'ak'`. A second call
-    /// replaces the first.
+    /// Takes only the samples of which this is true, such as `mag >= 4.5 AND net = 'ak'`. With several
+    /// calls, all must be true.
     pub fn filter(mut self, filter: impl Into<String>) -> Self {
-        self.request.scope.filter = Some(filter.into());
+        self.filters.push(filter.into());
         self
     }
 
@@ -341,6 +350,19 @@ impl<'a> Subscribe<'a> {
         self
     }
 
+    /// Each is parsed alone first, so that one with unbalanced brackets cannot change the meaning of another.
+    fn joined_filters(&mut self) -> Result<Option<String>, Error> {
+        if self.filters.len() <= 1 {
+            return Ok(self.filters.pop());
+        }
+        let limits =
+            self.client.handle.with(|state| state.core.welcome().map(|welcome| welcome.limits));
+        for filter in &self.filters {
+            parse_interest(&["#".into()], Some(filter), &limits.unwrap_or_default())?;
+        }
+        Ok(Some(format!("({})", self.filters.join(") AND ("))))
+    }
+
     /// Sends the request without waiting. The subscription then yields [`Event::Subscribed`], and
     /// before that any reason why it must wait.
     pub fn open(mut self) -> Result<Subscription, Error> {
@@ -349,6 +371,7 @@ impl<'a> Subscribe<'a> {
                 "a subscription takes one of since(), after(), last() and retained()".into(),
             ));
         }
+        self.request.scope.filter = self.joined_filters()?;
         let mut granted = self.request.qos;
         if self.naming.group.is_some() {
             granted.reliability = Some(granted.reliability().min(Reliability::AtLeastOnce));

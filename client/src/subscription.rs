@@ -11,7 +11,7 @@ use tidings_protocol::wire::SkipReason;
 use tidings_protocol::{Cursor, Order, Reliability, Requested, Stamp, SubscriptionId, Track};
 
 use crate::core::{Item, Request};
-use crate::driver::Handle;
+use crate::driver::{Handle, State};
 use crate::{Error, Event, Sample, Step};
 
 /// A stream of samples and news. It ends after an error or at its `until`. Dropping it unsubscribes.
@@ -65,17 +65,31 @@ impl Subscription {
     /// The step is on its way once this is called, and the future only waits for it, for as long as that takes.
     /// Samples may be read meanwhile, but the next step must wait.
     pub fn commit(&self, step: &Step) -> impl Future<Output = Result<(), Error>> + use<> {
-        let (handle, id, awaited) = (
-            self.handle.clone(),
-            self.id,
-            self.handle.with(|state| state.core.step(self.id, &step.0)),
-        );
-        async move { handle.confirmed(id, Some(awaited?)).await }
+        let (handle, id) = (self.handle.clone(), self.id);
+        let taken = handle.with(|state| state.core.step(id, &step.0, handle.clock.moment()));
+        async move {
+            let (awaited, best_effort) = taken?;
+            handle.confirmed(id, Some(awaited)).await?;
+            for output in &best_effort {
+                let publish = |state: &mut State| match state.is_closed {
+                    true => Some(Err(state.core.closing())),
+                    false => state.core.publish_output(output, handle.clock.moment()),
+                };
+                handle.until(publish).await?;
+            }
+            Ok(())
+        }
     }
 
     /// What the last step had saved when this member joined, or when it became [active](Event::Active).
     pub fn state(&self) -> Option<Vec<u8>> {
         self.handle.with(|state| state.core.subscriptions.state(self.id)).map(Vec::from)
+    }
+
+    /// Whether its durable subscription or group existed already. It then goes on from the saved cursor,
+    /// and any start that was asked for does not apply.
+    pub fn is_resumed(&self) -> bool {
+        self.handle.with(|state| state.core.subscriptions.is_resumed(self.id))
     }
 
     /// Waits for the next event. It is safe to cancel.

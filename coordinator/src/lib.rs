@@ -14,6 +14,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
+use tidings_protocol::planted::Bug;
 use tidings_protocol::vitals::ClusterEvent;
 use tidings_protocol::wire::{LinkId, QuestionId, Refusal};
 use tidings_protocol::{ClusterMap, Member, Moment, NodeId, Rules, Seating, Settings};
@@ -198,9 +199,11 @@ impl Coordinator {
 
     /// Returns whether it could be proposed, which takes the leader. It may be lost all the same.
     pub fn observe(&mut self, observations: Vec<Observation>) -> bool {
-        let can = self.replica.is_settled_leader() && self.replica.can_propose();
-        can.then(|| self.replica.propose(vec![encode(&Entry::Observe(observations)).into()]))
-            .is_some()
+        let can = self.replica.can_propose() && self.replica.is_drained();
+        if can {
+            self.replica.propose(vec![encode(&Entry::Observe(observations)).into()]);
+        }
+        can
     }
 
     /// Call it now and then. `lanes_follow` is the version of the placement that this node's replicas
@@ -211,7 +214,7 @@ impl Coordinator {
             self.ask_at = Moment(0);
         }
         let Some(register @ Register { map, .. }) =
-            self.register().filter(|_| self.replica.is_settled_leader())
+            self.register().filter(|_| self.replica.is_ready_leader())
         else {
             return;
         };
@@ -219,8 +222,10 @@ impl Coordinator {
             !matches!(presence(member.id), Presence::Up { has_clients: true, .. })
         };
         // A seating that never settled may have made a voter of which the map no longer speaks.
-        let is_spare =
-            |member: &&Member| register.may_forget(member) && !self.replica.may_need(member.id);
+        let is_spare = |member: &&Member| {
+            register.may_forget(member)
+                && (!self.replica.may_need(member.id) || Bug::ForgottenVoter.is_planted())
+        };
         let left = map.members.iter().filter(is_idle).find(is_spare);
         let planned = Some(plan(map, &presence)).filter(|seating| *seating != map.placement.target);
         self.decided = planned
@@ -265,6 +270,7 @@ impl Coordinator {
                     Err(error) => return Some(CoordinatorOutput::Failed(error)),
                 },
                 Some(Output::Leader(_)) => self.ask_at = now,
+                Some(Output::Ready { .. } | Output::Discarded(_)) => {}
                 Some(Output::Reached(round)) => self.reached = round,
                 Some(Output::Scanned { .. }) => unreachable!("the coordinator never scans"),
                 None if now >= self.ask_at => {

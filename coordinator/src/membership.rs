@@ -96,7 +96,7 @@ impl Register {
         result
     }
 
-    /// `time` is when the motion was made.
+    /// `time` is when the motion was made, by the members' wall clocks. Cluster time may be ahead of those.
     pub fn apply(&mut self, motion: &Motion, time: Timestamp) -> Result<(), String> {
         self.change(|register| match motion {
             &Motion::Invite { secret, lasts } => register.invite(secret, lasts, time),
@@ -305,4 +305,19 @@ pub fn check_successors(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drain_that_was_held_up_cannot_follow_its_resume() {
+        let member =
+            |n: u16| Member::new(NodeId(n.into()), format!("n{n}"), ([127, 0, 0, 1], n).into());
+        let mut register = Register::new(crate::founding_map((1..=3).map(member).collect()));
+        register.set_state("n2", MemberState::Active, 0).unwrap();
+        let refusal = register.set_state("n2", MemberState::Drained, 0).unwrap_err();
+        assert!(refusal.contains("has just changed"), "{refusal}");
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use tidings_protocol::planted::Bug;
 use tidings_protocol::{
     ClusterMap, Member, MemberState, NodeId, Placement, REPLICAS, Roles, Seating,
 };
@@ -128,7 +129,10 @@ impl Bench<'_> {
             let awaits_successor =
                 self.map.members.iter().any(|other| wants_seat(&other) && !seated.contains(&other));
             let waits = |member: &Member| {
-                awaits_successor && member.state == MemberState::Leaving && (self.is_ready)(member)
+                awaits_successor
+                    && !Bug::NoSuccessor.is_planted()
+                    && member.state == MemberState::Leaving
+                    && (self.is_ready)(member)
             };
             seated.retain(|member| wants_seat(member) || waits(member));
         }

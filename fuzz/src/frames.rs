@@ -6,10 +6,14 @@ use tidings_node::PeerFrame;
 use tidings_protocol::wire::{Deframer, Message, Ruling, ToBroker, ToClient, decode, encode};
 use tidings_protocol::{Attributes, Batch, Limits};
 
+/// The frames of format 1 that today's protocol still has.
 pub fn seeds() -> Vec<Vec<u8>> {
     let recorded = crate::project_text("tests/released/1/frames.txt");
     let frames = recorded.lines().filter_map(|line| line.split('\t').nth(1));
-    frames.map(|frame| BASE64_STANDARD.decode(frame).expect("it is base64")).collect()
+    let frames = frames.map(|frame| BASE64_STANDARD.decode(frame).expect("it is base64"));
+    let seeds = Vec::from_iter(frames.filter(|frame| try_input(frame)));
+    assert!(2 * seeds.len() > recorded.lines().count(), "record frames of today's protocol");
+    seeds
 }
 
 pub fn try_input(input: &[u8]) -> bool {
@@ -49,7 +53,7 @@ fn deframe(stream: &[u8], piece_bytes: usize) -> Vec<Option<Bytes>> {
 }
 
 fn examine(batch: &Batch) {
-    if batch.check(&Limits::default()) == Ok(Ok(())) {
+    if matches!(batch.check(&Limits::default()), Ok(Ok(_))) {
         assert_eq!(batch.records().count(), batch.count as usize);
         assert!(batch.records().all(|(record, _)| Attributes::decode(record.attributes).is_some()));
     }

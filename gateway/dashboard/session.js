@@ -51,7 +51,9 @@ export function linkTo(dashboard) {
 /** @param {string} path @param {AbortSignal} signal  */
 export async function get(path, signal) {
   // Without a credential of its own, the browser's client certificate may serve.
-  const response = await fetch(path, { signal, headers: authorization ? { authorization } : {} });
+  // Without this header a 401 would also make the browser ask for a password.
+  const headers = { "x-requested-with": "fetch", ...(authorization ? { authorization } : {}) };
+  const response = await fetch(path, { signal, headers });
   if (!response.ok) throw new Refusal(response.status, (await response.json()).error);
   return response;
 }

@@ -1,16 +1,18 @@
 //! A node's settings for its gateway.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
+use tidings_protocol::access::Door;
 use tidings_protocol::wire::Subscribe;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct MqttConfig {
-    /// How many QoS 1 and 2 messages an MQTT 5 client may have unfinished.
+    /// How many QoS 1 and 2 messages an MQTT 5 client is told that it may have unfinished.
     pub receive_maximum: u16,
     /// The longest that an MQTT 5 client may have, and what one gets that asks for none.
     #[serde(with = "humantime_serde")]
@@ -42,10 +44,10 @@ impl MqttConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct GatewayConfig {
     pub mqtt: MqttConfig,
 
-    /// Where other nodes may send MQTT clients.
-    pub address: Option<SocketAddr>,
+    /// Where other nodes may send clients of each kind.
+    pub doors: BTreeMap<Door, SocketAddr>,
 }

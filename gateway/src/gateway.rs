@@ -45,8 +45,8 @@ pub struct Surroundings<'a> {
     pub settings: &'a Arc<Settings>,
     /// The lane that a new publisher should take.
     pub lane: &'a mut dyn FnMut() -> LaneId,
-    /// Other brokers that take MQTT clients.
-    pub elsewhere: &'a dyn Fn() -> Vec<SocketAddr>,
+    /// The listeners of other brokers that take clients.
+    pub elsewhere: &'a dyn Fn() -> Vec<(tidings_protocol::access::Door, SocketAddr)>,
 }
 
 enum Peer {
@@ -220,9 +220,17 @@ impl Gateway {
         }
         let client = matches!(*request, HttpRequest::Subscribe { .. })
             .then(|| format!("{:016x}", self.station.random.u64(..)));
+        let stream = match &*request {
+            HttpRequest::Subscribe { query, last_event_id } => Some(crate::StreamKey {
+                query: PublisherId::named(&format!("{query:?}")).0,
+                is_resumed: last_event_id.is_some(),
+            }),
+            _ => None,
+        };
         self.knocking.insert(socket, request);
-        self.turn(socket)
-            .request(Request::SignIn(SignIn { visitor, protocol: Protocol::Http, client }.into()));
+        self.turn(socket).request(Request::SignIn(
+            SignIn { visitor, protocol: Protocol::Http, client, stream }.into(),
+        ));
     }
 
     /// A sample is published even if nobody waits for the answer.

@@ -15,4 +15,4 @@ mod turn;
 pub use config::{GatewayConfig, MqttConfig};
 pub use gateway::{Gateway, Surroundings, is_gateway_link};
 pub use socket::{HttpRequest, Rejection, SocketAction, SocketEvent, SocketId};
-pub use turn::{Request, SignIn};
+pub use turn::{Request, SignIn, StreamKey};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use tidings_client::Error;
 use tidings_client::core::{self, Draft, Item, Outbox, Reading, Readings, Rulebook, Ticket};
-use tidings_protocol::access::{Grant, Paces, Protocol, Visitor};
+use tidings_protocol::access::{Door, Grant, Paces, Protocol, Visitor};
 use tidings_protocol::wire::{LinkId, SessionCall, Subscribe, ToBroker, ToClient, Welcome};
 use tidings_protocol::{Limits, Moment, QosRule, Settings, SubscriptionId, Timestamp};
 
@@ -39,6 +39,15 @@ pub struct SignIn {
     pub protocol: Protocol,
     /// What operators know it by. One request over HTTP is no connection, and has none.
     pub client: Option<String>,
+    pub stream: Option<StreamKey>,
+}
+
+/// A browser cannot name itself, so an event stream that resumes is known as its own successor by its query.
+#[derive(Clone, Copy, Debug)]
+pub struct StreamKey {
+    /// A hash.
+    pub query: u128,
+    pub is_resumed: bool,
 }
 
 /// Whether the broker takes clients.
@@ -60,8 +69,8 @@ pub struct Station {
     pub rulebook: Rulebook,
     pub paces: Paces,
     pub service: Service,
-    /// Other brokers that take MQTT clients, while this one does not.
-    pub elsewhere: Vec<SocketAddr>,
+    /// The listeners of other brokers that take clients, while this one does not.
+    pub elsewhere: Vec<(Door, SocketAddr)>,
     pub now: Moment,
     pub time: Timestamp,
     /// False just after a stall of the node's own.
@@ -139,7 +148,8 @@ impl Turn<'_> {
     pub fn tell_outbox(&self, outbox: &mut Outbox, message: &ToClient) {
         match *message {
             ToClient::Outcome { publisher, flow, sequence, ref outcome } => {
-                outbox.handle_outcome(publisher, flow, sequence, outcome.clone(), self.now())
+                // The gateway has checked its best-effort samples itself, and awaits the outcome of all others.
+                outbox.handle_outcome(publisher, flow, sequence, outcome.clone(), self.now());
             }
             ToClient::Resend { attempt } => outbox.handle_resend(attempt, self.now()),
             _ => {}

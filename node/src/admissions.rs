@@ -66,7 +66,7 @@ impl Admissions {
             else {
                 continue;
             };
-            let (motion, time) = (Motion::Admit(application.clone()), out.time());
+            let (motion, time) = (Motion::Admit(application.clone()), out.wall_time());
             // It is tried on a copy first, so that a wrong token writes nothing to the log.
             let asked = register.apply(&motion, time).and_then(|()| {
                 let name = register

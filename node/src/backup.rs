@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tidings_broker::lane::{Entry, Page, loss};
 use tidings_broker::{FIRST_NODE_TOKEN, Outlet};
 use tidings_protocol::format::{Format, encode};
+use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Answer, BackupPart, LinkId, QuestionId, Refusal};
 use tidings_protocol::{ClusterId, Epoch, Founding, LaneId, Moment, Rules, Settings, Timestamp};
 use tidings_replication::Query;
@@ -18,7 +19,7 @@ use tidings_replication::Query;
 use crate::groups::Groups;
 use crate::outside::Outside;
 
-pub const FRAME: Format = Format { magic: b"TIDBAK", version: 1 };
+pub const FRAME: Format = Format { magic: b"TIDBAK", version: 2 };
 /// Compaction waits for a backup, so one whose client is silent this long is given up.
 const LEASE: Duration = Duration::from_secs(30);
 const MOST_BACKUPS: usize = 4;
@@ -204,6 +205,7 @@ impl Backup {
             .filter(|(from, to)| from <= to);
         let all = batches
             .filter(|&(time, _)| after < time && time <= *head)
+            .filter(|_| !(Bug::PartialBackup.is_planted() && lane.index() + 1 == self.lanes.len()))
             .chain(losses.map(|(from, to)| (from, loss(from, to))));
         let entries: Vec<_> = all.collect::<BTreeMap<_, _>>().into_values().collect();
         self.entries += entries.len() as u64;

@@ -87,7 +87,7 @@ impl Chronicler {
             }
         }
         self.ask(groups);
-        if out.now() >= self.observe_at && groups.coordinator.replica().is_settled_leader() {
+        if out.now() >= self.observe_at && groups.coordinator.replica().is_ready_leader() {
             let nodes =
                 out.map.members.iter().filter_map(|member| self.see_node(member, groups, out));
             let lanes = LaneId::all(u8::MAX)

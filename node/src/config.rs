@@ -8,6 +8,7 @@ use tidings_broker::history::HistoryConfig;
 use tidings_broker::{BrokerConfig, lane};
 use tidings_coordinator::{coordinator_roster, lane_roster};
 use tidings_gateway::GatewayConfig;
+use tidings_protocol::access::Door;
 use tidings_protocol::wire::{self, AuthorityKeys, Welcome};
 use tidings_protocol::{
     Build, ClusterId, ClusterMap, Cursor, Founding, LaneId, Limits, Member, NodeId, REPLICAS,
@@ -118,6 +119,8 @@ pub struct NodeConfig {
     /// The address of its dashboard.
     pub dashboard: Option<String>,
     pub sizes: LogSizes,
+    /// See [`BrokerConfig::effort_per_turn`].
+    pub effort_per_turn: usize,
     /// Different each time the node starts.
     pub boot: u64,
 }
@@ -137,9 +140,17 @@ impl NodeConfig {
     }
 
     pub(crate) fn broker(&self) -> BrokerConfig {
-        let Self { me, boot, limits, history, .. } = *self;
+        let Self { me, boot, limits, history, effort_per_turn, .. } = *self;
         let is_store = self.map.placement.settled.stores.contains(&me);
-        BrokerConfig { me, boot, is_store, epochs: self.founding.epochs.clone(), limits, history }
+        BrokerConfig {
+            me,
+            boot,
+            is_store,
+            epochs: self.founding.epochs.clone(),
+            limits,
+            history,
+            effort_per_turn,
+        }
     }
 
     /// The part of what it tells clients that never changes.
@@ -177,7 +188,10 @@ impl NodeConfig {
         let formats = formats.map(|(format, version)| (format.to_owned(), version)).into();
         let build = Some(Build { release: env!("CARGO_PKG_VERSION").to_owned(), formats });
         Member {
-            mqtt: self.gateway.address,
+            mqtt: [Door::Mqtt, Door::MqttTls]
+                .iter()
+                .find_map(|door| self.gateway.doors.get(door))
+                .copied(),
             zone: self.zone.clone(),
             roles: self.roles,
             build,

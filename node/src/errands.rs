@@ -6,12 +6,15 @@ use tidings_broker::{Outlet, Source};
 use tidings_coordinator::Coordinator;
 use tidings_protocol::access::Grant;
 use tidings_protocol::format::encode;
+use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    Answer, Call, Errand, Kind, LinkId, Progress, Question, QuestionId, Refusal, Scope, Stream,
-    Subscribe, ToClient, Word,
+    Answer, Call, Errand, Kind, LinkId, NameClaim, Progress, PublisherRecord, Question, QuestionId,
+    Refusal, Scope, Stream, Subscribe, ToClient, Word,
 };
-use tidings_protocol::{Founding, LaneId, Moment, Priority, Settings, SubscriptionId, Timestamp};
+use tidings_protocol::{
+    Founding, LaneId, Moment, Priority, PublisherId, Settings, SubscriptionId, Timestamp,
+};
 
 use crate::backup::Backups;
 use crate::groups::{Barriers, Groups};
@@ -73,7 +76,10 @@ impl Task {
         self.scope().is_some_and(|(scope, is_shared)| {
             let mut scope = scope.clone();
             resolve(&mut scope, settings).is_err()
-                || matches!(grant.check_scope(&scope, is_shared), Err(Refusal::Denied(_)))
+                || matches!(
+                    grant.check_scope(&scope, is_shared),
+                    Err(Refusal::Denied(_) | Refusal::Failed(_))
+                )
         })
     }
 
@@ -225,7 +231,8 @@ impl Errands {
             let is_ready = match &task {
                 Task::Purge { pattern, through, is_committed, .. } => {
                     *is_committed
-                        && lanes.all(|lane| lane.state().sieves.has_purged(pattern, *through))
+                        && (lanes.all(|lane| lane.state().sieves.has_purged(pattern, *through))
+                            || Bug::EarlyPurge.is_planted())
                 }
                 Task::Backup(_, time) => lanes.all(|lane| lane.head() >= *time),
                 Task::Subscribe(_) | Task::Call(_) => {
@@ -271,6 +278,11 @@ impl Errands {
                 }
             }
             Task::LookUp(id, Question::Names { from }) => (id, Ok(names(from, groups))),
+            Task::LookUp(id, Question::Publishers { from }) => (id, Ok(publishers(from, groups))),
+            Task::LookUp(id, Question::Now) => {
+                let heads = groups.broker.lanes().iter().map(|lane| lane.head());
+                (id, Ok(Answer::Now(heads.fold(out.time(), Timestamp::max))))
+            }
             Task::LookUp(id, Question::Session { client }) => (id, Ok(session(&client, groups))),
             Task::LookUp(id, Question::Trace(trace)) => {
                 match self.tracer.begin((link, id), trace, &mut groups.broker, out) {
@@ -317,7 +329,7 @@ fn consult(
             Err(Refusal::Invalid("a credential lasts from a second to a hundred years".into()))
         }
         Question::Issue { user, lasts, public_key } => {
-            let time = out.time();
+            let time = out.wall_time();
             let proof = settings.users.proof_for(&user, time + lasts)?;
             out.notary_jobs.push_back(NotaryJob::Issue { asker, proof, public_key, time });
             Ok(None)
@@ -356,6 +368,23 @@ fn names(from: String, groups: &Groups) -> Answer {
         records.push(record);
     }
     Answer::Names(records, None)
+}
+
+fn publishers(from: PublisherId, groups: &Groups) -> Answer {
+    const PAGE: usize = PAGE_BYTES / (2 * NameClaim::MAX_NAME_BYTES);
+    let mut records = Vec::new();
+    for state in groups.broker.lanes().iter().map(|lane| lane.state()) {
+        for record in state.publishers.named_from(from).take(PAGE + 1) {
+            records.push(PublisherRecord {
+                label: state.named.label(record.publisher).cloned(),
+                ..record
+            });
+        }
+    }
+    records.sort_by_key(|record| record.publisher);
+    let next = records.get(PAGE).map(|record| record.publisher);
+    records.truncate(PAGE);
+    Answer::Publishers(records, next)
 }
 
 fn session(client: &str, groups: &Groups) -> Answer {

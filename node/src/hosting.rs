@@ -21,15 +21,18 @@ impl Node {
         let (out, groups) = (&self.out, &mut self.groups);
         let elsewhere = || {
             let serving = out.mesh.trusted().filter(|(_, heartbeat)| heartbeat.is_serving);
-            let open = serving.filter_map(|(id, _)| {
-                out.map.member(id).filter(|member| member.takes_clients() && member.mqtt.is_some())
-            });
-            let (near, far): (Vec<_>, Vec<_>) =
-                open.partition(|member| member.zone.as_deref() == out.map.zone(self.config.me));
-            if near.is_empty() { far } else { near }
-                .iter()
-                .filter_map(|member| member.mqtt)
-                .collect()
+            let mut open = Vec::new();
+            for member in serving
+                .filter_map(|(id, _)| out.map.member(id))
+                .filter(|member| member.takes_clients())
+            {
+                let is_near = member.zone.as_deref() == out.map.zone(self.config.me);
+                let doors = self.peers_doors.get(&member.id).into_iter().flatten();
+                open.extend(doors.map(|(&door, &address)| (is_near, door, address)));
+            }
+            let has_near = |kind| open.iter().any(|&(is_near, door, _)| is_near && door == kind);
+            let best = open.iter().filter(|&&(is_near, door, _)| is_near || !has_near(door));
+            best.map(|&(_, door, address)| (door, address)).collect()
         };
         self.gateway.begin_turn(Surroundings {
             now: out.now(),

@@ -43,7 +43,7 @@ pub struct Lags {
 }
 
 pub fn led(broker: &Broker) -> impl Iterator<Item = &BTreeMap<String, Name>> {
-    broker.lanes().iter().filter(|lane| lane.is_in_office()).map(|lane| &lane.state().names.all)
+    broker.lanes().iter().filter_map(|lane| Some(&lane.leader_state()?.names.all))
 }
 
 fn find<'a>(broker: &'a Broker, title: &str) -> Option<&'a Name> {

@@ -55,12 +55,31 @@ pub struct Lobby {
     /// These two are drained within the time to catch up.
     catching_up: VecDeque<(LinkId, Barriers, Moment)>,
     ready: VecDeque<LinkId>,
+    /// Whether the node has caught up with the coordinator since it started. Until then it knows only the
+    /// users of its last checkpoint.
+    knows_users: bool,
+    /// The barrier that the node has asked for since the coordinator last had no leader.
+    rejoining: Option<Barriers>,
 }
 
 impl Lobby {
     pub fn new(guest: Option<String>) -> Self {
         let (waiting, by_age, catching_up, ready) = Default::default();
-        Self { guest, waiting, by_age, catching_up, ready }
+        Self { guest, waiting, by_age, catching_up, ready, knows_users: false, rejoining: None }
+    }
+
+    /// Whether the node follows the coordinator's log closely enough for a denial to be final.
+    pub fn review_rights(&mut self, groups: &mut Groups) -> bool {
+        if groups.coordinator.replica().leader().is_none() {
+            self.rejoining = None;
+            return false;
+        }
+        let barriers = self
+            .rejoining
+            .get_or_insert_with(|| groups.barriers(|group| group == Group::Coordinator));
+        let is_current = groups.has_reached(barriers);
+        self.knows_users |= is_current;
+        is_current
     }
 
     pub fn enter(&mut self, link: LinkId, sign_in: SignIn, now: Moment) {
@@ -159,8 +178,8 @@ impl Lobby {
         let guest = self.guest.as_deref().filter(|_| waiter.sign_in.protocol != Protocol::Native);
         let deny = |reason: &str| Some(Err(Refusal::Denied(reason.into())));
         // A connection starts from the latest rights. One request waits for those only if it would fail.
-        let must_catch_up =
-            waiter.knowledge == Knowledge::Unasked && waiter.sign_in.client.is_some();
+        let must_catch_up = waiter.knowledge == Knowledge::Unasked
+            && (waiter.sign_in.client.is_some() || !self.knows_users);
         let proof = match (identity, secret, guest) {
             (Identity::Administrator, ..) => {
                 return Some(Ok(Proof::lasting(ADMINISTRATOR, Basis::BuiltIn)));
@@ -173,6 +192,12 @@ impl Lobby {
                 return Some(Ok(Proof::lasting(ANONYMOUS, Basis::BuiltIn)));
             }
             _ if must_catch_up => None,
+            _ if waiter.knowledge == Knowledge::Asked => return None,
+            _ if waiter.knowledge == Knowledge::Doubtful && !self.knows_users => {
+                let problem =
+                    "this node has just started, and does not know the users yet; try again";
+                return Some(Err(Refusal::Failed(problem.into())));
+            }
             (Identity::Stranger, None, Some(guest)) => {
                 Some(Ok(Proof::lasting(guest, Basis::Guest)))
             }
@@ -194,7 +219,7 @@ impl Lobby {
             }
         };
         let admit =
-            |proof| users.admit(&proof, out.time()).map(|()| proof).map_err(Refusal::Denied);
+            |proof| users.admit(&proof, out.wall_time()).map(|()| proof).map_err(Refusal::Denied);
         match (proof.map(|proof| proof.and_then(admit)), waiter.knowledge) {
             (None | Some(Err(Refusal::Denied(_))), Knowledge::Unasked) => {
                 let has_leader = groups.coordinator.replica().leader().is_some();
@@ -208,9 +233,7 @@ impl Lobby {
                 None
             }
             (Some(Err(Refusal::Denied(reason))), Knowledge::Doubtful) => {
-                Some(Err(Refusal::Failed(format!(
-                    "{reason}, as far as this node knows without the coordinator"
-                ))))
+                Some(Err(Refusal::in_doubt(&reason)))
             }
             (outcome, _) => outcome,
         }

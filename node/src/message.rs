@@ -1,12 +1,14 @@
 //! What nodes say to each other within a session.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_broker::BrokerMessage;
 use tidings_coordinator::CoordinatorMessage;
-use tidings_protocol::access::Grant;
+use tidings_protocol::access::{Door, Grant};
 use tidings_protocol::wire::{
     Answer, Inspection, LinkId, Message, Question, QuestionId, Refusal, Sighting,
 };
@@ -33,6 +35,8 @@ pub enum PeerMessage {
     /// Answered by `Sighting`.
     Inspect(u64, Box<Inspection>),
     Sighting(u64, Box<Sighting>),
+    /// Where the sender takes MQTT and HTTP clients. It begins each session.
+    Doors(BTreeMap<Door, SocketAddr>),
 }
 
 /// One for each pair of nodes, however many groups they share.
@@ -40,6 +44,8 @@ pub enum PeerMessage {
 pub struct Heartbeat {
     /// The sender's vote on the cluster's time.
     pub wall: Timestamp,
+    /// The cluster time, while that is ahead of the wall clocks.
+    pub time_if_ahead: Option<Timestamp>,
     /// Which of its lives this is.
     pub boot: u32,
     pub clients: u32,

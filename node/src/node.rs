@@ -1,11 +1,13 @@
 //! A node's core. It hands each frame to the part that it is for.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tidings_broker::{Broker, LaneFailure, Outlet};
 use tidings_coordinator::{Coordinator, CoordinatorOutput};
 use tidings_gateway::{Gateway, SignIn};
-use tidings_protocol::access::{Protocol, Visitor};
+use tidings_protocol::access::{Door, Protocol, Visitor};
 use tidings_protocol::wire::{Identity, LinkEvent, LinkId, NetAction, NetEvent, Refusal, Stream};
 use tidings_protocol::{ClusterMap, LaneId, Moment, NodeId, Now, Timestamp};
 use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
@@ -57,6 +59,8 @@ pub struct Node {
     /// Whether something has happened that the duties should not wait for a heartbeat to act on.
     is_stirred: bool,
     pub(crate) proxy: Proxy,
+    /// Where each peer takes MQTT and HTTP clients, as it last said.
+    pub(crate) peers_doors: BTreeMap<NodeId, BTreeMap<Door, SocketAddr>>,
     unsaved_map: Option<Arc<ClusterMap>>,
     surveys: Surveys,
     pub(crate) upkeep: Upkeep,
@@ -87,7 +91,7 @@ impl Node {
         let lanes = lane_disks.iter_mut().map(|disk| disk as &mut dyn Disk).zip(replicas);
         let mut node = Self {
             gateway: Gateway::new(
-                config.gateway,
+                config.gateway.clone(),
                 config.welcome(),
                 config.history.name_expiry,
                 config.boot,
@@ -99,6 +103,7 @@ impl Node {
             duties: Duties::new(&config, now.moment),
             is_stirred: true,
             proxy: Proxy::default(),
+            peers_doors: BTreeMap::new(),
             unsaved_map: None,
             groups: Groups {
                 coordinator,
@@ -120,6 +125,9 @@ impl Node {
             wall: now.wall,
             config,
         };
+        for lane in node.groups.broker.lanes() {
+            node.out.clock.observe_stamp(lane.last_time(), now.moment);
+        }
         node.follow(node.config.map.clone());
         node.adopt_committed_map();
         Ok(node)
@@ -215,6 +223,10 @@ impl Node {
         self.clients.attached() + self.gateway.clients()
     }
 
+    pub fn work(&self) -> tidings_broker::Work {
+        self.groups.broker.work()
+    }
+
     pub fn heartbeats_sent(&self) -> u64 {
         self.out.mesh.heartbeats_sent
     }
@@ -232,6 +244,7 @@ impl Node {
         if !absent.is_zero() {
             self.out.mesh.discount(absent, now.moment);
         }
+        self.out.clock.observe_stamp(self.groups.broker.latest_stamp(), now.moment);
         self.out.set_now(now);
         self.wall = now.wall;
         while let Some(event) = self.out.links.poll_event() {
@@ -313,6 +326,7 @@ impl Node {
     fn heartbeat(&mut self, stalled: bool) -> Heartbeat {
         Heartbeat {
             wall: self.wall,
+            time_if_ahead: self.out.clock.time_if_ahead(self.out.now()),
             boot: self.config.boot as u32,
             clients: self.clients(),
             is_serving: self.clients.standing().serving,
@@ -350,8 +364,9 @@ impl Node {
     }
 
     pub(crate) fn for_survey(&mut self) -> (&mut Surveys, Examined<'_>, &mut Outside) {
-        let (clients, Self { groups, upkeep, surveys, out, .. }) = (self.clients(), self);
-        (surveys, Examined { groups, upkeep, clients }, out)
+        let (clients, wall, Self { groups, upkeep, surveys, out, .. }) =
+            (self.clients(), self.wall, self);
+        (surveys, Examined { groups, upkeep, clients, wall }, out)
     }
 
     fn advance_coordinator(&mut self) -> Result<(), Failure> {
@@ -398,10 +413,10 @@ impl Node {
                 out.mesh.handle_opened(link, peer, now, &mut out.links)
             }
             LinkEvent::Opened { link, identity, address } => {
-                let visitor = Visitor { identity, secret: None, address };
+                let visitor = Visitor { identity, secret: None, address, door: None };
                 self.lobby.enter(
                     link,
-                    SignIn { visitor, protocol: Protocol::Native, client: None },
+                    SignIn { visitor, protocol: Protocol::Native, client: None, stream: None },
                     now,
                 );
             }
@@ -436,11 +451,19 @@ impl Node {
         while let Some(event) = self.out.mesh.poll_event() {
             match event {
                 MeshEvent::Opened(peer) => {
+                    if !self.config.gateway.doors.is_empty() {
+                        self.out.send(
+                            peer,
+                            Stream::Control,
+                            PeerMessage::Doors(self.config.gateway.doors.clone()),
+                        );
+                    }
                     self.groups.coordinator.replica().handle_new_link(peer);
                     self.groups.broker.handle_new_peer_link(peer, &mut self.out);
                     self.is_stirred = true;
                 }
                 MeshEvent::Lost(peer) => {
+                    self.peers_doors.remove(&peer);
                     self.proxy.give_up_on(peer);
                     self.groups.broker.handle_lost_peer_link(peer, &mut self.out);
                     self.is_stirred = true;
@@ -452,7 +475,7 @@ impl Node {
                         self.close(link, "it sent a message that no node would send");
                     }
                 }
-                MeshEvent::Clock(peer, wall) => self.out.observe_clock(peer, wall),
+                MeshEvent::Clock(peer, wall, time) => self.out.observe_clock(peer, wall, time),
                 MeshEvent::Map(map) if map.version > self.out.map.version => self.adopt(map.into()),
                 MeshEvent::Map(_) => {}
             }
@@ -481,6 +504,7 @@ impl Node {
                 self.out.answer(asker, *answer)
             }
             PeerMessage::Answer(..) => {}
+            PeerMessage::Doors(doors) => drop(self.peers_doors.insert(from, doors)),
             PeerMessage::Inspect(id, inspection) => self.inspect((from, id), *inspection),
             PeerMessage::Sighting(id, sighting) => self.handle_sighting(from, id, *sighting),
         }

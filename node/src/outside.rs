@@ -69,9 +69,22 @@ impl Outside {
     }
 
     /// Takes a peer's vote on the time.
-    pub fn observe_clock(&mut self, peer: NodeId, wall: Timestamp) {
+    pub fn observe_clock(
+        &mut self,
+        peer: NodeId,
+        wall: Timestamp,
+        time_if_ahead: Option<Timestamp>,
+    ) {
+        if let Some(time) = time_if_ahead {
+            self.clock.observe_peer_time(time, self.now);
+        }
         self.clock.observe(peer, wall, self.now);
         self.time = self.clock.read(self.now);
+    }
+
+    /// The time by which credentials begin and expire. Others issue and check them too, by their own clocks.
+    pub fn wall_time(&self) -> Timestamp {
+        self.clock.wall_time(self.now)
     }
 
     pub fn send(&mut self, peer: NodeId, stream: Stream, message: PeerMessage) {

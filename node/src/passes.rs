@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tidings_gateway::SignIn;
 use tidings_protocol::Timestamp;
 use tidings_protocol::access::{Basis, Grant, Paces, Proof, Protocol, Users};
+use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{LinkId, Refusal};
 
 /// The most users that one turn reviews.
@@ -19,6 +20,8 @@ pub struct Pass {
     pub client: Option<Box<str>>,
     pub address: SocketAddr,
     pub since: Timestamp,
+    /// For an event stream, the hash of its query, until another replaces it.
+    query: Option<u128>,
     basis: Basis,
     expires: Timestamp,
 }
@@ -35,6 +38,8 @@ struct Account {
 pub enum Change {
     Grant(Arc<Grant>),
     End(String),
+    /// A resumed event stream has taken its place.
+    Replaced,
 }
 
 #[derive(Default)]
@@ -47,6 +52,8 @@ pub struct Passes {
     /// What the last review began with, and the user that it has come to.
     reviewed: Arc<Users>,
     next: Option<String>,
+    /// As [`Grant::is_in_doubt`], for the grants that are made from now on.
+    is_in_doubt: bool,
     /// Two for each link at most, since the node takes them at once.
     pub changes: Vec<(LinkId, Change)>,
 }
@@ -63,13 +70,13 @@ impl Passes {
         sign_in: SignIn,
         proof: Proof,
         users: &Arc<Users>,
-        time: Timestamp,
+        (time, wall): (Timestamp, Timestamp),
     ) -> Result<Arc<Grant>, Refusal> {
-        let (SignIn { visitor, protocol, client }, Proof { user, basis, expires }) =
+        let (SignIn { visitor, protocol, client, stream }, Proof { user, basis, expires }) =
             (sign_in, proof);
-        self.review_user(&user, users, time);
+        self.review_user(&user, users, wall);
         let account = self.accounts.entry(user).or_insert_with_key(|user| Account {
-            grant: users.grant(user).into(),
+            grant: grant_of(user, users, self.is_in_doubt),
             users: users.clone(),
             links: BTreeSet::new(),
             connections: 0,
@@ -83,7 +90,15 @@ impl Passes {
                 (self.by_link[link].protocol, &self.by_link[link].client) == (protocol, &client)
             };
             let earlier = Vec::from_iter(account.links.iter().filter(is_same));
-            if earlier.is_empty() {
+            let resumed = stream.filter(|stream| stream.is_resumed).map(|stream| stream.query);
+            let alike = account
+                .links
+                .iter()
+                .filter(|link| resumed.is_some() && self.by_link[link].query == resumed);
+            if let Some(&oldest) = alike.min_by_key(|link| self.by_link[link].since) {
+                self.by_link.entry(oldest).and_modify(|pass| pass.query = None);
+                self.changes.push((oldest, Change::Replaced));
+            } else if earlier.is_empty() {
                 return Err(Refusal::Refused(format!(
                     "the user {:?} may have {most} connections to a broker",
                     grant.user
@@ -105,6 +120,7 @@ impl Passes {
                 client,
                 address: visitor.address,
                 since: time,
+                query: stream.map(|stream| stream.query),
                 basis,
                 expires,
             },
@@ -130,11 +146,15 @@ impl Passes {
     /// Whether the link's grant comes from these very users.
     pub fn is_reviewed(&self, link: LinkId, users: &Arc<Users>) -> bool {
         let account = self.by_link.get(&link).map(|pass| &self.accounts[&pass.grant.user]);
-        account.is_none_or(|account| Arc::ptr_eq(&account.users, users))
+        account
+            .is_none_or(|account| Arc::ptr_eq(&account.users, users) && !account.grant.is_in_doubt)
     }
 
-    /// Heartbeats see to it that this is called.
-    pub fn review(&mut self, users: &Arc<Users>, time: Timestamp) {
+    /// `time` is wall time. Heartbeats see to it that this is called.
+    pub fn review(&mut self, users: &Arc<Users>, is_in_doubt: bool, time: Timestamp) {
+        if std::mem::replace(&mut self.is_in_doubt, is_in_doubt) != is_in_doubt {
+            self.next = Some(String::new());
+        }
         while let Some(&(expires, link)) =
             self.expiries.first().filter(|&&(expires, _)| expires <= time)
         {
@@ -154,11 +174,17 @@ impl Passes {
 
     fn review_user(&mut self, name: &str, users: &Arc<Users>, time: Timestamp) {
         let Some(account) = self.accounts.get_mut(name) else { return };
-        let old = std::mem::replace(&mut account.users, users.clone());
-        if Arc::ptr_eq(&old, users) || !old.differs_from(users, name) {
+        if Bug::StaleGrants.is_planted() {
             return;
         }
-        let grant = Arc::new(users.grant(name));
+        let old = std::mem::replace(&mut account.users, users.clone());
+        let is_same = Arc::ptr_eq(&old, users) || !old.differs_from(users, name);
+        if is_same
+            && (account.grant.is_unrestricted || account.grant.is_in_doubt == self.is_in_doubt)
+        {
+            return;
+        }
+        let grant = grant_of(name, users, self.is_in_doubt);
         let is_changed = std::mem::replace(&mut account.grant, grant.clone()) != grant;
         for &link in &account.links {
             let pass = self.by_link.get_mut(&link).expect("it has a pass");
@@ -171,4 +197,10 @@ impl Passes {
             self.changes.extend(is_changed.then(|| (link, Change::Grant(grant.clone()))));
         }
     }
+}
+
+fn grant_of(user: &str, users: &Users, is_in_doubt: bool) -> Arc<Grant> {
+    let mut grant = users.grant(user);
+    grant.is_in_doubt = is_in_doubt && !grant.is_unrestricted;
+    grant.into()
 }

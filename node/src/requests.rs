@@ -1,13 +1,15 @@
 //! The part of a node that takes its clients' frames.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use tidings_broker::lane::Lane;
+
 use tidings_broker::{Inquiry, Outlet, Source};
 use tidings_coordinator::{Wish, check_majority, check_successors};
 use tidings_gateway::is_gateway_link;
 use tidings_protocol::access::{ADMINISTRATOR, Grant, Paces, Role, UserChange};
+use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
     Answer, BackupPart, Errand, Inspection, LinkId, Motion, Publish, Question, QuestionId, Refusal,
@@ -18,6 +20,9 @@ use tidings_protocol::{BrokerInfo, Limits, MemberState, Priority, Setting, Times
 use crate::chronicler::describe;
 use crate::errands::Task;
 use crate::{Node, proxy};
+
+/// How far another broker's idea of cluster time may be ahead of this one's.
+const MAX_PURGE_LEAD: Duration = Duration::from_secs(1);
 
 impl Node {
     pub(crate) fn handle_client_frame(
@@ -61,7 +66,7 @@ impl Node {
                 _ = self.start(link, Task::Subscribe(Box::new(request)))
             }
             // It is sent again, and so waits for its user's rate.
-            ToBroker::Call(call) if matches!(&call.errand, Errand::Step(step) if !self.keeps_pace(link, step.count)) =>
+            ToBroker::Call(call) if matches!(&call.errand, Errand::Step(step) if !self.keeps_pace(link, step.count().try_into().unwrap_or(u32::MAX))) =>
                 {}
             ToBroker::Call(call) => {
                 let is_petition =
@@ -136,7 +141,13 @@ impl Node {
             // A refusal would use up the other's sequence numbers.
             grant.check_publisher(batch.publisher).map_err(|_| "it published as another user")?;
             // The library keeps to the rate by itself, so this holds back only a user's clients taken together.
-            match (passes.paces.held_until(grant, 2 * Paces::BURST, now), batch.flow.is_stored()) {
+            match (
+                passes
+                    .paces
+                    .held_until(grant, 2 * Paces::BURST, now)
+                    .filter(|_| !Bug::NoRateLimit.is_planted()),
+                batch.flow.is_stored(),
+            ) {
                 (Some(_), true) => {
                     self.out.send_client(
                         link,
@@ -147,8 +158,15 @@ impl Node {
                 }
                 (Some(_), false) => denial = Some(grant.over_rate()),
                 (None, _) => {
+                    let refusal = grant.check_batch(batch).err();
+                    if refusal.is_some() && grant.is_in_doubt && batch.flow.is_stored() {
+                        // A refusal is final, so it waits until this node is sure of the user's rights.
+                        let resend = ToClient::Resend { attempt: Some(publish.attempt) };
+                        self.out.send_client(link, Stream::Control, resend);
+                        return Ok(());
+                    }
                     passes.paces.take(grant, batch.count, now);
-                    denial = grant.check_batch(batch).err().map(Refusal::into_reason);
+                    denial = refusal.map(Refusal::into_reason);
                 }
             }
         }
@@ -188,6 +206,8 @@ impl Node {
             | Question::Session { .. }
             | Question::Trace(_)
             | Question::Backup(_)
+            | Question::Publishers { .. }
+            | Question::Now
             | Question::Configure(Setting::Purge(..))
                 if broker.source() != Source::Own =>
             {
@@ -213,16 +233,18 @@ impl Node {
                 self.chronicler.note_action(&grant.user, "began a backup", &self.out);
                 self.wait_to_answer(asker.0, Task::Backup(asker.1, self.out.time()))
             }
-            Question::Names { .. } | Question::Session { .. } | Question::Trace(_) => {
-                self.wait_to_answer(asker.0, Task::LookUp(asker.1, question))
-            }
+            Question::Names { .. }
+            | Question::Publishers { .. }
+            | Question::Now
+            | Question::Session { .. }
+            | Question::Trace(_) => self.wait_to_answer(asker.0, Task::LookUp(asker.1, question)),
             Question::Inspect(inspection) => self.begin_inspection(asker, inspection),
             Question::Issue { ref user, lasts, ref public_key } => {
                 if self.groups.coordinator.settings().users.proof_for(user, Timestamp::END).is_ok()
                 {
                     let (kind, ends) = (
                         if public_key.is_some() { "certificate" } else { "token" },
-                        self.out.time() + lasts,
+                        self.out.wall_time() + lasts,
                     );
                     self.chronicler.note_action(
                         &grant.user,
@@ -242,7 +264,7 @@ impl Node {
                 broker.handle_inquiry(asker, Inquiry::Advert(advert), out)
             }
             Question::Probe { topic } => broker.handle_inquiry(asker, Inquiry::Probe(topic), out),
-            Question::Claim(name) => broker.handle_claim(asker, name, out),
+            Question::Claim(name) => broker.handle_claim(asker, name, &grant.user, out),
         }
     }
 
@@ -263,11 +285,16 @@ impl Node {
     ) -> Result<(), Refusal> {
         setting.validate(&self.config.limits)?;
         if let Setting::User(_, UserChange::Revoke(time)) = &mut setting {
-            *time = self.out.time();
+            *time = self.out.wall_time();
         }
-        if let Setting::Purge(text, through) = &mut setting {
-            let heads = self.groups.broker.lanes().iter().map(Lane::head);
-            *through = heads.fold(self.out.time(), Timestamp::max).min(*through);
+        if let Setting::Purge(text, through) = &setting {
+            // The end comes from `Question::Now`. If this node chose it, a request that had been held up
+            // would take samples that were published after its repeat was confirmed.
+            if *through - self.out.time().max(self.groups.broker.latest_stamp()) > MAX_PURGE_LEAD {
+                return Err(Refusal::Failed(
+                    "the purge ends in this broker's future; try again".into(),
+                ));
+            }
             let pattern = Pattern::parse(text, &self.config.limits).expect("it was validated");
             if !self
                 .start(link, Task::Purge { id, pattern, through: *through, is_committed: false })
@@ -317,7 +344,7 @@ impl Node {
         if !self.out.knows_time() {
             return Err("this node is not in touch with enough others".into());
         }
-        self.wish((link, id), Wish::Motion(motion, self.out.time()), user)
+        self.wish((link, id), Wish::Motion(motion, self.out.wall_time()), user)
     }
 
     fn wish(
@@ -374,10 +401,12 @@ fn check_question(link: LinkId, question: &Question, grant: &Grant) -> Result<()
         | Question::Events { .. }
         | Question::Survey
         | Question::Settings
+        | Question::Publishers { .. }
         | Question::Names { .. } => grant.require(Role::Monitor),
         Question::Configure(_)
         | Question::Move(_)
         | Question::Backup(_)
+        | Question::Now
         | Question::Users { .. }
         | Question::Issue { .. } => grant.require(Role::Administrator),
         Question::Advertise(advert) => {
@@ -385,6 +414,7 @@ fn check_question(link: LinkId, question: &Question, grant: &Grant) -> Result<()
             grant.check_advert(&parse_interest(&advert.patterns, None, &Limits::CEILING)?.0)
         }
         Question::Probe { topic } => grant.check_publish(topic, Priority::LOWEST),
+        Question::Claim(claim) if claim.holder == 0 => grant.require(Role::Administrator),
         Question::Claim(claim) => grant.check_publisher(claim.publisher),
     }
 }

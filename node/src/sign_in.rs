@@ -50,14 +50,18 @@ impl Node {
 
     pub(crate) fn advance_sign_ins(&mut self) {
         let (users, time) = (self.groups.coordinator.settings().users.clone(), self.out.time());
-        self.out.passes.review(&users, time);
+        let wall = self.out.wall_time();
+        let is_current =
+            self.lobby.review_rights(&mut self.groups) && !self.coordinator_is_suspended;
+        self.out.passes.review(&users, !is_current, wall);
         self.tell_changes();
         while let Some(Finding { link, sign_in, hello, proof }) =
             self.lobby.poll(&mut self.groups, &mut self.out)
         {
             let (from, protocol) = (sign_in.visitor.address, sign_in.protocol);
-            let admission =
-                proof.and_then(|proof| self.out.passes.issue(link, sign_in, proof, &users, time));
+            let admission = proof.and_then(|proof| {
+                self.out.passes.issue(link, sign_in, proof, &users, (time, wall))
+            });
             self.tell_changes();
             if let Err(refusal) = &admission {
                 self.out.meters.totals.failed_sign_ins += 1;
@@ -99,6 +103,10 @@ impl Node {
                             self.out.send_client(link, Stream::Control, ToClient::Grant(grant))
                         }
                     }
+                }
+                Change::Replaced => {
+                    let reason = "a stream that resumed has taken this one's place, since the user has no other connection left";
+                    self.gateway.handle_admission(link, Err(Refusal::Failed(reason.into())))
                 }
                 Change::End(reason) if is_gateway_link(link) => {
                     self.gateway.handle_admission(link, Err(Refusal::Denied(reason)))

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tidings_broker::Outlet;
 use tidings_protocol::wire::{Answer, LinkId, QuestionId, Refusal, Stream};
-use tidings_protocol::{Founding, Moment, NodeId};
+use tidings_protocol::{Founding, Moment, NodeId, Timestamp};
 
 use crate::groups::{Barriers, Groups};
 use crate::message::PeerMessage;
@@ -33,6 +33,10 @@ pub struct Report {
     /// Where it reads the lanes, which may be at itself.
     pub source: Option<NodeId>,
     pub map_version: u64,
+    /// How far cluster time is ahead of the median of the wall clocks.
+    pub time_lead: Duration,
+    /// Its own wall clock, and that median.
+    pub clocks: (Timestamp, Timestamp),
     /// For each group, the leader that it follows and whether it has caught up.
     pub groups: Vec<(Option<NodeId>, bool)>,
     /// Each follows the node's name in a sentence.
@@ -64,6 +68,7 @@ struct Survey {
 pub struct Examined<'a> {
     pub groups: &'a mut Groups,
     pub upkeep: &'a mut Upkeep,
+    pub wall: Timestamp,
     pub clients: u32,
 }
 
@@ -185,6 +190,8 @@ impl Examined<'_> {
             detours: out.mesh.detours().collect(),
             source: out.source_of(&self.groups.broker),
             map_version: out.map.version,
+            time_lead: out.clock.lead(),
+            clocks: (self.wall, out.wall_time()),
             groups: self.groups.replicas().map(|replica| replica.leader()).zip(caught_up).collect(),
             problems,
             warnings,

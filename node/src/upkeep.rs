@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tidings_broker::history::{Brief, Findings, HistoryConfig, LaneBrief, SieveId, WhenFull};
 use tidings_broker::lane::Lane;
 use tidings_broker::{Outlet, Room};
+use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::GapReason;
 use tidings_protocol::{LaneId, Limits, Moment, NodeId, Timestamp};
@@ -100,7 +101,9 @@ impl Upkeep {
     /// Forgets all that it knew of the lanes' files, unless a chore is reading them. Returns whether it did.
     /// No other begins before `next_try`, or on a slow disk one would always be running.
     pub fn let_go(&mut self, next_try: Moment) -> bool {
-        self.paused_until = next_try;
+        if !Bug::NoUpkeepPause.is_planted() {
+            self.paused_until = next_try;
+        }
         if self.begun == self.finished {
             (self.starts_afresh, self.can_cope, self.has_more) = (true, true, false);
             (self.asked, self.settled, self.clean_through, self.unmade) = Default::default();
@@ -279,6 +282,16 @@ impl Upkeep {
             warnings.push(format!(
                 "has evicted samples through {through} to stay within its storage limit"
             ));
+        }
+        for (lane, id) in groups.broker.lanes().iter().zip(LaneId::all(u8::MAX)) {
+            if let Some(found) =
+                lane.leader_state().and_then(|state| state.sieves.reach_of(GapReason::Truncated))
+                && time - found < self.config.keep
+            {
+                warnings.push(format!(
+                    "leads lane {id}, which may have lost acknowledged samples: the nodes restarted without the only one that held them, as was found at {found}"
+                ));
+            }
         }
         warnings.extend(
             (!self.has_scrubbed_all)

@@ -1,13 +1,18 @@
 //! What the reports of a survey say about the cluster.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use tidings_coordinator::{Presence, plan};
+use tidings_protocol::spelling::show_age;
 use tidings_protocol::status::{ClusterStatus, GroupStatus, NodeStatus};
 use tidings_protocol::{ClusterMap, Founding, Member, MemberState, NodeId, Seating};
 
 use crate::Group;
 use crate::survey::Report;
+
+/// A smaller difference between clocks is not worth a warning.
+const NOTABLE_OFFSET: Duration = Duration::from_secs(2);
 
 type Reports = BTreeMap<NodeId, Report>;
 
@@ -19,6 +24,14 @@ pub fn summarize(
 ) -> ClusterStatus {
     let mut status = ClusterStatus::new(founding.cluster.to_string(), map.name(me));
     map.members.iter().for_each(|member| add_node(member, map, reports, &mut status));
+    if let Some(lead) =
+        reports.values().map(|report| report.time_lead).max().filter(|&lead| lead >= NOTABLE_OFFSET)
+    {
+        status.warnings.push(format!(
+            "cluster time is {} ahead of the nodes' clocks, which have been set back; stamps are too, and durations pass 1% slowly until the clocks catch up",
+            show_age(lead)
+        ));
+    }
     let presence = |id| {
         if reports.contains_key(&id) {
             Presence::Up { is_blank: true, has_clients: true }
@@ -79,6 +92,12 @@ fn add_node(member: &Member, map: &ClusterMap, reports: &Reports, status: &mut C
         }));
         problems.extend(report.problems.iter().cloned());
         warnings.extend(report.warnings.iter().cloned());
+        let (own, median) = report.clocks;
+        let (offset, side) =
+            if own > median { (own - median, "ahead of") } else { (median - own, "behind") };
+        if offset >= NOTABLE_OFFSET {
+            warnings.push(format!("has a clock that is {} {side} the others'", show_age(offset)));
+        }
     } else {
         problems.push("is down or out of reach".into());
     }

@@ -69,6 +69,17 @@ impl Record<'_> {
         !self.is_withdrawn() && self.retention != Retention::OnlyCurrent
     }
 
+    /// A hash of the sample's content and its number in its flow. Lanes store sums of these, so it never changes.
+    pub fn digest(&self, sequence: u64) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        let head = [sequence, self.topic.len() as u64, self.attributes.len() as u64];
+        hasher.update(head.map(u64::to_le_bytes).as_flattened());
+        for part in [self.topic.as_bytes(), self.attributes, self.payload] {
+            hasher.update(part);
+        }
+        hasher.finalize()
+    }
+
     /// When its lifespan ends.
     pub fn expiry(&self, origin: Timestamp) -> Timestamp {
         self.expires_after_us.map_or(Timestamp::END, |after| origin + Duration::from_micros(after))
@@ -162,7 +173,7 @@ impl Batch {
     /// A batch takes no further sample once its body is this long.
     pub const FULL_BYTES: usize = 64 << 10;
 
-    /// How long a lane remembers the batches of a publisher that sends no more.
+    /// How long a lane remembers the batches of a publisher that has no name and sends no more.
     pub const REMEMBERED: Duration = Duration::from_secs(24 * 3600);
 
     /// A batch takes no further sample once it is this old, so its origin is near each one's.
@@ -181,8 +192,9 @@ impl Batch {
     }
 
     /// Checks what a client sent. The outer error is a malformed batch, which no library sends.
-    /// The inner one is a sample that this broker refuses.
-    pub fn check(&self, limits: &Limits) -> Result<Result<(), String>, &'static str> {
+    /// The inner one is a sample that this broker refuses. A sound batch gives whether it writes a
+    /// retained value.
+    pub fn check(&self, limits: &Limits) -> Result<Result<bool, String>, &'static str> {
         self.check_up_to(Self::FULL_BYTES, limits)
     }
 
@@ -190,7 +202,7 @@ impl Batch {
         &self,
         full_bytes: usize,
         limits: &Limits,
-    ) -> Result<Result<(), String>, &'static str> {
+    ) -> Result<Result<bool, String>, &'static str> {
         if !(1..=Self::MOST_SAMPLES).contains(&self.count) || !(1..1 << 62).contains(&self.sequence)
         {
             return Err("a batch is misnumbered");
@@ -198,7 +210,7 @@ impl Batch {
         let Flow { reliability, order, priority } = self.flow;
         let mut verdict =
             Flow::new(reliability, Some(order), priority).map(drop).map_err(|e| e.to_string());
-        let mut records = self.records();
+        let (mut records, mut retains) = (self.records(), false);
         for _ in 0..self.count {
             if self.body.len() - records.0.len() >= full_bytes {
                 return Err("a batch is overfull");
@@ -206,12 +218,13 @@ impl Batch {
             let (record, _) = records.next().ok_or("a batch holds a malformed sample")?;
             if verdict.is_ok() && record != Record::WITHDRAWN {
                 verdict = record.check(limits);
+                retains |= record.retention.is_candidate();
             }
         }
         if !records.0.is_empty() {
             return Err("a batch holds more samples than it counts");
         }
-        Ok(verdict)
+        Ok(verdict.map(|()| retains))
     }
 }
 

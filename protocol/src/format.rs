@@ -11,7 +11,7 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
 /// Why bytes could not be opened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
-    #[error("it has format version {found}, and this release knows only version {known}")]
+    #[error("it has format version {found}, and this release knows none after version {known}")]
     UnknownVersion { found: u8, known: u8 },
     #[error("it is damaged")]
     Damaged,
@@ -33,12 +33,21 @@ impl Format {
 
     /// Every version has this envelope, so a flipped bit is never taken for a later release's work.
     pub fn open<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, FormatError> {
+        self.open_from(self.version, bytes)
+    }
+
+    /// Also opens the versions from `oldest`, whose bodies the same type reads.
+    pub fn open_from<T: DeserializeOwned>(
+        self,
+        oldest: u8,
+        bytes: &[u8],
+    ) -> Result<T, FormatError> {
         let content = bytes
             .split_last_chunk()
             .filter(|(content, checksum)| crc32fast::hash(content).to_le_bytes() == **checksum)
             .and_then(|(content, _)| content.strip_prefix(self.magic)?.split_first());
         match content.ok_or(FormatError::Damaged)? {
-            (&found, _) if found != self.version => {
+            (&found, _) if !(oldest..=self.version).contains(&found) => {
                 Err(FormatError::UnknownVersion { found, known: self.version })
             }
             (_, body) => postcard::from_bytes(body).map_err(|_| FormatError::Damaged),

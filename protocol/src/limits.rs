@@ -71,7 +71,7 @@ limits! {
     patterns, check_patterns: "the number of patterns" = 1024, up to 64 << 10;
     pattern_bytes, check_pattern_bytes: "the size in bytes of a subscription's patterns" = 1 << 20, up to 16 << 20;
     picks, check_picks: "the number of last or retained samples that a subscription begins with" = 2 << 20, up to 64 << 20;
-    names, check_names: "the number of durable subscriptions and groups in one lane" = 20_000, up to 1 << 20;
+    names, check_names: "the number of durable subscriptions and groups, or of named publishers, in one lane" = 20_000, up to 1 << 20;
     sessions, check_sessions: "the number of MQTT sessions in one lane" = 20_000, up to 1 << 20;
     members, check_members: "the number of members of the group" = 1024, up to 64 << 10;
     subscriptions, check_subscriptions: "the number of subscriptions on the connection" = 100_000, up to 10 << 20;
@@ -81,6 +81,7 @@ impl Limits {
     /// The largest frame that a sender within these limits can produce.
     pub const fn frame_bytes(&self) -> usize {
         let sample = self.payload_bytes + self.attribute_bytes + self.topic_bytes;
-        sample + self.filter_bytes + self.pattern_bytes + (1 << 20)
+        // A step has a stage's state beside its largest sample.
+        sample + self.payload_bytes / 2 + self.filter_bytes + self.pattern_bytes + (1 << 20)
     }
 }

@@ -56,6 +56,42 @@ pub enum Bug {
     NoOrphans,
     /// A step that is sent again is stored again.
     RepeatedStep,
+    /// A new leader decides from its state while committed entries still wait to be applied.
+    LeadBeforeApplied,
+    /// A retained write is stamped without regard to what other lanes have acknowledged.
+    UnorderedRetained,
+    /// Cluster time follows the wall clocks back, or stands still until they return.
+    StalledClock,
+    /// A replica says nothing of the entries that it had to discard after an incomplete roll call.
+    SilentTruncation,
+    /// A backup leaves out the last lane's samples.
+    PartialBackup,
+    /// A purge is confirmed before the lanes have made their cuts.
+    EarlyPurge,
+    /// A seek is confirmed, and leaves the cursor where it was.
+    IdleSeek,
+    /// A change to a user never reaches the connections that are open.
+    StaleGrants,
+    /// A broker does not hold a user's clients to their common rate.
+    NoRateLimit,
+    /// An event stream ignores `Last-Event-ID`.
+    NoLastEventId,
+    /// A restarted replica does not wait to hear from every voter.
+    NoRollCall,
+    /// A leaving store gives up its seats although its successor is not ready.
+    NoSuccessor,
+    /// A leaving node is forgotten while it may still have a vote.
+    ForgottenVoter,
+    /// A segment that should end goes on, if a new leader replaces the entries after it.
+    LostRoll,
+    /// Upkeep never pauses for a former store to discard its replicas.
+    NoUpkeepPause,
+    /// A heartbeat that was held up sets cluster time back.
+    LateHeartbeat,
+    /// A new store asks nobody for history until its log names its peers.
+    NoRepairPeers,
+    /// A frame from a node that has been removed is taken for a broken invariant.
+    RemovedPeerPanics,
 }
 
 #[cfg(debug_assertions)]

@@ -15,21 +15,48 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// RFC 3339, a date in UTC, or a duration before `now`.
-pub fn time(text: &str, now: Timestamp) -> Result<Timestamp, String> {
+/// The two largest units of a span, in whole seconds.
+pub fn show_age(age: Duration) -> String {
+    let whole = humantime::format_duration(Duration::from_secs(age.as_secs())).to_string();
+    Vec::from_iter(whole.split(' ').take(2)).join(" ")
+}
+
+/// A time as it was written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    At(Timestamp),
+    Ago(Duration),
+}
+
+impl When {
+    /// `now` is cluster time. The clock of the user's own host has no part in it.
+    pub fn resolve(self, now: Timestamp) -> Timestamp {
+        match self {
+            Self::At(time) => time,
+            Self::Ago(span) => now - span,
+        }
+    }
+}
+
+/// RFC 3339, a date in UTC, or a duration ago.
+pub fn time(text: &str) -> Result<When, String> {
     let text = text.trim();
     if let Ok(ago) = duration(text.strip_suffix("ago").unwrap_or(text).trim_end()) {
-        return Ok(now - ago);
+        return Ok(When::Ago(ago));
     }
     let midnight = if text.len() == "2026-12-25".len() { "T00:00:00Z" } else { "" };
-    format!("{text}{midnight}").parse().map_err(|problem| {
+    format!("{text}{midnight}").parse().map(When::At).map_err(|problem| {
         format!("{problem}; a time looks like 2026-12-25T16:55:26Z, 2026-12-25 or 10m (ago)")
     })
 }
 
 /// `start`, or a time.
-pub fn since(text: &str, now: Timestamp) -> Result<Timestamp, String> {
-    if text.trim().eq_ignore_ascii_case("start") { Ok(Timestamp::START) } else { time(text, now) }
+pub fn since(text: &str) -> Result<When, String> {
+    if text.trim().eq_ignore_ascii_case("start") {
+        Ok(When::At(Timestamp::START))
+    } else {
+        time(text)
+    }
 }
 
 /// `NAME=VALUE`. The value is a boolean or a number only if that changes nothing of how it reads.

@@ -31,8 +31,7 @@ mod spelled {
         if !deserializer.is_human_readable() {
             return Timestamp::deserialize(deserializer);
         }
-        crate::spelling::time(&String::deserialize(deserializer)?, Timestamp::START)
-            .map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
     }
 }
 

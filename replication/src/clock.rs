@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tidings_protocol::planted::Bug;
 use tidings_protocol::{Moment, NodeId, Now, Timestamp};
 
 /// Clocks this close together agree.
@@ -13,7 +14,17 @@ const LONGEST_FALL: Duration = Duration::from_millis(10);
 /// While a bare majority disagrees, the other members are awaited this long.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// A jump of the median by more than this is a step of the clocks. Cluster time waits out a smaller fall.
+const STEP: Duration = Duration::from_secs(1);
+/// A peer's cluster time is adopted once it is this far ahead of ours.
+const PEER_TOLERANCE: Duration = Duration::from_millis(50);
+/// Cluster time that is ahead of the clocks runs slow by one part in this many, until they meet.
+const SLEW: u32 = 100;
+
 /// Follows the median of the members' wall clocks, and never runs back once it is known.
+///
+/// When most clocks are set back, cluster time runs on ahead of them by a *lead*, so that stamps still rise
+/// and durations still pass. A node that restarts recovers the lead from its logs and from its peers.
 #[derive(Clone, Debug)]
 pub struct ClusterClock {
     me: NodeId,
@@ -22,13 +33,25 @@ pub struct ClusterClock {
     offsets: Vec<(i128, NodeId, Moment)>,
     members: usize,
     known_from: Moment,
-    floor: Timestamp,
+    /// The last reading since the time became known, and when it was taken.
+    last: Option<(Timestamp, Moment)>,
+    lead: Duration,
+    /// The latest time that the cluster is known to have reached, and when that was learned. It waits here
+    /// until the median can be trusted.
+    reached: Option<(Timestamp, Moment)>,
 }
 
 impl ClusterClock {
     pub fn new(me: NodeId, members: usize, now: Now) -> Self {
-        let (known_from, floor) = (Moment::NEVER, Timestamp::START);
-        let mut clock = Self { me, offsets: Vec::new(), members, known_from, floor };
+        let mut clock = Self {
+            me,
+            offsets: Vec::new(),
+            members,
+            known_from: Moment::NEVER,
+            last: None,
+            lead: Duration::ZERO,
+            reached: None,
+        };
         clock.observe(me, now.wall, now.moment);
         clock
     }
@@ -39,7 +62,8 @@ impl ClusterClock {
         if let Some(place) = self.offsets.iter().position(|&(_, known, _)| known == member) {
             let (last, _, heard) = self.offsets.remove(place);
             // A heartbeat that was held up makes its clock look behind by as much.
-            if last - offset < LONGEST_DELAY.as_nanos() as i128 {
+            if last - offset < LONGEST_DELAY.as_nanos() as i128 && !Bug::LateHeartbeat.is_planted()
+            {
                 let fall = ((moment - heard) / 10).min(LONGEST_FALL);
                 offset = offset.max(last - fall.as_nanos() as i128);
             }
@@ -75,15 +99,74 @@ impl ClusterClock {
         self.observe(self.me, now.wall, now.moment);
     }
 
-    pub fn read(&mut self, moment: Moment) -> Timestamp {
+    /// Notes a stamp from a lane's log. Stamps run slightly ahead of the time, so only a step counts.
+    pub fn observe_stamp(&mut self, stamp: Timestamp, moment: Moment) {
+        self.note_reached(stamp, STEP, moment);
+    }
+
+    /// Notes what a peer's [`time_if_ahead`](Self::time_if_ahead) gave.
+    pub fn observe_peer_time(&mut self, time: Timestamp, moment: Moment) {
+        self.note_reached(time, PEER_TOLERANCE, moment);
+    }
+
+    fn note_reached(&mut self, time: Timestamp, tolerance: Duration, moment: Moment) {
+        let latest = self.reached.or(self.last).map(|(time, then)| time + (moment - then));
+        if latest.is_none_or(|latest| time - latest > tolerance) && !Bug::StalledClock.is_planted()
+        {
+            self.reached = Some((time, moment));
+        }
+    }
+
+    /// The cluster time, if peers could not work it out from the wall clocks.
+    pub fn time_if_ahead(&self, moment: Moment) -> Option<Timestamp> {
+        match self.last {
+            Some((time, _)) => (!self.lead.is_zero()).then_some(time),
+            None => self
+                .reached
+                .map(|(time, _)| time)
+                .filter(|&time| time - self.wall_time(moment) > STEP),
+        }
+    }
+
+    /// How far cluster time is ahead of [`wall_time`](Self::wall_time).
+    pub fn lead(&self) -> Duration {
+        self.lead
+    }
+
+    /// The median of the wall clocks. It may step, and is what credentials from outside are judged by.
+    pub fn wall_time(&self, moment: Moment) -> Timestamp {
         // Of two middle clocks the earlier counts: time that runs late expires nothing early.
         let (offset, ..) = self.offsets[(self.offsets.len() - 1) / 2];
-        let median = Timestamp((i128::from(moment.0) + offset).try_into().unwrap_or(0));
+        Timestamp((i128::from(moment.0) + offset).try_into().unwrap_or(0))
+    }
+
+    /// Cluster time.
+    pub fn read(&mut self, moment: Moment) -> Timestamp {
+        let wall = self.wall_time(moment);
         if !self.is_known(moment) {
-            return median;
+            return self.reached.map_or(wall, |(time, _)| time.max(wall));
         }
-        self.floor = self.floor.max(median);
-        self.floor
+        let mut floor = Timestamp::START;
+        if let Some((last, then)) = self.last {
+            let expected = last + (moment - then);
+            self.lead = self.lead.saturating_sub((moment - then) / SLEW);
+            let time = wall + self.lead;
+            if (last - time > STEP || time - expected > STEP) && !Bug::StalledClock.is_planted() {
+                // The clocks have stepped. A step back adds to the lead, and a step forward uses it up.
+                self.lead = expected - wall;
+            }
+            floor = last;
+        }
+        if let Some((time, then)) = self.reached.take() {
+            // Before the first reading, any stamp was noted, however near the clocks it is.
+            let tolerance = if self.last.is_none() { PEER_TOLERANCE } else { Duration::ZERO };
+            if time - (wall + self.lead) > tolerance {
+                self.lead = time + (moment - then) - wall;
+            }
+        }
+        let time = floor.max(wall + self.lead);
+        self.last = Some((time, moment));
+        time
     }
 }
 
@@ -124,10 +207,43 @@ mod tests {
     }
 
     #[test]
-    fn it_stands_still_rather_than_run_back() {
+    fn durations_go_on_passing_when_the_clocks_are_set_back() {
         let mut clock = clock([500; 3]);
+        assert_eq!(read(&mut clock, 0), seconds(500));
         hear(&mut clock, 100, 0);
-        assert_eq!([read(&mut clock, 7), read(&mut clock, 450)], [seconds(500), seconds(550)]);
+        assert_eq!(
+            [read(&mut clock, 0), read(&mut clock, 50)],
+            [seconds(500), Duration::from_millis(549_500)]
+        );
+        assert_eq!(clock.wall_time(Moment(0)), Timestamp::START + seconds(100));
+    }
+
+    #[test]
+    fn clocks_that_return_use_up_the_lead() {
+        let mut clock = clock([500; 3]);
+        read(&mut clock, 0);
+        hear(&mut clock, 100, 0);
+        read(&mut clock, 0);
+        hear(&mut clock, 510, 10);
+        assert_eq!((read(&mut clock, 10), clock.lead()), (seconds(510), Duration::ZERO));
+    }
+
+    #[test]
+    fn a_restarted_node_goes_on_from_its_last_stamp_or_a_peers_time() {
+        let mut clock = clock([500; 3]);
+        clock.observe_stamp(Timestamp::START + seconds(560), Moment(0));
+        assert_eq!(read(&mut clock, 0), seconds(560));
+        clock.observe_peer_time(Timestamp::START + seconds(600), Moment(0));
+        assert_eq!(read(&mut clock, 0), seconds(600));
+        assert_eq!(clock.time_if_ahead(Moment(0)), Some(Timestamp::START + seconds(600)));
+    }
+
+    #[test]
+    fn a_stamp_that_is_slightly_ahead_does_not_hurry_the_time() {
+        let mut clock = clock([500; 3]);
+        read(&mut clock, 0);
+        clock.observe_stamp(Timestamp::START + Duration::from_millis(500_900), Moment(0));
+        assert_eq!((read(&mut clock, 0), clock.time_if_ahead(Moment(0))), (seconds(500), None));
     }
 
     #[test]

@@ -4,7 +4,11 @@
 use tidings_protocol::planted::Bug;
 use tidings_sim::check::Rule;
 use tidings_sim::explore::{Failure, draw, try_seed};
+use tidings_sim::scenario::Scenario;
 use tidings_sim::simulate;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// The search starts at a `likely` seed, which only saves time, and goes round.
 fn catch(bug: Bug, rule: Rule, likely: u64) -> Failure {
@@ -29,31 +33,124 @@ macro_rules! caught {
 caught! {
     acknowledging_before_the_sync_loses_samples: AcknowledgeBeforeSync breaks Lost at 5,
     no_duplicate_check_repeats_samples: NoDuplicateCheck breaks Repeated at 2,
-    no_gap_check_stalls_a_publisher: NoGapCheck breaks Stalled at 23,
+    no_gap_check_stalls_a_publisher: NoGapCheck breaks Stalled at 24,
     resuming_one_sample_late_breaks_cursors: ResumeLate breaks Cursor at 1,
-    an_unfenced_replica_delivers_from_before_the_request: NoReadFencing breaks Unwanted at 78,
+    an_unfenced_replica_delivers_from_before_the_request: NoReadFencing breaks Unwanted at 81,
     believing_progress_early_breaks_cursors: EarlyProgress breaks Cursor at 1,
-    a_cursor_that_runs_ahead_breaks_execution_timestamps: CursorAhead breaks ExecutionTimestamp at 31,
-    withdrawing_a_sent_sample_delivers_what_was_not_stored: WithdrawSent breaks Unwanted at 3,
+    a_cursor_that_runs_ahead_breaks_execution_timestamps: CursorAhead breaks ExecutionTimestamp at 179,
+    withdrawing_a_sent_sample_delivers_what_was_not_stored: WithdrawSent breaks Unwanted at 11,
     ignoring_lifespans_delivers_expired_samples: NoExpiry breaks Expired at 1,
     an_unfiltered_replay_delivers_what_was_not_asked_for: UnfilteredReplay breaks Unwanted at 3,
-    an_unscreened_replay_delivers_what_is_denied: UnscreenedReplay breaks Unwanted at 24,
+    an_unscreened_replay_delivers_what_is_denied: UnscreenedReplay breaks Unwanted at 30,
     without_marks_ordered_samples_stall: NoMarks breaks Stalled at 1,
     stamping_without_the_causal_past_puts_effects_first: NoCausalWait breaks Causal at 50,
     not_waiting_for_other_lanes_puts_effects_first: NoWatermark breaks Causal at 15,
     not_waiting_for_other_lanes_breaks_the_one_sequence: NoWatermark breaks Total at 15,
     ignoring_pins_removes_what_a_name_needs: NoPins breaks RemovedEarly at 43,
     a_gap_that_is_not_told_is_a_loss: SilentGap breaks Lost at 3,
-    dropping_a_tombstone_early_brings_an_older_value_back: EarlyTombstone breaks Selection at 8,
+    dropping_a_tombstone_early_brings_an_older_value_back: EarlyTombstone breaks Selection at 24,
     working_on_one_key_at_once_breaks_its_order: NoKeyOrder breaks KeyOrder at 59,
-    an_unfenced_holder_is_never_told: NoHolderFencing breaks Fencing at 19,
+    an_unfenced_holder_is_never_told: NoHolderFencing breaks Fencing at 24,
     unchecked_history_serves_damage: NoChecksums breaks Unwanted at 61,
-    a_feed_that_is_thinned_by_old_interest_loses_samples: StaleInterest breaks Lost at 64,
+    a_feed_that_is_thinned_by_old_interest_loses_samples: StaleInterest breaks Lost at 98,
     an_unfenced_name_has_two_holders: NoNameFencing breaks Fencing at 2,
     unrecorded_packet_ids_store_qos_2_twice: NoPacketIds breaks Repeated at 8,
     sending_before_the_session_is_saved_repeats_qos_2: SendBeforeSave breaks Repeated at 8,
     a_session_that_nobody_closes_keeps_its_will: NoOrphans breaks Will at 8,
-    a_step_that_is_stored_twice_repeats_its_outputs: RepeatedStep breaks Repeated at 8,
+    a_step_that_is_stored_twice_repeats_its_outputs: RepeatedStep breaks Repeated at 15,
+    leading_before_the_log_is_applied_repeats_outputs: LeadBeforeApplied breaks Repeated at 7,
+}
+
+/// The search starts at the seed on the scenario's first line, if that has one.
+fn catch_in(scenario: &str, bug: Bug, rule: Rule) {
+    let likely = scenario.lines().next().and_then(|line| line.split_once("--seed "));
+    let likely = likely.map_or(1, |(_, seed)| seed.parse().unwrap());
+    let scenario = Scenario::parse(scenario).unwrap();
+    assert_eq!(simulate(&scenario, likely).violations, []);
+    bug.plant();
+    let breaks_rule =
+        |&seed: &u64| simulate(&scenario, seed).violations.iter().any(|found| found.rule == rule);
+    let seed = (likely..likely + 200).find(breaks_rule).expect("the bug got through");
+    println!("{bug:?}: seed {seed}");
+}
+
+macro_rules! regressions {
+    ($($test:ident: $file:literal with $bug:ident breaks $rule:ident,)+) => {
+        $(#[test]
+        fn $test() {
+            catch_in(include_str!(concat!("../regressions/", $file, ".toml")), Bug::$bug, Rule::$rule);
+        })+
+    };
+}
+
+regressions! {
+    expecting_a_peer_for_each_link_panics: "frame-from-removed-node" with RemovedPeerPanics breaks Crashed,
+    without_a_roll_call_a_short_log_wins: "truncated-log-in-election" with NoRollCall breaks Lost,
+    a_truncation_that_is_not_told_is_a_loss: "truncated-log-after-roll-call" with SilentTruncation breaks Lost,
+    leaving_before_the_successor_is_ready_costs_the_majority: "removal-with-drained-spare" with NoSuccessor breaks Stalled,
+    forgetting_a_voter_costs_the_majority: "removal-of-unsettled-voter" with ForgottenVoter breaks Stalled,
+    a_segment_that_is_never_sealed_is_never_repaired: "repair-after-replaced-tail" with LostRoll breaks Stalled,
+    upkeep_that_never_pauses_keeps_old_replicas: "former-store-on-slow-disk" with NoUpkeepPause breaks Stalled,
+    following_late_heartbeats_loses_samples: "late-heartbeats" with LateHeartbeat breaks Lost,
+    a_new_store_that_asks_nobody_gives_history_up: "damage-on-new-store" with NoRepairPeers breaks RemovedEarly,
+}
+
+/// Two seconds of one publisher, with the given keys and tables.
+fn with_publisher(rest: &str) -> String {
+    format!("duration = '2s'\n[[publisher]]\n{rest}")
+}
+
+fn action(kind: &str, target: &str) -> String {
+    format!("[[action]]\nat = '1s'\nkind = '{kind}'\ntarget = '{target}'\n")
+}
+
+#[test]
+fn a_backup_that_lacks_a_lane_is_caught() {
+    let scenario = "node.lanes = 1\n".to_owned() + &with_publisher(&action("backup", ""));
+    catch_in(&scenario, Bug::PartialBackup, Rule::Backup);
+}
+
+#[test]
+fn a_purge_that_is_confirmed_early_is_caught() {
+    let scenario = with_publisher("[[subscriber]]\nat = '1100ms'\nsince-start = true\n")
+        + &action("purge", "#");
+    catch_in(&scenario, Bug::EarlyPurge, Rule::Purged);
+}
+
+#[test]
+fn a_seek_that_does_nothing_is_caught() {
+    let scenario = with_publisher("[[subscriber]]\nmember = { durable = 'd' }\n")
+        + &action("seek-to-start", "d");
+    catch_in(&scenario, Bug::IdleSeek, Rule::Seek);
+}
+
+#[test]
+fn a_revocation_that_closes_nothing_is_caught() {
+    let scenario =
+        with_publisher("[[subscriber]]\ndenied = ['secret']\n") + &action("revoke", "s1");
+    catch_in(&scenario, Bug::StaleGrants, Rule::Revoked);
+}
+
+#[test]
+fn a_rate_that_only_the_library_keeps_is_caught() {
+    catch_in(
+        &with_publisher("count = 3\nbroker = 'n1'\nrate = 40\nquota = 20"),
+        Bug::NoRateLimit,
+        Rule::Quota,
+    );
+}
+
+#[test]
+fn an_event_stream_that_starts_over_is_caught() {
+    let reset = "[[http]]\n[[fault]]\nat = '1s'\nkind = 'reset'\ntargets = ['n1', 'n2', 'n3']";
+    catch_in(&with_publisher(reset), Bug::NoLastEventId, Rule::Cursor);
+}
+
+#[test]
+fn cluster_time_that_stands_still_delivers_expired_samples() {
+    let step = "lifespan = '200ms'\n[[subscriber]]\nat = '1900ms'\nsince-start = true\n\
+        [[fault]]\nat = '500ms'\nkind = 'clock-back'\ntargets = ['n1', 'n2', 'n3']\nby = '1h'";
+    catch_in(&with_publisher(step), Bug::StalledClock, Rule::Expired);
 }
 
 #[test]
@@ -62,4 +159,11 @@ fn a_failure_shrinks_to_fewer_faults_that_still_fail() {
     let shrunken = failure.shrink();
     assert!(shrunken.faults.len() < draw(failure.seed).faults.len());
     assert!(!simulate(&shrunken, failure.seed).violations.is_empty());
+}
+
+#[test]
+fn stamping_retained_writes_by_one_lane_lets_an_older_one_win() {
+    let step = "count = 3\nretain = true\nrate = 200\n\
+        [[fault]]\nat = '1s'\nkind = 'clock-forward'\ntargets = ['n1', 'n2', 'n3']\nby = '500ms'";
+    catch_in(&with_publisher(step), Bug::UnorderedRetained, Rule::RetainedOrder);
 }

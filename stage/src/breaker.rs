@@ -31,6 +31,11 @@ impl Breakers {
         *breaker = Breaker::Open(now + *pause);
     }
 
+    /// Has the path's next pause be the first again, because an input may be at fault and not the program.
+    pub fn forgive(&mut self, path: usize) {
+        self.0[path].1 = Duration::ZERO;
+    }
+
     pub fn close(&mut self, path: usize, now: Instant) {
         self.0[path].0 = Breaker::Closed(now);
     }

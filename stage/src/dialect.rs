@@ -94,13 +94,31 @@ pub fn show(line: &[u8]) -> String {
     format!("{:?}", String::from_iter(String::from_utf8_lossy(line).chars().take(SHOWN_CHARACTERS)))
 }
 
+/// The attributes that a `lines` output takes from its input.
+pub fn inherited(input: &Input, plan: &Plan) -> Attributes {
+    let sample = input.sample.as_ref().filter(|_| plan.protocol == Protocol::Lines);
+    sample.map(|sample| sample.attributes()).unwrap_or_default()
+}
+
+/// Whether the cluster would take such an output, once it says which path made it.
+pub fn check(
+    topic: &str,
+    attributes: &Attributes,
+    plan: &Plan,
+) -> Result<(), tidings_client::Error> {
+    let Some(client) = &plan.client else { return Ok(()) };
+    let mut attributes = attributes.clone();
+    attributes.insert(PATH, path_name(plan.paths.len()));
+    client.check_output(topic, &attributes)
+}
+
 /// The outputs in an answer. An error follows "the program".
-pub fn outputs(line: &[u8], plan: &Plan) -> Result<Vec<Output>, String> {
+pub fn outputs(line: &[u8], inherited: &Attributes, plan: &Plan) -> Result<Vec<Output>, String> {
     if plan.protocol == Protocol::Lines {
         let output = || Output {
             topic: plan.out.clone(),
             payload: line.to_vec(),
-            attributes: Attributes::default(),
+            attributes: inherited.clone(),
         };
         return Ok(Vec::from_iter((!line.is_empty()).then(output)));
     }
@@ -164,17 +182,10 @@ fn output(item: &RawValue, plan: &Plan) -> Result<Output, String> {
             _ => return Err(format!("the attribute {name:?} is not text, a number or a boolean")),
         };
     }
-    if let Some(client) = &plan.client {
-        let mut attributes = output.attributes.clone();
-        attributes.insert(PATH, path_name(plan.paths.len()));
-        client.check_output(&output.topic, &attributes).map_err(|error| error.to_string())?;
-    }
+    check(&output.topic, &output.attributes, plan).map_err(|error| error.to_string())?;
     Ok(output)
 }
 
-pub fn state(line: &[u8], plan: &Plan) -> Result<Box<RawValue>, String> {
-    if line.len() > plan.line_bytes / 2 {
-        return Err(format!("has a state of over {} bytes", plan.line_bytes / 2));
-    }
+pub fn state(line: &[u8]) -> Result<Box<RawValue>, String> {
     serde_json::from_slice(line).map_err(|error| format!("answered a checkpoint with {}: {error}. It should write its state as JSON, on one line", show(line)))
 }

@@ -1,6 +1,6 @@
 //! Gives jobs to the workers of the best path that works, and gathers what is done into steps.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -8,13 +8,14 @@ use tidings_client::Error;
 use tokio::sync::mpsc;
 
 use crate::breaker::Breakers;
-use crate::jobs::{Done, Input, Jobs};
+use crate::closing::{Cause, Closing};
+use crate::jobs::{Done, Input, Jobs, Next};
 use crate::plan::path_name;
 use crate::probe::Probe;
 use crate::rows::Rows;
 use crate::scaler::{Advice, Scaler};
-use crate::worker::{Report, Ticket, Worker};
-use crate::{Output, Plan, dialect};
+use crate::worker::{Ending, Report, Ticket, Worker, surplus};
+use crate::{Output, Plan, Protocol, dialect};
 
 /// A step takes no further input once its outputs are this large, and a checkpoint is not put off beyond that.
 const STEP_BYTES: usize = 256 << 10;
@@ -55,6 +56,12 @@ pub struct Engine {
     /// `None` while every breaker is open.
     path: Option<usize>,
     workers: Vec<Worker>,
+    /// No job is given out while there is one.
+    closing: Option<Closing>,
+    /// Jobs before this one are given out one at a time, because their round failed.
+    singly_until: u64,
+    /// Why the stage must stop once what is done has been stored, and the outputs that answer no input.
+    stop: Option<(Error, Vec<Output>)>,
     started: u64,
     breakers: Breakers,
     probe: Option<Probe>,
@@ -88,6 +95,9 @@ impl Engine {
             spared_until: 0,
             path,
             workers,
+            closing: None,
+            singly_until: 0,
+            stop: None,
             started,
             breakers,
             probe,
@@ -122,19 +132,37 @@ impl Engine {
         self.state.program.take_if(|_| self.plan.checkpoint_every.is_none());
         self.jobs.clear();
         (self.rows, self.checkpointed) = (self.state.rows.clone(), self.jobs.first);
-        self.workers.iter_mut().for_each(|worker| {
-            worker.tickets.iter_mut().for_each(|ticket| *ticket = Ticket::Nothing)
-        });
+        self.workers.iter_mut().for_each(Worker::forget_questions);
+        (self.closing, self.stop) = (None, None);
         self.go_back();
         Ok(())
     }
 
     pub fn has_room(&self) -> bool {
-        self.jobs.has_room()
+        self.jobs.has_room() && self.stop.is_none()
     }
 
     pub fn is_idle(&self) -> bool {
         self.jobs.oldest().is_none()
+    }
+
+    /// For when every input is done. Closes one worker after another, in case it has more to write, and returns
+    /// whether the engine has finished.
+    pub fn wind_down(&mut self) -> bool {
+        if self.closing.is_none() && self.stop.is_none() {
+            let Some(worker) = self.workers.pop().filter(|_| self.plan.checkpoint_every.is_none())
+            else {
+                return true;
+            };
+            self.scaler.wanted = 0;
+            self.closing = Some(Closing::begin(
+                worker,
+                Cause::Finished,
+                self.plan.stall_timeout,
+                Instant::now(),
+            ));
+        }
+        false
     }
 
     /// The path in use, and how many workers it has.
@@ -157,7 +185,18 @@ impl Engine {
             false => ask(None).map(Some),
         };
         self.scaler.inputs = self.scaler.inputs.saturating_add(1);
-        self.jobs.push(input, line);
+        let inherited = dialect::inherited(&input, &self.plan);
+        let fits = match inherited
+            .iter()
+            .next()
+            .map(|_| dialect::check(&self.plan.out, &inherited, &self.plan))
+        {
+            Some(Err(Error::Refused(limit))) => {
+                Err(format!("its attributes leave no room for the stage's: {limit}"))
+            }
+            _ => Ok(()),
+        };
+        self.jobs.push(input, inherited, fits.and(line));
         self.rows.check_size(&self.plan)
     }
 
@@ -176,19 +215,52 @@ impl Engine {
             }
             step.push((input, done));
         }
+        if let Some((_, outputs)) =
+            self.stop.as_mut().filter(|(_, outputs)| step.is_empty() && !outputs.is_empty())
+        {
+            let nothing = Input {
+                topic: String::new(),
+                payload: Vec::new(),
+                time: Instant::now(),
+                sample: None,
+            };
+            step.push((nothing, Done::Answered(self.path.unwrap_or(0), std::mem::take(outputs))));
+        }
         let state = (self.plan.is_stateful() && !step.is_empty())
             .then(|| serde_json::to_vec(&self.state).expect("its keys are text"));
         (step, state)
     }
 
-    /// It fails only if the stage's one program cannot be started at all.
+    /// It fails if the stage's one program cannot be started at all, or if trying again could not help. All that
+    /// could be stored has been taken by then.
     pub fn advance(&mut self) -> Result<(), Error> {
         let now = Instant::now();
-        while let Some((place, stall)) =
-            self.workers.iter().enumerate().find_map(|(place, worker)| {
-                Some((place, worker.stall(self.plan.stall_timeout, now)?))
-            })
+        if let Some(closing) = self.closing.take_if(|closing| closing.is_overdue(now)) {
+            self.handle_closed(closing, false, now);
+        }
+        if let Some((error, outputs)) = &self.stop {
+            let has_more =
+                self.plan.checkpoint_every.is_none() && self.jobs.can_pop() || !outputs.is_empty();
+            return if has_more { Ok(()) } else { Err(error.clone()) };
+        }
+        if self.closing.is_some() || self.scaler.wanted == 0 {
+            return Ok(());
+        }
+        let stalls = self.workers.iter().map(|worker| worker.stall(self.plan.stall_timeout, now));
+        if let Some((place, stall)) =
+            stalls.enumerate().find_map(|(place, stall)| Some((place, stall?)))
         {
+            // With a fallback at hand, that is used at once, whatever is wrong.
+            if self.plan.paths.len() == 1 {
+                let worker = self.workers.remove(place);
+                self.closing = Some(Closing::begin(
+                    worker,
+                    Cause::Stalled(stall),
+                    self.plan.stall_timeout,
+                    now,
+                ));
+                return Ok(());
+            }
             self.fail_worker(place, &stall, now);
         }
         self.scale(now);
@@ -202,7 +274,7 @@ impl Engine {
         let latency = self
             .jobs
             .oldest()
-            .and_then(|input| SystemTime::now().duration_since(input.time).ok())
+            .map(|input| now.saturating_duration_since(input.time))
             .unwrap_or_default();
         let is_starting = self.jobs.first < self.spared_until
             || self.workers.len() < self.scaler.wanted
@@ -258,6 +330,7 @@ impl Engine {
 
     fn dispatch(&mut self, now: Instant) {
         let wanted = self.scaler.wanted;
+        let is_busy = |worker: &Worker| !worker.tickets.is_empty();
         while let Some(worker) = self
             .workers
             .iter_mut()
@@ -282,8 +355,17 @@ impl Engine {
                     break;
                 }
             }
-            let Some((id, line)) = self.jobs.take_next() else { break };
-            worker.ask(Ticket::Job(id), line, now);
+            let is_careful =
+                self.jobs.given_through() < self.singly_until || self.jobs.has_suspects();
+            if is_careful && is_busy(worker) && self.plan.checkpoint_every.is_none() {
+                break;
+            }
+            let Some((next, line)) = self.jobs.take_next() else { break };
+            worker.ask(
+                if let Next::Job(id) = next { Ticket::Job(id) } else { Ticket::Canary },
+                line,
+                now,
+            );
             if self.path > Some(0) {
                 self.latest = Some(line.to_vec());
             }
@@ -314,7 +396,10 @@ impl Engine {
 
     /// Until a worker has written something, or it is time to look at them. It is safe to cancel.
     pub async fn wait(&mut self) -> Option<Report> {
-        let is_busy = !self.is_idle() || self.path != Some(0);
+        let is_busy = !self.is_idle()
+            || self.closing.is_some()
+            || self.stop.is_some()
+            || self.path != Some(0);
         tokio::time::timeout(if is_busy { BUSY_TICK } else { IDLE_TICK }, self.reports.recv())
             .await
             .ok()
@@ -326,20 +411,127 @@ impl Engine {
         if let Some(probe) = self.probe.take_if(|probe| probe.worker.number == number) {
             return self.handle_probe(probe, said, now);
         }
+        if let Some(mut closing) = self.closing.take_if(|closing| closing.worker.number == number) {
+            match said {
+                Ok(lines) => {
+                    closing.add(lines, self.plan.line_bytes, now);
+                    self.closing = Some(closing);
+                }
+                Err(ending) => self.handle_closed(closing, ending == Ending::Closed, now),
+            }
+            return;
+        }
         let Some(place) = self.workers.iter().position(|worker| worker.number == number) else {
             return;
         };
-        match said.and_then(|lines| self.take_answers(place, &lines, now)) {
-            Ok(()) => {}
-            Err(problem) if problem.is_empty() => {
-                let end = self.workers[place].bury().await;
-                self.fail_worker(place, &end, now);
+        let worker = &mut self.workers[place];
+        let problem = match said {
+            // Its earlier lines are stored, so the rest are too. A JSON answer cannot be mistaken for a stray line.
+            Ok(lines)
+                if lines.len() > worker.tickets.len()
+                    && self.plan.protocol == Protocol::Lines
+                    && (worker.has_finished_round || self.plan.paths.len() == 1) =>
+            {
+                let mut closing = Closing::begin(
+                    self.workers.remove(place),
+                    Cause::Surplus,
+                    self.plan.stall_timeout,
+                    now,
+                );
+                closing.add(lines, self.plan.line_bytes, now);
+                self.dismiss_workers();
+                if let Some(earlier) = self.closing.replace(closing) {
+                    self.dismiss(earlier.worker);
+                }
+                return;
             }
-            Err(problem) => self.fail_worker(place, &problem, now),
+            Ok(lines) => match self.take_answers(place, &lines, now) {
+                Ok(()) => return,
+                Err(problem) => problem,
+            },
+            Err(Ending::Closed) => worker.bury().await,
+            Err(Ending::LongLine)
+                if matches!(worker.tickets.front(), Some(Ticket::Checkpoint(_))) =>
+            {
+                return self.refuse_checkpoint();
+            }
+            Err(Ending::LongLine) => format!("wrote a line of over {} bytes", self.plan.line_bytes),
+        };
+        self.fail_worker(place, &problem, now);
+    }
+
+    /// `has_exited` is whether the worker ended by itself once its input was closed.
+    fn handle_closed(
+        &mut self,
+        Closing { mut worker, cause, lines, .. }: Closing,
+        has_exited: bool,
+        now: Instant,
+    ) {
+        let stopped = |problem: String| {
+            Error::Failed(format!("the stage stops, because the program {problem}"))
+        };
+        match cause {
+            Cause::Stalled(_) if has_exited && lines.is_empty() => {
+                let problem = "read inputs and wrote no line for some of them. It should write one line for each that it reads, and an empty one for no output";
+                self.stop = Some((stopped(problem.into()), Vec::new()));
+                self.dismiss(worker);
+            }
+            Cause::Stalled(stall) => {
+                self.workers.push(worker);
+                self.fail_worker(self.workers.len() - 1, &stall, now);
+            }
+            Cause::Surplus | Cause::Finished => {
+                let Some(first_extra) = lines.get(worker.tickets.len()) else {
+                    return self.dismiss(worker);
+                };
+                let (error, mut extra) = (stopped(surplus(first_extra)), Vec::new());
+                if worker.has_finished_round && self.plan.protocol == Protocol::Lines {
+                    // The inputs of earlier rounds count as done, though their answers may be among these lines.
+                    for line in &lines {
+                        let outputs = |inherited| {
+                            dialect::outputs(line, inherited, &self.plan)
+                                .expect("any line is an answer")
+                        };
+                        match worker.tickets.pop_front() {
+                            Some(Ticket::Job(id)) => {
+                                worker.held.push((id, outputs(self.jobs.inherited(id))))
+                            }
+                            Some(_) => {}
+                            None => extra.extend(outputs(&Default::default())),
+                        }
+                    }
+                    self.finish_round(std::mem::take(&mut worker.held));
+                }
+                self.stop = Some((error, extra));
+                self.dismiss(worker);
+            }
         }
     }
 
-    fn handle_probe(&mut self, mut probe: Probe, said: Result<Vec<Vec<u8>>, String>, now: Instant) {
+    /// Every later checkpoint would be as large, so nothing is gained by starting the program again.
+    fn refuse_checkpoint(&mut self) {
+        let problem = format!(
+            "the program's state is over {} bytes, which is the most that a checkpoint may have: keep less state, or raise the setting limits.payload-bytes to four times its size",
+            self.plan.line_bytes / 2
+        );
+        self.stop = Some((Error::Refused(problem), Vec::new()));
+    }
+
+    /// Returns whether inputs that were passed over now get their last attempt.
+    fn finish_round(&mut self, answers: Vec<(u64, Vec<Output>)>) -> bool {
+        if let Some(&(last, _)) = answers.last() {
+            self.jobs.keep_as_canary(last);
+            self.setbacks.0 = 0;
+        }
+        let mut has_proven = false;
+        for (id, outputs) in answers {
+            has_proven |= self.jobs.answer(id, Done::Answered(self.path.unwrap_or(0), outputs));
+        }
+        has_proven
+    }
+
+    fn handle_probe(&mut self, mut probe: Probe, said: Result<Vec<Vec<u8>>, Ending>, now: Instant) {
+        let said = said.map_err(|_| "ended".to_owned());
         let share = Duration::try_from_secs_f64(
             self.plan.max_workers as f64 / self.scaler.inputs_per_second,
         )
@@ -372,15 +564,25 @@ impl Engine {
         for line in lines {
             match self.workers[place].tickets[0] {
                 Ticket::Job(id) => {
-                    let outputs = dialect::outputs(line, &self.plan)?;
+                    let outputs = dialect::outputs(line, self.jobs.inherited(id), &self.plan)?;
                     self.checkpoint.2 += outputs.iter().map(Output::bytes).sum::<usize>();
-                    must_go_back |=
-                        self.jobs.answer(id, Done::Answered(self.path.unwrap_or(0), outputs));
-                    self.setbacks.0 = 0;
+                    self.workers[place].held.push((id, outputs));
+                    if self.plan.checkpoint_every.is_some() {
+                        let answers = std::mem::take(&mut self.workers[place].held);
+                        must_go_back |= self.finish_round(answers);
+                    }
+                }
+                Ticket::Canary => {
+                    dialect::outputs(line, &Default::default(), &self.plan)?;
+                    self.jobs.prove();
+                    // The canary has left its mark on any state.
+                    (must_go_back, self.setbacks.0) = (true, 0);
+                }
+                Ticket::Checkpoint(_) if line.len() > self.plan.line_bytes / 2 => {
+                    self.refuse_checkpoint()
                 }
                 Ticket::Checkpoint(through) => {
-                    let (state, count) =
-                        (dialect::state(line, &self.plan)?, through - self.jobs.first);
+                    let (state, count) = (dialect::state(line)?, through - self.jobs.first);
                     if count > 1
                         && self.jobs.step_bytes(count) > MOST_STEP_BYTES.min(self.plan.line_bytes)
                     {
@@ -394,6 +596,12 @@ impl Engine {
             }
             self.workers[place].tickets.pop_front();
         }
+        let worker = &mut self.workers[place];
+        if worker.tickets.is_empty() && !worker.held.is_empty() {
+            worker.has_finished_round = true;
+            let answers = std::mem::take(&mut worker.held);
+            self.finish_round(answers);
+        }
         if must_go_back {
             self.go_back();
         }
@@ -405,23 +613,22 @@ impl Engine {
         if self.plan.checkpoint_every.is_none() {
             return;
         }
+        self.jobs.lose_canary();
         self.jobs.rewind(self.checkpointed..self.jobs.end());
         self.checkpoint = (self.checkpointed, self.checkpoint.1, 0);
         // Before the first there is no way back but to start it again.
         self.workers.retain(|worker| self.state.program.is_some() || !worker.is_used);
         for (worker, [state]) in self.workers.iter_mut().zip(&self.state.program) {
-            worker.tickets.iter_mut().for_each(|ticket| *ticket = Ticket::Nothing);
+            worker.forget_questions();
             worker.ask(Ticket::Nothing, &dialect::restore(state), Instant::now());
         }
     }
 
     fn dismiss(&mut self, worker: Worker) {
-        self.jobs.rewind(
-            worker
-                .tickets
-                .iter()
-                .filter_map(|&ticket| if let Ticket::Job(id) = ticket { Some(id) } else { None }),
-        );
+        if worker.tickets.contains(&Ticket::Canary) {
+            self.jobs.lose_canary();
+        }
+        self.jobs.rewind(worker.open_jobs());
     }
 
     fn dismiss_workers(&mut self) {
@@ -432,14 +639,18 @@ impl Engine {
     fn fail_worker(&mut self, place: usize, problem: &str, now: Instant) {
         let worker = self.workers.remove(place);
         let (culprit, had_answered) = (worker.tickets.front().copied(), worker.cost.is_some());
+        self.singly_until = self.singly_until.max(worker.open_jobs().last().map_or(0, |id| id + 1));
         self.dismiss(worker);
         self.go_back();
-        let failures = match culprit {
+        let (failures, is_dead) = match culprit {
             Some(Ticket::Job(id)) => {
                 self.jobs.blame(id, &format!("the program {problem}"), self.plan.max_attempts)
             }
-            _ => 0,
+            _ => (0, false),
         };
+        if let Some(path) = self.path.filter(|_| failures == 1 || is_dead) {
+            self.breakers.forgive(path);
+        }
         match had_answered && failures <= 1 && !self.workers.is_empty() {
             true => self.tell(format_args!("a worker {problem}; it is replaced")),
             false => self.fail_path(problem, now),

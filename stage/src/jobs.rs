@@ -1,9 +1,9 @@
 //! The inputs that are not yet stored as done, in order, and which of them are to blame for failures.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::time::SystemTime;
+use std::time::Instant;
 
-use tidings_client::Sample;
+use tidings_client::{Attributes, Sample};
 
 use crate::Output;
 use crate::dialect::{OUTPUT_BYTES, attribute_bytes};
@@ -19,7 +19,7 @@ pub struct Input {
     pub topic: String,
     pub payload: Vec<u8>,
     /// When it was stored, or else when it came.
-    pub time: SystemTime,
+    pub time: Instant,
     /// A line of a file has none.
     pub sample: Option<Sample>,
 }
@@ -53,6 +53,8 @@ struct Job {
     input: Input,
     /// One that is done from the start has none.
     line: Option<Vec<u8>>,
+    /// What its outputs take from it.
+    inherited: Attributes,
     done: Option<Done>,
     failures: u32,
     /// The program has answered another since this one began to fail.
@@ -64,12 +66,24 @@ struct Job {
 impl Job {
     fn bytes(&self) -> usize {
         self.input.payload.len()
+            + attribute_bytes(&self.inherited)
             + self.line.as_ref().map_or(0, Vec::len)
             + self.done.as_ref().map_or(0, |done| done.bytes(&self.input))
     }
 }
 
+/// What to ask a program next.
+#[derive(Debug, PartialEq)]
+pub enum Next {
+    Job(u64),
+    /// The last input that was answered. Its answer is discarded, and only shows that the program works.
+    Canary,
+}
+
 /// Each job has a number, and none is used twice.
+///
+/// An input becomes a dead letter only if the program answers something between two of that input's failures.
+/// So a program that fails on everything loses no input.
 #[derive(Default)]
 pub struct Jobs {
     all: VecDeque<Job>,
@@ -78,8 +92,11 @@ pub struct Jobs {
     waiting: BTreeSet<u64>,
     /// They are passed over, to learn whether the program can answer anything.
     suspects: Vec<u64>,
-    /// Since the last dead letter. A program that is broken must not turn every input into one.
-    has_answered: bool,
+    /// The line of the last input that was answered.
+    canary: Option<Vec<u8>>,
+    /// Whether the canary is due, or has been asked and has not yet failed or been answered.
+    is_canary_due: bool,
+    is_canary_out: bool,
 }
 
 impl Jobs {
@@ -104,14 +121,27 @@ impl Jobs {
     }
 
     /// With no line it yields nothing, and with an error it is a dead letter.
-    pub fn push(&mut self, input: Input, line: Result<Option<Vec<u8>>, String>) {
+    pub fn push(
+        &mut self,
+        input: Input,
+        inherited: Attributes,
+        line: Result<Option<Vec<u8>>, String>,
+    ) {
         let (line, done) = match line {
             Ok(Some(line)) => (Some(line), None),
             Ok(None) => (None, Some(Done::Answered(0, Vec::new()))),
             Err(reason) => (None, Some(Done::Dead(reason, 0))),
         };
         self.waiting.extend(line.is_some().then(|| self.end()));
-        let job = Job { input, line, done, failures: 0, is_proven: false, was_answered: false };
+        let job = Job {
+            input,
+            line,
+            inherited,
+            done,
+            failures: 0,
+            is_proven: false,
+            was_answered: false,
+        };
         self.bytes += job.bytes();
         self.all.push_back(job);
     }
@@ -121,12 +151,20 @@ impl Jobs {
         self.waiting.first().copied().unwrap_or(self.end())
     }
 
+    pub fn inherited(&self, id: u64) -> &Attributes {
+        &self.all[(id - self.first) as usize].inherited
+    }
+
     /// Outputs that wait behind a slow one must not grow without end.
-    pub fn take_next(&mut self) -> Option<(u64, &[u8])> {
+    pub fn take_next(&mut self) -> Option<(Next, &[u8])> {
+        if std::mem::take(&mut self.is_canary_due) {
+            self.is_canary_out = true;
+            return Some((Next::Canary, self.canary.as_deref()?));
+        }
         let id =
             *self.waiting.first().filter(|&&id| self.bytes < 2 * MOST_BYTES || id == self.first)?;
         self.waiting.remove(&id);
-        Some((id, self.all[(id - self.first) as usize].line.as_deref()?))
+        Some((Next::Job(id), self.all[(id - self.first) as usize].line.as_deref()?))
     }
 
     fn set(&mut self, id: u64, done: Option<Done>) {
@@ -144,7 +182,24 @@ impl Jobs {
         if is_repeat && self.suspects.iter().all(|&suspect| suspect > id) {
             return false;
         }
-        self.has_answered = true;
+        self.prove()
+    }
+
+    /// Keeps a job's line, to try the program on should later inputs fail.
+    pub fn keep_as_canary(&mut self, id: u64) {
+        self.canary.clone_from(&self.all[(id - self.first) as usize].line);
+    }
+
+    /// The canary got no answer, so the suspects are tried again.
+    pub fn lose_canary(&mut self) {
+        if std::mem::take(&mut self.is_canary_out) {
+            self.waiting.extend(self.suspects.drain(..));
+        }
+    }
+
+    /// The program has answered. Returns whether inputs that were passed over now get their last attempt.
+    pub fn prove(&mut self) -> bool {
+        (self.is_canary_due, self.is_canary_out) = (false, false);
         let suspects = std::mem::take(&mut self.suspects);
         suspects.iter().for_each(|&id| self.all[(id - self.first) as usize].is_proven = true);
         self.waiting.extend(&suspects);
@@ -165,23 +220,30 @@ impl Jobs {
         }
     }
 
-    /// For a job that has been rewound. Gives how often it has failed.
-    pub fn blame(&mut self, id: u64, reason: &str, most_attempts: u32) -> u32 {
+    /// For a job that has been rewound. Gives how often it has failed, and whether it is now a dead letter.
+    pub fn blame(&mut self, id: u64, reason: &str, most_attempts: u32) -> (u32, bool) {
         let job = &mut self.all[(id - self.first) as usize];
         job.failures += 1;
-        let (failures, is_proven) = (job.failures, job.is_proven);
-        if failures >= most_attempts {
+        let (failures, is_dead) = (job.failures, job.is_proven);
+        if is_dead {
             self.waiting.remove(&id);
-            match std::mem::take(&mut self.has_answered) || is_proven {
-                true => self.set(id, Some(Done::Dead(reason.to_owned(), failures))),
-                false => self.suspects.push(id),
+            self.set(id, Some(Done::Dead(reason.to_owned(), failures)));
+        } else if failures + 1 >= most_attempts {
+            self.waiting.remove(&id);
+            self.suspects.push(id);
+            let has_no_later_input = self.waiting.last() < self.suspects.iter().max();
+            if self.canary.is_some() && (has_no_later_input || self.suspects.len() > 1) {
+                self.is_canary_due = true;
+            } else if has_no_later_input || self.suspects.len() >= MOST_SUSPECTS {
+                self.waiting.extend(self.suspects.drain(..));
             }
         }
-        if self.waiting.last() < self.suspects.iter().max() || self.suspects.len() >= MOST_SUSPECTS
-        {
-            self.waiting.extend(self.suspects.drain(..));
-        }
-        failures
+        (failures, is_dead)
+    }
+
+    /// Whether the first is done.
+    pub fn can_pop(&self) -> bool {
+        self.all.front().is_some_and(|job| job.done.is_some())
     }
 
     /// What the first so many would take in a step.
@@ -222,28 +284,42 @@ mod tests {
                 Input {
                     topic: "t".into(),
                     payload: Vec::new(),
-                    time: SystemTime::UNIX_EPOCH,
+                    time: Instant::now(),
                     sample: None,
                 },
+                Attributes::default(),
                 Ok(Some(Vec::new())),
             );
         }
+        let mut canary = 0;
         for turn in 0..200 {
-            let Some((id, _)) = jobs.take_next() else { break };
-            if fails(id, turn) {
-                jobs.rewind(undone(id));
-                jobs.blame(id, "it exited", 3);
-            } else {
-                jobs.answer(id, Done::Answered(0, Vec::new()));
+            match jobs.take_next().map(|(next, _)| next) {
+                Some(Next::Canary) if fails(canary, turn) => jobs.lose_canary(),
+                Some(Next::Canary) => _ = jobs.prove(),
+                Some(Next::Job(id)) if fails(id, turn) => {
+                    jobs.rewind(undone(id));
+                    jobs.blame(id, "it exited", 3);
+                }
+                Some(Next::Job(id)) => {
+                    jobs.answer(id, Done::Answered(0, Vec::new()));
+                    jobs.keep_as_canary(id);
+                    canary = id;
+                }
+                None => break,
             }
         }
         jobs.all.iter().map(|job| Some(matches!(job.done.as_ref()?, Done::Dead(..)))).collect()
     }
 
     #[test]
-    fn inputs_that_are_done_again_do_not_prove_that_a_broken_program_works() {
-        let dead = fates_after(|_| 0..5, |id, _| id > 0).into_iter().map(|fate| fate == Some(true));
-        assert_eq!(Vec::from_iter(dead), [false, true, false, false, false]);
+    fn inputs_that_fail_at_the_very_end_die_too() {
+        let dead = [false, false, true, true, true].map(Some);
+        assert_eq!(fates(|id, _| id > 1), dead);
+        assert_eq!(
+            fates_after(|_| 0..5, |id, _| id > 1),
+            dead,
+            "though each failure undoes all jobs"
+        );
     }
 
     #[test]
@@ -255,11 +331,9 @@ mod tests {
     }
 
     #[test]
-    fn a_broken_program_costs_no_input_and_an_outage_one_at_most() {
+    fn a_broken_program_and_an_outage_cost_no_input() {
         assert_eq!(fates(|_, _| true), [None; 5]);
-        assert_eq!(
-            fates(|_, turn| (1..100).contains(&turn)),
-            [false, true, false, false, false].map(Some)
-        );
+        assert_eq!(fates(|_, turn| turn > 0), [Some(false), None, None, None, None]);
+        assert_eq!(fates(|_, turn| (1..100).contains(&turn)), [Some(false); 5]);
     }
 }

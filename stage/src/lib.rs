@@ -6,6 +6,7 @@
 #![expect(clippy::disallowed_methods, reason = "it times real processes, and is no core")]
 
 mod breaker;
+mod closing;
 mod dialect;
 mod engine;
 mod jobs;
@@ -20,6 +21,6 @@ mod worker;
 pub use dialect::Output;
 pub use engine::Engine;
 pub use jobs::{Done, Input};
-pub use live::run_live;
+pub use live::{Source, run_live};
 pub use offline::run_offline;
 pub use plan::{Plan, Protocol};

@@ -3,14 +3,15 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::Poll;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant};
 
 use tidings_client::{
-    Attributes, Client, Error, Event, Order, Sample, Step, Subscribe, Subscription, Timestamp,
+    Attributes, Client, Error, Event, Order, Priority, Sample, Step, Subscribe, Subscription,
+    Timestamp,
 };
 
 use crate::plan::{PATH, path_name};
-use crate::{Done, Engine, Input, Plan};
+use crate::{Done, Engine, Input, Output, Plan};
 
 /// The engine has bounds of its own.
 const MOST_UNACKNOWLEDGED: usize = 1 << 20;
@@ -20,7 +21,19 @@ const LEAVING_TIME: Duration = Duration::from_secs(10);
 
 type Commit = Pin<Box<dyn Future<Output = Result<(), Error>>>>;
 
+/// What a stage reads, besides its patterns.
+pub struct Source {
+    pub filter: Option<String>,
+    /// It applies only if the stage's name is new. The text is what to tell the operator otherwise.
+    pub since: Option<(Timestamp, String)>,
+    pub update: bool,
+}
+
 struct Runner {
+    client: Client,
+    /// What to tell the operator if the name exists.
+    note_if_resumed: Option<String>,
+    has_told_of_priority: bool,
     plan: Plan,
     engine: Engine,
     inputs: Subscription,
@@ -31,13 +44,14 @@ struct Runner {
     reported: Option<(String, u32)>,
 }
 
-/// Runs until `stop` is ready, or the stage is fenced or refused. `since` applies only if its name is new.
+/// Runs until `stop` is ready, or the stage is fenced or refused.
 pub async fn run_live<T>(
     client: &Client,
     plan: Plan,
-    (filter, since, update): (Option<String>, Option<Timestamp>, bool),
+    Source { filter, since, update }: Source,
     stop: impl Future<Output = T>,
 ) -> Result<T, Error> {
+    let (since, note_if_resumed) = since.unzip();
     let mut request =
         plan.patterns[1..].iter().fold(client.subscribe(&plan.patterns[0]), Subscribe::pattern);
     request = since
@@ -48,6 +62,9 @@ pub async fn run_live<T>(
     request = if update { request.update() } else { request };
     let inputs = request.standby(&plan.name).max_unacked(MOST_UNACKNOWLEDGED).open()?;
     let mut runner = Runner {
+        client: client.clone(),
+        note_if_resumed,
+        has_told_of_priority: false,
         engine: Engine::new(plan.clone()),
         plan,
         inputs,
@@ -81,7 +98,12 @@ impl Runner {
         loop {
             if self.is_running {
                 self.take_step();
-                self.engine.advance()?;
+                if let Err(error) = self.engine.advance() {
+                    if let Some(commit) = self.commit.take() {
+                        commit.await?;
+                    }
+                    return Err(error);
+                }
             }
             let (has_room, is_committing) = (self.engine.has_room(), self.commit.is_some());
             tokio::select! {
@@ -118,8 +140,15 @@ impl Runner {
 
     fn handle(&mut self, event: Option<Result<Event, Error>>) -> Result<(), Error> {
         match event.unwrap_or(Err(Error::Failed("the subscription has ended".into())))? {
-            Event::Sample(sample) => self.engine.push(input_of(sample))?,
+            Event::Sample(sample) => {
+                self.check_priority(&sample);
+                self.engine.push(input_of(sample, &self.client))?
+            }
             Event::Subscribed => {
+                if let Some(note) = self.note_if_resumed.take().filter(|_| self.inputs.is_resumed())
+                {
+                    (self.plan.tell)(&note);
+                }
                 (self.plan.tell)(&format!("subscribed to {}", self.plan.patterns.join(" ")))
             }
             event => {
@@ -136,6 +165,19 @@ impl Runner {
         Ok(())
     }
 
+    fn check_priority(&mut self, input: &Sample) {
+        if input.priority() > Priority::NORMAL
+            && !self.has_told_of_priority
+            && let Some(limit) =
+                self.client.priority_limit().filter(|&limit| limit < input.priority())
+        {
+            self.has_told_of_priority = true;
+            (self.plan.tell)(&format!(
+                "the user may not publish above priority {limit}, so outputs of more urgent inputs have that"
+            ));
+        }
+    }
+
     /// A hot standby's steps go nowhere.
     fn take_step(&mut self) {
         if self.commit.is_some() {
@@ -147,27 +189,35 @@ impl Runner {
             return;
         }
         for (Input { topic, payload, sample, .. }, done) in done {
-            let sample = sample.expect("it came from the subscription");
-            match done {
-                Done::Answered(path, outputs) => {
-                    for mut output in outputs {
-                        output.attributes.insert(PATH, path_name(path));
-                        step.publish(output.topic, output.payload, output.attributes);
+            match (done, &sample) {
+                (Done::Answered(path, outputs), _) => {
+                    for Output { topic, payload, mut attributes } in outputs {
+                        attributes.insert(PATH, path_name(path));
+                        match &sample {
+                            Some(input) => step.publish_from(input, topic, payload, attributes),
+                            None => step.publish(topic, payload, attributes),
+                        }
                     }
                 }
-                Done::Dead(reason, attempts) => {
+                // Stages that read each other's dead letters would pass one round for ever.
+                (Done::Dead(reason, _), _) if topic.starts_with("$dead/") => {
                     (self.plan.tell)(&format!(
-                        "an input on {topic:?} goes to {}: {reason}",
-                        self.plan.dead_topic()
+                        "a dead letter failed again, and stays on {topic:?}: {reason}"
                     ));
-                    step.publish(
-                        self.plan.dead_topic(),
-                        payload,
-                        epitaph(&sample, &reason, attempts, &self.plan),
-                    );
+                }
+                (Done::Dead(reason, attempts), input) => {
+                    let (input, dead_topic) =
+                        (input.as_ref().expect("only an input can fail"), self.plan.dead_topic());
+                    (self.plan.tell)(&format!(
+                        "an input on {topic:?} goes to {dead_topic}: {reason}"
+                    ));
+                    let attributes = epitaph(input, &reason, attempts, &self.plan);
+                    step.publish_with((input.priority(), None), dead_topic, payload, attributes);
                 }
             }
-            step.ack(sample);
+            if let Some(sample) = sample {
+                step.ack(sample);
+            }
         }
         state.into_iter().for_each(|state| step.save(state));
         step.report(&activity.0, activity.1);
@@ -176,8 +226,10 @@ impl Runner {
     }
 }
 
-fn input_of(sample: Sample) -> Input {
-    let time = sample.stamp().map_or_else(SystemTime::now, |stamp| stamp.time().into());
+fn input_of(sample: Sample, client: &Client) -> Input {
+    let age = sample.stamp().zip(client.time_if_known()).map(|(stamp, time)| time - stamp.time());
+    let now = Instant::now();
+    let time = age.and_then(|age| now.checked_sub(age)).unwrap_or(now);
     Input {
         topic: sample.topic().to_owned(),
         payload: sample.payload().to_vec(),
@@ -191,10 +243,8 @@ fn epitaph(sample: &Sample, reason: &str, attempts: u32, plan: &Plan) -> Attribu
     let add_to = |mut attributes: Attributes, reason: &str| {
         attributes.insert("tidings-reason", reason);
         attributes.insert("tidings-attempts", attempts);
-        // Who may read it depends on this, however many give up on it.
-        let own = sample.attributes();
-        let origin = own.text("tidings-topic").filter(|_| sample.topic().starts_with("$dead/"));
-        attributes.insert("tidings-topic", origin.unwrap_or(sample.topic()));
+        // Who may read it depends on this.
+        attributes.insert("tidings-topic", sample.topic());
         sample.stamp().inspect(|stamp| _ = attributes.insert("tidings-stamp", stamp.to_string()));
         attributes
     };

@@ -13,7 +13,7 @@ pub async fn run_offline<E: From<Error>>(
     let most_setbacks = plan.max_attempts.saturating_mul(2).saturating_add(plan.paths.len() as u32);
     let (mut engine, mut has_more) = (Engine::new(plan), true);
     engine.begin(None)?;
-    while has_more || !engine.is_idle() {
+    while has_more || !engine.is_idle() || !engine.wind_down() {
         engine.advance()?;
         if engine.setbacks.0 > most_setbacks {
             return Err(Error::Failed(format!("giving up, since {}", engine.setbacks.1)).into());

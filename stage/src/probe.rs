@@ -37,7 +37,7 @@ impl Probe {
         let busy = self.worker.note_answers(lines, now)?;
         for (line, ticket) in lines.iter().zip(self.worker.tickets.drain(..lines.len())) {
             if ticket != Ticket::Nothing {
-                dialect::outputs(line, plan)?;
+                dialect::outputs(line, &Default::default(), plan)?;
                 self.answered += 1;
             }
         }

@@ -13,8 +13,8 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::Plan;
-use crate::dialect::{OUTPUT_BYTES, show};
+use crate::dialect::OUTPUT_BYTES;
+use crate::{Output, Plan};
 
 /// A worker is given what it does in about this long, so that little is stuck behind it if it is slow.
 const AHEAD_TIME: Duration = Duration::from_millis(30);
@@ -28,22 +28,41 @@ const FLUSH_ADVICE: &str = "If it buffers its output, have it flush each line: p
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ticket {
     Job(u64),
+    /// An input that was answered before, which shows whether the program still works.
+    Canary,
     /// Of the state before that job.
     Checkpoint(u64),
     /// Only a restore, or something that is no longer wanted.
     Nothing,
 }
 
-/// What a worker has written, by its number. An error follows "the program", and is empty at the end of its output.
-pub struct Report(pub u64, pub Result<Vec<Vec<u8>>, String>);
+/// What a worker has written, by its number, or why no more will be read.
+pub struct Report(pub u64, pub Result<Vec<Vec<u8>>, Ending>);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// The program has closed its output, as it does when it exits.
+    Closed,
+    LongLine,
+}
 
 /// Dropping it kills the process, with all that it has started.
 pub struct Worker {
     pub number: u64,
     child: Child,
-    writes: mpsc::Sender<Vec<u8>>,
+    /// `None` once its input has been closed.
+    writes: Option<mpsc::Sender<Vec<u8>>>,
     unwritten: Vec<u8>,
     pub tickets: VecDeque<Ticket>,
+    /// Whether it is given its questions in rounds, and its answers count only once it has given all of a
+    /// round's. A missing line would otherwise shift answers to other inputs. A checkpoint does the same for a
+    /// program that has them.
+    works_in_rounds: bool,
+    is_round_sent: bool,
+    /// The answers of this round so far.
+    pub held: Vec<(u64, Vec<Output>)>,
+    /// Whether any round's answers have counted.
+    pub has_finished_round: bool,
     /// Of its last answer, or of the question that ended its idleness.
     progressed: Instant,
     /// For each answer, once it has given one.
@@ -78,9 +97,13 @@ impl Worker {
         Ok(Self {
             number,
             child,
-            writes,
+            writes: Some(writes),
             unwritten,
             tickets,
+            works_in_rounds: plan.checkpoint_every.is_none(),
+            is_round_sent: false,
+            held: Vec::new(),
+            has_finished_round: false,
             progressed: Instant::now(),
             cost,
             answer_bytes,
@@ -91,6 +114,9 @@ impl Worker {
 
     /// It gets one question at a time until it has answered, which a program that buffers never does.
     pub fn has_room(&self) -> bool {
+        if self.works_in_rounds && self.is_round_sent && !self.tickets.is_empty() {
+            return false;
+        }
         let by_time = |cost: Duration| (AHEAD_TIME.div_duration_f64(cost) as usize).max(2);
         let depth = self
             .cost
@@ -102,7 +128,7 @@ impl Worker {
 
     pub fn ask(&mut self, ticket: Ticket, line: &[u8], now: Instant) {
         if self.tickets.is_empty() {
-            self.progressed = now;
+            (self.progressed, self.is_round_sent) = (now, false);
         }
         self.tickets.push_back(ticket);
         self.unwritten.extend_from_slice(line);
@@ -112,18 +138,38 @@ impl Worker {
 
     /// What finds no room stays for the next call. If the program has closed its input, its end will tell.
     pub fn flush(&mut self) {
-        if let Some(place) = self.writes.try_reserve().ok().filter(|_| !self.unwritten.is_empty()) {
+        self.is_round_sent = true;
+        if !self.unwritten.is_empty()
+            && let Some(Ok(place)) = self.writes.as_ref().map(mpsc::Sender::try_reserve)
+        {
             place.send(std::mem::take(&mut self.unwritten));
         }
+    }
+
+    /// What is already on its way is still written.
+    pub fn close_input(&mut self) {
+        self.writes = None;
+    }
+
+    /// The jobs that it was given and whose answers do not count yet.
+    pub fn open_jobs(&self) -> impl Iterator<Item = u64> {
+        let asked = self
+            .tickets
+            .iter()
+            .filter_map(|&ticket| if let Ticket::Job(id) = ticket { Some(id) } else { None });
+        self.held.iter().map(|&(id, _)| id).chain(asked)
+    }
+
+    /// Its answers to what it has been asked so far are no longer wanted.
+    pub fn forget_questions(&mut self) {
+        self.held.clear();
+        self.tickets.iter_mut().for_each(|ticket| *ticket = Ticket::Nothing);
     }
 
     /// Gives the time that it was busy with them.
     pub fn note_answers(&mut self, lines: &[Vec<u8>], now: Instant) -> Result<Duration, String> {
         if let Some(extra) = lines.get(self.tickets.len()) {
-            return Err(format!(
-                "wrote {}, which answers nothing, so earlier outputs may belong to other inputs. It should write one line for each that it reads, and anything else to standard error",
-                show(extra)
-            ));
+            return Err(surplus(extra));
         }
         let busy = now - std::mem::replace(&mut self.progressed, now);
         let cost = busy / lines.len() as u32;
@@ -174,6 +220,14 @@ impl Worker {
     }
 }
 
+/// What to say of a line that answers nothing. It follows "the program".
+pub fn surplus(line: &[u8]) -> String {
+    format!(
+        "wrote more lines than it read, the first too many being {}. It should write one line for each that it reads, and anything else to standard error",
+        crate::dialect::show(line)
+    )
+}
+
 impl Drop for Worker {
     fn drop(&mut self) {
         self.kill();
@@ -190,7 +244,7 @@ async fn read(number: u64, mut stdout: ChildStdout, most: usize, reports: mpsc::
     let mut buffer = Vec::new();
     let end = loop {
         buffer.reserve(64 << 10);
-        let Ok(count @ 1..) = stdout.read_buf(&mut buffer).await else { break String::new() };
+        let Ok(count @ 1..) = stdout.read_buf(&mut buffer).await else { break Ending::Closed };
         let end = buffer
             .iter()
             .rev()
@@ -202,7 +256,7 @@ async fn read(number: u64, mut stdout: ChildStdout, most: usize, reports: mpsc::
             .take(usize::from(buffer.len() > most))
             .any(|line| line.len() > most)
         {
-            break format!("wrote a line of over {most} bytes");
+            break Ending::LongLine;
         }
         let Some(end) = end else { continue };
         let lines = buffer[..end]

@@ -119,3 +119,29 @@ fn another_issuers_tokens_count_only_with_its_key_issuer_and_audience() {
         );
     }
 }
+
+#[test]
+fn a_401_challenges_for_a_password_unless_a_page_asks_for_that_itself() {
+    let cluster = Cluster::secured(1);
+    let head =
+        |headers| crate::http::ask(cluster.nodes[0].http, "POST /v1/publish/t", headers, "").1;
+    assert!(head(&[]).contains("www-authenticate: Basic realm"), "{}", head(&[]));
+    assert!(!head(&["X-Requested-With: fetch"]).contains("Basic"));
+}
+
+#[test]
+fn a_stream_that_resumes_at_its_users_limit_replaces_its_own_dead_stream() {
+    let cluster = Cluster::secured(1);
+    super::add_user(&cluster, "ann --subscribe t --subscribe other");
+    cluster.order("user limit ann --connections 1");
+    let (address, login) = (cluster.nodes[0].http, header(&super::token(&cluster, "ann")));
+    let mut dead = crate::http::events(address, "pattern=t", &[&login]);
+    let last_event_id = format!("Last-Event-ID: {}", dead.next().unwrap()["id"]);
+    assert_eq!(crate::http::ask(address, "GET /v1/subscribe?pattern=t", &[&login], "").0, 429);
+    let mut unrelated = crate::http::events(address, "pattern=other", &[&login, &last_event_id]);
+    assert_eq!(unrelated.next().unwrap()["event"], "disconnected", "a browser then tries again");
+    cluster.order("pub t missed");
+    let mut resumed = crate::http::events(address, "pattern=t", &[&login, &last_event_id]);
+    assert!(resumed.any(|event| event["data"].contains("missed")));
+    assert!(dead.any(|event| event["data"].contains("taken this one's place")));
+}

@@ -3,13 +3,15 @@
 import itertools
 import json
 import queue
+import re
 import ssl
 import subprocess
 import threading
 from http.client import HTTPSConnection
+from pathlib import Path
 
 import tomllib
-from conftest import Cluster, wait_for
+from conftest import Cluster, port, wait_for
 from paho.mqtt.client import Client, MQTTv5
 from paho.mqtt.enums import CallbackAPIVersion
 
@@ -103,3 +105,23 @@ def test_certificates_are_replaced_under_load_with_no_restart_and_no_lost_sessio
     own_key = tomllib.loads((cluster.home / "context.toml").read_text())["credential"]["key"]
     said = log.read_text() + json.dumps(cluster.run("cluster", "events"))
     assert all(secret not in said for secret in ["her secret", "argon2", own_key.split("\n")[1]])
+
+
+def test_a_draining_broker_sends_a_tls_client_to_another_tls_listener(cluster):
+    ports = []
+    for node in cluster.dev(3):
+        cluster.kill(node)
+        _, said = cluster.start([*node["command"], "--mqtt-tls", "127.0.0.1:0"], "is listening")
+        ports.append(int(re.search(r"mqtt-tls on \S+:(\d+)", said)[1]))
+        cluster.run("cluster", "health", "--wait", "60s")
+    client, heard = Client(CallbackAPIVersion.VERSION2, protocol=MQTTv5), queue.Queue()
+    client.tls_set(str(Path(cluster.nodes[0]["dir"]) / "authority.pem"))
+    client.on_connect = lambda *arguments: heard.put(arguments[-1])
+    client.on_disconnect = client.on_connect
+    client.connect("127.0.0.1", ports[0])
+    client.loop_start()
+    heard.get(timeout=60)
+    cluster.run("cluster", "drain", "n1")
+    goodbye = heard.get(timeout=60)
+    client.loop_stop()
+    assert port(goodbye.ServerReference) in ports[1:]

@@ -1,6 +1,7 @@
 //! MQTT, packet by packet. `tests/clients` drives clients that others wrote.
 
 mod access;
+mod interop;
 mod messages;
 mod packets;
 mod sessions;

@@ -48,6 +48,10 @@ sed -n 31,40p "$feed" | tidings pub 'quakes/{net}' --lines --publisher importer
 
 tidings sub '#' "\$dead/#" --since start --until now --json >samples.jsonl
 tidings backup backup.tidings
+# So that there is a client to report.
+"$binary" sub status/door --retained >listened &
+listener=$!
+await test -s listened
 while read -ra command; do
     printf '%s\t%s\n' "${command[*]} --json" "$(tidings "${command[@]}" --json)"
 done >reports.txt <<END
@@ -69,6 +73,7 @@ explain --topic quakes/ak --since start --count 1 --subscription pager
 sub status/door --retained --count 1
 sim list
 END
+stop $listener
 stop $server
 
 list_flags() {
@@ -85,6 +90,12 @@ list_flags >flags.txt
 await test -e dev/nodes.json
 sleep 1
 curl -sf "$(grep -oPm1 '"http": *"\K[^"]+' dev/nodes.json | head -1)/metrics" | grep '^# TYPE' >metrics.txt
+# A single node has no links and no problems, so those are recorded here.
+export TIDINGS_CONTEXT=dev/context.toml
+printf 'cluster status --json\t%s\n' "$(tidings cluster status --json)" >reports-of-three.txt
+kill -KILL "$(grep -oP '"pid": *\K[0-9]+' dev/nodes.json | tail -1)"
+sleep 2
+printf 'cluster health --json\t%s\n' "$(tidings cluster health --json || true)" >>reports-of-three.txt
 stop $!
 
 rm node/lock node/context.toml

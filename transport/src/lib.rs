@@ -11,6 +11,7 @@ mod link;
 mod network;
 pub mod password;
 mod port;
+mod text_file;
 mod token;
 mod trust;
 
@@ -19,6 +20,7 @@ pub use credential::{Authority, Credential, CredentialError, Term, UserKey};
 pub use endpoint::tls_for_gateway;
 pub use jwt::{OutsideIssuer, Tokens};
 pub use network::{Keyring, Network};
+pub use text_file::read_text;
 pub use token::Token;
 pub use trust::Trust;
 

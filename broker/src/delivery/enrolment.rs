@@ -15,6 +15,7 @@ use crate::Outlet;
 use crate::agreement::Agreements;
 use crate::feed::Intake;
 use crate::group::OFFICE_LINK;
+use crate::past::check_not_future;
 
 /// How many subscriptions of clients that have gone one turn removes.
 const REMOVALS_PER_TURN: usize = 1024;
@@ -146,6 +147,13 @@ impl Delivery {
         adverts: &Agreements,
         out: &mut dyn Outlet,
     ) {
+        if let Start::AfterStamp(stamp) = applicant.request.start
+            && let Err(refusal) =
+                check_not_future(stamp.time(), self.heads[stamp.lane().index()], out.time())
+        {
+            self.counts.entry(key.link).and_modify(|count| *count -= 1);
+            return self.end(key, refusal, out);
+        }
         let (start, ends) = applicant.span(&self.heads);
         let until = ends.clone().map_or(Until::Forever, Until::Lanes);
         let budget = applicant.request.qos.latency_budget;

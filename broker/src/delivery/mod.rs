@@ -18,6 +18,7 @@ mod subscription;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
@@ -42,8 +43,19 @@ use crate::agreement::{Agreements, Standing};
 use crate::lane::Stored;
 use crate::overlay::{Span, Summary, Want};
 
-/// About how many nanoseconds of matching one turn spends on the tail, and again on history.
-const EFFORT_PER_TURN: usize = 4_000_000;
+/// Effort is an estimate of processor time, in nanoseconds. Applying one log entry counts for this much.
+pub const EFFORT_PER_ENTRY: usize = 1000;
+/// The effort that one turn usually spends on the tail, and again on history.
+pub const EFFORT_PER_TURN: usize = 4_000_000;
+
+/// What the latest turn did, so that the simulator can have it take time.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    /// The committed entries that it applied.
+    pub entries: u32,
+    /// An estimate of the time that it spent on matching and replay.
+    pub matching: Duration,
+}
 
 /// A subscription within a broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -107,10 +119,19 @@ pub struct Delivery {
     requests: VecDeque<(LaneId, LaneRequest)>,
     tail_effort: usize,
     history_effort: usize,
+    /// The bound on each of those two.
+    effort_per_turn: usize,
+    /// How many entries this turn has applied.
+    entries: u32,
 }
 
 impl Delivery {
-    pub fn new(heads: Vec<Timestamp>, limits: Limits, summary: Summary) -> Self {
+    pub fn new(
+        heads: Vec<Timestamp>,
+        limits: Limits,
+        summary: Summary,
+        effort_per_turn: usize,
+    ) -> Self {
         Self {
             limits,
             admission: Admission::new(heads.len()),
@@ -135,6 +156,8 @@ impl Delivery {
             requests: VecDeque::new(),
             tail_effort: 0,
             history_effort: 0,
+            effort_per_turn,
+            entries: 0,
         }
     }
 
@@ -188,7 +211,8 @@ impl Delivery {
         out: &mut dyn Outlet,
     ) {
         self.heads[lane.index()] = head;
-        self.tail_effort += 1000;
+        self.tail_effort += EFFORT_PER_ENTRY;
+        self.entries += 1;
         self.ordering_is_stirred = true;
         stored.iter().for_each(|stored| self.delays.record(stored.batch.origin, out.time()));
         if self.matcher.is_empty() {
@@ -283,13 +307,17 @@ impl Delivery {
     }
 
     pub fn handle_best_effort_gap(&mut self, span: Span, out: &mut dyn Outlet) {
+        self.tell_all_of_gap(Gap::new(GapReason::BestEffortLink, span), out);
+    }
+
+    pub fn tell_all_of_gap(&mut self, gap: Gap, out: &mut dyn Outlet) {
         for key in self.subscriptions.keys() {
-            key.notify(Notice::Gap(Gap::new(GapReason::BestEffortLink, span)), out);
+            key.notify(Notice::Gap(gap), out);
         }
     }
 
     pub fn begin_turn(&mut self) {
-        (self.tail_effort, self.history_effort) = (0, 0);
+        (self.tail_effort, self.history_effort, self.entries) = (0, 0, 0);
         self.remove_departed();
     }
 
@@ -297,13 +325,22 @@ impl Delivery {
         self.tail_effort += effort;
     }
 
+    pub fn work(&self) -> Work {
+        let matching =
+            self.tail_effort + self.history_effort - self.entries as usize * EFFORT_PER_ENTRY;
+        Work { entries: self.entries, matching: Duration::from_nanos(matching as u64) }
+    }
+
     /// Whether this turn should take no more from the lanes.
     pub fn is_spent(&self) -> bool {
-        self.tail_effort >= EFFORT_PER_TURN
+        self.tail_effort >= self.effort_per_turn
     }
 
     pub fn deadline(&self) -> Moment {
-        if self.is_spent() || self.history_effort >= EFFORT_PER_TURN || !self.departed.is_empty() {
+        if self.is_spent()
+            || self.history_effort >= self.effort_per_turn
+            || !self.departed.is_empty()
+        {
             return Moment(0);
         }
         self.progress.deadline(!self.admission.applicants.is_empty()).min(self.marks.deadline())

@@ -7,7 +7,7 @@ use tidings_replication::Query;
 use super::convoy::Leg;
 use super::reader::Step;
 use super::selection::{Stride, Walk};
-use super::{Delivery, EFFORT_PER_TURN, Key, LaneRequest};
+use super::{Delivery, Key, LaneRequest};
 use crate::Outlet;
 use crate::lane::Page;
 
@@ -75,7 +75,7 @@ impl Delivery {
         loop {
             let Leg { convoy, at, ref page } = self.convoys.legs[&token];
             let Some((batches, through)) =
-                page.as_ref().filter(|_| self.history_effort < EFFORT_PER_TURN)
+                page.as_ref().filter(|_| self.history_effort < self.effort_per_turn)
             else {
                 return;
             };
@@ -145,7 +145,7 @@ impl Delivery {
         let walk = self.walks.running.get_mut(&token).expect("the walk is running");
         let key = walk.key;
         while !walk.is_abandoned {
-            if self.history_effort >= EFFORT_PER_TURN {
+            if self.history_effort >= self.effort_per_turn {
                 return;
             }
             match walk.step(&self.limits, out.time(), &mut self.history_effort) {
@@ -187,7 +187,7 @@ impl Delivery {
             if subscription.time_awaited().is_some() {
                 self.ordering.entry(key).or_default();
             }
-            if self.history_effort >= EFFORT_PER_TURN {
+            if self.history_effort >= self.effort_per_turn {
                 return;
             }
             match reader.step(subscription, &self.heads, &mut self.history_effort, out) {

@@ -186,6 +186,12 @@ impl Feeder {
             .for_each(|follower| follower.send(Item::Leader(lane, leader), out));
     }
 
+    pub fn handle_gap(&mut self, gap: tidings_protocol::wire::Gap, out: &mut dyn Outlet) {
+        for follower in self.followers.values_mut() {
+            follower.send(Item::Gap(gap), out);
+        }
+    }
+
     /// Returns about how many nanoseconds it took.
     pub fn handle_commit(
         &mut self,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use tidings_protocol::planted::Bug;
+use tidings_protocol::wire::Gap;
 use tidings_protocol::{LaneId, NodeId, Timestamp};
 use tidings_replication::Round;
 
@@ -24,6 +25,7 @@ pub enum Sighting {
     /// The lane has come from the first time to the second.
     Commit(LaneId, (Timestamp, Timestamp), Option<Stored>),
     Leap(LaneId, Timestamp),
+    Gap(Gap),
     Covers,
     Reached(LaneId, Round),
     Page(u64, LaneId, Result<Page, String>),
@@ -297,6 +299,7 @@ impl Intake {
                 .asked
                 .remove(&serial)
                 .map(|(token, scan)| Sighting::Page(token, scan.lane, page)),
+            Item::Gap(gap) => Some(Sighting::Gap(gap)),
             Item::Leader(..) => None,
         }
     }

@@ -8,7 +8,7 @@ mod intake;
 
 use serde::{Deserialize, Serialize};
 use tidings_protocol::topic::Pattern;
-use tidings_protocol::wire::Stream;
+use tidings_protocol::wire::{Gap, Stream};
 use tidings_protocol::{LaneId, NodeId, Timestamp};
 use tidings_replication::{Query, Round};
 
@@ -77,6 +77,8 @@ pub enum Item {
     /// The barrier is passed once the lane has come to that time.
     Reached(LaneId, Round, Timestamp),
     Page(u64, Result<Page, String>),
+    /// A loss that was found after readers had passed it.
+    Gap(Gap),
 }
 
 impl Item {

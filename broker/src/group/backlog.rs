@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 use tidings_protocol::filter::{KeyField, Subject};
 use tidings_protocol::planted::Bug;
+use tidings_protocol::wire::Word;
 use tidings_protocol::{
     Batch, Cursor, Ledger, Order, PerPriority, Priority, PublisherId, Run, Share, Stamp, Track,
 };
@@ -32,6 +33,10 @@ pub struct Job {
 }
 
 impl Job {
+    /// What gives it to a member.
+    pub fn work(&self, ticket: u64) -> Word {
+        Word::Work { run: self.run.clone(), ticket, attempt: self.attempts + 1 }
+    }
     pub fn stamp(&self) -> Stamp {
         self.run.stamp_of(0).expect("a job's sample is stored")
     }

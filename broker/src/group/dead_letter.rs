@@ -1,6 +1,6 @@
 //! What a shared group stores in place of a sample that it has given up on.
 
-use tidings_protocol::access::{DEAD_TOPICS, FIRST_TOPIC};
+use tidings_protocol::access::FIRST_TOPIC;
 use tidings_protocol::format::encode;
 use tidings_protocol::wire::Sharing;
 use tidings_protocol::{Attributes, Batch, Flow, Order, PublisherId, Record, Retention, Timestamp};
@@ -13,10 +13,8 @@ pub fn dead_letter(group: &str, number: u64, job: &Job, now: Timestamp) -> Batch
     let (record, _) = batch.records().next().expect("a job has a sample");
     let mut attributes = Attributes::decode(record.attributes).unwrap_or_default();
     attributes.insert("tidings-reason", job.failure.as_str());
-    // Who may read it depends on this, however many groups give up on it.
-    if !record.topic.starts_with(DEAD_TOPICS) {
-        attributes.insert(FIRST_TOPIC, record.topic);
-    }
+    // Who may read it depends on this.
+    attributes.insert(FIRST_TOPIC, record.topic);
     attributes.insert("tidings-stamp", job.stamp().to_string());
     attributes.insert("tidings-attempts", job.attempts);
     let (attributes, mut body) = (&encode(&attributes), Vec::new());

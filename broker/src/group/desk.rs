@@ -75,6 +75,10 @@ impl Desk {
         if let Some(Err(refusal)) =
             names.all.get(&self.title).map(|name| name.admit(&call, &from.grant))
         {
+            // The caller repeats it, and a denial waits until its broker is sure of the user's rights.
+            if from.grant.is_in_doubt {
+                return;
+            }
             if self.members.get(&caller).is_some_and(|member| member.address == address) {
                 self.members.remove(&caller);
                 self.dispatcher.iter_mut().for_each(|dispatcher| dispatcher.handle_silence(caller));
@@ -97,7 +101,7 @@ impl Desk {
             }
             return;
         }
-        let word = match (self.is_amending, rule(&call, &from.grant.user, names, turn.limits)) {
+        let word = match (self.is_amending, rule(&call, &from.grant.user, names, turn)) {
             (false, Ruling::Answer(word)) => word,
             (false, Ruling::Granted) => self.standing(caller, &names.all[&self.title], true, turn),
             (is_amending, ruling) => {
@@ -116,12 +120,11 @@ impl Desk {
     pub fn amend(
         &mut self,
         amendment: Amendment,
-        samples: Option<tidings_protocol::Batch>,
+        samples: impl IntoIterator<Item = tidings_protocol::Batch>,
         turn: &mut Turnaround<'_>,
     ) {
         self.is_amending = true;
-        let content =
-            Content::Amend { name: self.title.clone(), amendment: Box::new(amendment), samples };
+        let content = Content::amend(self.title.clone(), amendment, Vec::from_iter(samples));
         turn.outputs.push(OfficeOutput::Note(turn.lane, content));
     }
 
@@ -259,7 +262,8 @@ impl Desk {
             .extend(self.dispatcher.take().map(|dispatcher| OfficeOutput::Stop(dispatcher.id)));
     }
 
-    pub fn handle_reading(&mut self, message: ToClient, turn: &mut Turnaround<'_>) {
+    pub fn handle_reading(&mut self, message: ToClient, names: &Names, turn: &mut Turnaround<'_>) {
+        let is_confirmation = matches!(message, ToClient::Subscribed { .. });
         if let Some(Err(refusal)) =
             self.dispatcher.as_mut().map(|dispatcher| dispatcher.handle_reading(message, turn))
         {
@@ -267,6 +271,11 @@ impl Desk {
                 tell(member.address, caller, Word::Ended(refusal.clone()), turn);
             }
             self.stop_reading(turn);
+        }
+        if let Some(name) = names.all.get(&self.title).filter(|_| is_confirmation) {
+            for &caller in self.members.keys() {
+                self.tell_standing(caller, name, turn);
+            }
         }
     }
 
@@ -343,7 +352,7 @@ impl Desk {
             && !matches!(name.terms.kind, Kind::Shared(_))
         {
             let (outputs, Step { serial, cursor, state, activity, .. }) =
-                (step.outputs(publisher, name.work.outputs + 1, turn.time), *step);
+                (step.batches(publisher, name.work.outputs + 1), *step);
             self.amend(Amendment::Step { serial, cursor, state, activity }, outputs, turn);
         }
     }
@@ -381,8 +390,9 @@ impl Desk {
             return;
         };
         while let Some(&stamp) = dispatcher.backlog.doomed.front()
-            && dispatcher.drop_if_removed(stamp, turn)
-        {}
+            && (dispatcher.drop_if_removed(stamp, turn) || dispatcher.drop_if_dead_letter(stamp))
+        {
+        }
         if dispatcher.losses.has_untold_gap() {
             return;
         }

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
+use tidings_protocol::access::DEAD_TOPICS;
 use tidings_protocol::wire::{
     Beat, Gap, GapReason, Notice, Refusal, Sharing, SkipReason, Start, Subscribe, ToClient, Until,
     Verdict, Word,
 };
 use tidings_protocol::{
-    Limits, Moment, PerPriority, Priority, Run, Share, Stamp, SubscriptionId, Track,
+    Limits, Moment, PerPriority, Priority, Reliability, Run, Share, Stamp, SubscriptionId, Track,
 };
 
 use super::backlog::{Backlog, Turn};
@@ -25,6 +26,8 @@ struct Held {
     bytes: usize,
     /// When it was given out, or else when the member last finished something given before it.
     since: Moment,
+    /// In a best-effort group, the work is sent only once the saved cursor has passed it.
+    is_sent: bool,
 }
 
 #[derive(Debug, Default)]
@@ -52,6 +55,8 @@ pub struct Dispatcher {
     share: Share,
     /// Whether an acknowledgement or a failure is not yet saved.
     pub has_news: bool,
+    /// Whether its subscription is confirmed, so that best-effort samples reach it.
+    pub is_reading: bool,
     /// For members, until the desk takes them.
     pub words: Vec<(u64, Word)>,
 }
@@ -94,12 +99,14 @@ impl Dispatcher {
             last_ticket: turn.time.0,
             share,
             has_news,
+            is_reading: false,
             words,
         }
     }
 
+    /// As in a [`NameStanding`](tidings_protocol::wire::NameStanding).
     pub fn void_below(&self, member: u64) -> u64 {
-        self.workers.get(&member).map_or(0, |worker| worker.void_below)
+        self.workers.get(&member).filter(|_| self.is_reading).map_or(0, |worker| worker.void_below)
     }
 
     /// Takes what delivery sends to the group's subscription. An error ends the group's members.
@@ -113,6 +120,7 @@ impl Dispatcher {
                 Some(last) => self.backlog.receive(run, last),
                 None => self.pass_on(&run, turn),
             },
+            ToClient::Subscribed { .. } => self.is_reading = true,
             ToClient::Skipped { reason, count, .. } => self.losses.add_count(reason, count),
             ToClient::Gone { gap, .. } | ToClient::Notice { notice: Notice::Gap(gap), .. } => {
                 self.losses.add_gap(gap)
@@ -209,6 +217,9 @@ impl Dispatcher {
             let (ticket, held) = first.remove_entry();
             (worker.held_bytes, worker.void_below) = (worker.held_bytes - held.bytes, ticket + 1);
             self.backlog.release(held.stamp, failure.map(|why| (member, why.to_owned())));
+            if self.sharing.reliability == Some(Reliability::BestEffort) {
+                self.losses.add_count(SkipReason::Unfinished, 1);
+            }
             self.has_news |= failure.is_some();
         }
     }
@@ -220,18 +231,21 @@ impl Dispatcher {
 
     /// The way to the member has changed, and work may have been lost on the old one.
     pub fn resend(&mut self, member: u64) {
-        for (&ticket, held) in self.workers.get(&member).into_iter().flat_map(|worker| &worker.held)
-        {
-            let job = &self.backlog.jobs[&held.stamp];
-            self.words.push((
-                member,
-                Word::Work { run: job.run.clone(), ticket, attempt: job.attempts + 1 },
-            ));
+        let held = self.workers.get(&member).into_iter().flat_map(|worker| &worker.held);
+        for (&ticket, held) in held.filter(|(_, held)| held.is_sent) {
+            self.words.push((member, self.backlog.jobs[&held.stamp].work(ticket)));
         }
     }
 
     pub fn handle_saved(&mut self, name: &Name) {
         for (&member, worker) in &mut self.workers {
+            for (&ticket, held) in worker.held.iter_mut().filter(|(_, held)| !held.is_sent) {
+                let job = &self.backlog.jobs[&held.stamp];
+                if name.cursor.is_done(held.stamp, job.track) {
+                    held.is_sent = true;
+                    self.words.push((member, job.work(ticket)));
+                }
+            }
             let mut settled = Vec::new();
             worker.unsettled.retain(|&ticket, &mut (stamp, track)| {
                 settled.extend(name.cursor.is_done(stamp, track).then_some(ticket));
@@ -289,6 +303,20 @@ impl Dispatcher {
         self.losses.add_gap(Gap::new(reason, (stamp.time(), stamp.time())));
         self.has_news = true;
         true
+    }
+
+    /// A dead letter that fails again stays where it is, or groups that read each other's would pass it round
+    /// for ever. Returns whether the sample is one, and is done with.
+    pub fn drop_if_dead_letter(&mut self, stamp: Stamp) -> bool {
+        let job = &self.backlog.jobs[&stamp];
+        let is_dead =
+            job.run.batch.records().any(|(record, _)| record.topic.starts_with(DEAD_TOPICS));
+        if is_dead {
+            self.backlog.finish(stamp, job.track);
+            self.losses.add_count(SkipReason::DeadLetter, 1);
+            self.has_news = true;
+        }
+        is_dead
     }
 
     pub fn dispatch(&mut self, turn: &mut Turnaround<'_>) {
@@ -381,18 +409,17 @@ impl Dispatcher {
         let (job, worker) =
             (self.backlog.hold(stamp), self.workers.get_mut(&member).expect("it is a member"));
         self.last_ticket += 1;
-        worker
-            .held
-            .insert(self.last_ticket, Held { stamp, bytes: job.run.batch.body.len(), since: now });
-        worker.held_bytes += job.run.batch.body.len();
-        self.words.push((
-            member,
-            Word::Work {
-                run: job.run.clone(),
-                ticket: self.last_ticket,
-                attempt: job.attempts + 1,
-            },
-        ));
+        // A best-effort group never repeats a sample, so the sample counts as done before any member has it.
+        let is_sent = self.sharing.reliability != Some(Reliability::BestEffort);
+        let (bytes, track) = (job.run.batch.body.len(), job.track);
+        worker.held.insert(self.last_ticket, Held { stamp, bytes, since: now, is_sent });
+        worker.held_bytes += bytes;
+        if is_sent {
+            self.words.push((member, job.work(self.last_ticket)));
+        } else {
+            self.backlog.finish(stamp, track);
+            self.has_news = true;
+        }
         worker.has_room()
     }
 }

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidings_protocol::access::Grant;
+use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Call, LinkId, Stream, Subscribe, ToClient, home_lane};
 use tidings_protocol::{
     Epoch, LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp,
@@ -154,7 +155,13 @@ impl Offices {
         let desk = self.desks.get_mut(title).expect("it was made");
         let reader = |desk: &Desk| desk.dispatcher.as_ref().map(|dispatcher| dispatcher.id);
         let before = reader(desk);
-        act(desk, &lanes[lane.index()].state().names, &mut turn);
+        // Desks are made only for a ready leader, and are dropped as it ceases to be one.
+        let state = match lanes[lane.index()].leader_state() {
+            Some(state) => state,
+            None if Bug::LeadBeforeApplied.is_planted() => lanes[lane.index()].state(),
+            None => unreachable!("only a ready leader decides on a name"),
+        };
+        act(desk, &state.names, &mut turn);
         if reader(desk) != before {
             before.inspect(|id| drop(self.readers.remove(id)));
             self.readers.extend(reader(desk).map(|id| (id, title.to_owned())));
@@ -172,7 +179,7 @@ impl Offices {
         lanes: &[Lane],
         out: &dyn Outlet,
     ) {
-        if lanes[home_lane(&call.name, lanes.len() as u8).index()].is_in_office()
+        if lanes[home_lane(&call.name, lanes.len() as u8).index()].leader_state().is_some()
             && out.knows_time()
         {
             self.at_desk(&call.name.clone(), lanes, out, |desk, names, turn| {
@@ -236,8 +243,8 @@ impl Offices {
             if let Some(title) =
                 message.subscription().and_then(|id| self.readers.get(&id)).cloned()
             {
-                self.at_desk(&title, lanes, out, |desk, _, turn| {
-                    desk.handle_reading(message, turn)
+                self.at_desk(&title, lanes, out, |desk, names, turn| {
+                    desk.handle_reading(message, names, turn)
                 });
             }
         }
@@ -272,9 +279,9 @@ impl Offices {
         let pause = (expiry / 4).min(Duration::from_secs(60));
         self.sweep_at = out.now() + pause;
         for (lane, opened) in lanes.iter().zip(self.opened.clone()) {
-            let is_ready =
-                lane.is_in_office() && out.knows_time() && out.now() >= opened + 4 * pause;
-            for (title, name) in lane.state().names.all.iter().filter(|_| is_ready) {
+            let is_due = out.knows_time() && out.now() >= opened + 4 * pause;
+            let Some(state) = lane.leader_state().filter(|_| is_due) else { continue };
+            for (title, name) in &state.names.all {
                 let (after, amendment) = if name.is_expired {
                     (EXPIRIES_REMEMBERED * expiry, Amendment::Remove)
                 } else {

@@ -2,10 +2,12 @@
 
 use std::mem::discriminant;
 
-use tidings_protocol::wire::{Call, Errand, Kind, Refusal, Terms, Word};
-use tidings_protocol::{Cursor, Limits, Order, Position};
+use tidings_protocol::planted::Bug;
+use tidings_protocol::wire::{Call, Errand, Kind, Refusal, SavedState, Terms, Word};
+use tidings_protocol::{Cursor, LaneId, Order, Position};
 
-use super::{Amendment, Name, Names};
+use super::{Amendment, Name, Names, Turnaround};
+use crate::past::check_not_future;
 
 pub enum Ruling {
     /// The call is to be judged again once this is applied.
@@ -15,13 +17,13 @@ pub enum Ruling {
     Answer(Word),
 }
 
-pub fn rule(call: &Call, user: &str, names: &Names, limits: &Limits) -> Ruling {
+pub(super) fn rule(call: &Call, user: &str, names: &Names, turn: &Turnaround<'_>) -> Ruling {
     let (caller, title) = (call.caller, &call.name);
     let refuse = |refusal| Ruling::Answer(Word::Ended(refusal));
     let (amendment, replaces, name) = match (&call.errand, names.all.get(title)) {
         (Errand::Beat(_) | Errand::Step(_), _) => unreachable!("the desk sees to these itself"),
         (Errand::Join { terms, start, .. }, None) => {
-            return match limits.check_names(names.all.len() + 1) {
+            return match turn.limits.check_names(names.all.len() + 1) {
                 Ok(()) => Ruling::Amend(Amendment::Put(
                     Name::new(user, terms.clone(), start.clone(), caller).into(),
                 )),
@@ -64,23 +66,16 @@ pub fn rule(call: &Call, user: &str, names: &Names, limits: &Limits) -> Ruling {
             }
             (Amendment::Put(new.into()), replaces, name)
         }
-        (Errand::Seek { .. }, Some(name)) if name.holder == caller => return Ruling::Granted,
-        (Errand::Seek { to, replaces }, Some(name)) => {
-            let cursor = under(name.terms.order, to);
-            (
-                Amendment::Put(
-                    Name {
-                        began: cursor.position.floors(),
-                        cursor,
-                        edition: 0,
-                        attempts: Vec::new(),
-                        ..name.passed_to(caller)
-                    }
-                    .into(),
-                ),
-                replaces,
-                name,
-            )
+        (Errand::Seek { .. }, Some(name))
+            if name.holder == caller || Bug::IdleSeek.is_planted() =>
+        {
+            return Ruling::Granted;
+        }
+        (Errand::Seek { to, replaces, state }, Some(name)) => {
+            match moved(name.passed_to(caller), to, *state, turn) {
+                Ok(new) => (Amendment::Put(new.into()), replaces, name),
+                Err(refusal) => return refuse(refusal),
+            }
         }
         (Errand::Delete { replaces }, Some(name)) => (Amendment::Remove, replaces, name),
     };
@@ -89,6 +84,34 @@ pub fn rule(call: &Call, user: &str, names: &Names, limits: &Limits) -> Ruling {
     } else {
         Ruling::Answer(Word::Moved(name.fence))
     }
+}
+
+/// The name as a seek leaves it.
+fn moved(
+    mut name: Name,
+    to: &Cursor,
+    state: Option<SavedState>,
+    turn: &Turnaround<'_>,
+) -> Result<Name, Refusal> {
+    let cursor = under(name.terms.order, to);
+    let mut is_backward = name.cursor.past.is_some_and(|past| {
+        cursor.position.floor(past.lane()) < past.time() && cursor.past < Some(past)
+    });
+    for (id, lane) in LaneId::all(u8::MAX).zip(turn.lanes) {
+        let floor = cursor.position.floor(id);
+        check_not_future(floor, lane.head(), turn.time)?;
+        is_backward |= floor < name.cursor.position.floor(id);
+    }
+    match state {
+        Some(SavedState::Reset) => name.work.state = None,
+        None if is_backward && name.work.state.is_some() => {
+            return Err(Refusal::Refused(
+                "it has saved state, in which inputs that are read again would count twice; ask to reset the state or to keep it (--reset-state, --keep-state)".into(),
+            ));
+        }
+        _ => {}
+    }
+    Ok(Name { began: cursor.position.floors(), cursor, edition: 0, attempts: Vec::new(), ..name })
 }
 
 /// Another order has other tracks, so of the cursor only each lane's floor still holds.

@@ -1,7 +1,7 @@
 //! For each topic that needs it, which stamps are the retained value and the last N, over all
 //! lanes. It holds no payloads, is never the only copy of anything, and is built anew at each start.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use serde::{Deserialize, Serialize};
@@ -69,8 +69,7 @@ impl Card {
         newer >= most as usize || self.superseded.is_some_and(|(newest, _)| stamp <= newest)
     }
 
-    /// Forgets a sample that compaction has taken out of history.
-    pub fn forget(&mut self, stamp: Stamp) {
+    fn forget(&mut self, stamp: Stamp) {
         self.last.retain(|&kept| kept != stamp);
         if let Some((newest, count)) = self.superseded.filter(|&(newest, _)| stamp <= newest) {
             self.superseded = (count > 1).then_some((newest, count - 1));
@@ -83,11 +82,34 @@ pub struct Catalog {
     store: Box<dyn CatalogStore>,
     /// Each as it was read, and as it is.
     in_use: BTreeMap<String, (Card, Card)>,
+    /// Topics whose last superseded sample was dropped by a rewrite of this round, which is not yet in place.
+    just_cleaned: BTreeSet<String>,
 }
 
 impl Catalog {
     pub fn new(store: Box<dyn CatalogStore>) -> Self {
-        Self { store, in_use: BTreeMap::new() }
+        Self { store, in_use: BTreeMap::new(), just_cleaned: BTreeSet::new() }
+    }
+
+    /// The rewrites of earlier rounds are in place and durable.
+    pub fn begin_round(&mut self) {
+        self.just_cleaned.clear();
+    }
+
+    /// Forgets a sample that compaction is taking out of history.
+    pub fn forget(&mut self, topic: &str, stamp: Stamp) -> io::Result<()> {
+        let card = self.card(topic)?;
+        let had_superseded = card.superseded.is_some();
+        card.forget(stamp);
+        if had_superseded && card.superseded.is_none() {
+            self.just_cleaned.insert(topic.to_owned());
+        }
+        Ok(())
+    }
+
+    /// Whether any file still holds a superseded sample of the topic.
+    pub fn has_superseded(&mut self, topic: &str) -> io::Result<bool> {
+        Ok(self.just_cleaned.contains(topic) || self.card(topic)?.superseded.is_some())
     }
 
     pub fn card(&mut self, topic: &str) -> io::Result<&mut Card> {

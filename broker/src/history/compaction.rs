@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bytes::Bytes;
 use tidings_protocol::{LaneId, Record, Retention, Timestamp};
 use tidings_replication::{Archive, Disk, Draft, Segment, apply_all};
 
@@ -138,11 +137,13 @@ impl Rewrite<'_> {
                     Entry::decode(&data).map_err(|error| Setback::of(self.lane, segment, error))?;
                 let kept = match entry.loss() {
                     Some(_) => Some(data),
-                    None => entry
-                        .into_stored(self.lane)
-                        .map(|stored| self.thin(&stored))
-                        .transpose()?
-                        .flatten(),
+                    None => {
+                        let mut kept = Vec::new();
+                        for stored in entry.stored(self.lane) {
+                            kept.extend(self.thin(&stored)?);
+                        }
+                        Entry::join_kept(kept).map(|entry| entry.encode())
+                    }
                 };
                 kept.into_iter().for_each(|data| draft.push(index, data));
             }
@@ -153,7 +154,7 @@ impl Rewrite<'_> {
     }
 
     /// The entry of what is kept of a batch. Its samples keep their stamps and numbers.
-    fn thin(&mut self, stored: &Stored) -> Result<Option<Bytes>, Setback> {
+    fn thin(&mut self, stored: &Stored) -> Result<Option<Entry>, Setback> {
         let (mut body, mut span) = (Vec::new(), None::<(Timestamp, Timestamp)>);
         for (stamp, record, _) in stored.samples() {
             let fate = judge(&record, (stamp, stored.batch.origin), self.brief, self.catalog)?;
@@ -164,7 +165,7 @@ impl Rewrite<'_> {
             let leaves_history =
                 record.is_history() && matches!(fate.kept, None | Some(Retention::OnlyCurrent));
             if leaves_history && self.brief.last_of(fate.class).is_some() {
-                self.catalog.card(record.topic)?.forget(stamp);
+                self.catalog.forget(record.topic, stamp)?;
             }
             let Some(retention) = fate.kept else { continue };
             let (_, last) = span.get_or_insert((stamp.time(), stamp.time()));
@@ -172,6 +173,6 @@ impl Rewrite<'_> {
             *last = stamp.time();
             Record { retention, ..record }.append_to(&mut body);
         }
-        Ok(span.map(|span| Entry::kept(stored, span, body.into()).encode()))
+        Ok(span.map(|span| Entry::kept(stored, span, body.into())))
     }
 }

@@ -65,6 +65,18 @@ pub fn judge(
         (is_current, is_history) = (false, is_history && is_clear);
     }
     fate.is_cuttable = is_history && !is_current;
+    // The catalog is rebuilt from the files at each start. So one of a topic's last N stays in its file,
+    // though no reader gets it, until the samples that it superseded have left theirs.
+    if !is_history
+        && record.is_history()
+        && let Some(most) = brief.last_of(fate.class)
+        && !catalog.card(topic)?.is_superseded(stamp, most)
+        && catalog.has_superseded(topic)?
+    {
+        is_history = true;
+        let look_again = brief.time + brief.config.grace;
+        fate.changes_at = Some(fate.changes_at.map_or(look_again, |at| at.min(look_again)));
+    }
     fate.kept = match (is_current, is_history) {
         (false, false) => None,
         (true, false) => Some(Retention::OnlyCurrent),

@@ -49,6 +49,7 @@ impl Keeper {
     /// Takes the disk of each lane.
     pub fn run(&mut self, brief: &Brief, disks: &mut [impl Disk]) -> Findings {
         let mut findings = Findings::default();
+        self.catalog.begin_round();
         self.budget = SEGMENTS_PER_ROUND * brief.lanes[0].archive.layout.sizes.segment_bytes;
         match self.round(brief, disks, &mut findings) {
             Ok(()) => findings.has_more |= self.budget == 0,
@@ -144,7 +145,7 @@ impl Keeper {
             });
         let entries = entries.map_err(|error| Setback::of(lane, segment, error))?;
         let has_loss = entries.iter().any(|entry| entry.loss().is_some());
-        Ok((entries.into_iter().filter_map(|entry| entry.into_stored(lane)).collect(), has_loss))
+        Ok((entries.iter().flat_map(|entry| entry.stored(lane)).collect(), has_loss))
     }
 
     fn catalogue(

@@ -31,9 +31,10 @@ pub struct SieveId {
 }
 
 impl Sieve {
-    /// Whether it only allows compaction to remove some of what it spans: replaced or expired values.
+    /// Whether it hides nothing from readers. It then allows compaction to remove replaced or expired
+    /// values, or tells of samples that are gone already.
     fn is_permit(&self) -> bool {
-        matches!(self.id.reason, GapReason::Superseded | GapReason::Expired)
+        matches!(self.id.reason, GapReason::Superseded | GapReason::Expired | GapReason::Truncated)
     }
 
     fn spans(&self, topic: &str, time: Timestamp) -> bool {
@@ -153,7 +154,9 @@ impl Sieves {
                 sieve.id.pattern.as_ref().is_none_or(|own| own.overlaps(wanted))
             };
             let to = patterns.iter().filter(is_touched).map(|wanted| sieve.reach(wanted)).max()?;
-            let from = sieve.from.max(after.plus(1));
+            // A reader may have passed truncated samples before their loss was known.
+            let is_late = sieve.id.reason == GapReason::Truncated;
+            let from = if is_late { sieve.from } else { sieve.from.max(after.plus(1)) };
             (from <= to).then(|| (&sieve.id, Gap::new(sieve.id.reason, (from, to))))
         })
     }

@@ -25,7 +25,7 @@ pub struct Entry {
 pub enum Content {
     /// Shows readers that nothing earlier is still to come.
     Mark,
-    /// A publisher's name passes to a holder.
+    /// A publisher's name passes to a holder, or with holder 0 is deleted.
     Claim { publisher: PublisherId, holder: u64 },
     Publish {
         session: u32,
@@ -44,13 +44,55 @@ pub enum Content {
     Kept(Batch),
     /// Nor is this, which repair puts in place of all from the entry's time through this one.
     Lost(Timestamp),
+    /// Says what a named publisher is called, and which user it belongs to.
+    Label { publisher: PublisherId, name: String, owner: String },
+    /// This term's leader was elected without hearing from every voter. See [`super::truncation`].
+    MissedVoters,
+    /// As `Amend`, for a step whose outputs are of several flows. With no amendment, it is what compaction
+    /// kept of one.
+    Batches { amend: Option<(String, Box<Amendment>)>, parts: Vec<Part> },
+}
+
+/// One of several batches in an entry. Their bodies follow the header in order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    /// Nanoseconds from the entry's time to the batch's first stamp.
+    offset: u32,
+    body_bytes: usize,
+    batch: Batch,
 }
 
 impl Content {
+    /// Changes a name, and stores the batches with that.
+    pub fn amend(name: String, amendment: Amendment, mut batches: Vec<Batch>) -> Self {
+        let amendment = Box::new(amendment);
+        if batches.len() <= 1 {
+            return Self::Amend { name, amendment, samples: batches.pop() };
+        }
+        let mut next = 0;
+        let part = |batch: Batch| {
+            let offset = next;
+            next += batch.count;
+            Part { offset, body_bytes: batch.body.len(), batch }
+        };
+        Self::Batches {
+            amend: Some((name, amendment)),
+            parts: batches.into_iter().map(part).collect(),
+        }
+    }
+
+    /// The name that it changes, and how.
+    pub fn amendment(&self) -> Option<(&str, &Amendment)> {
+        match self {
+            Self::Amend { name, amendment, .. }
+            | Self::Batches { amend: Some((name, amendment)), .. } => Some((name, amendment)),
+            _ => None,
+        }
+    }
+
     /// For a step, the last input of which its outputs may be effects.
     pub fn past(&self) -> Option<Stamp> {
-        let Self::Amend { amendment, .. } = self else { return None };
-        if let Amendment::Step { cursor, .. } = &**amendment { cursor.past } else { None }
+        if let (_, Amendment::Step { cursor, .. }) = self.amendment()? { cursor.past } else { None }
     }
 }
 
@@ -121,36 +163,73 @@ impl Stored {
 
 impl Entry {
     pub fn encode(&self) -> Bytes {
-        let body = self.stored_batch().map_or(&[][..], |batch| &batch.body);
-        [&encode(self), body].concat().into()
+        let mut bytes = encode(self);
+        bytes.reserve_exact(self.batches().map(|(_, batch)| batch.body.len()).sum());
+        for (_, batch) in self.batches() {
+            bytes.extend_from_slice(&batch.body);
+        }
+        bytes.into()
     }
 
     pub fn decode(bytes: &Bytes) -> Result<Self, StorageError> {
         let (mut entry, body): (Self, _) =
             postcard::take_from_bytes(bytes).map_err(|_| StorageError::damaged("an entry"))?;
-        if let Content::Publish { batch, .. }
-        | Content::Amend { samples: Some(batch), .. }
-        | Content::Session { will: Some(batch), .. }
-        | Content::Kept(batch) = &mut entry.content
-        {
-            batch.body = bytes.slice(bytes.len() - body.len()..);
+        let mut body = bytes.slice(bytes.len() - body.len()..);
+        match &mut entry.content {
+            Content::Publish { batch, .. }
+            | Content::Amend { samples: Some(batch), .. }
+            | Content::Session { will: Some(batch), .. }
+            | Content::Kept(batch) => batch.body = body,
+            Content::Batches { parts, .. } => {
+                for part in parts {
+                    if part.body_bytes > body.len() {
+                        return Err(StorageError::damaged("an entry"));
+                    }
+                    part.batch.body = body.split_to(part.body_bytes);
+                }
+            }
+            _ => {}
         }
-        match entry.stored_batch() {
-            Some(Batch { count: 0, .. }) => Err(StorageError::damaged("an entry")),
-            _ => Ok(entry),
+        if entry.batches().any(|(_, batch)| batch.count == 0) {
+            return Err(StorageError::damaged("an entry"));
         }
+        Ok(entry)
     }
 
-    pub fn stored_batch(&self) -> Option<&Batch> {
-        match &self.content {
+    /// The batches that it stores, each with the time of its first sample.
+    pub fn batches(&self) -> impl Iterator<Item = (Timestamp, &Batch)> {
+        let (single, parts) = match &self.content {
             Content::Publish { batch, verdict: Verdict::Stored, .. } | Content::Kept(batch) => {
-                Some(batch)
+                (Some(batch), &[][..])
             }
             Content::Amend { samples: batch, .. } | Content::Session { will: batch, .. } => {
-                batch.as_ref()
+                (batch.as_ref(), &[][..])
             }
-            _ => None,
+            Content::Batches { parts, .. } => (None, &parts[..]),
+            _ => (None, &[][..]),
+        };
+        let parts = parts.iter().map(|part| (self.time.plus(part.offset), &part.batch));
+        single.map(|batch| (self.time, batch)).into_iter().chain(parts)
+    }
+
+    /// How many samples it stores.
+    pub fn count(&self) -> u32 {
+        self.batches().map(|(_, batch)| batch.count).sum()
+    }
+
+    /// One entry for what compaction kept of the batches of another.
+    pub fn join_kept(mut kept: Vec<Self>) -> Option<Self> {
+        if kept.len() <= 1 {
+            return kept.pop();
         }
+        let first = kept[0].time;
+        let part = |(time, batch): (Timestamp, &Batch)| Part {
+            offset: (time.0 - first.0) as u32,
+            body_bytes: batch.body.len(),
+            batch: batch.clone(),
+        };
+        let parts = kept.iter().flat_map(Self::batches).map(part).collect();
+        Some(Self { time: first, content: Content::Batches { amend: None, parts } })
     }
 
     /// The part of a batch from one time through another.
@@ -172,31 +251,33 @@ impl Entry {
 
     /// The last time that the entry uses up.
     pub fn last_time(&self) -> Timestamp {
-        let own = self.time.plus(self.stored_batch().map_or(0, |batch| batch.count - 1));
+        let own =
+            self.batches().last().map_or(self.time, |(time, batch)| time.plus(batch.count - 1));
         self.loss().map_or(own, |(_, to)| to)
     }
 
-    pub fn into_stored(self, lane: LaneId) -> Option<Stored> {
-        Some(Stored { stamp: Stamp::new(self.time, lane), batch: self.stored_batch()?.clone() })
+    pub fn stored(&self, lane: LaneId) -> impl Iterator<Item = Stored> {
+        self.batches().map(move |(time, batch)| Stored {
+            stamp: Stamp::new(time, lane),
+            batch: batch.clone(),
+        })
     }
 }
 
 /// Tells a lane's log how to index an entry.
 pub fn summarize(bytes: &Bytes, keys: &mut Vec<u32>) -> Option<Summary> {
     let entry = Entry::decode(bytes).ok()?;
-    let tracks = match entry.stored_batch() {
-        Some(batch) => {
+    let tracks = if entry.loss().is_some() {
+        keys.extend([keys::ANY, keys::RETAINED]);
+        Track::all().collect()
+    } else {
+        for (_, batch) in entry.batches() {
             keys::add_keys(batch, keys);
-            [Order::Publisher, Order::Total]
-                .into_iter()
-                .map(|order| Track::of(batch.flow, order))
-                .collect()
         }
-        None if entry.loss().is_some() => {
-            keys.extend([keys::ANY, keys::RETAINED]);
-            Track::all().collect()
-        }
-        None => Default::default(),
+        let tracks_of = |(_, batch): (_, &Batch)| {
+            [Order::Publisher, Order::Total].map(|order| Track::of(batch.flow, order))
+        };
+        entry.batches().flat_map(tracks_of).collect()
     };
     Some(Summary { first_time: entry.time, last_time: entry.last_time(), tracks })
 }

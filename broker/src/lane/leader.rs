@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use tidings_protocol::planted::Bug;
-use tidings_protocol::wire::{Answer, NameClaim, Outcome, ToClient, session_publisher};
+use tidings_protocol::wire::{
+    Answer, GapReason, NameClaim, Outcome, Refusal, ToClient, session_publisher,
+};
 use tidings_protocol::{
     Batch, Flow, Limits, Moment, PerPriority, PrioritySet, PublisherId, Share, Timestamp,
 };
@@ -17,6 +19,7 @@ use super::pipeline::Pipeline;
 use super::publishers::Publishers;
 use super::slots::Slots;
 use super::{Claim, Request, Route, State};
+use crate::retained::RetainedWills;
 use crate::session::{Change, Clerk};
 
 /// When this much of one priority waits to be proposed, further batches are turned away, and their
@@ -48,6 +51,9 @@ pub struct Leader {
     /// Cuts and amendments. There is one at most for each sieve and each name.
     pub notes: Vec<Content>,
     pub clerk: Clerk,
+    pub wills: RetainedWills,
+    /// Whether [`Content::MissedVoters`] has yet to be proposed, which comes before all else.
+    pub missed_voters: bool,
 }
 
 #[derive(Debug)]
@@ -86,6 +92,8 @@ impl Leader {
             mark_wanted: None,
             notes: Vec::new(),
             clerk: Clerk::default(),
+            wills: RetainedWills::default(),
+            missed_voters: false,
         }
     }
 
@@ -110,6 +118,8 @@ impl Leader {
 
     pub fn has_work(&self) -> bool {
         self.mark_wanted.is_some()
+            || self.missed_voters
+            || !self.wills.ready.is_empty()
             || !self.notes.is_empty()
             || self.clerk.has_work()
             || self.claims_proposed < self.claims.len()
@@ -134,17 +144,26 @@ impl Leader {
         let publishers = &state.publishers;
         self.last_time = self.last_time.max(state.head);
         let (mut entries, mut bytes) = (Vec::new(), 0);
-        while let Some(&Claim { route, id, name }) = self.claims.get(self.claims_proposed) {
-            let NameClaim { publisher, holder, replaces, .. } = name;
-            let (current, _) = self.tenure(publisher, publishers);
-            if current != replaces && current != holder {
+        if std::mem::take(&mut self.missed_voters) {
+            entries.push(self.stamp(Content::MissedVoters, now));
+        }
+        while let Some(claim) = self.claims.get(self.claims_proposed).cloned() {
+            if let Some(reply) = self.turn_down(&claim.name, state, limits) {
                 self.claims.remove(self.claims_proposed);
-                answer(route, ToClient::Answer { id, answer: Ok(Answer::HeldBy(current)) });
+                answer(claim.route, ToClient::Answer { id: claim.id, answer: reply });
                 continue;
             }
+            let NameClaim { publisher, holder, name, .. } = claim.name;
+            if holder != 0 && state.named.label(publisher).is_none() {
+                entries
+                    .push(self.stamp(Content::Label { publisher, name, owner: claim.user }, now));
+            }
             self.claims_proposed += 1;
-            self.pass(publisher, (holder, route), publishers);
+            self.pass(publisher, (holder, claim.route), publishers);
             entries.push(self.stamp(Content::Claim { publisher, holder }, now));
+        }
+        for (content, floor) in std::mem::take(&mut self.wills.ready) {
+            entries.push(self.stamp_session(content, now.max(floor.plus(1)), publishers));
         }
         for content in std::mem::take(&mut self.notes) {
             let earliest = content.past().map_or(now, |past| now.max(past.time().plus(1)));
@@ -153,13 +172,10 @@ impl Leader {
         // Sessions get half of a proposal at most, so that a crowd of them holds up no sample for long.
         while bytes < PROPOSAL_BYTES / 2 && self.clerk.has_work() {
             let Some(content) = self.clerk.step(state, limits, now, &mut answer) else { continue };
-            if let Content::Session { client, change, .. } = &content
-                && let Change::Open { holder, seat, .. } = **change
-            {
-                self.pass(session_publisher(client), (holder, seat.route), publishers);
+            if let Some(content) = self.wills.hold_if_retained(content) {
+                entries.push(self.stamp_session(content, now, publishers));
+                bytes += entries.last().map_or(0, Bytes::len);
             }
-            entries.push(self.stamp(content, now));
-            bytes += entries.last().map_or(0, Bytes::len);
         }
         while bytes < PROPOSAL_BYTES
             && let Some(priority) = self.share.pick(self.admitted())
@@ -190,6 +206,43 @@ impl Leader {
             entries.push(self.stamp(Content::Mark, now.max(time)));
         }
         entries
+    }
+
+    /// The answer to a claim that cannot be proposed.
+    fn turn_down(
+        &self,
+        claim: &NameClaim,
+        state: &State,
+        limits: &Limits,
+    ) -> Option<Result<Answer, Refusal>> {
+        let (current, _) = self.tenure(claim.publisher, &state.publishers);
+        if state.publishers.is_of_session(claim.publisher) {
+            return Some(Err(Refusal::Refused("that publisher is an MQTT session's".into())));
+        }
+        if current != claim.replaces && current != claim.holder {
+            return Some(Ok(Answer::HeldBy(current)));
+        }
+        if current == 0 && claim.holder != 0 {
+            let limit = limits.check_names(state.named.count() + self.claims_proposed + 1).err()?;
+            return Some(Err(Refusal::Refused(format!(
+                "{limit}; delete publishers that are no longer used"
+            ))));
+        }
+        None
+    }
+
+    fn stamp_session(
+        &mut self,
+        content: Content,
+        earliest: Timestamp,
+        publishers: &Publishers,
+    ) -> Bytes {
+        if let Content::Session { client, change, .. } = &content
+            && let Change::Open { holder, seat, .. } = **change
+        {
+            self.pass(session_publisher(client), (holder, seat.route), publishers);
+        }
+        self.stamp(content, earliest)
     }
 
     /// Notes an entry that gives the publisher to a holder.
@@ -242,6 +295,9 @@ impl Leader {
         };
         if batch.sequence < next && !is_unchecked {
             Decision::Nothing
+        } else if publish.settled_below > next && !Bug::NoGapCheck.is_planted() {
+            // The log has lost batches that were acknowledged, so the publisher cannot fill the hole.
+            Decision::Propose(Verdict::SessionExpired)
         } else if batch.sequence > next && !Bug::NoGapCheck.is_planted() {
             Decision::TurnAway
         } else {
@@ -286,8 +342,14 @@ impl Leader {
 
     fn stamp(&mut self, content: Content, earliest: Timestamp) -> Bytes {
         let mut entry = Entry { time: earliest.max(self.last_time.plus(1)), content };
-        if let Some(batch) = entry.stored_batch() {
-            entry.time = self.slots.place(entry.time, batch.count);
+        if let count @ 1.. = entry.count() {
+            entry.time = self.slots.place(entry.time, count);
+        }
+        if let Content::Cut(cut) = &mut entry.content
+            && cut.id.reason == GapReason::Truncated
+        {
+            // Readers have passed the lost samples, so the gap must reach as far as any reader has come.
+            cut.through = cut.through.max(entry.time);
         }
         self.last_time = entry.last_time();
         entry.encode()
@@ -312,10 +374,9 @@ impl Leader {
             _ => return None,
         };
         self.claims_proposed -= 1;
-        let (id, answer) = (
-            self.claims.pop_front()?.id,
-            Ok(Answer::Claimed(state.publishers.numbered(publisher))),
-        );
+        let mut flows = state.publishers.numbered(publisher);
+        state.named.add_sums(publisher, &mut flows);
+        let (id, answer) = (self.claims.pop_front()?.id, Ok(Answer::Claimed(flows)));
         Some((route, ToClient::Answer { id, answer }))
     }
 

@@ -2,10 +2,12 @@
 
 mod entry;
 mod leader;
+mod named;
 mod pipeline;
 mod publishers;
 mod slots;
 mod state;
+mod truncation;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,7 +16,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::format::encode;
-use tidings_protocol::wire::{LinkId, NameClaim, Publish, QuestionId, ToClient};
+use tidings_protocol::planted::Bug;
+use tidings_protocol::wire::{Gap, GapReason, LinkId, NameClaim, Publish, QuestionId, ToClient};
 use tidings_protocol::{LaneId, Limits, Moment, NodeId, Timestamp};
 use tidings_replication::{
     Disk, DiskJob, Output, RaftMessage, Replica, ReplicaConfig, Round, StorageError,
@@ -25,6 +28,8 @@ use self::leader::Leader;
 pub use self::leader::outcome_of;
 use self::slots::Slots;
 pub use self::state::State;
+use self::truncation::Discarded;
+use crate::feed::Intake;
 use crate::history::{Sieve, Sieves};
 use crate::session::{Process, Visit};
 
@@ -46,7 +51,7 @@ pub struct Request {
 
 impl Request {
     /// About the memory that it occupies.
-    fn cost(&self) -> usize {
+    pub(crate) fn cost(&self) -> usize {
         256 + self.publish.batch.body.len()
     }
 
@@ -56,11 +61,12 @@ impl Request {
 }
 
 /// A request for a publisher's name, on its way to the leader.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     pub route: Route,
     pub id: QuestionId,
     pub name: NameClaim,
+    pub user: String,
 }
 
 /// Part of a lane's history: all that a scan asked for, as far as the given time.
@@ -75,6 +81,7 @@ pub struct Page {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "most are messages, and each is taken at once")]
 pub enum LaneOutput {
     Send {
         to: NodeId,
@@ -88,9 +95,11 @@ pub enum LaneOutput {
     /// The lane's committed history now reaches `head`.
     Committed {
         head: Timestamp,
-        stored: Option<Stored>,
+        stored: Vec<Stored>,
         /// The name that the entry was about.
         amended: Option<String>,
+        /// The loss that the entry tells of, which live readers have passed already.
+        gap: Option<Gap>,
     },
     /// So it does now, but what lies between was not seen, and is in history.
     Leapt {
@@ -118,6 +127,10 @@ pub struct Lane {
     /// The leader as last announced, which is what `leader` belongs to.
     led_by: Option<NodeId>,
     leader: Leader,
+    /// Whether this node leads, and `state` has every entry of earlier terms. Both this and `state` follow
+    /// the replica's outputs in order, so it cannot be true early however slowly they are taken.
+    is_ready_leader: bool,
+    discarded: Option<Discarded>,
     /// At most one for each request since the last `poll`.
     answers: VecDeque<(Route, ToClient)>,
 }
@@ -143,6 +156,8 @@ impl Lane {
             reached: Round::default(),
             led_by,
             leader,
+            is_ready_leader: false,
+            discarded: None,
             answers,
         })
     }
@@ -152,6 +167,13 @@ impl Lane {
         self.state.head
     }
 
+    /// The last time in the log, committed or not.
+    pub fn last_time(&self) -> Timestamp {
+        let last = self.replica.last_unapplied().and_then(|bytes| Entry::decode(bytes).ok());
+        last.map_or(self.head(), |entry| entry.last_time())
+    }
+
+    /// What has been applied, which may lag the log. Decisions need [`leader_state`](Self::leader_state).
     pub fn state(&self) -> &State {
         &self.state
     }
@@ -164,9 +186,27 @@ impl Lane {
         }
     }
 
-    /// Whether it leads, and its state is all that earlier leaders committed.
-    pub fn is_in_office(&self) -> bool {
-        self.led_by == Some(self.me) && self.replica.is_settled_leader()
+    /// The state to decide from: `Some` once this node leads the lane and has applied every earlier term.
+    pub fn leader_state(&self) -> Option<&State> {
+        let is_early = Bug::LeadBeforeApplied.is_planted()
+            && self.led_by == Some(self.me)
+            && self.replica.is_ready_leader();
+        (self.is_ready_leader || is_early).then_some(&self.state)
+    }
+
+    /// The cut that tells of samples which only this replica held, for as long as the log lacks it.
+    pub fn poll_truncation(&mut self, now: Moment) -> Option<Sieve> {
+        let discarded = self.discarded.as_mut().filter(|found| found.is_due(self.reached, now))?;
+        let cut = discarded.report(&self.state, now);
+        if cut.is_none() {
+            self.discarded = None;
+        }
+        cut
+    }
+
+    /// Moves retained wills on toward being proposed. Returns whether any is ready for that.
+    pub(crate) fn order_wills(&mut self, intake: &mut Intake) -> bool {
+        self.leader.wills.advance(self.slots.lane, intake)
     }
 
     /// Proposes an entry, which is lost if the leader changes.
@@ -216,7 +256,7 @@ impl Lane {
         patience: Duration,
         clocks: (Moment, Timestamp),
     ) {
-        if self.is_in_office() {
+        if self.leader_state().is_some() {
             self.leader.clerk.review(&self.state.sessions, is_running, patience, clocks);
         }
     }
@@ -228,19 +268,22 @@ impl Lane {
         }
     }
 
-    /// `time` is cluster time.
-    pub fn poll(&mut self, now: Moment, time: Timestamp) -> Option<LaneOutput> {
+    /// `time` is cluster time. Nothing is proposed until that is known, since stamps never fall again.
+    pub fn poll(&mut self, now: Moment, time: Option<Timestamp>) -> Option<LaneOutput> {
         loop {
             if let Some((route, message)) = self.answers.pop_front() {
                 return Some(LaneOutput::Answer { route, message });
             }
             if let Some(output) = self.replica.poll(now) {
-                let output = self.translate(output);
+                let Some(output) = self.translate(output, now) else { continue };
                 self.leader.pipeline.handle_committed(self.state.head, now);
                 return Some(output);
             }
             self.leader.is_syncing = self.replica.is_syncing();
-            if self.leader.has_work() && self.replica.can_propose() {
+            if self.leader.has_work()
+                && self.replica.can_propose()
+                && let Some(time) = time
+            {
                 let answer = |route, message| self.answers.push_back((route, message));
                 let entries =
                     self.leader.take_entries(&self.state, &self.limits, (now, time), answer);
@@ -253,8 +296,21 @@ impl Lane {
         }
     }
 
-    fn translate(&mut self, output: Output) -> LaneOutput {
-        match output {
+    /// `None` for an output that concerns the lane alone.
+    fn translate(&mut self, output: Output, now: Moment) -> Option<LaneOutput> {
+        Some(match output {
+            Output::Ready { missed_voters } => {
+                assert_eq!(self.led_by, Some(self.me), "a leader is announced before it is ready");
+                self.is_ready_leader = true;
+                self.leader.missed_voters = missed_voters;
+                return None;
+            }
+            Output::Discarded(entries) => {
+                let discarded =
+                    self.discarded.get_or_insert_with(|| Discarded::new(self.state.head));
+                discarded.add(&entries, self.replica.barrier(), now);
+                return None;
+            }
             Output::Send { to, message } => LaneOutput::Send { to, message },
             Output::Disk(job) => LaneOutput::Disk(job),
             Output::Committed(bytes) => {
@@ -262,6 +318,7 @@ impl Lane {
             }
             Output::Leader(leader) => {
                 (self.led_by, self.leader) = (leader, Leader::new(self.slots));
+                self.is_ready_leader = false;
                 LaneOutput::LeaderChanged
             }
             Output::Reached(round) => {
@@ -278,21 +335,24 @@ impl Lane {
                 })
             }
             Output::Failed(error) => LaneOutput::Failed(error),
-        }
+        })
     }
 
     fn apply(&mut self, entry: Entry) -> LaneOutput {
         self.state.apply(&entry);
         self.answers.extend(self.leader.settle(&entry, &self.state));
-        let amended = if let Content::Amend { name, .. } = &entry.content {
-            Some(name.clone())
-        } else {
-            None
+        let amended = entry.content.amendment().map(|(name, _)| name.to_owned());
+        let gap = match &entry.content {
+            Content::Cut(cut) if cut.id.reason == GapReason::Truncated => {
+                Some(Gap::new(cut.id.reason, (cut.from, cut.through)))
+            }
+            _ => None,
         };
         LaneOutput::Committed {
             head: self.state.head,
-            stored: entry.into_stored(self.slots.lane),
+            stored: entry.stored(self.slots.lane).collect(),
             amended,
+            gap,
         }
     }
 
@@ -301,7 +361,7 @@ impl Lane {
         for bytes in entries {
             let entry = Entry::decode(bytes)?;
             losses.extend(entry.loss());
-            batches.extend(entry.into_stored(self.slots.lane));
+            batches.extend(entry.stored(self.slots.lane));
         }
         Ok(Page { batches, through, losses, sieves: self.state.sieves.clone() })
     }

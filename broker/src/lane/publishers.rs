@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tidings_protocol::planted::Bug;
-use tidings_protocol::wire::{Numbering, Outcome, session_publisher};
+use tidings_protocol::wire::{Numbering, Outcome, PublisherRecord, session_publisher};
 use tidings_protocol::{Batch, Flow, PublisherId, Timestamp};
 
 use super::entry::{Content, Entry, Verdict};
@@ -37,6 +37,9 @@ struct Publisher {
 }
 
 impl Publisher {
+    fn is_named(&self) -> bool {
+        self.holder != 0 && !self.is_of_session
+    }
     fn pass_to(&mut self, holder: u64, time: Timestamp) {
         if std::mem::replace(&mut self.holder, holder) != holder {
             self.session = 0;
@@ -71,6 +74,26 @@ impl Publishers {
         self.records.get(&publisher).map_or((0, 0), |record| (record.holder, record.session))
     }
 
+    pub fn is_named(&self, publisher: PublisherId) -> bool {
+        self.records.get(&publisher).is_some_and(Publisher::is_named)
+    }
+
+    pub fn is_of_session(&self, publisher: PublisherId) -> bool {
+        self.records.get(&publisher).is_some_and(|record| record.is_of_session)
+    }
+
+    /// The named publishers whose ids sort from this one, without their labels.
+    pub fn named_from(&self, first: PublisherId) -> impl Iterator<Item = PublisherRecord> {
+        let named = self.records.range(first..).filter(|(_, record)| record.is_named());
+        named.map(|(&publisher, record)| PublisherRecord {
+            publisher,
+            label: None,
+            holder: record.holder,
+            used: record.flows.values().map(|flow| flow.next_sequence - 1).sum(),
+            last_used: record.last_active,
+        })
+    }
+
     /// How many numbers each of its flows has used.
     pub fn numbered(&self, publisher: PublisherId) -> Vec<Numbering> {
         let flows = self.records.get(&publisher).into_iter().flat_map(|record| &record.flows);
@@ -79,6 +102,7 @@ impl Publishers {
                 flow,
                 used: record.next_sequence - 1,
                 refused: record.refused.clone(),
+                sums: Vec::new(),
             })
             .collect()
     }
@@ -121,7 +145,11 @@ impl Publishers {
             }
             let FlowRecord { next_sequence, outcomes, refused } =
                 &mut **record.flows.entry(batch.flow).or_default();
-            *next_sequence = batch.next_sequence();
+            if std::mem::replace(next_sequence, batch.next_sequence()) > batch.sequence {
+                // Numbers go back only in a log of format 1, where an idle name was forgotten.
+                outcomes.clear();
+                refused.clear();
+            }
             match refused.last_mut() {
                 _ if record.holder == 0 || *verdict == Verdict::Stored => {}
                 Some(last) if last.end == batch.sequence => last.end = *next_sequence,
@@ -135,6 +163,7 @@ impl Publishers {
             outcomes.push_back((batch.sequence, verdict.outcome(entry.time)));
         }
         match &entry.content {
+            Content::Claim { publisher, holder: 0 } => drop(self.records.remove(publisher)),
             &Content::Claim { publisher, holder } => {
                 self.records.entry(publisher).or_default().pass_to(holder, entry.time)
             }
@@ -147,7 +176,7 @@ impl Publishers {
         if entry.time - self.swept >= SWEEP_EVERY {
             self.swept = entry.time;
             self.records.retain(|_, record| {
-                record.is_of_session || entry.time - record.last_active < Batch::REMEMBERED
+                record.holder != 0 || entry.time - record.last_active < Batch::REMEMBERED
             });
         }
     }

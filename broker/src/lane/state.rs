@@ -7,10 +7,14 @@ use tidings_protocol::Timestamp;
 use tidings_replication::StorageError;
 
 use super::entry::{Content, Entry};
+use super::named::NamedPublishers;
 use super::publishers::Publishers;
 use crate::group::Names;
 use crate::history::Sieves;
 use crate::session::Sessions;
+
+/// Only a replica that has been away for more incomplete roll calls than this misses its own.
+const MAX_UNSURE_HEADS: usize = 16;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct State {
@@ -20,31 +24,45 @@ pub struct State {
     pub sieves: Arc<Sieves>,
     pub names: Names,
     pub sessions: Sessions,
+    pub named: NamedPublishers,
+    /// The head at each of the latest [`Content::MissedVoters`], oldest first.
+    pub unsure_heads: Vec<Timestamp>,
 }
 
 impl State {
     /// No bytes are the state before the first entry.
     pub fn decode(bytes: &[u8]) -> Result<Self, StorageError> {
-        match bytes {
-            [] => Ok(Self::default()),
-            _ => postcard::from_bytes(bytes).map_err(|_| StorageError::damaged("the checkpoint")),
+        if bytes.is_empty() {
+            return Ok(Self::default());
         }
+        let damaged = |_| StorageError::damaged("the checkpoint");
+        // Format 1 ends after these fields.
+        let ((head, publishers, sieves, names, sessions), rest) =
+            postcard::take_from_bytes(bytes).map_err(damaged)?;
+        let (named, unsure_heads) = match rest {
+            [] => Default::default(),
+            _ => postcard::from_bytes(rest).map_err(damaged)?,
+        };
+        Ok(Self { head, publishers, sieves, names, sessions, named, unsure_heads })
     }
 
     pub fn apply(&mut self, entry: &Entry) {
         assert!(entry.time > self.head, "stamps rise along a lane");
-        self.head = entry.last_time();
+        let before = std::mem::replace(&mut self.head, entry.last_time());
         self.publishers.apply(entry);
+        self.named.apply(entry, &self.publishers);
+        if let Some((name, amendment)) = entry.content.amendment() {
+            self.names.apply(name, amendment, entry.time, entry.count());
+        }
         match &entry.content {
-            Content::Cut(cut) => Arc::make_mut(&mut self.sieves).apply(cut.clone()),
-            Content::Amend { name, amendment, samples } => {
-                self.names.apply(
-                    name,
-                    amendment,
-                    entry.time,
-                    samples.as_ref().map_or(0, |batch| batch.count),
-                );
+            Content::MissedVoters => {
+                if self.unsure_heads.len() == MAX_UNSURE_HEADS {
+                    self.unsure_heads.remove(0);
+                }
+                self.unsure_heads.push(before);
             }
+            Content::Cut(cut) => Arc::make_mut(&mut self.sieves).apply(cut.clone()),
+
             Content::Session { client, change, .. } => {
                 self.sessions.apply(client, change, entry.time)
             }

@@ -1,7 +1,7 @@
 //! `tidings cluster events`
 
+use tidings_client::Context;
 use tidings_client::vitals::{ClusterEvent, EventKind};
-use tidings_client::{Context, Timestamp};
 
 use crate::connection::{Connection, promptly};
 use crate::failure::Outcome;
@@ -29,7 +29,7 @@ enum Kind {
 pub struct Events {
     /// From a time, a date in UTC, or a duration ago
     #[arg(long, value_name = "start|TIME", default_value = "start", value_parser = values::since)]
-    since: Timestamp,
+    since: values::When,
     /// Just those of one kind
     #[arg(long)]
     kind: Option<Kind>,
@@ -41,7 +41,10 @@ pub struct Events {
 impl Events {
     pub async fn run(self, context: Context) -> Outcome {
         let client = Connection::default().open(context, None).await?;
-        let events = promptly(client.cluster_events(self.since)).await;
+        let events = async {
+            promptly(client.cluster_events(values::resolve(self.since, &client).await?)).await
+        }
+        .await;
         client.close().await;
         let mut events = events?;
         events.retain(|event| match self.kind {

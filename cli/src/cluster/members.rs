@@ -1,10 +1,10 @@
 //! `tidings cluster invite`, `drain`, `resume` and `remove`
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use tidings_client::status::{ClusterStatus, MemberState, NodeStatus};
-use tidings_client::{Client, Context, Timestamp};
+use tidings_client::{Client, Context};
 
 use crate::connection::{Connection, promptly};
 use crate::failure::{Failure, Outcome, Status};
@@ -29,9 +29,9 @@ impl Invite {
     pub async fn run(self, context: Context) -> Outcome {
         let client = Connection::default().open(context, None).await?;
         let (now, token) =
-            (Timestamp::from(SystemTime::now()), promptly(client.invite(self.expires)).await);
+            (promptly(client.time()).await, promptly(client.invite(self.expires)).await);
         client.close().await;
-        let (token, expires) = (token?, now + self.expires);
+        let (token, expires) = (token?, now? + self.expires);
         if self.json {
             return Ok(print_json(&json!({ "token": token, "expires": expires.to_string() }))?);
         }

@@ -25,12 +25,15 @@ impl Lines {
         let (sender, groups) = mpsc::channel(WAITING_GROUPS);
         std::thread::spawn(move || {
             let (mut input, mut group) = (BufReader::with_capacity(64 << 10, input), Vec::new());
+            let mut reader = LineReader { limit, is_after_cr: false, has_text: false };
             for number in 1.. {
-                let line = read_line(&mut input, number == 1, limit).transpose();
+                let line = reader.read(&mut input).transpose();
                 let is_last = !matches!(line, Some(Ok(_)));
                 let is_blank = matches!(&line, Some(Ok(text)) if text.trim_ascii().is_empty());
                 group.extend(line.filter(|_| !is_blank).map(|line| (number, line)));
-                let may_block = !input.buffer().contains(&b'\n');
+                let waiting = input.buffer();
+                let may_block =
+                    find_line_end(waiting.strip_prefix(b"\n").unwrap_or(waiting)).is_none();
                 let is_due = is_last || may_block || group.len() >= GROUP_LINES;
                 if is_due && sender.blocking_send(std::mem::take(&mut group)).is_err() || is_last {
                     return;
@@ -57,20 +60,60 @@ impl Lines {
     }
 }
 
-fn read_line(input: &mut impl BufRead, is_first: bool, limit: usize) -> Outcome<Option<Vec<u8>>> {
-    let (mut line, most) = (Vec::new(), limit + BYTE_ORDER_MARK.len() + b"\r\n".len());
-    if input.take(most as u64).read_until(b'\n', &mut line).map_err(Failure::invalid)? == 0 {
-        return Ok(None);
+fn find_line_end(bytes: &[u8]) -> Option<usize> {
+    memchr::memchr2(b'\n', b'\r', bytes)
+}
+
+/// Splits at LF, CRLF and CR.
+struct LineReader {
+    limit: usize,
+    /// The last line ended in CR, so an LF that comes next is part of that line's end.
+    is_after_cr: bool,
+    /// Whether a line that is not empty has been read.
+    has_text: bool,
+}
+
+impl LineReader {
+    fn read(&mut self, input: &mut impl BufRead) -> Outcome<Option<Vec<u8>>> {
+        let mut line = Vec::new();
+        loop {
+            let buffer = input.fill_buf().map_err(Failure::invalid)?;
+            if std::mem::take(&mut self.is_after_cr) && buffer.starts_with(b"\n") {
+                input.consume(1);
+                continue;
+            }
+            if buffer.is_empty() && line.is_empty() {
+                return Ok(None);
+            }
+            let end = find_line_end(buffer);
+            line.extend_from_slice(&buffer[..end.unwrap_or(buffer.len())]);
+            self.is_after_cr = end.is_some_and(|end| buffer[end] == b'\r');
+            let taken = end.map_or(buffer.len(), |end| end + 1);
+            input.consume(taken);
+            if end.is_some() || taken == 0 || line.len() > self.limit + BYTE_ORDER_MARK.len() {
+                return self.check(line).map(Some);
+            }
+        }
     }
-    if is_first && matches!(line[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
-        return Err(Failure::invalid("the input is UTF-16; save it as UTF-8"));
+
+    fn check(&mut self, mut line: Vec<u8>) -> Outcome<Vec<u8>> {
+        if !self.has_text && line.starts_with(BYTE_ORDER_MARK) {
+            line.drain(..BYTE_ORDER_MARK.len());
+        }
+        if line.len() > self.limit {
+            return Err(too_large(self.limit));
+        }
+        if !self.has_text && matches!(line[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+            return Err(Failure::invalid("the input is UTF-16; save it as UTF-8"));
+        }
+        if !self.has_text && line.contains(&0) {
+            return Err(Failure::invalid(
+                "the input has NUL bytes, so it is UTF-16 or is not text; save it as UTF-8",
+            ));
+        }
+        self.has_text |= !line.is_empty();
+        Ok(line)
     }
-    if is_first && line.starts_with(BYTE_ORDER_MARK) {
-        line.drain(..BYTE_ORDER_MARK.len());
-    }
-    line.pop_if(|last| *last == b'\n');
-    line.pop_if(|last| *last == b'\r');
-    if line.len() > limit { Err(too_large(limit)) } else { Ok(Some(line)) }
 }
 
 pub fn too_large(limit: usize) -> Failure {

@@ -5,6 +5,7 @@ mod pipeline;
 mod template;
 
 pub use self::lines::Lines;
+pub use self::template::{Fields, Template};
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -22,9 +23,9 @@ use tidings_protocol::topic::check_topic;
 use tidings_protocol::{Flow, Limits};
 
 use self::pipeline::{Pipeline, Tally};
-use self::template::Template;
+
 use crate::connection::{Connection, load_context};
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Failure, Outcome, Status, unless_over_limit};
 use crate::pace::Pace;
 use crate::terminal::{note, print_json};
 use crate::values;
@@ -36,7 +37,7 @@ type Input = Box<dyn Read + Send>;
 /// Publish a message, a file, or standard input. Exits 0 once all of it is acknowledged
 #[derive(clap::Args)]
 pub struct Pub {
-    /// Levels separated by /. With --lines it may hold {field} from each line's JSON
+    /// Levels separated by /. It may hold {field} from the payload's JSON
     topic: String,
     /// The payload [default: the file, or standard input]
     #[arg(allow_negative_numbers = true)]
@@ -47,7 +48,7 @@ pub struct Pub {
     /// Make each line that is not blank a sample
     #[arg(long)]
     lines: bool,
-    /// An attribute, which filters can test; may be repeated
+    /// An attribute, which filters can test; may be repeated. Its value may hold {field} too
     #[arg(short, long = "attribute", value_name = "NAME=VALUE", value_parser = values::attribute)]
     attributes: Vec<(String, Value)>,
     /// best-effort, at-least-once or exactly-once
@@ -87,13 +88,19 @@ pub struct Pub {
     connection: Connection,
 }
 
+/// The topic, and each attribute that is text, with the fields that each payload fills.
+struct Templates {
+    topic: Template,
+    attributes: Vec<Option<Template>>,
+}
+
 impl Pub {
     pub async fn run(mut self, context: Option<PathBuf>) -> Outcome {
-        let template = self.check()?;
+        let templates = self.check()?;
         let input = self.open_input()?;
         self.connection.publisher = self.publisher.clone();
         let client = self.connection.open(load_context(context)?, self.timeout).await?;
-        let _advertisement = self.advertise(&client, template.as_ref()).await?;
+        let _advertisement = self.advertise(&client, &templates.topic).await?;
         let listener = client.clone();
         let news = tokio::spawn(async move {
             while let Some(event) = listener.next_event().await {
@@ -101,13 +108,23 @@ impl Pub {
             }
         });
         let mut tally = Tally { is_numbered: self.sequence.is_some(), ..Tally::default() };
-        let published = match template {
-            Some(template) => self.publish_lines(&client, &template, input, &mut tally).await,
-            None => self.publish_whole(&client, input).await.map(|stamp| tally.count(stamp)),
+        let published = if self.lines {
+            self.publish_lines(&client, &templates, input, &mut tally).await
+        } else {
+            self.publish_whole(&client, &templates, input).await.map(|stamp| tally.count(stamp))
         };
+        let uncompared = client.uncompared_repeats();
         client.close().await;
         news.await.map_err(Failure::failed)?;
         published?;
+        if uncompared > 0 {
+            return Err(Failure::new(
+                Status::Unknown,
+                format!(
+                    "{tally}; {uncompared} of those could not be compared with what was stored, since this run repeats only part of an earlier one"
+                ),
+            ));
+        }
         let skipped = if tally.is_numbered { tally.unstamped } else { 0 };
         match tally.last_stamp {
             stamp if self.json => print_json(&json!({
@@ -123,34 +140,38 @@ impl Pub {
     }
 
     /// An offer that may fall short is advertised, so that a mismatch is known before the command ends.
-    async fn advertise(
-        &self,
-        client: &Client,
-        template: Option<&Template>,
-    ) -> Outcome<Option<Advertisement>> {
+    async fn advertise(&self, client: &Client, topic: &Template) -> Outcome<Option<Advertisement>> {
         let is_full = self.reliability == Reliability::ExactlyOnce
             && self.order.is_none_or(|order| order == Order::Total);
         if is_full && self.period.is_none() {
             return Ok(None);
         }
-        let pattern = template.map_or(self.topic.clone(), Template::pattern);
-        let mut advert = client.advertise(pattern).reliability(self.reliability);
+        let mut advert = client.advertise(topic.pattern()).reliability(self.reliability);
         advert = self.order.into_iter().fold(advert, Advertise::order);
         advert = self.period.into_iter().fold(advert, Advertise::period);
         let checked = tokio::time::timeout(self.timeout.unwrap_or(ADVERT_TIMEOUT), advert).await;
         Ok(Some(checked.map_err(|_| Error::Unreachable("not stored: no broker answered".into()))??))
     }
 
-    /// Refuses what is wrong whatever the cluster. Gives the topic's template if there are lines.
-    fn check(&self) -> Outcome<Option<Template>> {
+    /// Refuses what is wrong whatever the cluster.
+    fn check(&self) -> Outcome<Templates> {
         Flow::new(self.reliability, self.order, self.priority).map_err(Error::from)?;
-        check_topic(&self.topic, &Limits::CEILING)
-            .map_err(|error| Error::bad_topic(&self.topic, error))?;
+        unless_over_limit(
+            check_topic(&self.topic, &Limits::CEILING)
+                .map_err(|error| Error::bad_topic(&self.topic, error)),
+        )?;
         let mut names = BTreeSet::new();
         if let Some((name, _)) = self.attributes.iter().find(|(name, _)| !names.insert(name)) {
             return Err(Failure::invalid(format!("the attribute {name:?} is given twice")));
         }
-        self.lines.then(|| Template::parse(&self.topic).map_err(Failure::invalid)).transpose()
+        let of_text = |(_, value): &(String, Value)| match value {
+            Value::Text(text) => Some(Template::attribute(text)),
+            _ => None,
+        };
+        Ok(Templates {
+            topic: Template::topic(&self.topic).map_err(Failure::invalid)?,
+            attributes: self.attributes.iter().map(of_text).collect(),
+        })
     }
 
     fn open_input(&self) -> Outcome<Input> {
@@ -166,23 +187,43 @@ impl Pub {
     fn sample<'a>(
         &self,
         client: &'a Client,
-        topic: &'a str,
+        templates: &'a Templates,
         payload: &'a [u8],
         nth: u64,
-    ) -> Publish<'a> {
+    ) -> Result<Publish<'a>, String> {
+        let fields = Fields::of(payload);
+        let topic = templates.topic.fill_topic(&fields)?;
         let mut sample = client.publish(topic).payload(payload);
         sample = sample.reliability(self.reliability).priority(self.priority);
-        sample = if self.retain { sample.retain() } else { sample };
-        sample = self.order.into_iter().fold(sample, Publish::order);
-        sample = self.sequence.map(|first| first + nth).into_iter().fold(sample, Publish::sequence);
-        sample = self.lifespan.into_iter().fold(sample, Publish::lifespan);
-        sample = self.timeout.into_iter().fold(sample, Publish::timeout);
-        self.attributes
-            .iter()
-            .fold(sample, |sample, (name, value)| sample.attribute(name, value.clone()))
+        if self.retain {
+            sample = sample.retain();
+        }
+        if let Some(order) = self.order {
+            sample = sample.order(order);
+        }
+        if let Some(first) = self.sequence {
+            sample = sample.sequence(first + nth);
+        }
+        if let Some(lifespan) = self.lifespan {
+            sample = sample.lifespan(lifespan);
+        }
+        if let Some(timeout) = self.timeout {
+            sample = sample.timeout(timeout);
+        }
+        for ((name, value), template) in self.attributes.iter().zip(&templates.attributes) {
+            let filled =
+                template.as_ref().map(|template| template.fill_attribute(&fields)).transpose()?;
+            sample = sample.attribute(name, filled.unwrap_or_else(|| value.clone()));
+        }
+        Ok(sample)
     }
 
-    async fn publish_whole(&self, client: &Client, input: Input) -> Outcome<Option<Stamp>> {
+    async fn publish_whole(
+        &self,
+        client: &Client,
+        templates: &Templates,
+        input: Input,
+    ) -> Outcome<Option<Stamp>> {
         let (limit, mut payload) = (client.payload_limit(), Vec::new());
         let read = move || input.take(limit as u64 + 1).read_to_end(&mut payload).map(|_| payload);
         let read = tokio::task::spawn_blocking(read).await.map_err(Failure::failed)?;
@@ -190,13 +231,14 @@ impl Pub {
         if payload.len() > limit {
             return Err(lines::too_large(limit));
         }
-        Ok(self.sample(client, &self.topic, &payload, 0).await?)
+        let sample = self.sample(client, templates, &payload, 0);
+        Ok(sample.map_err(|problem| Failure::invalid(problem).at("the payload"))?.await?)
     }
 
     async fn publish_lines(
         &self,
         client: &Client,
-        template: &Template,
+        templates: &Templates,
         input: Input,
         tally: &mut Tally,
     ) -> Outcome {
@@ -228,12 +270,14 @@ impl Pub {
                 },
             };
             pace.iter_mut().for_each(Pace::step);
-            let send = async {
-                let line = line?;
-                let topic = template.fill(&line).map_err(Failure::invalid)?;
-                Ok(self.sample(client, &topic, &line, nth).send().await?)
+            let receipt = match &line {
+                Ok(line) => match self.sample(client, templates, line, nth) {
+                    Ok(sample) => sample.send().await.map_err(Failure::from),
+                    Err(problem) => Err(Failure::invalid(problem)),
+                },
+                Err(failure) => Err(Failure::new(failure.status, &failure.message)),
             };
-            pipeline.push(number, send.await);
+            pipeline.push(number, receipt);
             nth += 1;
         }
         let finished = pipeline.finish().await;

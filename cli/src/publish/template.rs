@@ -1,8 +1,13 @@
-//! A topic with `{field}` holes, filled from each line's JSON.
+//! Topics and attribute values with `{field}` holes, filled from each payload's JSON.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 
 use serde_json::Value;
+use tidings_protocol::filter::parse_payload;
+
+/// Room for this much of each field and the text after it saves growing most topics.
+const USUAL_FIELD_BYTES: usize = 32;
 
 /// Text, then any number of fields, each followed by more text.
 #[derive(Debug)]
@@ -11,18 +16,113 @@ pub struct Template {
     holes: Vec<(String, String)>,
 }
 
+/// A payload, which is parsed once and only if a template needs it.
+pub struct Fields<'a> {
+    payload: &'a [u8],
+    json: OnceCell<Result<Value, String>>,
+}
+
+impl<'a> Fields<'a> {
+    pub fn of(payload: &'a [u8]) -> Self {
+        Self { payload, json: OnceCell::new() }
+    }
+
+    fn parse(&self) -> Result<Value, String> {
+        if let Ok(json) = serde_json::from_slice(self.payload) {
+            return Ok(json);
+        }
+        if let Err(error) = str::from_utf8(self.payload) {
+            return Err(format!(
+                "it is not UTF-8 at byte {}; save it as UTF-8",
+                error.valid_up_to() + 1
+            ));
+        }
+        parse_payload(self.payload).map_err(|error| {
+            format!("it is not JSON: {}", error.to_string().replace("line 1 ", ""))
+        })
+    }
+
+    /// A field is a key of the payload's object or, failing that, a path such as `geo.zone`.
+    fn get(&self, field: &str, place: &str) -> Result<&Value, String> {
+        let json = self.json.get_or_init(|| self.parse()).as_ref();
+        let json =
+            json.map_err(|problem| format!("{place} needs the field {field:?}, and {problem}"))?;
+        match json.get(field).or_else(|| field.split('.').try_fold(json, Value::get)) {
+            Some(Value::Null) | None => Err(format!("it has no {field:?} for {place}")),
+            Some(Value::Array(_) | Value::Object(_)) => {
+                Err(format!("its {field:?} is not text, a number or a boolean"))
+            }
+            Some(plain) => Ok(plain),
+        }
+    }
+}
+
 impl Template {
-    pub fn parse(topic: &str) -> Result<Self, String> {
-        let unbalanced = || format!("bad topic {topic:?}: a field is written as in quakes/{{net}}");
-        let mut parts = topic.split('{');
-        let head = parts.next().filter(|head| !head.contains('}')).ok_or_else(unbalanced)?;
-        let hole = |part: &str| {
-            let split = part
-                .split_once('}')
-                .filter(|(field, rest)| !field.is_empty() && !rest.contains('}'));
-            split.map(|(field, rest)| (field.to_owned(), rest.to_owned())).ok_or_else(unbalanced)
+    /// Every brace must belong to a field, or be doubled to stand for itself.
+    pub fn topic(text: &str) -> Result<Self, String> {
+        let (mut template, mut rest) = (Self { head: String::new(), holes: Vec::new() }, text);
+        while let Some(at) = rest.find(['{', '}']) {
+            template.push(&rest[..at]);
+            let (brace, after) = rest[at..].split_at(1);
+            rest = match (after.strip_prefix(brace), after.split_once('}')) {
+                (Some(after), _) => {
+                    template.push(brace);
+                    after
+                }
+                (None, Some((field, after)))
+                    if brace == "{" && !field.is_empty() && !field.contains('{') =>
+                {
+                    template.holes.push((field.to_owned(), String::new()));
+                    after
+                }
+                _ => {
+                    return Err(format!(
+                        "bad topic {text:?}: a field is written as in quakes/{{net}}, and a brace itself as {{{{ or }}}}"
+                    ));
+                }
+            };
+        }
+        template.push(rest);
+        Ok(template)
+    }
+
+    /// Only braces around a plain name are a field, so a value that is JSON stays as it is. `{{name}}` stands
+    /// for `{name}`.
+    pub fn attribute(text: &str) -> Self {
+        let is_name = |name: &str| {
+            name.starts_with(|c: char| c.is_alphabetic() || c == '_')
+                && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c))
         };
-        Ok(Self { head: head.to_owned(), holes: parts.map(hole).collect::<Result<_, _>>()? })
+        let (mut template, mut rest) = (Self { head: String::new(), holes: Vec::new() }, text);
+        while let Some((before, after)) = rest.split_once('{') {
+            template.push(before);
+            let doubled = after.strip_prefix('{').and_then(|inner| inner.split_once("}}"));
+            rest = match (doubled, after.split_once('}')) {
+                (Some((name, after)), _) if is_name(name) => {
+                    template.push(&format!("{{{name}}}"));
+                    after
+                }
+                (_, Some((name, after))) if is_name(name) => {
+                    template.holes.push((name.to_owned(), String::new()));
+                    after
+                }
+                _ => {
+                    template.push("{");
+                    after
+                }
+            };
+        }
+        template.push(rest);
+        template
+    }
+
+    fn push(&mut self, text: &str) {
+        self.holes.last_mut().map_or(&mut self.head, |(_, rest)| rest).push_str(text);
+    }
+
+    /// The text, if it has no fields.
+    pub fn plain(&self) -> Option<&str> {
+        self.holes.is_empty().then_some(&self.head)
     }
 
     /// The pattern with `+` for each level that has a field.
@@ -32,49 +132,80 @@ impl Template {
             .join("/")
     }
 
-    /// A field is a key of the line's object or, failing that, a path such as `geo.zone`.
-    pub fn fill(&self, line: &[u8]) -> Result<Cow<'_, str>, String> {
-        if self.holes.is_empty() {
-            return Ok(self.head.as_str().into());
+    /// A field fills part of one level, so its value cannot hold `/`.
+    pub fn fill_topic(&self, fields: &Fields<'_>) -> Result<Cow<'_, str>, String> {
+        if let Some(topic) = self.plain() {
+            return Ok(topic.into());
         }
-        let json: Value = serde_json::from_slice(line).map_err(|error| {
-            let problem = error.to_string().replace("line 1 ", "");
-            format!("the topic needs a field, and the line is not JSON: {problem}")
-        })?;
-        let mut topic = self.head.clone();
+        let mut topic =
+            String::with_capacity(self.head.len() + USUAL_FIELD_BYTES * self.holes.len());
+        topic.push_str(&self.head);
         for (field, rest) in &self.holes {
-            match json.get(field).or_else(|| field.split('.').try_fold(&json, Value::get)) {
-                Some(Value::String(text)) => topic += text,
-                Some(plain @ (Value::Number(_) | Value::Bool(_))) => topic += &plain.to_string(),
-                Some(Value::Null) | None => {
-                    return Err(format!("it has no {field:?} for the topic"));
-                }
-                Some(_) => return Err(format!("its {field:?} is not text, a number or a boolean")),
+            let value = spell(fields.get(field, "the topic")?);
+            if value.contains('/') {
+                return Err(format!(
+                    "its {field:?} is {value:.60?}, whose / would add a level to the topic"
+                ));
             }
-            topic += rest;
+            topic.extend([&value, rest.as_str()]);
         }
         Ok(topic.into())
     }
+
+    /// A value that is one field alone keeps that field's type.
+    pub fn fill_attribute(&self, fields: &Fields<'_>) -> Result<tidings_client::Value, String> {
+        let mut text = self.head.clone();
+        for (field, rest) in &self.holes {
+            let value = fields.get(field, "an attribute")?;
+            if self.holes.len() == 1 && text.is_empty() && rest.is_empty() && !value.is_string() {
+                return Ok(tidings_client::Value::read(&spell(value)));
+            }
+            text.extend([&spell(value), rest.as_str()]);
+        }
+        Ok(text.into())
+    }
+}
+
+fn spell(value: &Value) -> Cow<'_, str> {
+    value.as_str().map_or_else(|| value.to_string().into(), Cow::Borrowed)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Template;
+    use super::*;
 
     #[test]
-    fn fields_come_from_the_line_and_are_not_themselves_expanded() {
-        let template = Template::parse("q/{net}/{geo.zone}x").unwrap();
-        assert_eq!(template.fill(br#"{"net": "{a}", "geo": {"zone": 7}}"#).unwrap(), "q/{a}/7x");
+    fn fields_come_from_the_payload_and_are_not_themselves_expanded() {
+        let template = Template::topic("q/{net}/{geo.zone}x{{y}}").unwrap();
+        let fill = |payload: &str| {
+            template.fill_topic(&Fields::of(payload.as_bytes())).map(Cow::into_owned)
+        };
         assert_eq!(
-            template.fill(br#"{"net": null}"#).unwrap_err(),
-            r#"it has no "net" for the topic"#
+            fill(r#"{"net": "{a}", "geo": {"zone": 7}, "depth": NaN}"#).unwrap(),
+            "q/{a}/7x{y}"
         );
+        assert_eq!(fill(r#"{"net": null}"#).unwrap_err(), r#"it has no "net" for the topic"#);
     }
 
     #[test]
-    fn unbalanced_braces_are_refused() {
+    fn unbalanced_braces_in_a_topic_are_refused() {
         for topic in ["a/{", "a/}", "{}", "{a{b}}", "{a}}"] {
-            assert!(Template::parse(topic).is_err(), "{topic}");
+            assert!(Template::topic(topic).is_err(), "{topic}");
         }
+    }
+
+    #[test]
+    fn an_attribute_takes_fields_and_leaves_json_alone() {
+        let fill = |text| {
+            Template::attribute(text).fill_attribute(&Fields::of(br#"{"n": 4, "s": "7"}"#)).unwrap()
+        };
+        assert_eq!(
+            [fill("{n}"), fill("{s}"), fill("{n}-{s}")],
+            [4.into(), "7".into(), "4-7".into()]
+        );
+        assert_eq!(
+            [fill(r#"{"a":{"b":1}}"#), fill("{{n}}")],
+            [r#"{"a":{"b":1}}"#.into(), "{n}".into()]
+        );
     }
 }

@@ -27,8 +27,8 @@ const LINGER: Duration = Duration::from_millis(300);
 pub fn refuse_what_it_cannot_do(scenario: &Scenario) -> Outcome {
     let refuse =
         |what: &str| Err(Failure::invalid(format!("`sim live` cannot {what}; `sim run` can")));
-    if !scenario.devices.is_empty() {
-        return refuse("run MQTT clients");
+    if !scenario.devices.is_empty() || !scenario.http_clients.is_empty() {
+        return refuse("run MQTT clients or HTTP clients");
     }
     for fault in &scenario.faults {
         let is_on_nodes =
@@ -53,6 +53,8 @@ pub fn refuse_what_it_cannot_do(scenario: &Scenario) -> Outcome {
                     .any(|wants| wants.selects() || wants.member.is_some()),
             "run policies, retained samples, durable subscriptions or groups",
         ),
+        (!scenario.actions.is_empty(), "make an operator's actions"),
+        (scenario.publishers.iter().any(|plan| plan.quota.is_some()), "set quotas"),
         (scenario.coordinators > 0, "dedicate coordinators"),
         (scenario.subscribers.iter().any(|wants| !wants.denied.is_empty()), "deny topics"),
         (scenario.nodes > MOST_NODES, "run more than 9 nodes"),

@@ -153,7 +153,9 @@ impl Stage {
         match &reading.purpose {
             Purpose::Subscriber => request.open(),
             Purpose::Replay => request.until_now().open(),
-            Purpose::Selection | Purpose::DeadLetters => unreachable!("such a scenario is refused"),
+            Purpose::Selection | Purpose::Restored { .. } | Purpose::DeadLetters => {
+                unreachable!("such a scenario is refused")
+            }
             Purpose::Resume { after, .. } => request.after(after.clone()).until_now().open(),
         }
     }

@@ -4,7 +4,6 @@ mod explore;
 mod live;
 mod live_clients;
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use indicatif::ProgressBar;
@@ -17,8 +16,6 @@ use crate::failure::{Failure, Outcome};
 use crate::interrupt::unless_interrupted;
 use crate::node_config::{DEFAULT_LANES, NodeConfig};
 use crate::terminal::{escape, print, print_json, print_table};
-
-const MOST_SCENARIO_BYTES: u64 = 1 << 20;
 
 /// See how failover will behave, by running the real code on a simulated network, disk and clock
 #[derive(clap::Subcommand)]
@@ -96,14 +93,9 @@ fn built_in(name: &str) -> Option<&'static str> {
 fn load(name: &str) -> Outcome<Scenario> {
     let mut text = built_in(name).unwrap_or_default().to_owned();
     if text.is_empty() {
-        let read = std::fs::File::open(name)
-            .and_then(|file| file.take(MOST_SCENARIO_BYTES + 1).read_to_string(&mut text));
-        let length = read.map_err(|error| {
+        text = tidings_transport::read_text(name).map_err(|error| {
             Failure::invalid(format!("{error}; `tidings sim list` has the built-in names")).at(name)
         })?;
-        if length as u64 > MOST_SCENARIO_BYTES {
-            return Err(Failure::invalid("a scenario is at most 1 MiB").at(name));
-        }
     }
     let mut scenario =
         Scenario::parse(&text).map_err(|problem| Failure::invalid(problem).at(name))?;

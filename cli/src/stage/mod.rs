@@ -7,14 +7,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::value_parser;
-use tidings_client::{Error, Timestamp};
+use tidings_client::Error;
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::{Limits, wire};
-use tidings_stage::{Plan, Protocol, run_live};
+use tidings_stage::{Plan, Protocol, Source, run_live};
 
 use crate::connection::{Connection, load_context};
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Failure, Outcome, unless_over_limit};
 use crate::interrupt::{interruption, signalled};
+use crate::publish::Template;
+use crate::subscribe::resumed_instead;
 use crate::terminal::note;
 use crate::values;
 
@@ -42,7 +44,7 @@ pub struct Run {
     filter: Option<String>,
     /// Begin with history, if the name is new
     #[arg(long, value_name = "start|TIME", value_parser = values::since)]
-    since: Option<Timestamp>,
+    since: Option<values::When>,
     /// Where outputs go
     #[arg(long, value_name = "TOPIC", required_unless_present = "offline")]
     out: Option<String>,
@@ -101,8 +103,11 @@ impl Run {
         let client = self.connection.open(load_context(context)?, None).await?;
         (plan.line_bytes, plan.client) = (client.payload_limit() / 2, Some(client.clone()));
         note(format_args!("this is copy {} of {:?}", client.id(), self.name));
-        let outcome =
-            run_live(&client, plan, (self.filter, self.since, self.update), interruption()?).await;
+        let since = values::resolve_any(self.since, &client)
+            .await?
+            .map(|time| (time, resumed_instead(&self.name)));
+        let source = Source { filter: self.filter, since, update: self.update };
+        let outcome = run_live(&client, plan, source, interruption()?).await;
         client.close().await;
         Ok(outcome?)
     }
@@ -110,10 +115,17 @@ impl Run {
     fn plan(&self) -> Outcome<Plan> {
         let fallbacks =
             self.fallback.iter().map(|script| vec!["/bin/sh".into(), "-c".into(), script.clone()]);
+        let out =
+            Template::topic(self.out.as_deref().unwrap_or("out")).map_err(Failure::invalid)?;
+        let out = out.plain().ok_or_else(|| {
+            Failure::invalid(
+                "--out cannot hold a {field}; with --protocol json, each output may name its topic",
+            )
+        })?;
         let plan = Plan {
             name: self.name.clone(),
             patterns: self.patterns.clone(),
-            out: self.out.clone().unwrap_or("out".into()),
+            out: out.to_owned(),
             protocol: if self.protocol == ProtocolName::Json {
                 Protocol::Json
             } else {
@@ -133,13 +145,14 @@ impl Run {
             tell: |message| note(message),
         };
         wire::check_name("a stage", &plan.name).map_err(Error::from)?;
-        check_topic(&plan.out, &Limits::CEILING)
-            .map_err(|error| Error::bad_topic(&plan.out, error))?;
+        unless_over_limit(
+            check_topic(&plan.out, &Limits::CEILING)
+                .map_err(|error| Error::bad_topic(&plan.out, error)),
+        )?;
         let patterns =
             if plan.patterns.is_empty() { vec!["#".into()] } else { plan.patterns.clone() };
-        wire::Scope { patterns, filter: self.filter.clone(), ..Default::default() }
-            .validate(&Limits::CEILING)
-            .map_err(Error::from)?;
+        let scope = wire::Scope { patterns, filter: self.filter.clone(), ..Default::default() };
+        unless_over_limit(scope.validate(&Limits::CEILING))?;
         let (has_state, is_offline) = (plan.checkpoint_every.is_some(), self.offline.is_some());
         let problems = [
             (

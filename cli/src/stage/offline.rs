@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use tidings_protocol::filter::{Filter, Subject};
@@ -37,7 +37,7 @@ pub async fn run(mut plan: Plan, path: &Path, filter: Option<&str>) -> Outcome {
     plan.checkpoint_every =
         plan.checkpoint_every.map(|every| every.min(LONGEST_BETWEEN_CHECKPOINTS));
     let filter = filter
-        .map(|text| Filter::parse(text, &Limits::CEILING))
+        .map(|text| Filter::parse(text, &Limits::default()))
         .transpose()
         .map_err(Failure::invalid)?;
     let (mut lines, mut dead, asked) =
@@ -108,5 +108,5 @@ fn input_of(line: Vec<u8>, plan: &Plan, filter: Option<&Filter>) -> Outcome<Opti
     let passes = filter
         .map_or(Ok(true), |filter| filter.matches(&Subject::new(&batch, record)))
         .map_err(Failure::invalid)?;
-    Ok(passes.then(|| Input { topic, payload, time: SystemTime::now(), sample: None }))
+    Ok(passes.then(|| Input { topic, payload, time: Instant::now(), sample: None }))
 }

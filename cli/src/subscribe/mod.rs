@@ -3,28 +3,30 @@
 mod cursor_file;
 mod naming;
 mod output;
+mod pipe;
 mod qos;
 mod sink;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use tidings_client::{After, Client, Error, Event, Subscribe, Subscription, Timestamp, Value};
+use tidings_client::{After, Client, Error, Event, Subscribe, Subscription, Value};
 use tidings_protocol::{Limits, wire};
 use tokio::time::Instant;
 
 use self::cursor_file::CursorFile;
 use self::naming::NamingFlags;
 use self::output::{Format, Output};
+use self::pipe::Pipe;
 use self::qos::QosFlags;
 pub use self::qos::request_qos;
 use self::sink::Sink;
 use crate::connection::{Connection, load_context};
-use crate::failure::{Failure, Outcome, Status};
+use crate::failure::{Failure, Outcome, Status, unless_over_limit};
 use crate::interrupt::signalled;
 use crate::terminal::note;
-use crate::values::{self, Until};
+use crate::values::{self, Until, When};
 
 /// How long past its timeout the command waits for a full pipe.
 const PIPE_GRACE: Duration = Duration::from_millis(500);
@@ -51,7 +53,7 @@ pub struct Sub {
     params: Vec<(String, Value)>,
     /// Begin with history: all of it, or from a time, a date in UTC, or a duration ago
     #[arg(long, group = "start", value_name = "start|TIME", value_parser = values::since)]
-    since: Option<Timestamp>,
+    since: Option<When>,
     /// Begin after a `cursor` or an `executed_through` that --json printed
     #[arg(long, group = "start", value_name = "STAMP|CURSOR")]
     after: Option<After>,
@@ -94,21 +96,30 @@ pub struct Sub {
     naming: NamingFlags,
 }
 
+/// What to say when a start was given for a name that exists.
+pub fn resumed_instead(name: &str) -> String {
+    format!(
+        "{name:?} exists, so it resumes from its saved cursor and not from the start that was given; `tidings subscriptions seek` moves it"
+    )
+}
+
 impl Sub {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         let file = self.cursor.as_deref().map(CursorFile::open).transpose()?;
         self.check()?;
         let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
         let client = self.connection.open(load_context(context)?, self.timeout).await?;
-        let mut subscription = self.request(&client, file.as_ref()).open()?;
+        let mut subscription = self.request(&client, file.as_ref()).await?.open()?;
         let output = Output::new(match (self.json, self.verbose) {
             (true, _) => Format::Json,
             (false, true) => Format::TopicAndPayload,
             (false, false) => Format::Payload,
         });
         let (command, is_named) = (self.exec.clone(), self.naming.is_named());
+        let keeps_place = is_named || file.is_some();
         let mut sink = Sink {
             output,
+            pipe: (keeps_place && command.is_none()).then(Pipe::of_stdout).flatten(),
             command,
             patience: self.naming.patience(),
             is_named,
@@ -179,28 +190,22 @@ impl Sub {
         }
         let (patterns, filter, channel) =
             (self.patterns.clone(), self.filter.clone(), self.channel.clone());
-        wire::Scope { patterns, filter, channel, params }
-            .validate(&Limits::CEILING)
-            .map_err(Error::from)?;
-        self.naming.check().map_err(Failure::invalid)?;
-        let may_start_earlier = self.after.is_some()
-            || self.last.is_some()
-            || self.retained
-            || self.cursor.is_some()
-            || self.naming.is_named();
-        match self.until {
-            Some(Until::Time(end))
-                if !may_start_earlier && end < self.since.unwrap_or(SystemTime::now().into()) =>
-            {
-                Err(Failure::invalid(
-                    "--until is before the start, which is now unless --since is given",
-                ))
-            }
-            _ => Ok(()),
-        }
+        unless_over_limit(
+            wire::Scope { patterns, filter, channel, params }.validate(&Limits::CEILING),
+        )?;
+        self.naming.check().map_err(Failure::invalid)
     }
 
-    fn request<'a>(&self, client: &'a Client, file: Option<&CursorFile>) -> Subscribe<'a> {
+    fn has_start(&self) -> bool {
+        self.since.is_some() || self.after.is_some() || self.last.is_some() || self.retained
+    }
+
+    async fn request<'a>(
+        &self,
+        client: &'a Client,
+        file: Option<&CursorFile>,
+    ) -> Outcome<Subscribe<'a>> {
+        let since = values::resolve_any(self.since, client).await?;
         let mut request = match &self.channel {
             Some(name) => {
                 self.params.iter().fold(client.channel(name), |request, (name, value)| {
@@ -213,9 +218,19 @@ impl Sub {
         };
         request =
             self.filter.iter().fold(self.naming.apply(self.qos.apply(request)), Subscribe::filter);
+        if let Some(path) = self
+            .cursor
+            .as_ref()
+            .filter(|_| self.has_start() && file.is_some_and(|file| file.saved.is_some()))
+        {
+            note(format_args!(
+                "{} holds a cursor, so this resumes from there and not from the start that was given; delete the file to start anew",
+                path.display()
+            ));
+        }
         request = match (
             file.and_then(|file| file.saved.clone()).map(After::from).or(self.after.clone()),
-            self.since,
+            since,
             self.last,
         ) {
             (Some(place), ..) => request.after(place),
@@ -228,11 +243,20 @@ impl Sub {
         if self.exec.is_some() && self.naming.group.is_some() {
             request = request.max_unacked(1);
         }
-        match self.until {
-            Some(Until::Now) => request.until_now(),
-            Some(Until::Time(time)) => request.until(time),
-            None => request,
+        let end = match self.until {
+            Some(Until::Time(end)) => values::resolve(end, client).await?,
+            Some(Until::Now) => return Ok(request.until_now()),
+            None => return Ok(request),
+        };
+        let may_start_earlier =
+            self.has_start() && since.is_none() || file.is_some() || self.naming.is_named();
+        let start = since.map_or(When::Ago(Duration::ZERO), When::At);
+        if !may_start_earlier && end < values::resolve(start, client).await? {
+            return Err(Failure::invalid(
+                "--until is before the start, which is now unless --since is given",
+            ));
         }
+        Ok(request.until(end))
     }
 
     async fn next(from: &mut Subscription, to: &mut Sink) -> Outcome<Option<Event>> {
@@ -261,6 +285,11 @@ impl Sub {
                 Event::Sample(sample) => to.take(sample).await?,
                 Event::Subscribed => {
                     to.save(from)?;
+                    if let Some(name) =
+                        self.naming.name().filter(|_| self.has_start() && from.is_resumed())
+                    {
+                        note(resumed_instead(name));
+                    }
                     let what = self
                         .channel
                         .as_ref()

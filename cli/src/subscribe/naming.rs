@@ -38,8 +38,12 @@ pub struct NamingFlags {
 }
 
 impl NamingFlags {
+    pub fn name(&self) -> Option<&str> {
+        self.durable.as_deref().or(self.group.as_deref()).or(self.standby.as_deref())
+    }
+
     pub fn is_named(&self) -> bool {
-        self.durable.is_some() || self.group.is_some() || self.standby.is_some()
+        self.name().is_some()
     }
 
     /// How long a sample stays this subscriber's.

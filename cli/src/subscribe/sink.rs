@@ -11,6 +11,7 @@ use tokio::process::{Child, Command};
 
 use super::cursor_file::CursorFile;
 use super::output::Output;
+use super::pipe::Pipe;
 use crate::failure::{Failure, Outcome};
 use crate::terminal::note;
 
@@ -19,6 +20,8 @@ const MOST_UNFLUSHED: usize = 1024;
 
 pub struct Sink {
     pub output: Output,
+    /// The output, if it is a pipe and a place is being kept.
+    pub pipe: Option<Pipe>,
     pub command: Option<OsString>,
     /// How long the command may take.
     pub patience: Duration,
@@ -34,16 +37,26 @@ impl Sink {
     pub async fn take(&mut self, sample: Sample) -> Outcome {
         let counts = !sample.is_standby();
         match &self.command {
-            None => self.output.sample(&sample)?,
+            None => self.print(&sample)?,
             Some(command) => {
                 self.output.flush()?;
-                let failure =
-                    match tokio::time::timeout(self.patience, execute(command, &sample)).await {
-                        Ok(status) => Some(status?)
-                            .filter(|status| !status.success())
-                            .map(|status| status.to_string()),
-                        Err(_) => Some("killed at the ack timeout".into()),
-                    };
+                let failure = match tokio::time::timeout(self.patience, execute(command, &sample))
+                    .await
+                {
+                    Ok(Ok(status)) if !matches!(status.code(), Some(126 | 127)) => {
+                        (!status.success()).then(|| status.to_string())
+                    }
+                    // The shell could not run the command, which says nothing of the sample.
+                    Ok(ended) => {
+                        sample.put_down();
+                        return Err(Failure::failed(format!(
+                            "the command cannot be run ({}), so the sample on {:?} is left as it was",
+                            ended?,
+                            sample.topic()
+                        )));
+                    }
+                    Err(_) => Some("killed at the ack timeout".into()),
+                };
                 if let Some(status) = failure {
                     let problem = format!("the command failed on {:?} ({status})", sample.topic());
                     if sample.attempt().is_none() {
@@ -67,16 +80,34 @@ impl Sink {
             (self.file.is_some() || self.is_named && self.command.is_none()).then_some(sample),
         );
         let is_due = |file: &CursorFile| self.command.is_some() || Instant::now() >= file.due_at;
-        if self.unflushed.len() >= MOST_UNFLUSHED || self.file.as_ref().is_some_and(is_due) {
+        let is_taken = self.is_named && self.pipe.is_some();
+        if is_taken
+            || self.unflushed.len() >= MOST_UNFLUSHED
+            || self.file.as_ref().is_some_and(is_due)
+        {
             self.flush()
         } else {
             Ok(())
         }
     }
 
+    fn print(&mut self, sample: &Sample) -> Outcome {
+        let mut written = self.output.sample(sample);
+        if let Some(pipe) = &self.pipe {
+            written = written.and_then(|()| self.output.flush()).and_then(|()| pipe.await_reader());
+            if written.is_err() {
+                sample.put_down();
+            }
+        }
+        Ok(written?)
+    }
+
     /// Writes out what is buffered, and only then acknowledges it.
     pub fn flush(&mut self) -> Outcome {
-        self.output.flush()?;
+        // A pipe's reader has taken those samples already, and may have gone since.
+        if self.pipe.is_none() {
+            self.output.flush()?;
+        }
         for sample in self.unflushed.drain(..) {
             match &mut self.file {
                 Some(file) => file.save(sample.cursor())?,

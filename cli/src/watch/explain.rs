@@ -2,7 +2,7 @@
 
 use clap::ArgGroup;
 use serde_json::json;
-use tidings_client::{Client, Explanation, Sought, Stamp, Subscriber, Timestamp};
+use tidings_client::{Client, Explanation, Sought, Stamp, Subscriber};
 
 use crate::failure::{Failure, Outcome, Status};
 use crate::terminal::{escape, note, print, print_json};
@@ -24,7 +24,7 @@ pub struct Explain {
     topic: Option<String>,
     /// From a time, a date in UTC, or a duration ago
     #[arg(long, value_name = "start|TIME", conflicts_with = "stamp", value_parser = values::since)]
-    since: Option<Timestamp>,
+    since: Option<values::When>,
     /// At most this many of them
     #[arg(long, value_name = "N", default_value_t = 20, conflicts_with = "stamp", value_parser = clap::value_parser!(u16).range(1..=10_000))]
     count: u16,
@@ -44,7 +44,8 @@ pub struct Explain {
 
 impl Explain {
     pub async fn run(self, client: &Client) -> Outcome {
-        let by_topic = self.topic.zip(self.since).map(|(topic, since)| Sought::Topic {
+        let since = values::resolve_any(self.since, client).await?;
+        let by_topic = self.topic.zip(since).map(|(topic, since)| Sought::Topic {
             topic,
             since,
             count: self.count.into(),

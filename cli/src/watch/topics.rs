@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
 use serde_json::json;
-use tidings_client::{Client, Event, Sample, Stamp, Timestamp};
+use tidings_client::{Client, Event, Sample, Stamp};
 
 use crate::connection::promptly;
 use crate::failure::{Failure, Outcome, Status};
@@ -24,7 +24,7 @@ pub struct Topics {
     pattern: String,
     /// Count samples from a time, a date in UTC, or a duration ago
     #[arg(long, value_name = "start|TIME", default_value = "start", value_parser = values::since)]
-    since: Timestamp,
+    since: values::When,
     /// Print a JSON array
     #[arg(long)]
     json: bool,
@@ -56,9 +56,10 @@ impl Census {
 impl Topics {
     pub async fn run(self, client: &Client) -> Outcome {
         let (mut census, progress) = (Census::default(), byte_progress());
+        let since = values::resolve(self.since, client).await?;
         for is_history in [true, false] {
             let request = client.subscribe(&self.pattern).until_now();
-            let request = if is_history { request.since(self.since) } else { request.retained() };
+            let request = if is_history { request.since(since) } else { request.retained() };
             let mut reading = promptly(request.into_future()).await?;
             while let Some(event) = reading.next().await.transpose()? {
                 match event {

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tidings_protocol::wire::{
-    Beat, Call, Errand, Kind, NameStanding, Sharing, SkipReason, Step, Terms, ToBroker, ToClient,
-    Until, Verdict, Welcome, Word, check_name,
+    Beat, Call, Errand, Kind, NameStanding, SavedState, Sharing, SkipReason, Step, Terms, ToBroker,
+    ToClient, Until, Verdict, Welcome, Word, check_name,
 };
 use tidings_protocol::{Cursor, Moment, Order, Reliability, Stamp, SubscriptionId, Track};
 
@@ -41,7 +41,7 @@ pub enum Purpose {
         update: bool,
     },
     /// An operator's errands, which end once they are done.
-    Seek,
+    Seek(Option<SavedState>),
     Delete,
 }
 
@@ -85,6 +85,8 @@ pub struct Member {
     stepping: Option<Stepping>,
     /// What came with the cursor that it last began from.
     pub state: Option<Bytes>,
+    /// Whether its name existed before it joined.
+    pub is_resumed: bool,
     /// Inboxes that the broker has yet to hear have ended.
     retired: Vec<SubscriptionId>,
     /// What the next beat says of itself.
@@ -130,6 +132,7 @@ impl Member {
             inboxes: 1,
             stepping: None,
             state: None,
+            is_resumed: false,
             retired,
             beat,
             pause: CALL_AGAIN,
@@ -226,8 +229,8 @@ impl Member {
                 };
                 return Errand::Join { terms, start: start.clone(), update: *update, replaces };
             }
-            (&mut Role::Calling { start: Some(ref to), replaces }, _) => {
-                return Errand::Seek { to: to.clone(), replaces };
+            (&mut Role::Calling { start: Some(ref to), replaces }, &Purpose::Seek(state)) => {
+                return Errand::Seek { to: to.clone(), replaces, state };
             }
             (&mut Role::Calling { replaces, .. }, _) => return Errand::Delete { replaces },
             (&mut Role::Holding { fence, serial, .. }, _) if self.stepping.is_some() => {
@@ -340,6 +343,9 @@ impl Member {
         };
         (self.beat.edition, self.pause, self.call_at) =
             (standing.edition, standing.beat, Moment(0));
+        let is_maker = matches!(self.role, Role::Calling { replaces: 0, .. })
+            && (standing.holder, standing.edition) == (self.caller, standing.fence);
+        self.is_resumed = !is_maker;
         self.state = standing.state;
         match kind {
             Kind::Shared(sharing) => {
@@ -431,6 +437,13 @@ impl Member {
         }
     }
 
+    pub fn put_down(&mut self, capacity: Capacity) {
+        if let (Capacity::Worker { ticket, .. }, Role::Working(shift)) = (capacity, &mut self.role)
+        {
+            shift.put_down(ticket);
+        }
+    }
+
     /// `make` is given the fencing number, serial and cursor. Nothing is acknowledged unless the step is taken.
     pub fn step(
         &mut self,
@@ -483,7 +496,11 @@ impl Member {
     }
 
     pub fn next(&mut self, clocks: Clocks<'_>) -> Option<Item> {
-        let has_joined = !matches!(self.role, Role::Probing | Role::Calling { .. });
+        let has_joined = match &self.role {
+            Role::Probing | Role::Calling { .. } => false,
+            Role::Working(shift) => shift.is_admitted(),
+            Role::Waiting | Role::Holding { .. } => true,
+        };
         if has_joined
             && self.inbox.is_none()
             && self.end.is_none()
@@ -491,7 +508,8 @@ impl Member {
         {
             return Some(Item::Event(Event::Subscribed));
         }
-        if (self.is_announced || !has_joined)
+        let is_joining = matches!(self.role, Role::Probing | Role::Calling { .. });
+        if (self.is_announced || is_joining)
             && let Some(event) = self.events.pop()
         {
             return Some(Item::Event(event));
@@ -500,7 +518,8 @@ impl Member {
             return Some(Item::End(end.clone()));
         }
         if let Role::Working(shift) = &mut self.role {
-            return shift
+            return Some(shift)
+                .filter(|_| has_joined)?
                 .next(clocks, &mut self.events)
                 .map(Item::Sample)
                 .or_else(|| self.events.pop().map(Item::Event));

@@ -1,6 +1,7 @@
 //! Internal to Tidings: the library's logic, without I/O, so that the simulator can run it.
 
 mod arrival;
+mod comparison;
 mod conflation;
 mod contact;
 mod failover;
@@ -21,11 +22,12 @@ use std::net::SocketAddr;
 use tidings_protocol::access::{Grant, Paces, Secret};
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{
-    Answer, LinkEvent, LinkId, Links, NetAction, NetEvent, Question, QuestionId, Stream, ToBroker,
-    ToClient, Welcome, decode,
+    Answer, LinkEvent, LinkId, Links, NetAction, NetEvent, Question, QuestionId, Refusal, Stream,
+    ToBroker, ToClient, Welcome, decode,
 };
 use tidings_protocol::{
-    Flow, Limits, Moment, Priority, PublisherId, QosRule, Stamp, SubscriptionId,
+    Flow, Limits, Moment, Priority, PublisherId, QosRule, Retention, Stamp, SubscriptionId,
+    Timestamp,
 };
 
 pub use self::arrival::{Capacity, Handed};
@@ -38,7 +40,7 @@ use self::questions::Questions;
 pub use self::questions::Reply;
 pub use self::reading::Reading;
 pub use self::rulebook::Rulebook;
-pub use self::stepping::StepDraft;
+pub use self::stepping::{StepDraft, StepOutput};
 use self::subscriptions::Subscriptions;
 use crate::event::Events;
 use crate::{Error, Event};
@@ -72,6 +74,7 @@ enum Naming {
     Claiming(Reply),
     /// It has its name, or needs none.
     Done,
+    Refused(Error),
 }
 
 /// Make requests and call [`handle_net`](Self::handle_net) in any order, then
@@ -128,7 +131,7 @@ impl Core {
         &self.welcome().expect("the client has been connected").grant
     }
 
-    pub fn time(&self, now: Moment) -> Option<tidings_protocol::Timestamp> {
+    pub fn time(&self, now: Moment) -> Option<Timestamp> {
         self.failover.time(now)
     }
 
@@ -142,7 +145,10 @@ impl Core {
 
     /// Why no broker lets it sign in, if none does.
     pub fn rejection(&self) -> Option<Error> {
-        self.failover.rejection.clone()
+        match &self.naming {
+            Naming::Refused(error) => Some(error.clone()),
+            _ => self.failover.rejection.clone(),
+        }
     }
 
     /// What ends all that waits, once the client has stopped.
@@ -200,7 +206,11 @@ impl Core {
             ))));
         }
         if let Err(refusal) = grant.check_publish(draft.topic, draft.flow.priority) {
-            return Some(self.check_topic(draft.topic).and(Err(refusal.into())));
+            // While the user's rights are in doubt the sample waits, as it would for room.
+            return match self.check_topic(draft.topic) {
+                Ok(()) if grant.is_in_doubt && matches!(refusal, Refusal::Failed(_)) => None,
+                checked => Some(checked.and(Err(refusal.into()))),
+            };
         }
         if let Some(at) = self.paces.held_until(grant, Paces::BURST, now) {
             self.stirred |= std::mem::replace(&mut self.held_until, at) != at;
@@ -269,16 +279,68 @@ impl Core {
         Some(item)
     }
 
-    pub fn check_output_topic(&self, topic: &str) -> Result<(), Error> {
-        self.check_topic(topic)?;
-        Ok(self.grant().check_publish(topic, Priority::NORMAL)?)
+    /// An output as a sample that is published at `time`. An inherited priority is held to the user's limit.
+    fn draft_of<'a>(&self, output: &'a StepOutput, time: Timestamp) -> Draft<'a> {
+        let StepOutput { ref topic, ref attributes, ref payload, mut flow, expiry } = *output;
+        if flow.priority > Priority::NORMAL {
+            flow.priority =
+                flow.priority.min(self.grant().quotas.priority.unwrap_or(Priority::HIGHEST));
+        }
+        let lifespan = expiry.map(|expiry| expiry - time);
+        Draft {
+            topic,
+            attributes,
+            payload,
+            flow,
+            lifespan,
+            retention: Retention::None,
+            sequence: None,
+        }
     }
 
-    /// Has the outputs, the state and the acknowledgements stored together.
-    pub fn step(&mut self, id: SubscriptionId, draft: &StepDraft) -> Result<Awaited, Error> {
+    /// Has the outputs, the state and the acknowledgements stored together. Also gives the outputs that rules
+    /// make best-effort, for [`publish_output`](Self::publish_output) once the step is stored.
+    pub fn step(
+        &mut self,
+        id: SubscriptionId,
+        draft: &StepDraft,
+        now: Moment,
+    ) -> Result<(Awaited, Vec<StepOutput>), Error> {
         let (limits, copy) = (*self.limits(), self.id());
-        draft.outputs.iter().try_for_each(|(topic, ..)| self.check_output_topic(topic))?;
-        self.subscriptions.step(id, draft, copy, &limits)
+        let origin =
+            self.time(now).or(self.welcome().map(|welcome| welcome.time)).unwrap_or_default();
+        let (mut ruled, mut best_effort) = (Vec::with_capacity(draft.outputs.len()), Vec::new());
+        for output in &draft.outputs {
+            let mut sample = self.draft_of(output, origin);
+            self.rulebook.overrule(&mut sample, &mut self.events);
+            self.check_topic(sample.topic)?;
+            // While its rights are in doubt, the broker holds the step back instead.
+            if !self.grant().is_in_doubt {
+                self.grant().check_publish(sample.topic, sample.flow.priority)?;
+            }
+            ruled.push((sample.flow, sample.lifespan));
+            if !sample.flow.is_stored() {
+                best_effort.push(output.clone());
+            }
+        }
+        let encode = |fence, serial, cursor| {
+            draft.encode((&ruled, origin), (fence, serial, cursor), copy, &limits)
+        };
+        Ok((self.subscriptions.step(id, &draft.done, encode)?, best_effort))
+    }
+
+    /// As [`publish`](Self::publish).
+    pub fn publish_output(
+        &mut self,
+        output: &StepOutput,
+        now: Moment,
+    ) -> Option<Result<Ticket, Error>> {
+        self.publish(self.draft_of(output, self.time(now).unwrap_or_default()), now)
+    }
+
+    /// How many samples were skipped as stored by an earlier run, and could not be compared with what that stored.
+    pub fn uncompared(&self) -> u64 {
+        self.outbox.uncompared()
     }
 
     /// The caller forgets the question when it no longer waits, or to end an advertisement.
@@ -360,11 +422,13 @@ impl Core {
                     self.outbox.inherit(numbered);
                     return self.naming = Naming::Done;
                 }
+                Some(Err(error)) => return self.naming = Naming::Refused(error.clone()),
                 _ => return,
             },
-            Naming::Done => return,
+            Naming::Done | Naming::Refused(_) => return,
         };
-        let claim = self.outbox.claim(self.welcome().expect("it has a broker").lanes, replaces);
+        let claim =
+            self.outbox.claim(&self.id(), self.welcome().expect("it has a broker").lanes, replaces);
         self.naming = Naming::Claiming(self.questions.ask(claim).1);
     }
 
@@ -406,7 +470,11 @@ impl Core {
         let Some(message) = self.failover.handle_message(link, message, now) else { return Ok(()) };
         match message {
             ToClient::Outcome { publisher, flow, sequence, outcome } => {
-                self.outbox.handle_outcome(publisher, flow, sequence, outcome, now);
+                if let Some(news) =
+                    self.outbox.handle_outcome(publisher, flow, sequence, outcome, now)
+                {
+                    self.events.push(news);
+                }
             }
             ToClient::Resend { attempt } => self.outbox.handle_resend(attempt, now),
             ToClient::Answer { id, answer } => {

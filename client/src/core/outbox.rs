@@ -13,7 +13,8 @@ use tidings_protocol::{
 };
 use tokio::sync::SetOnce;
 
-use crate::Error;
+use super::comparison::Comparison;
+use crate::{Error, Event};
 
 /// What one flow may have in flight. The rest waits in the buffer, where it gathers into batches.
 const WINDOW_BATCHES: usize = 64;
@@ -34,7 +35,7 @@ const RENEW_EARLY: Duration = Duration::from_secs(3600);
 /// them above those of earlier holders.
 const NANOSECONDS_PER_NUMBER: u64 = 256;
 
-const SUPERSEDED: &str = "the publisher's name has a newer holder, or was idle for a day";
+const SUPERSEDED: &str = "the publisher's name has a newer holder, or has been deleted";
 
 /// A sample as the application gave it.
 #[derive(Clone, Copy, Debug)]
@@ -101,6 +102,8 @@ struct FlowQueue {
     unnumbered: u64,
     /// Those of the inherited numbers that were not stored.
     refused: Vec<std::ops::Range<u64>>,
+    /// Only a named publisher that inherited digests has one.
+    comparison: Option<Box<Comparison>>,
     batches: VecDeque<Pending>,
     /// How many of them, and how many bytes, have been sent in this attempt.
     sent: usize,
@@ -153,9 +156,12 @@ impl Outbox {
     }
 
     /// What a named publisher must ask before it publishes. It fixes the home lane.
-    pub fn claim(&mut self, lanes: u8, replaces: u64) -> Question {
+    pub fn claim(&mut self, name: &str, lanes: u8, replaces: u64) -> Question {
         let lane = *self.lane.insert(self.publisher.home(lanes));
+        let end =
+            (0..=NameClaim::MAX_NAME_BYTES).rfind(|&end| name.is_char_boundary(end)).unwrap_or(0);
         Question::Claim(NameClaim {
+            name: name[..end].to_owned(),
             lane,
             publisher: self.publisher,
             holder: self.holder,
@@ -164,8 +170,18 @@ impl Outbox {
     }
 
     pub fn inherit(&mut self, numbered: &[Numbering]) {
-        let queue = |Numbering { flow, used, refused }: Numbering| {
-            (flow, FlowQueue { numbered: used, inherited: used, refused, ..FlowQueue::default() })
+        let queue = |Numbering { flow, used, refused, sums }: Numbering| {
+            let comparison = (!sums.is_empty()).then(|| Comparison::new(sums).into());
+            (
+                flow,
+                FlowQueue {
+                    numbered: used,
+                    inherited: used,
+                    refused,
+                    comparison,
+                    ..FlowQueue::default()
+                },
+            )
         };
         self.flows = numbered.iter().cloned().map(queue).collect();
     }
@@ -177,6 +193,7 @@ impl Outbox {
                 flow,
                 used: queue.numbered,
                 refused: Vec::new(),
+                sums: Vec::new(),
             })
         };
         self.flows.iter().map(numbering).collect()
@@ -211,6 +228,26 @@ impl Outbox {
             )));
         }
         Ok(is_old)
+    }
+
+    /// Refuses a repeated number whose content is not what an earlier holder stored.
+    fn compare(&mut self, flow: Flow, sequence: u64, record: Record<'_>) -> Result<(), Error> {
+        let Some(comparison) =
+            self.flows.get_mut(&flow).and_then(|queue| queue.comparison.as_mut())
+        else {
+            return Ok(());
+        };
+        comparison.add(sequence, record.digest(sequence)).map_err(|stretch| {
+            let (first, last) = stretch.into_inner();
+            let numbers = if first == last { format!("number {first}") } else { format!("numbers {first} to {last}") };
+            Error::Refused(format!(
+                "the content differs from what this publisher stored under {numbers}; give new samples new numbers, or use another name"
+            ))
+        })
+    }
+
+    pub fn uncompared(&self) -> u64 {
+        self.flows.values().filter_map(|queue| Some(queue.comparison.as_ref()?.uncompared())).sum()
     }
 
     pub fn has_room(&self, priority: Priority) -> bool {
@@ -252,7 +289,14 @@ impl Outbox {
         if self.is_superseded {
             return Err(Error::Refused(SUPERSEDED.into()));
         }
-        if draft.sequence.map_or(Ok(false), |sequence| self.check_sequence(flow, sequence))? {
+        if let Some(sequence) = draft.sequence
+            && self.check_sequence(flow, sequence)?
+        {
+            self.compare(
+                flow,
+                sequence,
+                Record { topic, attributes, payload, ..Record::WITHDRAWN },
+            )?;
             return Ok(Ticket {
                 settlement: Arc::new(SetOnce::new_with(Some(Ok(None)))),
                 flow,
@@ -331,6 +375,7 @@ impl Outbox {
         self.flows.iter().filter_map(last).collect()
     }
 
+    /// Gives news of a refusal that the publisher might otherwise miss.
     pub fn handle_outcome(
         &mut self,
         publisher: PublisherId,
@@ -338,12 +383,10 @@ impl Outbox {
         sequence: u64,
         outcome: Outcome,
         now: Moment,
-    ) {
-        let Some(queue) = self.flows.get(&flow).filter(|_| publisher == self.publisher) else {
-            return;
-        };
+    ) -> Option<Event> {
+        let queue = self.flows.get(&flow).filter(|_| publisher == self.publisher)?;
         let mut sent = queue.batches.iter().take_while(|pending| pending.unsent_body.is_none());
-        let Some(pending) = sent.find(|pending| pending.batch.sequence == sequence) else { return };
+        let pending = sent.find(|pending| pending.batch.sequence == sequence)?;
         let result = match outcome {
             Outcome::Stored(time) => {
                 self.last_stored = now;
@@ -352,7 +395,7 @@ impl Outbox {
             Outcome::Relayed => Ok(None),
             Outcome::Refused(reason) => Err(Error::Refused(reason)),
             // It answers a copy that was sent through an earlier broker.
-            Outcome::Fenced => return,
+            Outcome::Fenced => return None,
             Outcome::Superseded | Outcome::SessionExpired if self.holder != 0 => {
                 self.is_superseded = true;
                 // An earlier copy may have been stored before the name was lost.
@@ -362,12 +405,21 @@ impl Outbox {
             }
             Outcome::Superseded | Outcome::SessionExpired => {
                 self.give_up_sent(|_| true, "the publisher's session expired in its lane");
-                return self.renew(now);
+                self.renew(now);
+                return None;
             }
         };
-        pending.settlement.set(result).ok();
+        let has_receipts = Arc::strong_count(&pending.settlement) > 1;
+        let news = match &result {
+            Err(Error::Refused(reason)) if !flow.is_stored() || !has_receipts => {
+                Some(Event::Refused { reason: reason.clone(), count: pending.batch.count.into() })
+            }
+            _ => None,
+        };
+        let is_first = pending.settlement.set(result).is_ok();
         (self.progressed, self.pause) = (now, Duration::ZERO);
         self.drop_settled(flow);
+        news.filter(|_| is_first)
     }
 
     fn drop_settled(&mut self, flow: Flow) {

@@ -123,6 +123,11 @@ impl Shift {
         }
     }
 
+    /// Whether the group reads, and gives this member its share of what is published from now on.
+    pub fn is_admitted(&self) -> bool {
+        self.ticket > 0
+    }
+
     pub fn handle_settled(&mut self, tickets: &[u64]) {
         tickets.iter().for_each(|ticket| drop(self.outcomes.remove(ticket)));
     }
@@ -172,6 +177,13 @@ impl Shift {
         self.is_stuck = false;
         self.unsent.push(verdict.ticket);
         self.outcomes.entry(verdict.ticket).or_insert(verdict);
+    }
+
+    /// The application did not begin the work, so leaving without a verdict costs no attempt.
+    pub fn put_down(&mut self, ticket: u64) {
+        if self.in_hand.remove(&ticket).is_some() {
+            self.queued.insert(ticket);
+        }
     }
 
     /// What the application was handed and did not finish counts as an attempt.

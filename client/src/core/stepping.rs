@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidings_protocol::wire::{Activity, Step};
-use tidings_protocol::{Attributes, Cursor, Limits, Moment, Record};
+use tidings_protocol::wire::{Activity, Outputs, Step};
+use tidings_protocol::{Attributes, Cursor, Flow, Limits, Moment, Record, Timestamp};
 
 use super::Handed;
 use crate::Error;
@@ -13,37 +13,74 @@ use crate::Error;
 const FIRST_PAUSE: Duration = Duration::from_millis(150);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
+/// One output of a step.
+#[derive(Clone, Debug)]
+pub struct StepOutput {
+    pub topic: String,
+    pub attributes: Attributes,
+    pub payload: Vec<u8>,
+    pub flow: Flow,
+    /// When its lifespan ends.
+    pub expiry: Option<Timestamp>,
+}
+
+impl StepOutput {
+    /// One with the default QoS.
+    pub fn new(topic: String, attributes: Attributes, payload: Vec<u8>) -> Self {
+        Self { topic, attributes, payload, flow: Step::FLOW, expiry: None }
+    }
+}
+
 /// A step as the application gave it.
 #[derive(Clone, Debug, Default)]
 pub struct StepDraft {
     pub done: Vec<Handed>,
-    pub outputs: Vec<(String, Attributes, Vec<u8>)>,
+    pub outputs: Vec<StepOutput>,
     pub state: Option<Bytes>,
     /// Its path and workers.
     pub activity: Option<(String, u32)>,
 }
 
 impl StepDraft {
+    /// `ruled` has each output's flow and lifespan at `origin`, once QoS rules have been applied.
     pub(super) fn encode(
         &self,
+        (ruled, origin): (&[(Flow, Option<Duration>)], Timestamp),
         (fence, serial, cursor): (u64, u64, Cursor),
         copy: String,
         limits: &Limits,
     ) -> Result<Step, Error> {
-        let mut records = Vec::new();
-        for (topic, attributes, payload) in &self.outputs {
-            limits.check_payload(payload.len())?;
-            Record { topic, attributes: &attributes.encode(limits)?, payload, ..Record::WITHDRAWN }
-                .append_to(&mut records);
+        let mut runs: Vec<(Flow, u32, Vec<u8>)> = Vec::new();
+        for (output, &(flow, lifespan)) in self.outputs.iter().zip(ruled) {
+            limits.check_payload(output.payload.len())?;
+            let attributes = &output.attributes.encode(limits)?;
+            if !flow.is_stored() {
+                continue;
+            }
+            if runs.last().is_none_or(|(last, ..)| *last != flow) {
+                runs.push((flow, 0, Vec::new()));
+            }
+            let (_, count, records) = runs.last_mut().expect("there is a run of its flow");
+            let expires_after_us =
+                lifespan.map(|span| span.as_micros().try_into().unwrap_or(u64::MAX));
+            let (topic, payload) = (&output.topic, &output.payload);
+            Record { topic, attributes, payload, expires_after_us, ..Record::WITHDRAWN }
+                .append_to(records);
+            *count += 1;
         }
+        let run = |(flow, count, records): (_, _, Vec<u8>)| Outputs {
+            flow,
+            count,
+            records: records.into(),
+        };
         let activity =
             self.activity.clone().map(|(path, workers)| Activity::new(copy, path, workers));
         let step = Step {
             fence,
             serial,
             cursor,
-            records: records.into(),
-            count: self.outputs.len() as u32,
+            outputs: runs.into_iter().map(run).collect(),
+            origin,
             state: self.state.clone(),
             activity,
         };

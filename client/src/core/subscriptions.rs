@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use tidings_protocol::wire::{
     Account, LinkId, Links, SkipReason, Stream, ToBroker, ToClient, Welcome,
 };
-use tidings_protocol::{Cursor, Limits, Moment, Stamp, SubscriptionId, Timestamp, Track};
+use tidings_protocol::{Cursor, Moment, Stamp, SubscriptionId, Timestamp, Track};
 
 use super::member::Member;
-use super::{Awaited, Capacity, Handed, Item, Reading, Readings, Request, StepDraft};
+use super::{Awaited, Capacity, Handed, Item, Reading, Readings, Request};
 use crate::{Error, Event};
 
 /// There are no more than the broker's `limits.subscriptions`, which bounds each collection here.
@@ -123,16 +123,13 @@ impl Subscriptions {
     pub(super) fn step(
         &mut self,
         id: SubscriptionId,
-        draft: &StepDraft,
-        copy: String,
-        limits: &Limits,
+        done: &[Handed],
+        make: impl FnOnce(u64, u64, Cursor) -> Result<tidings_protocol::wire::Step, Error>,
     ) -> Result<Awaited, Error> {
         let member = self.inboxes.get_mut(&id).and_then(Reading::member).ok_or_else(|| {
             Error::Invalid("a step needs a durable subscription or a standby group".into())
         })?;
-        let awaited = member.step(&draft.done, |fence, serial, cursor| {
-            draft.encode((fence, serial, cursor), copy, limits)
-        })?;
+        let awaited = member.step(done, make)?;
         self.woken.insert(id);
         self.stir(id);
         Ok(awaited)
@@ -140,6 +137,18 @@ impl Subscriptions {
 
     pub fn state(&mut self, id: SubscriptionId) -> Option<bytes::Bytes> {
         self.member(id).ok()?.state.clone()
+    }
+
+    /// Whether its name existed already, so that it went on from the saved cursor.
+    pub fn is_resumed(&mut self, id: SubscriptionId) -> bool {
+        self.member(id).is_ok_and(|member| member.is_resumed)
+    }
+
+    /// Leaves a sample to the other members of a shared group at no cost in attempts, once this one leaves.
+    pub fn put_down(&mut self, id: SubscriptionId, sample: &Handed) {
+        if let Ok(member) = self.member(id) {
+            member.put_down(sample.capacity);
+        }
     }
 
     fn member(&mut self, id: SubscriptionId) -> Result<&mut Member, Error> {

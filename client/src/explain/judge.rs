@@ -1,7 +1,7 @@
 //! Follows one sample through what stands between it and one subscription.
 
 use tidings_protocol::access::Grant;
-use tidings_protocol::filter::{Filter, Subject};
+use tidings_protocol::filter::{Filter, Subject, parse_payload};
 use tidings_protocol::wire::{Progress, Refusal, Scope, Traced};
 use tidings_protocol::{Cursor, Limits, Track};
 
@@ -169,10 +169,12 @@ fn failing_term(scope: &Scope, subject: &Subject<'_>) -> Option<Explanation> {
     let text = scope.filter.as_deref().filter(|text| !holds(text))?;
     let term =
         Filter::terms(text).ok()?.into_iter().find(|term| !holds(term)).unwrap_or(text.to_owned());
-    let truth = if holds(&format!("NOT ({term})")) {
-        "is false"
-    } else {
-        "is neither true nor false, as when a field is missing"
+    let truth = match parse_payload(subject.record().payload) {
+        _ if holds(&format!("NOT ({term})")) => "is false".into(),
+        Ok(_) => "is neither true nor false, as when a field is missing".into(),
+        Err(error) => format!(
+            "is neither true nor false: the payload is not JSON ({error}), so it has no fields"
+        ),
     };
     Some(Explanation {
         term: Some(term.clone()),

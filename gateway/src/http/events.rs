@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tidings_client::core::{Item, Reading, Request};
 use tidings_client::{After, Error, Event, Sample};
+use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Start, Until};
 use tidings_protocol::{Cursor, Moment, Pick, SubscriptionId, spelling};
 
@@ -45,14 +46,14 @@ fn request_of(
     request.qos.min_interval = query.one("min-interval", spelling::duration)?;
     let until = |text: &str| match text.eq_ignore_ascii_case("now") {
         true => Ok(Until::Now),
-        false => spelling::time(text, now).map(Until::Time),
+        false => spelling::time(text).map(|when| Until::Time(when.resolve(now))),
     };
     request.until = query.one("until", until)?.unwrap_or(Until::Forever);
     let after = query.one("after", After::from_str)?.map(|after| {
         after.apply_to(&mut request);
         request.start.clone()
     });
-    let since = query.one("since", |text| spelling::since(text, now))?.map(Start::Since);
+    let since = query.one("since", spelling::since)?.map(|when| Start::Since(when.resolve(now)));
     let last = query.one("last", u32::from_str)?.map(|count| Start::Select(Pick::Last(count)));
     query.finish("pattern, filter, channel, param, since, after, last, until, reliability, order, freshness and min-interval")?;
     let mut starts = [after, since, last].into_iter().flatten();
@@ -61,7 +62,8 @@ fn request_of(
         return Err(Error::Invalid("a subscription takes one of since, after and last".into()));
     }
     // A browser reconnects to the same address, whose own start then no longer counts.
-    if let Some(id) = last_event_id.filter(|id| !id.is_empty()) {
+    if let Some(id) = last_event_id.filter(|id| !id.is_empty() && !Bug::NoLastEventId.is_planted())
+    {
         let cursor = Cursor::from_str(&id)
             .map_err(|error| Error::Invalid(format!("bad Last-Event-ID: {error}")))?;
         (request.start, request.cursor) = (Start::Now, Some(cursor));

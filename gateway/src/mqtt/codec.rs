@@ -3,6 +3,7 @@
 //! `rmqtt-codec` does the work. It is given only whole packets, because it sets memory aside for whatever
 //! length a header claims, and it is followed by the checks of the standard that it leaves out.
 
+use std::borrow::Cow;
 use std::num::NonZeroU16;
 
 use bytes::BytesMut;
@@ -17,7 +18,13 @@ use super::fault::{Code, Fault, require};
 
 const CONNECT: u8 = 0x10;
 const SUBSCRIBE: u8 = 0x82;
-const PINGREQ: u8 = 0xC0;
+const UNSUBSCRIBE: u8 = 0xA2;
+const PUBREL: u8 = 0x62;
+pub const PINGREQ: u8 = 0xC0;
+/// Of a packet's first byte.
+const DUP: u8 = 0x08;
+/// Of the protocol level. Mosquitto's bridges set it.
+const BRIDGE: u8 = 0x80;
 const DISCONNECT: u8 = 0xE0;
 /// Of a CONNECT's flags.
 const CLEAN_START: u8 = 0x02;
@@ -31,6 +38,48 @@ pub enum Version {
     /// 3.1.1, or 3.1, which is served alike.
     Three,
     Five,
+}
+
+/// How a client departs from MQTT 3.1.1, which its CONNECT's protocol level tells.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dialect {
+    pub is_3_1: bool,
+    /// Its subscriptions have No Local and Retain As Published.
+    pub is_bridge: bool,
+}
+
+impl Dialect {
+    /// Reads the protocol level once that has come, and leaves it as the codec knows it.
+    pub fn read(&mut self, connect: &mut [u8]) {
+        let Ok(Some((header, _))) = measure(connect) else { return };
+        let name_bytes = connect.get(header + 1).copied().map(usize::from);
+        if let Some(level) = name_bytes.and_then(|name| connect.get_mut(header + 2 + name))
+            && matches!(*level & !BRIDGE, 3 | 4)
+        {
+            self.is_bridge |= *level & BRIDGE != 0;
+            *level &= !BRIDGE;
+            self.is_3_1 = *level == 3;
+        }
+    }
+
+    /// MQTT 3.1 marks these three packets too when it repeats them.
+    pub fn clear_dup(self, first_byte: &mut u8) {
+        if self.is_3_1 && matches!(*first_byte & !DUP, PUBREL | SUBSCRIBE | UNSUBSCRIBE) {
+            *first_byte &= !DUP;
+        }
+    }
+}
+
+/// The text with U+FFFD for each character at which a client may close its connection: control characters
+/// and noncharacters (MQTT 5, section 1.5.4).
+pub fn legible(text: &str) -> Cow<'_, str> {
+    let is_barred = |c: char| {
+        c.is_control() || matches!(c as u32, 0xFDD0..=0xFDEF) || c as u32 & 0xFFFE == 0xFFFE
+    };
+    if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) || !text.contains(is_barred) {
+        return text.into();
+    }
+    text.replace(is_barred, "\u{fffd}").into()
 }
 
 /// The lengths of the first packet's fixed header and of the whole, once those are known.

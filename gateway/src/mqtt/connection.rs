@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use rmqtt_codec::v5::{ConnectAck, Disconnect, DisconnectReasonCode, Packet};
-use tidings_protocol::access::{Protocol, Role, Visitor};
+use tidings_protocol::access::{Door, Protocol, Role, Visitor};
 use tidings_protocol::wire::{
     Refusal, Saving, SessionStep, SessionWord, ToClient, session_publisher,
 };
 use tidings_protocol::{Moment, PublisherId};
 
-use super::codec::{measure, version_of};
+use super::codec::{PINGREQ, Version, measure, version_of};
 use super::fault::{Code, Fault, require};
 use super::greeting::{Bequest, Greeting, most_packet_bytes};
 use super::outbound::Outbound;
@@ -20,10 +20,13 @@ use super::wire::{When, Wire};
 use crate::SocketAction;
 use crate::turn::{Request, Service, SignIn, Turn};
 
+/// The type of a packet, in the upper half of its first byte.
+const PUBLISH: u8 = 3;
 /// For the CONNECT to arrive, and as long again for the session to open.
 const GREETING_TIME: Duration = Duration::from_secs(10);
 /// Room for a will, a user name and a password of the most that MQTT allows.
 const MOST_CONNECT_BYTES: usize = 256 << 10;
+const LONGEST_PING_WAIT: Duration = Duration::from_secs(1);
 const SMALL_CONNECT_BYTES: usize = 2 << 10;
 /// The socket is not read while this much waits that the connection cannot yet take.
 const WAITING_BYTES: usize = 64 << 10;
@@ -61,6 +64,9 @@ pub struct Connection {
     patience: Duration,
     silent_at: Option<Moment>,
     is_paused: bool,
+    /// When to look for a PINGREQ behind packets that are being held up.
+    reassure_at: Moment,
+    door: Option<Door>,
     /// The client has closed the socket. What it sent before that still counts.
     has_hung_up: bool,
     /// After a DISCONNECT the socket is left open until the lane knows, so a client can wait for that.
@@ -73,6 +79,7 @@ impl Connection {
     pub fn new(visitor: Box<Visitor>) -> Self {
         let (input, tenancy, session, expiry, keeps_will, silent_at, is_paused, has_hung_up, doom) =
             Default::default();
+        let door = visitor.door;
         let (stage, wire, patience) = (Stage::Greeting(visitor, 0), Wire::new(), GREETING_TIME);
         Self {
             stage,
@@ -85,6 +92,9 @@ impl Connection {
             patience,
             silent_at,
             is_paused,
+
+            reassure_at: Moment::NEVER,
+            door,
             has_hung_up,
             lingers: false,
             bequest: None,
@@ -111,7 +121,9 @@ impl Connection {
     }
 
     pub fn handle_received(&mut self, bytes: BytesMut) {
-        self.has_socket().then(|| self.input.unsplit(bytes));
+        if self.has_socket() {
+            self.input.unsplit(bytes);
+        }
     }
 
     pub fn handle_written(&mut self, bytes: usize) {
@@ -163,7 +175,8 @@ impl Connection {
         };
         match (word, &mut self.stage) {
             (Some(SessionWord::Opened(inheritance)), Stage::Opening(greeting)) => {
-                greeting.ack.session_present = inheritance.is_resumed;
+                // In MQTT 3.1 that byte is reserved.
+                greeting.ack.session_present = inheritance.is_resumed && !self.wire.dialect.is_3_1;
                 match Session::new(*inheritance, tenancy, greeting.receive_maximum, turn) {
                     Ok(session) => self.session = Some(session.into()),
                     Err(fault) => self.doom = Some(fault.into()),
@@ -235,6 +248,7 @@ impl Connection {
                 next = self
                     .silent_at
                     .unwrap_or(next)
+                    .min(self.reassure_at)
                     .min(held_until(&self.input, turn).unwrap_or(next));
                 if let Some((session, tenancy)) = self.session.as_mut().zip(tenancy.as_mut()) {
                     next = next.min(session.talk(tenancy, &mut self.wire, turn));
@@ -283,6 +297,7 @@ impl Connection {
 
     fn greet(&mut self, may_greet: bool, turn: &mut Turn<'_>) -> Result<(), Fault> {
         let Stage::Greeting(visitor, counted) = &mut self.stage else { return Ok(()) };
+        self.wire.dialect.read(&mut self.input);
         let version = version_of(&self.input)?;
         self.wire.version = version.unwrap_or(self.wire.version);
         *counted = Some(self.input.len()).filter(|&bytes| bytes > SMALL_CONNECT_BYTES).unwrap_or(0);
@@ -310,7 +325,9 @@ impl Connection {
             Visitor { secret: greeting.secret.take(), ..Visitor::clone(visitor) },
             Some(greeting.client.clone()),
         );
-        turn.request(Request::SignIn(SignIn { visitor, protocol: Protocol::Mqtt, client }.into()));
+        turn.request(Request::SignIn(
+            SignIn { visitor, protocol: Protocol::Mqtt, client, stream: None }.into(),
+        ));
         (self.expiry, self.wire.is_persistent) = (greeting.expiry, !greeting.expiry.is_zero());
         (self.stage, self.silent_at) =
             (Stage::SigningIn(greeting.into()), Some(turn.now() + GREETING_TIME));
@@ -367,6 +384,7 @@ impl Connection {
         while let Some(session) = self.session.as_mut().filter(|session| session.takes_packets())
             && (self.wire.bytes() < 2 * most || self.has_hung_up)
             && held_until(&self.input, turn).is_none()
+            && !is_past_receive_maximum(&self.input, session, &self.wire, turn)
             && turn.spend()
         {
             let Some(lengths @ (_, whole)) = measure(&self.input)? else { return Ok(true) };
@@ -377,6 +395,7 @@ impl Connection {
                 return Ok(true);
             }
             self.silent_at = Some(turn.now() + self.patience);
+            self.wire.dialect.clear_dup(&mut self.input[0]);
             match self.wire.version.decode(&mut self.input, lengths)? {
                 Packet::Disconnect(disconnect) => {
                     return self.handle_disconnect(&disconnect, turn).map(|()| true);
@@ -413,6 +432,26 @@ impl Connection {
         Ok(())
     }
 
+    /// A client gives up on a broker that leaves its PINGREQ unanswered, so one that waits behind other packets
+    /// is answered first. While the socket is not being read, a PINGRESP leaves unasked in case one waits there.
+    fn answer_ping_ahead(&mut self) {
+        let (mut at, mut is_found) = (0, false);
+        while !is_found
+            && let Ok(Some((_, whole))) = measure(&self.input[at..])
+            && at + whole <= self.input.len()
+        {
+            is_found = self.input[at..at + whole] == [PINGREQ, 0];
+            if is_found {
+                self.input.copy_within(at + whole.., at);
+                self.input.truncate(self.input.len() - whole);
+            }
+            at += whole;
+        }
+        if is_found || self.is_paused && self.patience != Duration::MAX {
+            self.wire.send(Packet::PingResponse, When::Now);
+        }
+    }
+
     /// Stops or resumes reading, and sees whether the client has been silent too long.
     fn watch(&mut self, is_starved: bool, turn: &mut Turn<'_>) -> Result<(), Fault> {
         if self.input.is_empty() {
@@ -421,6 +460,23 @@ impl Connection {
         let must_pause = !is_starved && self.input.len() >= WAITING_BYTES;
         if self.has_socket() && std::mem::replace(&mut self.is_paused, must_pause) != must_pause {
             turn.act(SocketAction::Pause(must_pause));
+        }
+        if turn.now() >= self.reassure_at {
+            self.reassure_at = Moment::NEVER;
+            if matches!(self.stage, Stage::Running) && !is_starved && self.wire.has_room() {
+                self.answer_ping_ahead();
+            }
+        }
+        let is_held = self.session.as_ref().is_some_and(|session| {
+            !session.takes_packets()
+                || held_until(&self.input, turn).is_some()
+                || is_past_receive_maximum(&self.input, session, &self.wire, turn)
+        });
+        if is_held && matches!(self.stage, Stage::Running) {
+            // It is not the client's fault that its packets wait.
+            self.silent_at = Some(turn.now() + self.patience);
+            self.reassure_at =
+                self.reassure_at.min(turn.now() + (self.patience / 6).min(LONGEST_PING_WAIT));
         }
         let is_late =
             turn.station.may_time_out && self.silent_at.is_some_and(|at| turn.now() >= at);
@@ -431,14 +487,7 @@ impl Connection {
             Stage::Waiting(_) | Stage::Opening(_) => {
                 Err(Code::ServerUnavailable.because("the lane of the session has no leader"))
             }
-            // It is not the client's fault that its packets wait.
-            Stage::Running
-                if self.session.as_ref().is_some_and(|session| !session.takes_packets())
-                    || held_until(&self.input, turn).is_some() =>
-            {
-                self.silent_at = Some(turn.now() + self.patience);
-                Ok(())
-            }
+
             Stage::Running => Err(Code::KeepAliveTimeout
                 .because("nothing came for one and a half times the keep alive")),
             _ => Ok(()),
@@ -459,7 +508,8 @@ impl Connection {
                 }
                 _ => tracing::info!(?client, "closing an MQTT connection: {reason:?}"),
             }
-            let elsewhere = &turn.station.elsewhere;
+            let alike = turn.station.elsewhere.iter().filter(|&&(door, _)| Some(door) == self.door);
+            let elsewhere = Vec::from_iter(alike.map(|&(_, address)| address));
             let other = (code == Code::UseAnotherServer && !elsewhere.is_empty())
                 .then(|| elsewhere[turn.socket.0 as usize % elsewhere.len()]);
             let is_connected = matches!(self.stage, Stage::Running);
@@ -492,6 +542,14 @@ impl Connection {
 
 /// When the next packet may be taken, if it is a PUBLISH and its user is over its rate.
 fn held_until(input: &[u8], turn: &Turn<'_>) -> Option<Moment> {
-    const PUBLISH: u8 = 3;
     turn.held_until().filter(|_| input.first().is_some_and(|byte| byte >> 4 == PUBLISH))
+}
+
+/// Whether the next packet is a PUBLISH that must wait for earlier ones to be answered. Some clients ignore the
+/// Receive Maximum. A QoS 2 message counts only until its PUBREC, since its PUBREL may be behind this packet.
+fn is_past_receive_maximum(input: &[u8], session: &Session, wire: &Wire, turn: &Turn<'_>) -> bool {
+    const QOS: u8 = 0x06;
+    wire.version == Version::Five
+        && session.unanswered() >= turn.station.config.mqtt.receive_maximum.into()
+        && input.first().is_some_and(|byte| byte >> 4 == PUBLISH && byte & QOS != 0)
 }

@@ -83,9 +83,8 @@ impl Extras {
         for (name, text) in properties.iter().filter(|(name, _)| name.starts_with("tidings-")) {
             let was_set = match &**name {
                 "tidings-filter" => Ok(extras.filter.replace(text.to_string()).is_some()),
-                "tidings-since" => {
-                    spelling::since(text, now).map(|time| extras.since.replace(time).is_some())
-                }
+                "tidings-since" => spelling::since(text)
+                    .map(|when| extras.since.replace(when.resolve(now)).is_some()),
                 "tidings-order" => text
                     .trim()
                     .parse()
@@ -241,7 +240,16 @@ impl Edit {
                     )?;
                     enter(entry, options.retain_handling, extras, receive_maximum, outbound, turn)
                 };
-                let wishes = packet.topic_filters.iter().map(&mut enter).collect();
+                let wishes: Vec<_> = packet.topic_filters.iter().map(&mut enter).collect();
+                // A SUBACK's refusal is final, and this one is not, so the client must connect again.
+                let mut faults = wishes.iter().filter_map(|wish| wish.as_ref().err());
+                if let Some(fault) = faults.find(|fault| fault.code == Code::ServerUnavailable) {
+                    let fault = fault.clone();
+                    for wish in wishes.iter().flatten().filter(|wish| wish.is_new) {
+                        outbound.table.remove(&wish.text);
+                    }
+                    return Err(fault);
+                }
                 self.stage = Stage::Subscribing {
                     wishes,
                     since: extras.ok().and_then(|extras| extras.since),
@@ -433,7 +441,10 @@ fn entry_of(
     entry
         .parse(turn.limits())
         .map_err(|refusal| Code::ImplementationSpecific.because(Error::from(refusal)))?;
-    entry.check(&turn.grant).map_err(Error::from)?;
+    entry.check(&turn.grant).map_err(|refusal| match refusal {
+        tidings_protocol::wire::Refusal::Failed(reason) => Code::ServerUnavailable.because(reason),
+        refusal => Error::from(refusal).into(),
+    })?;
     Ok(entry)
 }
 

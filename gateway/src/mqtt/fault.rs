@@ -21,7 +21,7 @@ pub enum Code {
     SessionTakenOver = 0x8E,
     BadTopicFilter = 0x8F,
     BadTopicName = 0x90,
-    ReceiveMaximumExceeded = 0x93,
+
     BadTopicAlias = 0x94,
     PacketTooLarge = 0x95,
     QuotaExceeded = 0x97,
@@ -37,8 +37,8 @@ pub struct Fault {
 
 impl Code {
     pub fn because(self, reason: impl ToString) -> Fault {
-        // It may quote the client, and an MQTT string is short and has no NUL.
-        let reason = reason.to_string().chars().filter(|&c| c != '\0').take(512).collect();
+        // It may quote the client, and an MQTT string is short and has no control character.
+        let reason = super::codec::legible(&reason.to_string()).chars().take(512).collect();
         Fault { code: self, reason }
     }
 
@@ -73,9 +73,14 @@ impl From<LimitError> for Fault {
 }
 
 impl Fault {
-    /// `code` is for anything but a denial.
+    /// `code` is for anything but a denial. One that is not final makes the server unavailable.
     pub fn unless_denied(code: Code, error: Error) -> Self {
-        if matches!(error, Error::Denied(_)) { Code::NotAuthorized } else { code }.because(error)
+        match error {
+            Error::Denied(_) => Code::NotAuthorized,
+            Error::Failed(_) => Code::ServerUnavailable,
+            _ => code,
+        }
+        .because(error)
     }
 
     /// `code` is for a topic or a pattern that is wrong, and not just too long.

@@ -68,7 +68,7 @@ impl Greeting {
                 password.to_owned(),
             ))
         });
-        let secret = secret.transpose()?;
+        let secret = secret.transpose()?.flatten();
         require(
             client_id.len() <= MOST_CLIENT_ID_BYTES,
             Code::BadClientId,

@@ -26,8 +26,6 @@ const MOST_AWAITED: usize = 16_384;
 enum Receipt {
     Storing,
     Stored,
-    /// It was stored through an earlier connection, so it takes none of this one's quota.
-    Inherited,
 }
 
 #[derive(Debug)]
@@ -52,8 +50,8 @@ pub struct Inbound {
     receipts: BTreeMap<u16, Receipt>,
     /// Since the last saving.
     pub released: Vec<u16>,
-    /// What counts against the Receive Maximum.
-    unfinished: u32,
+    /// Those of the awaited messages that have packet ids.
+    pub unanswered: u32,
     aliases: BTreeMap<u16, Box<str>>,
     last_priority: Option<Priority>,
     was_overruled: bool,
@@ -61,9 +59,9 @@ pub struct Inbound {
 
 impl Inbound {
     pub fn new(publisher: PublisherId, holder: u64, inheritance: &Inheritance) -> Self {
-        let (outbox, awaited, released, unfinished, aliases, last_priority, was_overruled) =
+        let (outbox, awaited, released, unanswered, aliases, last_priority, was_overruled) =
             Default::default();
-        let receipts = inheritance.packet_ids.iter().map(|&id| (id, Receipt::Inherited)).collect();
+        let receipts = inheritance.packet_ids.iter().map(|&id| (id, Receipt::Stored)).collect();
         let (numbered, past) = (
             inheritance.numbered.clone(),
             inheritance.place.cursor.as_ref().and_then(|cursor| cursor.past),
@@ -77,7 +75,7 @@ impl Inbound {
             awaited,
             receipts,
             released,
-            unfinished,
+            unanswered,
             aliases,
             last_priority,
             was_overruled,
@@ -124,16 +122,6 @@ impl Inbound {
         };
         let receipt_id = packet_id.filter(|_| qos == QoS::ExactlyOnce).map(NonZeroU16::get);
         let earlier = receipt_id.and_then(|id| self.receipts.get(&id).copied());
-        self.unfinished += u32::from(
-            packet_id.is_some() && earlier.is_none_or(|receipt| receipt == Receipt::Inherited),
-        );
-        let is_within = wire.version == Version::Three
-            || self.unfinished <= turn.station.config.mqtt.receive_maximum.into();
-        require(
-            is_within,
-            Code::ReceiveMaximumExceeded,
-            "more messages are unfinished than the Receive Maximum",
-        )?;
         let mut news = None;
         let ticket = match earlier {
             // The first copy's answer is still to come.
@@ -157,6 +145,13 @@ impl Inbound {
                 Ok(Some(ticket))
             }),
         };
+        // The client sends the message again through its next connection, where a refusal would be final.
+        if let Some(fault) =
+            ticket.as_ref().err().filter(|fault| fault.code == Code::ServerUnavailable)
+        {
+            return Err(fault.clone());
+        }
+        self.unanswered += u32::from(packet_id.is_some());
         self.receipts.extend(receipt_id.map(|id| (id, Receipt::Storing)));
         if packet_id.is_some()
             || !ticket
@@ -204,7 +199,7 @@ impl Inbound {
             Code::ProtocolError,
             "a PUBREL has come before its PUBREC",
         )?;
-        self.unfinished -= u32::from(receipt == Some(Receipt::Stored));
+
         self.released.extend(receipt.filter(|_| wire.is_persistent).map(|_| packet_id.get()));
         let when = if receipt.is_some() { When::Saved } else { When::InTurn };
         wire.send(Packet::PublishComplete(second_ack(packet_id, receipt.is_some())), when);
@@ -247,14 +242,13 @@ impl Inbound {
             ) else {
                 continue;
             };
+            self.unanswered -= 1;
             match (qos, &refusal) {
                 (QoS::ExactlyOnce, None) => {
                     _ = self.receipts.insert(packet_id.get(), Receipt::Stored)
                 }
-                _ => {
-                    self.unfinished -= 1;
-                    (qos == QoS::ExactlyOnce).then(|| self.receipts.remove(&packet_id.get()));
-                }
+                (QoS::ExactlyOnce, Some(_)) => _ = self.receipts.remove(&packet_id.get()),
+                _ => {}
             }
             let kind =
                 if qos == QoS::ExactlyOnce { Packet::PublishReceived } else { Packet::PublishAck };

@@ -4,6 +4,8 @@
 //! values and replay come by a **prelude**, which ends where the live reading took that subscription on.
 //! Each shared subscription is a member of its group.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use rmqtt_codec::types::{Publish, QoS};
 use rmqtt_codec::v5::{Packet, PublishProperties};
@@ -19,7 +21,7 @@ use tidings_protocol::{
     Cursor, Limits, Moment, Order, PublisherId, Stamp, SubscriptionId, Timestamp,
 };
 
-use super::codec::{Version, second_ack};
+use super::codec::{Version, legible, second_ack};
 use super::editing::membership;
 use super::fault::{Code, Fault, require};
 use super::flights::{Cargo, Flight, Flights};
@@ -102,6 +104,9 @@ impl Outbound {
         let Deliveries { flights, last_reading, live, preludes } = deliveries;
         let order = place.cursor.as_ref().map_or(Order::Publisher, |cursor| cursor.order);
         let withdrawn = table.withdraw_denied(&turn.grant);
+        if let Some((_, reason)) = withdrawn.first().filter(|_| turn.grant.is_in_doubt) {
+            return Err(Code::ServerUnavailable.because(reason));
+        }
         let mut outbound = Self {
             withdrawn,
             own,
@@ -308,6 +313,11 @@ impl Outbound {
             Code::ProtocolError,
             "an acknowledgement is not the one that its message awaits",
         )?;
+        if let Packet::PublishAck(ack) = packet
+            && let (code @ 0x80.., Some(cargo)) = (u8::from(ack.reason_code), flight.cargo)
+        {
+            self.refuse(cargo, format!("its MQTT client answered with reason code {code:#x}"));
+        }
         self.land(flight, is_received, wire);
         Ok(())
     }
@@ -321,7 +331,19 @@ impl Outbound {
         self.has_moved = true;
     }
 
-    fn acknowledge(&mut self, Cargo { reading, stamp, track, worker }: Cargo) {
+    /// Gives a shared subscription's message back to its group. The acknowledgement that follows changes
+    /// nothing there, since the first verdict stands.
+    fn refuse(&mut self, cargo: Cargo, reason: String) {
+        if cargo.worker.is_some() {
+            self.judge(cargo, Some(reason));
+        }
+    }
+
+    fn acknowledge(&mut self, cargo: Cargo) {
+        self.judge(cargo, None);
+    }
+
+    fn judge(&mut self, Cargo { reading, stamp, track, worker }: Cargo, refusal: Option<String>) {
         match (
             self.sources
                 .iter_mut()
@@ -331,7 +353,7 @@ impl Outbound {
         ) {
             (Some(Reading::Plain(inbox)), _) => _ = inbox.acknowledge(stamp, track),
             (Some(Reading::Named(member)), Some(worker)) => {
-                _ = member.judge((stamp, track, worker), None)
+                _ = member.judge((stamp, track, worker), refusal)
             }
             _ => {}
         }
@@ -426,21 +448,22 @@ impl Outbound {
             subscription_ids: terms.ids,
             ..properties_of(&sample, &record, terms.shows_stamp, turn.station.time)
         });
-        let (topic, payload) = (
-            sample.encoded.slice_ref(record.topic.as_bytes()),
-            sample.encoded.slice_ref(record.payload),
-        );
-        let (dup, packet_id, topic) = (
-            resumed.is_some(),
-            flight.map(|flight| flight.id),
-            topic.try_into().expect("a topic is text"),
-        );
+        let topic = match legible(record.topic) {
+            Cow::Borrowed(topic) => {
+                sample.encoded.slice_ref(topic.as_bytes()).try_into().expect("a topic is text")
+            }
+            Cow::Owned(topic) => topic.into(),
+        };
+        let payload = sample.encoded.slice_ref(record.payload);
+        let (dup, packet_id) = (resumed.is_some(), flight.map(|flight| flight.id));
         let publish =
             Publish { dup, retain: terms.retain, qos, topic, packet_id, payload, properties };
         // Were the id not saved first, the next connection might be sent the sample under another.
         let when = if qos == QoS::ExactlyOnce && !dup { When::Saved } else { When::InTurn };
         let is_sent = wire.publish(publish, when);
-        if !is_sent {
+        if let Some(cargo) = cargo.filter(|cargo| !is_sent && cargo.worker.is_some()) {
+            self.refuse(cargo, "it is larger than its MQTT client's Maximum Packet Size".into());
+        } else if !is_sent {
             let message = format!(
                 "skipped 1: the sample on {:?} is larger than the client takes",
                 record.topic

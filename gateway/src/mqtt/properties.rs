@@ -12,7 +12,7 @@ use tidings_protocol::{
     Attributes, Flow, Limits, Order, Priority, Record, Reliability, Retention, Timestamp, Value,
 };
 
-use super::codec::check_texts;
+use super::codec::{check_texts, legible};
 use super::fault::{Code, Fault, require};
 
 const PRIORITY: &str = "tidings-priority";
@@ -123,7 +123,7 @@ pub fn qos_of(sample: &Handed, record: &Record<'_>) -> QoS {
 }
 
 fn text(of: &str) -> ByteString {
-    of.replace('\0', "\u{fffd}").into()
+    legible(of).into_owned().into()
 }
 
 /// What an MQTT 5 client is told of a sample at `time`.

@@ -67,6 +67,11 @@ impl Session {
         !self.inbound.is_idle()
     }
 
+    /// How many of the client's QoS 1 and 2 messages await their first answer.
+    pub fn unanswered(&self) -> u32 {
+        self.inbound.unanswered
+    }
+
     pub fn takes_packets(&self) -> bool {
         self.edit.is_none() && self.inbound.has_room()
     }
@@ -88,7 +93,15 @@ impl Session {
             Packet::PublishAck(_) | Packet::PublishReceived(_) | Packet::PublishComplete(_) => {
                 self.outbound.handle_ack(&packet, wire)?
             }
-            Packet::Subscribe(subscribe) => self.edit = Some(Edit::subscribe(subscribe)?),
+            Packet::Subscribe(mut subscribe) => {
+                for (filter, options) in
+                    subscribe.topic_filters.iter_mut().filter(|_| wire.dialect.is_bridge)
+                {
+                    (options.no_local, options.retain_as_published) =
+                        (!filter.starts_with("$share/"), true);
+                }
+                self.edit = Some(Edit::subscribe(subscribe)?)
+            }
             Packet::Unsubscribe(unsubscribe) => {
                 self.edit = Some(Edit::unsubscribe(unsubscribe, &mut self.outbound, turn)?)
             }

@@ -12,7 +12,7 @@ use rmqtt_codec::types::Publish;
 use rmqtt_codec::v5::{Connect, Packet};
 use tidings_protocol::planted::Bug;
 
-use super::codec::Version;
+use super::codec::{Dialect, Version};
 use crate::turn::Output;
 
 /// In each direction. Topics get the outgoing ones as they first come.
@@ -31,6 +31,7 @@ pub enum When {
 #[derive(Debug)]
 pub struct Wire {
     pub version: Version,
+    pub dialect: Dialect,
     pub output: Output,
     /// These wait for the saving that is under way, and those for the next.
     saving: BytesMut,
@@ -50,6 +51,7 @@ impl Wire {
         let (output, saving, unsaved, aliases) = Default::default();
         Self {
             version: Version::Three,
+            dialect: Dialect::default(),
             output,
             saving,
             unsaved,

@@ -23,7 +23,7 @@ impl<S: Sync> FromRequestParts<S> for Login {
         let Query(mut query) = query.map_err(|error| Error::Invalid(error.body_text()))?;
         let tokens = query
             .extract_if(.., |(name, _)| name == "access_token")
-            .map(|(_, token)| Some(Secret::Token(token)));
+            .map(|(_, token)| Some(Some(Secret::Token(token))));
         let headers = parts.headers.get_all(header::AUTHORIZATION).iter();
         let mut secrets =
             Vec::from_iter(headers.map(|value| secret_of(value.to_str().ok()?)).chain(tokens));
@@ -37,16 +37,17 @@ impl<S: Sync> FromRequestParts<S> for Login {
                 ));
             }
             (_, false) => return Err(Error::Invalid("a request has one credential".into()).into()),
-            (secret, true) => secret.flatten(),
+            (secret, true) => secret.flatten().flatten(),
         };
         Ok(Self(visitor, query))
     }
 }
 
-fn secret_of(authorization: &str) -> Option<Secret> {
+/// `None` if it cannot be read, and `Some(None)` if it is empty.
+fn secret_of(authorization: &str) -> Option<Option<Secret>> {
     let (scheme, rest) = authorization.split_once(' ')?;
     match scheme.to_ascii_lowercase().as_str() {
-        "bearer" => Some(Secret::Token(rest.trim().to_owned())),
+        "bearer" => Some(Some(Secret::Token(rest.trim().to_owned()))),
         "basic" => {
             let login = String::from_utf8(BASE64_STANDARD.decode(rest.trim()).ok()?).ok()?;
             login

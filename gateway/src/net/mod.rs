@@ -17,9 +17,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 use tidings_protocol::Limits;
+pub use tidings_protocol::access::Door;
 use tidings_protocol::access::Visitor;
 use tidings_protocol::wire::Identity;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -42,27 +42,6 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const MOST_HANDSHAKES: usize = 1024;
 /// The system takes no more while this much is unsent, so that a backlog waits where it can be overtaken.
 const UNSENT_BYTES: u32 = 128 << 10;
-
-/// What a listener speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Door {
-    Mqtt,
-    MqttTls,
-    Http,
-    Https,
-}
-
-impl Door {
-    /// That of its flag.
-    pub fn name(self) -> &'static str {
-        ["mqtt", "mqtt-tls", "http", "https"][self as usize]
-    }
-
-    pub fn has_tls(self) -> bool {
-        matches!(self, Self::MqttTls | Self::Https)
-    }
-}
 
 /// Dropping it closes them all.
 pub struct Sockets {
@@ -201,7 +180,12 @@ impl Porter {
                 .and(options.set_tcp_notsent_lowat(UNSENT_BYTES))
                 .and(options.set_tcp_keepalive(&keep_alive));
             let Ok(local) = set.and_then(|()| stream.local_addr()) else { continue };
-            let visitor = Box::new(Visitor { identity: Identity::Stranger, secret: None, address });
+            let visitor = Box::new(Visitor {
+                identity: Identity::Stranger,
+                secret: None,
+                address,
+                door: Some(door),
+            });
             // Each kind is a task of its own size, and the plainest must be small.
             match door {
                 Door::Mqtt => drop(tokio::spawn(line::serve_stream(

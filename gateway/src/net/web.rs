@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::ws::{Message, WebSocket};
-use axum::extract::{Path, Request, State, WebSocketUpgrade};
+use axum::extract::{FromRequestParts, Path, Request, State, WebSocketUpgrade};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -32,6 +32,9 @@ use super::{Guard, dashboard};
 use crate::{HttpRequest, Rejection};
 
 const ROUTES: &str = "there are only the dashboard at /, POST /v1/publish/TOPIC, GET /v1/subscribe, /v1/overview, /metrics and /ready, and the WebSocket /mqtt";
+/// A POST that has one of these expects it to be honoured.
+const CONDITIONS: [&str; 4] =
+    ["If-Match", "If-None-Match", "If-Unmodified-Since", "Idempotency-Key"];
 const HEAD_TIME: Duration = Duration::from_secs(30);
 const HEAD_BYTES: usize = 128 << 10;
 
@@ -59,7 +62,10 @@ impl Web {
         let routes = Router::new()
             .route("/v1/publish/{*topic}", post(publish))
             .route("/v1/subscribe", get(subscribe))
-            .route("/mqtt", get(mqtt))
+            .route(
+                "/mqtt",
+                get(async || complain(StatusCode::BAD_REQUEST, "MQTT needs a WebSocket")),
+            )
             .route("/ready", get(ready))
             .route("/metrics", get(metrics))
             .route("/v1/overview", get(overview))
@@ -137,12 +143,32 @@ async fn screen(
     };
     let preflight = [
         (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
-        (header::ACCESS_CONTROL_ALLOW_HEADERS, "authorization, content-type, last-event-id"),
+        (
+            header::ACCESS_CONTROL_ALLOW_HEADERS,
+            "authorization, content-type, last-event-id, x-requested-with",
+        ),
     ];
+    let headers = request.headers();
+    let is_websocket = headers
+        .get(header::UPGRADE)
+        .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    // A page that asks for a password itself says so, since a Basic challenge makes the browser ask too.
+    let is_from_script = headers.contains_key("x-requested-with");
     let mut response = match *request.method() {
         Method::OPTIONS => (StatusCode::NO_CONTENT, preflight).into_response(),
+        // Clients' default paths differ, so MQTT is served on any.
+        _ if is_websocket => {
+            match WebSocketUpgrade::from_request_parts(&mut request.into_parts().0, &()).await {
+                Ok(upgrade) => mqtt(shared.clone(), caller, upgrade),
+                Err(rejection) => rejection.into_response(),
+            }
+        }
         _ => next.run(request).await,
     };
+    if response.status() == StatusCode::UNAUTHORIZED && !is_from_script {
+        let basic = HeaderValue::from_static(r#"Basic realm="Tidings", charset="UTF-8""#);
+        response.headers_mut().append(header::WWW_AUTHENTICATE, basic);
+    }
     let fixed = [
         (header::VARY, "origin"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
@@ -167,6 +193,12 @@ async fn publish(
     Login(visitor, query): Login,
     request: Request,
 ) -> Response {
+    if let Some(name) = CONDITIONS.iter().find(|&&name| request.headers().contains_key(name)) {
+        return complain(
+            StatusCode::BAD_REQUEST,
+            format!("{name} is not supported, so nothing was published"),
+        );
+    }
     let content_type = text_of(request.headers(), "content-type");
     // The room is held until the answer, since a request waits while it signs in.
     let (payload, _room) = match shared.bodies.read(request.into_body()).await {
@@ -206,7 +238,10 @@ async fn subscribe(
                 .into_response()
         }
         // A browser gives up for good on any status but 200, and tries again when a stream ends.
-        Err(Rejection::Error(Error::Unreachable(message))) if is_resumed => (
+        Err(
+            Rejection::Error(Error::Unreachable(message) | Error::Failed(message))
+            | Rejection::Busy(message),
+        ) if is_resumed => (
             events,
             format!(
                 "event: disconnected\ndata: {}\n\n",
@@ -253,11 +288,7 @@ async fn report(
     Ok(([(header::CONTENT_TYPE, media_type)], line.next_write(&mut 0).await.unwrap_or_default()))
 }
 
-async fn mqtt(
-    State(shared): State<Arc<Shared>>,
-    Extension(caller): Extension<Caller>,
-    upgrade: WebSocketUpgrade,
-) -> Response {
+fn mqtt(shared: Arc<Shared>, caller: Caller, upgrade: WebSocketUpgrade) -> Response {
     let most = shared.limits.frame_bytes();
     let upgrade = upgrade
         .protocols(["mqtt", "mqttv3.1"])

@@ -29,7 +29,6 @@ pub struct Envelope {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[expect(clippy::large_enum_variant, reason = "most are messages, and none is kept")]
 pub enum Body {
     /// From the node with the higher id. It replaces any earlier session, and anything but `Close`
     /// accepts it.

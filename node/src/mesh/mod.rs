@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{LinkId, Links, Stream, decode};
 use tidings_protocol::{ClusterMap, Moment, NodeId, Timestamp};
 use tidings_replication::Timing;
@@ -34,7 +35,7 @@ pub enum MeshEvent {
     Opened(NodeId),
     Lost(NodeId),
     Message(NodeId, PeerMessage),
-    Clock(NodeId, Timestamp),
+    Clock(NodeId, Timestamp, Option<Timestamp>),
     Map(ClusterMap),
 }
 
@@ -263,7 +264,10 @@ impl Mesh {
     ) -> Result<(), &'static str> {
         let from = self.by_link[&link];
         // A link that is being closed can outlast its peer, if that has been removed.
-        let Some(peer) = self.peers.get_mut(&from) else { return Ok(()) };
+        let Some(peer) = self.peers.get_mut(&from) else {
+            assert!(!Bug::RemovedPeerPanics.is_planted(), "each link has a peer");
+            return Ok(());
+        };
         let Some(wire) = peer.wire.as_mut().filter(|wire| wire.link == link) else { return Ok(()) };
         match decode(frame).map_err(|_| "a frame is malformed")? {
             Frame::Beat(heartbeat, probe, map_version) => {
@@ -285,7 +289,7 @@ impl Mesh {
         if let Some(peer) = self.peers.get_mut(&from).filter(|peer| peer.address.is_some()) {
             peer.detector.heard(now);
             peer.heartbeat = heartbeat;
-            self.events.push_back(MeshEvent::Clock(from, heartbeat.wall));
+            self.events.push_back(MeshEvent::Clock(from, heartbeat.wall, heartbeat.time_if_ahead));
         }
     }
 

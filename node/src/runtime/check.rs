@@ -58,9 +58,9 @@ fn examine(
             progress(data.len() as u64);
             let entry =
                 (finding.group != Group::Coordinator).then(|| Entry::decode(&data).ok()).flatten();
-            finding.samples += entry
-                .and_then(|entry| entry.into_stored(LaneId(0)))
-                .map_or(0, |stored| stored.samples().count() as u64);
+            for stored in entry.iter().flat_map(|entry| entry.stored(LaneId(0))) {
+                finding.samples += stored.samples().count() as u64;
+            }
         }
         if holes > 0 && !finding.problems.iter().any(|problem| problem.contains(&file)) {
             finding.problems.push(format!("{file} is damaged: entries are unreadable or missing"));

@@ -16,7 +16,9 @@ use tidings_transport::{Authority, Credential};
 use super::{Doors, Error};
 use crate::{Failure, Group};
 
-pub const FORMAT: u8 = 1;
+/// The format of the whole directory. Format 1 is read as it is, and `node.toml` is rewritten before anything
+/// else, so that the release which wrote it then refuses the directory.
+pub const FORMAT: u8 = 2;
 pub(super) const IDENTITY_FILE: &str = "node.toml";
 
 /// Who a node is, and the last that it knew of the others.
@@ -96,12 +98,17 @@ impl Identity {
         if !path.try_exists().map_err(Error::at(&path))? {
             return Ok(None);
         }
-        let text = fs::read_to_string(&path).map_err(Error::at(&path))?;
+        let text = tidings_transport::read_text(&path).map_err(Error::at(&path))?;
         // Only the message is shown, since the line that it quotes may be part of a key.
         let complain = |error: toml::de::Error| Error::at(&path)(error.message());
         let table: toml::Table = text.parse().map_err(complain)?;
-        if let Some(found) = table.get("format").filter(|&found| *found != FORMAT.into()) {
-            let problem = format!("it has format {found}, and this release knows only {FORMAT}");
+        let is_known = |found: &toml::Value| (1..=FORMAT).any(|known| *found == known.into());
+        if let Some(found) = table.get("format").filter(|found| !is_known(found)) {
+            if !found.is_integer() {
+                return Err(Error::at(path)("its format must be a number without quotes"));
+            }
+            let problem =
+                format!("it has format {found}, and this release knows only 1 to {FORMAT}");
             return Err(Error::at(path)(problem));
         }
         let identity: Self = table.try_into().map_err(complain)?;
@@ -114,6 +121,11 @@ impl Identity {
     fn sealed(&self) -> Self {
         let blank = Self { checksum: 0, ..self.clone() };
         Self { checksum: crc32fast::hash(&tidings_protocol::format::encode(&blank)), ..blank }
+    }
+
+    /// Whether it was read from a file of an earlier format.
+    pub(super) fn is_of_earlier_format(&self) -> bool {
+        self.format < FORMAT
     }
 
     /// `None` once it has been removed.
@@ -196,7 +208,8 @@ impl Directory {
     }
 
     pub(super) fn write_identity(&self, identity: &Identity) -> Result<(), Error> {
-        let text = toml::to_string(&identity.sealed()).expect("an identity is a TOML table");
+        let text = toml::to_string(&Identity { format: FORMAT, ..identity.clone() }.sealed())
+            .expect("an identity is a TOML table");
         let path = self.path.join(IDENTITY_FILE);
         write_private(&path, &text).map_err(Error::at(path))?;
         // The directory may itself be new.

@@ -48,13 +48,13 @@ impl Doors {
         ))
     }
 
-    /// Also gives where others may send MQTT clients.
+    /// Also gives the address by which clients reach each listener.
     pub(super) fn open(
         &self,
         public: IpAddr,
         keys: DoorKeys,
         limits: &Limits,
-    ) -> Result<(Sockets, Option<SocketAddr>), Error> {
+    ) -> Result<(Sockets, BTreeMap<Door, SocketAddr>), Error> {
         let sockets = Sockets::listen(
             &self.addresses,
             keys,
@@ -62,10 +62,17 @@ impl Doors {
             limits,
         );
         let sockets = sockets.map_err(|(address, error)| Error::Listen { address, error })?;
-        let mqtt = [Door::Mqtt, Door::MqttTls].iter().find_map(|door| sockets.addresses.get(door));
-        let mqtt = mqtt.map(|&bound| {
-            if bound.ip().is_unspecified() { SocketAddr::new(public, bound.port()) } else { bound }
-        });
-        Ok((sockets, mqtt))
+        let reach = |(&door, &bound): (&Door, &SocketAddr)| {
+            (
+                door,
+                if bound.ip().is_unspecified() {
+                    SocketAddr::new(public, bound.port())
+                } else {
+                    bound
+                },
+            )
+        };
+        let addresses = sockets.addresses.iter().map(reach).collect();
+        Ok((sockets, addresses))
     }
 }

@@ -7,10 +7,10 @@ mod disks;
 mod doors;
 mod join;
 mod notary;
-mod rebuild;
 mod recover;
 mod restore;
 mod warden;
+mod workshop;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -35,11 +35,13 @@ use self::disks::Disks;
 pub use self::doors::Doors;
 pub use self::join::join;
 use self::notary::Notary;
-pub use self::rebuild::{LaneSummary, Rebuilt};
 pub use self::recover::{recover, repair};
-pub use self::restore::{is_backup, restore, verify_backup};
+pub use self::restore::{restore, verify_backup};
 pub use self::warden::KeyFiles;
 use self::warden::Warden;
+pub use self::workshop::Rebuilt;
+pub use crate::rebuild::LaneSummary;
+pub use crate::restore::is_backup;
 use crate::{Failure, HistoryConfig, JoinError, Node, NodeConfig};
 
 /// The most events that the core is handed between two turns of its timers.
@@ -129,7 +131,8 @@ impl Server {
             .listen(listen, format!("{me} {}", authority.key).as_bytes())
             .map_err(|error| Error::Listen { address: listen, error })?;
         let address = advertise.unwrap_or(bound);
-        let (sockets, mqtt) = doors.open(address.ip(), warden.door_keys.clone(), &limits)?;
+        let (sockets, door_addresses) =
+            doors.open(address.ip(), warden.door_keys.clone(), &limits)?;
         let dashboard = doors.dashboard(address.ip(), &sockets);
         let started = (bound, advertise, config_file, doors);
         if (
@@ -138,6 +141,7 @@ impl Server {
             identity.config_file.clone(),
             identity.doors.clone(),
         ) != started
+            || identity.is_of_earlier_format()
         {
             (identity.listen, identity.advertise, identity.config_file, identity.doors) = started;
             directory.write_identity(&identity)?;
@@ -159,8 +163,9 @@ impl Server {
             limits,
             timing,
             history,
-            gateway: GatewayConfig { address: mqtt, ..gateway },
+            gateway: GatewayConfig { doors: door_addresses, ..gateway },
             sizes,
+            effort_per_turn: crate::EFFORT_PER_TURN,
             boot,
         };
         directory.make_folders(lanes)?;

@@ -1,12 +1,17 @@
 //! Makes a cluster of one from whatever can be read of a stopped node's files.
 
+use std::io;
+
 use tidings_broker::lane::{Entry, State, loss};
 use tidings_coordinator::replay_settings;
 use tidings_protocol::{Epoch, Founding, LaneId, Member, NodeId, Rules, Settings, Timestamp};
 use tidings_replication::{FileDisk, LogSizes, Piece, Salvage};
 
-use super::rebuild::{LaneWork, Rebuild, Rebuilt};
+use tidings_transport::Clock;
+
+use super::workshop::{Rebuilt, Workshop};
 use super::{Directory, Error, Identity};
+use crate::rebuild::{LaneWork, Rebuild};
 use crate::{Failure, Group};
 
 /// The files of one group, read piece by piece.
@@ -63,11 +68,14 @@ impl<'a> Remains<'a> {
     /// Returns whether the lane's end may be missing.
     fn copy_lane(
         mut self,
-        rebuild: &mut Rebuild<'_>,
+        rebuild: &mut Rebuild<FileDisk>,
+        workshop: &Workshop<'_>,
         progress: &dyn Fn(u64),
     ) -> Result<bool, Error> {
         let (_, state) = self.salvage.state.clone().unwrap_or_default();
-        let lane = rebuild.add_lane(State::decode(&state).map_err(|error| self.explain(error))?)?;
+        let state = State::decode(&state).map_err(|error| self.explain(error))?;
+        let not_written = |error| workshop.explain(error);
+        let lane = rebuild.add_lane(state, workshop.disk(self.group).map_err(not_written)?);
         lane.summary.lost_state = self.salvage.state.is_none() || self.salvage.is_blank;
         // The time of the last entry that was read, and whether something unreadable follows it.
         let (mut reached, mut is_in_hole) = (Timestamp::START, false);
@@ -80,25 +88,25 @@ impl<'a> Remains<'a> {
                 progress(data.len() as u64);
                 let entry = Entry::decode(&data).map_err(|error| self.explain(error))?;
                 if std::mem::take(&mut is_in_hole) {
-                    fill(lane, (reached.plus(1), entry.time.previous()))?;
+                    fill(lane, (reached.plus(1), entry.time.previous())).map_err(not_written)?;
                 }
                 reached = entry.last_time();
                 if entry.time > lane.state.head {
                     lane.state.apply(&entry);
                 }
-                if entry.stored_batch().is_some() || entry.loss().is_some() {
-                    lane.push(&entry, data)?;
+                if entry.count() > 0 || entry.loss().is_some() {
+                    lane.push(&entry, data).map_err(not_written)?;
                 }
             }
         }
         if is_in_hole {
-            fill(lane, (reached.plus(1), lane.state.head))?;
+            fill(lane, (reached.plus(1), lane.state.head)).map_err(not_written)?;
         }
         Ok(is_in_hole || lane.summary.lost_state)
     }
 }
 
-fn fill(lane: &mut LaneWork, (from, to): (Timestamp, Timestamp)) -> Result<(), Error> {
+fn fill(lane: &mut LaneWork<FileDisk>, (from, to): (Timestamp, Timestamp)) -> io::Result<()> {
     let data = loss(from, to);
     if from > to {
         Ok(())
@@ -135,13 +143,17 @@ fn rebuild(
         )));
     };
     directory.make_folders(founding.lanes)?;
-    let (settings, lost_settings) =
+    let ((rules, settings), lost_settings) =
         Remains::open(directory, founding, Group::Coordinator)?.settings()?;
-    let (mut rebuild, mut ends) = (Rebuild::begin(directory, founding.cluster)?, Vec::new());
+    let workshop = Workshop::begin(directory)?;
+    let (mut rebuild, mut ends) = (Rebuild::new(founding.cluster), Vec::new());
     for id in LaneId::all(founding.lanes) {
-        let lost_end = Remains::open(directory, founding, Group::Lane(id))?
-            .copy_lane(&mut rebuild, progress)?;
-        let lane = &rebuild.lanes()[id.index()];
+        let lost_end = Remains::open(directory, founding, Group::Lane(id))?.copy_lane(
+            &mut rebuild,
+            &workshop,
+            progress,
+        )?;
+        let lane = &rebuild.lanes[id.index()];
         // A survivor cannot know what the others committed after it.
         ends.extend((lost_end || is_survivor).then_some(if lane.summary.lost_state {
             Timestamp::START
@@ -149,7 +161,8 @@ fn rebuild(
             lane.state.head
         }));
     }
-    let (began, intact_through) = (rebuild.new_beginning(), ends.into_iter().min());
+    let (began, intact_through) =
+        (rebuild.new_beginning(Clock::start().now().wall), ends.into_iter().min());
     identity
         .founding
         .epochs
@@ -164,5 +177,19 @@ fn rebuild(
             Identity::issue(Founding { founders: 1, ..identity.founding }, alone, None).remove(0);
         (identity.listen, identity.advertise) = addresses;
     }
-    Ok(Rebuilt { lost_settings, intact_through, ..rebuild.finish(identity, began, settings)? })
+    let rule_count = rules.list.len();
+    let (_, lanes) = workshop
+        .disk(Group::Coordinator)
+        .and_then(|disk| rebuild.finish(disk, &identity.map, began, (rules, settings.clone())))
+        .map_err(|error| workshop.explain(error))?;
+    let old_files = workshop.install(&identity, began)?;
+    Ok(Rebuilt {
+        identity,
+        lanes,
+        settings,
+        rules: rule_count,
+        lost_settings,
+        intact_through,
+        old_files,
+    })
 }

@@ -46,7 +46,7 @@ impl KeyFiles {
 
     fn read(&self) -> Result<Texts, Error> {
         let [a, b, c, d] = self.paths().map(|path| {
-            path.map(|path| std::fs::read_to_string(path).map_err(Error::at(path))).transpose()
+            path.map(|path| tidings_transport::read_text(path).map_err(Error::at(path))).transpose()
         });
         Ok([a?, b?, c?, d?])
     }

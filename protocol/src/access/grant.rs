@@ -26,6 +26,8 @@ pub struct Grant {
     subscribe: Screen,
     channels: BTreeSet<String>,
     names: BTreeSet<String>,
+    /// The node that made it is out of touch with the coordinator, and may have missed a change of rights.
+    pub is_in_doubt: bool,
 }
 
 impl Grant {
@@ -67,11 +69,13 @@ impl Grant {
             subscribe,
             channels: texts(|one| &one.allow, 2).collect(),
             names: texts(|one| &one.allow, 3).collect(),
+            is_in_doubt: false,
         }
     }
 
     fn deny(&self, what: impl std::fmt::Display) -> Refusal {
-        Refusal::Denied(format!("the user {:?} may not {what}", self.user))
+        let denial = format!("the user {:?} may not {what}", self.user);
+        if self.is_in_doubt { Refusal::in_doubt(&denial) } else { Refusal::Denied(denial) }
     }
 
     pub fn require(&self, role: Role) -> Result<(), Refusal> {

@@ -9,7 +9,7 @@ mod users;
 
 pub use grant::Grant;
 pub use pace::Paces;
-pub use proof::{Basis, Proof, Protocol, Secret, Visitor};
+pub use proof::{Basis, Door, Proof, Protocol, Secret, Visitor};
 pub use screen::Screen;
 pub use user::{
     ADMINISTRATOR, ANONYMOUS, EVERYONE, Effect, Quota, Quotas, Rights, Role, User, UserChange,

@@ -27,12 +27,35 @@ impl fmt::Display for Protocol {
     }
 }
 
+/// A kind of listener that takes MQTT or HTTP clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Door {
+    Mqtt,
+    MqttTls,
+    Http,
+    Https,
+}
+
+impl Door {
+    /// That of its flag.
+    pub fn name(self) -> &'static str {
+        ["mqtt", "mqtt-tls", "http", "https"][self as usize]
+    }
+
+    pub fn has_tls(self) -> bool {
+        matches!(self, Self::MqttTls | Self::Https)
+    }
+}
+
 /// A client that has yet to sign in. If it has a certificate, that is what counts.
 #[derive(Clone, Debug)]
 pub struct Visitor {
     pub identity: Identity,
     pub secret: Option<Secret>,
     pub address: SocketAddr,
+    /// `None` for a native client.
+    pub door: Option<Door>,
 }
 
 /// What a client says that has no certificate. It is sent only once the broker has proved itself.
@@ -48,11 +71,12 @@ pub enum Secret {
 
 impl Secret {
     /// From MQTT or HTTP, where a token may stand in the password's place, under any user name.
-    pub fn from_login(user: String, password: String) -> Self {
-        match password.starts_with("eyJ") && password.split('.').count() == 3 {
-            true => Self::Token(password),
-            false => Self::Password { user, password },
+    /// Empty fields, as a form with nothing typed in sends, are no credential.
+    pub fn from_login(user: String, password: String) -> Option<Self> {
+        if password.starts_with("eyJ") && password.split('.').count() == 3 {
+            return Some(Self::Token(password));
         }
+        (!user.is_empty() || !password.is_empty()).then_some(Self::Password { user, password })
     }
 }
 

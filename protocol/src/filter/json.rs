@@ -14,6 +14,27 @@ use super::syntax::Step;
 /// A filter sees nothing that is nested deeper.
 const MOST_DEPTH: usize = 128;
 
+/// Parses a payload as filters do: JSON, in which `NaN`, `Infinity` and `-Infinity` are null. Python and others
+/// write those.
+pub fn parse_payload(bytes: &[u8]) -> serde_json::Result<serde_json::Value> {
+    let mut rest = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let (mut json, mut is_quoted) = (Vec::with_capacity(rest.len()), false);
+    while let Some(&first) = rest.first() {
+        let words: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
+        if let Some(after) =
+            words.iter().filter(|_| !is_quoted).find_map(|&word| rest.strip_prefix(word))
+        {
+            json.extend_from_slice(b"null");
+            rest = after;
+            continue;
+        }
+        let (taken, after) = rest.split_at(if first == b'\\' { rest.len().min(2) } else { 1 });
+        json.extend_from_slice(taken);
+        (is_quoted, rest) = (is_quoted != (first == b'"'), after);
+    }
+    serde_json::from_slice(&json)
+}
+
 /// One value, still as text.
 #[derive(Debug, Deserialize)]
 #[serde(transparent)]
@@ -50,11 +71,25 @@ impl<'a> Content<'a> {
             Some(b'[') => serde_json::from_slice(bytes).map(Self::Array),
             _ => serde_json::from_slice(bytes).map(Self::Plain),
         };
-        parsed.unwrap_or(Self::Plain(serde_json::Value::Null))
+        parsed.unwrap_or_else(|_| {
+            let has_fields = matches!(bytes.first(), Some(b'{' | b'['));
+            Self::Plain(has_fields.then(|| parse_payload(bytes).ok()).flatten().unwrap_or_default())
+        })
     }
 
     pub fn find(&self, path: &[Step], budget: &Budget) -> Option<Scalar<'_>> {
         let (last, before) = path.split_last().filter(|_| path.len() <= MOST_DEPTH)?;
+        if let Self::Plain(whole) = self {
+            let found = path.iter().try_fold(whole, |at, step| match step {
+                Step::Key(key) => at.get(key),
+                Step::Index(index) => at.get(index),
+            })?;
+            return Some(if found.is_object() || found.is_array() {
+                Scalar::Compound
+            } else {
+                found.into()
+            });
+        }
         let parent = before.iter().try_fold(self, |at, step| at.child(step)?.open(budget))?;
         let found = parent.child(last)?;
         if found.raw.get().starts_with(['{', '[']) {

@@ -92,9 +92,9 @@ fn is_word(c: char) -> bool {
 
 /// Takes letters too, so that `5km` is one bad number rather than a number and a name.
 fn number_length(rest: &str) -> usize {
-    let mut previous = ' ';
+    let (mut previous, is_hex) = (' ', rest.starts_with("0x") || rest.starts_with("0X"));
     let ends = |c: char| {
-        let exponent_sign = matches!(c, '+' | '-') && matches!(previous, 'e' | 'E');
+        let exponent_sign = matches!(c, '+' | '-') && matches!(previous, 'e' | 'E') && !is_hex;
         previous = c;
         !(is_word(c) || c == '.' || exponent_sign)
     };

@@ -14,6 +14,7 @@ mod subject;
 mod syntax;
 
 pub use index::FilterIndex;
+pub use json::parse_payload;
 pub use subject::Subject;
 
 use self::lexer::Token;

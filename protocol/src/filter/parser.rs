@@ -172,7 +172,20 @@ impl Parser<'_> {
     }
 
     fn number(&mut self, spelling: &str) -> Parsed {
-        let value = match Scalar::Text(spelling).as_number() {
+        let (sign, digits) = spelling.split_at(usize::from(spelling.starts_with('-')));
+        let whole = digits.strip_suffix(['l', 'L']).unwrap_or(digits);
+        let is_whole = whole.bytes().all(|byte| byte.is_ascii_digit());
+        let number = if let Some(hex) = whole.strip_prefix("0x").or(whole.strip_prefix("0X")) {
+            i64::from_str_radix(&format!("{sign}{hex}"), 16).ok().map(Scalar::Integer)
+        } else if is_whole && whole.len() > 1 && whole.starts_with('0') {
+            return self.expected("a number with no leading zero, which JMS would read as octal (put a code in quotes)");
+        } else if is_whole {
+            Scalar::Text(&spelling[..sign.len() + whole.len()]).as_number()
+        } else {
+            Scalar::Text(spelling.strip_suffix(['f', 'F', 'd', 'D']).unwrap_or(spelling))
+                .as_number()
+        };
+        let value = match number {
             Some(Scalar::Integer(value)) => Value::Integer(value),
             Some(Scalar::Float(value)) => Value::Float(value),
             _ => return self.expected("a decimal number that fits 64 bits"),

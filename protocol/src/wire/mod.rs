@@ -20,12 +20,14 @@ pub use membership::{Admission, Application, AuthorityKeys, Motion, Ruling, chec
 pub use net::{Identity, LinkId, NetAction, NetEvent, Stream};
 pub use notice::{Gap, GapReason, Notice, SkipReason};
 pub use office::{
-    Beat, Call, Errand, Kind, Loss, NameStanding, Sharing, Terms, Verdict, Word, check_name,
-    home_lane,
+    Beat, Call, Errand, Kind, Loss, NameStanding, SavedState, Sharing, Terms, Verdict, Word,
+    check_name, home_lane,
 };
-pub use question::{Answer, BackupPart, NameClaim, NameRecord, Numbering, Question, QuestionId};
+pub use question::{
+    Answer, BackupPart, NameClaim, NameRecord, Numbering, PublisherRecord, Question, QuestionId,
+};
 pub use session::{Hello, Outcome, Publish, Refusal, Standing, ToBroker, ToClient, Welcome};
-pub use step::{Activity, Step};
+pub use step::{Activity, Outputs, Step};
 pub use subscribe::{Scope, Start, Subscribe, Until, parse_interest};
 pub use tenancy::{
     Inheritance, Place, Saving, SessionCall, SessionStep, SessionWord, Wants, Will, session_lane,
@@ -33,4 +35,4 @@ pub use tenancy::{
 };
 
 /// The protocol version. Both ends agree on it in the TLS handshake, before any frame.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;

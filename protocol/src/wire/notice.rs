@@ -36,17 +36,23 @@ pub enum SkipReason {
     Conflated,
     /// They offered less than a strict subscription requested.
     Withheld,
+    /// They were dead letters already, and a group gave up on them too. They stay on their topic.
+    DeadLetter,
+    /// A member of a best-effort group was given them and did not finish them.
+    Unfinished,
 }
 
 impl SkipReason {
     #[doc(hidden)]
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::Expired,
         Self::QueueFull,
         Self::Overtaken,
         Self::Stale,
         Self::Conflated,
         Self::Withheld,
+        Self::DeadLetter,
+        Self::Unfinished,
     ];
 }
 
@@ -58,6 +64,10 @@ impl fmt::Display for SkipReason {
             Self::Stale => "they were no longer fresh",
             Self::Conflated => "newer samples of their topics took their place",
             Self::Withheld => "they offered less than the strict subscription requested",
+            Self::DeadLetter => {
+                "they failed, but were dead letters already and stay where they are"
+            }
+            Self::Unfinished => "the group is best-effort, and their member did not finish them",
             Self::Overtaken => "they were best-effort and later ones had arrived first",
         })
     }
@@ -117,11 +127,13 @@ pub enum GapReason {
     Epoch,
     /// The durable subscription or group had expired, and has been made anew.
     NameExpired,
+    /// A log lost its end in a power failure, and the only whole copy came back too late.
+    Truncated,
 }
 
 impl GapReason {
     #[doc(hidden)]
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::BestEffortLink,
         Self::BestEffortFailover,
         Self::Age,
@@ -134,6 +146,7 @@ impl GapReason {
         Self::Damaged,
         Self::Epoch,
         Self::NameExpired,
+        Self::Truncated,
     ];
 }
 
@@ -150,6 +163,7 @@ impl fmt::Display for GapReason {
             Self::Damaged => "every copy of them was damaged",
             Self::Epoch => "the cluster was rebuilt from a backup or a survivor",
             Self::NameExpired => "the name had expired, and has been made anew",
+            Self::Truncated => "the nodes restarted without the only one that held them",
             Self::BestEffortFailover => {
                 "the subscriber was between brokers, which affects only best-effort samples"
             }

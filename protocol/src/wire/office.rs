@@ -171,11 +171,22 @@ pub enum Errand {
     Seek {
         to: Cursor,
         replaces: u64,
+        state: Option<SavedState>,
     },
     /// Answered by `Deleted` or `Moved`.
     Delete {
         replaces: u64,
     },
+}
+
+/// What a seek does with the state that a stage has saved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum SavedState {
+    /// The stage goes on with it, so inputs that are read again count twice.
+    Keep,
+    /// The stage starts with none.
+    Reset,
 }
 
 /// A member's sign of life, and all that it wants the office to know.
@@ -260,7 +271,8 @@ pub struct NameStanding {
     pub state: Option<Bytes>,
     /// The span that the caller missed because the name had expired.
     pub lapse: Option<(Timestamp, Timestamp)>,
-    /// Work with a lower ticket has been given to others.
+    /// Work with a lower ticket has been given to others. It is 0 until a shared group counts the caller among
+    /// its members and is itself subscribed.
     pub void_below: u64,
     /// How often members must beat.
     pub beat: Duration,

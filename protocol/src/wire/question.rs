@@ -65,6 +65,12 @@ pub enum Question {
     Session {
         client: String,
     },
+    /// The named publishers whose ids sort from this one. Answered by `Publishers`.
+    Publishers {
+        from: PublisherId,
+    },
+    /// A cluster time that no acknowledged sample's stamp is later than. Answered by `Now`.
+    Now,
 }
 
 /// The part of a backup to send next. The node that began it keeps it for a while after each.
@@ -94,15 +100,35 @@ pub struct NameRecord {
     pub activity: Option<super::Activity>,
 }
 
-/// Takes a publisher's name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A named publisher, as an operator is told of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PublisherRecord {
+    pub publisher: PublisherId,
+    /// Its name and its user. Data of format 1 has neither until the name is next used.
+    pub label: Option<(String, String)>,
+    pub holder: u64,
+    /// How many numbers its flows have used in all.
+    pub used: u64,
+    pub last_used: Timestamp,
+}
+
+/// Takes a publisher's name, or deletes it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NameClaim {
     pub lane: LaneId,
     pub publisher: PublisherId,
+    /// The text that operators see.
+    pub name: String,
+    /// 0 deletes the name.
     pub holder: u64,
     /// It works only against this holder, 0 for none, so that a claim which was held up on its way
     /// cannot take the name back from a newer one.
     pub replaces: u64,
+}
+
+impl NameClaim {
+    /// The library cuts a longer name to this for operators. The publisher's id is made from all of it.
+    pub const MAX_NAME_BYTES: usize = 1024;
 }
 
 /// How far one of a name's flows has come.
@@ -112,6 +138,9 @@ pub struct Numbering {
     pub used: u64,
     /// Those of the used numbers that were not stored.
     pub refused: Vec<Range<u64>>,
+    /// Some of the used numbers in order, each with the wrapping sum of the [digests](crate::Record::digest)
+    /// stored through it. The difference of two sums is that of the samples between them.
+    pub sums: Vec<(u64, u32)>,
 }
 
 impl Numbering {
@@ -147,4 +176,7 @@ pub enum Answer {
     Traces(Traces),
     /// With its user.
     Session(Option<(String, Box<Progress>)>),
+    /// And the id to ask from next, if there are more.
+    Publishers(Vec<PublisherRecord>, Option<PublisherId>),
+    Now(Timestamp),
 }

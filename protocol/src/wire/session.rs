@@ -285,6 +285,12 @@ impl ToClient {
 }
 
 impl Refusal {
+    /// A denial by a node that may have missed a change to the users, and so is not final.
+    pub fn in_doubt(denial: &str) -> Self {
+        Self::Failed(format!(
+            "{denial}, as far as this node knows without the coordinator; try again"
+        ))
+    }
     pub fn into_reason(self) -> String {
         let (Self::Invalid(reason)
         | Self::Refused(reason)

@@ -12,12 +12,22 @@ pub struct Step {
     /// It is stored only if no cursor with this serial has been, so it may be sent again.
     pub serial: u64,
     pub cursor: Cursor,
-    /// The outputs, as in a batch's body.
-    pub records: Bytes,
-    pub count: u32,
+    /// In order. A new run begins wherever the flow changes.
+    pub outputs: Vec<Outputs>,
+    /// The cluster time from which the outputs' lifespans count.
+    pub origin: Timestamp,
     /// With `None`, these two stay as they are.
     pub state: Option<Bytes>,
     pub activity: Option<Activity>,
+}
+
+/// Consecutive outputs of one flow.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outputs {
+    pub flow: Flow,
+    pub count: u32,
+    /// As in a batch's body.
+    pub records: Bytes,
 }
 
 /// What the active copy of a stage tells operators of itself.
@@ -42,37 +52,46 @@ impl Activity {
 }
 
 impl Step {
+    /// That of an output, unless its input or a rule says otherwise.
     pub const FLOW: Flow = Flow {
         reliability: Reliability::ExactlyOnce,
         order: Order::Total,
         priority: Priority::NORMAL,
     };
 
-    pub fn outputs(
-        &self,
-        publisher: PublisherId,
-        sequence: u64,
-        origin: Timestamp,
-    ) -> Option<Batch> {
-        (self.count > 0).then(|| Batch {
-            publisher,
-            flow: Self::FLOW,
-            sequence,
-            count: self.count,
-            origin,
-            body: self.records.clone(),
-        })
+    /// How many outputs it has.
+    pub fn count(&self) -> u64 {
+        self.outputs.iter().map(|run| u64::from(run.count)).sum()
+    }
+
+    /// The outputs as batches, numbered from `sequence` whatever their flows.
+    pub fn batches(&self, publisher: PublisherId, mut sequence: u64) -> Vec<Batch> {
+        let batch = |&Outputs { flow, count, ref records }| {
+            let batch = Batch {
+                publisher,
+                flow,
+                sequence,
+                count,
+                origin: self.origin,
+                body: records.clone(),
+            };
+            sequence = batch.next_sequence();
+            batch
+        };
+        self.outputs.iter().map(batch).collect()
     }
 
     /// Gives the outputs, as yet nobody's.
-    pub fn validate(&self, limits: &Limits) -> Result<Option<Batch>, Refusal> {
-        let (bytes, most) =
-            (self.records.len() + self.state.as_ref().map_or(0, Bytes::len), limits.payload_bytes);
+    pub fn validate(&self, limits: &Limits) -> Result<Vec<Batch>, Refusal> {
+        let bytes = self.outputs.iter().map(|run| run.records.len()).sum::<usize>()
+            + self.state.as_ref().map_or(0, Bytes::len);
+        // So the largest sample fits as a dead letter, beside the largest state of a stage.
+        let most = limits.payload_bytes + limits.payload_bytes / 2;
         if bytes > most + limits.attribute_bytes + limits.topic_bytes + Batch::FULL_BYTES
-            || self.count > Batch::MOST_SAMPLES
+            || self.count() > Batch::MOST_SAMPLES.into()
         {
             return Err(Refusal::Refused(format!(
-                "a step may have {} outputs, and {most} bytes in those and its state (setting limits.payload-bytes)",
+                "a step may have {} outputs, and {most} bytes in those and its state (one and a half times the setting limits.payload-bytes)",
                 Batch::MOST_SAMPLES
             )));
         }
@@ -84,10 +103,15 @@ impl Step {
                 Activity::MOST_BYTES
             )));
         }
-        let outputs = self.outputs(PublisherId(0), 1, Timestamp::START);
-        let verdict = outputs
-            .iter()
-            .try_for_each(|batch| batch.check_up_to(usize::MAX, limits).map_err(String::from)?);
-        verdict.map(|()| outputs).map_err(Refusal::Invalid)
+        let batches = self.batches(PublisherId(0), 1);
+        for batch in &batches {
+            let checked = batch.check_up_to(usize::MAX, limits).map_err(String::from).flatten();
+            if checked.map_err(Refusal::Invalid)? || !batch.flow.is_stored() {
+                return Err(Refusal::Invalid(
+                    "a step stores no retained or best-effort output".into(),
+                ));
+            }
+        }
+        Ok(batches)
     }
 }

@@ -27,6 +27,7 @@ use raft::eraftpb::{ConfState, Entry, EntryType};
 pub use self::archive::{Archive, Query};
 pub use self::draft::Draft;
 pub use self::files::FILES_VERSION;
+
 use self::files::{Checkpoint, log_file};
 pub(crate) use self::files::{Snapshot, Vote};
 pub use self::keys::Keys;
@@ -53,9 +54,12 @@ pub(crate) fn entry_type(data: &[u8]) -> EntryType {
     if is_membership(data) { EntryType::EntryConfChange } else { EntryType::EntryNormal }
 }
 
+fn is_owners(entry: &Entry) -> bool {
+    !entry.data.is_empty() && !is_membership(&entry.data)
+}
+
 /// The number and data of those entries that are the owner's.
 pub(crate) fn owners(entries: Vec<Entry>) -> impl Iterator<Item = (u64, Bytes)> {
-    let is_owners = |entry: &Entry| !entry.data.is_empty() && !is_membership(&entry.data);
     entries.into_iter().filter(is_owners).map(|entry| (entry.index, entry.data))
 }
 
@@ -193,14 +197,22 @@ impl Log {
         self.tail.queue([files::promise(index), Change::Sync { file: files::PROMISE_FILE.into() }]);
     }
 
-    /// Appends, first dropping any entries that these replace.
-    pub fn append(&mut self, entries: Vec<Entry>) {
+    /// The owner's entries that are not yet applied, oldest first.
+    pub fn unapplied(&self) -> impl DoubleEndedIterator<Item = &Bytes> {
+        let placed = self.cache.range((self.applied() + 1 - self.first_cached()) as usize..);
+        placed.filter(|placed| is_owners(&placed.entry)).map(|placed| &placed.entry.data)
+    }
+
+    /// Appends, first dropping any entries that these replace. Returns the owner's among those.
+    pub fn append(&mut self, entries: Vec<Entry>) -> Vec<Bytes> {
+        let mut discarded = Vec::new();
         for entry in entries {
-            self.truncate_from(entry.index);
+            discarded.extend(owners(self.truncate_from(entry.index)).map(|(_, data)| data));
             assert_eq!(entry.index, self.tail.last_index + 1, "entries are consecutive");
             let placed = self.tail.append(entry, &self.archive.layout);
             self.remember(placed);
         }
+        discarded
     }
 
     fn remember(&mut self, mut placed: Placed) {
@@ -213,15 +225,17 @@ impl Log {
         self.cache.push_back(placed);
     }
 
-    fn truncate_from(&mut self, index: u64) {
-        if index <= self.tail.last_index {
-            assert!(index > self.applied(), "an applied entry is never replaced");
-            let dropped = self.cache.split_off((index - self.first_cached()) as usize);
-            self.unapplied_bytes -=
-                dropped.iter().map(|old| record_bytes(&old.entry)).sum::<usize>();
-            self.tail.truncate_from(&dropped[0]);
-            self.terms.retain(|&(first, _)| first < index);
+    /// Returns the entries that it drops.
+    fn truncate_from(&mut self, index: u64) -> Vec<Entry> {
+        if index > self.tail.last_index {
+            return Vec::new();
         }
+        assert!(index > self.applied(), "an applied entry is never replaced");
+        let dropped = self.cache.split_off((index - self.first_cached()) as usize);
+        self.unapplied_bytes -= dropped.iter().map(|old| record_bytes(&old.entry)).sum::<usize>();
+        self.tail.truncate_from(&dropped[0]);
+        self.terms.retain(|&(first, _)| first < index);
+        dropped.into_iter().map(|placed| placed.entry).collect()
     }
 
     /// Notes that the next entry is committed, on disk here, and with its owner.

@@ -108,7 +108,7 @@ impl Tail {
             ]);
             self.files.pop_back();
             // A repair may be waiting for the earlier file to end.
-            self.rolls = true;
+            self.rolls |= !Bug::LostRoll.is_planted();
         }
         self.files.back_mut().expect("the entry had a file").length = dropped.offset;
         let file = log_file(dropped.file);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use tidings_protocol::planted::Bug;
 use tidings_protocol::{Moment, NodeId};
 
 use super::members::{Members, Roster, node_of};
@@ -30,6 +31,8 @@ pub struct Election {
     hand_over_from: Moment,
     /// From a restart until it has caught up with a leader, or has waited long enough for one.
     roll_call: Option<RollCall>,
+    /// Whether the roll call ran out of time, and no leader has been followed since.
+    missed_voters: bool,
 }
 
 impl Election {
@@ -47,7 +50,9 @@ impl Election {
             pause,
             term,
             hand_over_from,
-            roll_call: (term > 0).then(|| RollCall::new(me, patience)),
+            roll_call: (term > 0 && !Bug::NoRollCall.is_planted())
+                .then(|| RollCall::new(me, patience)),
+            missed_voters: false,
         }
     }
 
@@ -89,8 +94,15 @@ impl Election {
         let has_majority = trusted().count() > self.voters.len() / 2;
         // Only an entry of the leader's own term shows that its log has all that came before.
         let is_caught_up = has_leader && log_term == term;
-        self.roll_call
-            .take_if(|call| is_caught_up || call.is_over(has_majority && !has_leader, now));
+        if is_caught_up {
+            self.roll_call = None;
+        } else if self
+            .roll_call
+            .take_if(|call| call.is_over(has_majority && !has_leader, now))
+            .is_some()
+        {
+            self.missed_voters = true;
+        }
         if has_leader || !has_majority {
             self.campaign_at = Moment::NEVER;
             return false;
@@ -118,6 +130,11 @@ impl Election {
     pub fn counts_consent(&mut self, from: NodeId) -> bool {
         let voters = self.voters.iter().map(|&(node, _)| node);
         self.roll_call.as_mut().is_none_or(|call| call.consent(from, voters))
+    }
+
+    /// Whether the election that just ended went ahead without a voter that the roll call awaited.
+    pub fn take_missed_voters(&mut self) -> bool {
+        std::mem::take(&mut self.missed_voters)
     }
 
     fn least_vote_time(&self) -> Duration {

@@ -16,7 +16,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use raft::eraftpb::{Entry, Message, MessageType};
-use raft::{INVALID_ID, RawNode, SnapshotStatus, StateRole};
+use raft::{INVALID_ID, RawNode, ReadOnlyOption, SnapshotStatus, StateRole};
+use tidings_protocol::planted::Bug;
 use tidings_protocol::{Moment, NodeId, Timestamp};
 
 use self::barrier::Barrier;
@@ -63,6 +64,15 @@ pub enum Output {
     Committed(Bytes),
     /// The leader or the term changed. Proposals that have not come out as `Committed` may be lost.
     Leader(Option<NodeId>),
+    /// This replica leads, and every entry of earlier terms has come out before this. Only from here
+    /// on does the owner's state hold all that its proposals will follow.
+    Ready {
+        /// The replica was elected after a restart without hearing from every voter, so an absent voter
+        /// may hold acknowledged entries that this log lacks.
+        missed_voters: bool,
+    },
+    /// Uncommitted entries of the owner's that a leader's log has replaced.
+    Discarded(Vec<Bytes>),
     /// Everything committed before that [`Replica::barrier`] call has come out.
     Reached(Round),
     /// Answers [`Replica::scan`]: the entries hold all that was asked for as far as the time given.
@@ -94,8 +104,10 @@ pub struct Replica {
     tick: Duration,
     tick_at: Moment,
     announced: (Option<NodeId>, u64),
-    /// The term of the last applied entry.
+    /// The term of the last committed entry that was queued for the owner.
     applied_term: u64,
+    /// Whether the owner has taken [`Output::Ready`], and no [`Output::Leader`] since.
+    is_owner_ready: bool,
     /// Votes and acknowledgements that wait for the next write, and that write's last `Ready`.
     unwritten: Held,
     /// The same for the write in progress.
@@ -154,6 +166,7 @@ impl Replica {
             tick_at: now,
             announced: (None, raw.raft.term),
             applied_term: 0,
+            is_owner_ready: false,
             unwritten: Held::default(),
             writing: Held::default(),
             acknowledged: Acknowledged::default(),
@@ -194,15 +207,28 @@ impl Replica {
         self.unfinished.is_some()
     }
 
-    /// Whether it leads, and has handed out every entry of earlier terms, so that its owner knows
-    /// the whole log that a proposal will follow.
-    pub fn is_settled_leader(&self) -> bool {
-        self.raw.raft.state == StateRole::Leader && self.applied_term == self.raw.raft.term
+    /// True once this replica leads and its owner has taken every entry of earlier terms from `poll`.
+    /// Until then the owner's state may lack committed entries, so nothing may be decided from it.
+    pub fn is_ready_leader(&self) -> bool {
+        let raft = &self.raw.raft;
+        (self.is_owner_ready || Bug::LeadBeforeApplied.is_planted())
+            && raft.state == StateRole::Leader
+            && self.applied_term == raft.term
     }
 
-    /// Whether it is a settled leader with room.
+    /// The newest of the owner's entries that is in the log and not yet applied.
+    pub fn last_unapplied(&self) -> Option<&Bytes> {
+        self.raw.store().unapplied().next_back()
+    }
+
+    /// Whether the owner has taken every output so far.
+    pub fn is_drained(&self) -> bool {
+        self.outputs.is_empty()
+    }
+
+    /// Whether it is a ready leader with room.
     pub fn can_propose(&self) -> bool {
-        self.is_settled_leader()
+        self.is_ready_leader()
             && self.raw.raft.lead_transferee.is_none()
             && self.raw.store().unapplied_bytes() < UNAPPLIED_BYTES
     }
@@ -210,11 +236,17 @@ impl Replica {
     /// Appends entries, none of them empty. Call it only after `poll` gave `None`, and only if
     /// [`can_propose`](Self::can_propose).
     pub fn propose(&mut self, entries: Vec<Bytes>) {
+        assert!(self.outputs.is_empty(), "a proposal follows all that the owner has been given");
+        self.append(entries);
+    }
+
+    /// A change of members depends on nothing in the owner's state, so it need not wait for the owner.
+    fn append(&mut self, entries: Vec<Bytes>) {
         self.stirred = true;
         let entries = entries.into_iter().map(|data| Entry { data, ..Entry::default() }).collect();
         let (msg_type, from) = (MessageType::MsgPropose, self.raw.raft.id);
         let proposal = Message { msg_type, from, entries, ..Message::default() };
-        self.raw.step(proposal).expect("a settled leader takes proposals");
+        self.raw.step(proposal).expect("a ready leader takes proposals");
     }
 
     /// Asks for [`Output::Reached`] with this round or a later one.
@@ -335,10 +367,34 @@ impl Replica {
             }
             _ => {}
         }
+        // Raft answers a read-index request at once, with no round of heartbeats, under `LeaseBased`.
+        // It is switched on for one request that proves the leadership by itself, so no lease is relied on.
+        if self.proves_leadership(&message) {
+            self.raw.raft.read_only.option = ReadOnlyOption::LeaseBased;
+        }
         let result = self.raw.step(message);
+        self.raw.raft.read_only.option = ReadOnlyOption::Safe;
         self.forget_suspected_leader();
         // The sender may be a member whom this replica does not know yet, or no longer.
         matches!(result, Ok(()) | Err(raft::Error::StepPeerNotFound))
+    }
+
+    /// Whether the message is a read-index request whose sender makes a majority with this leader. Each of the two
+    /// was in this term after the read began, so no later leader can have committed anything before it.
+    fn proves_leadership(&self, message: &Message) -> bool {
+        let (raft, voters) = (&self.raw.raft, &self.members.voters);
+        message.msg_type == MessageType::MsgReadIndex
+            && message.log_term == raft.term
+            && voters.len() <= 3
+            && [raft.id, message.from].iter().all(|id| voters.contains(id))
+    }
+
+    /// The request carries this replica's term in `log_term`, since Raft sends it with no term.
+    fn request_read_index(&mut self, context: Vec<u8>) {
+        let entries = vec![Entry { data: context.into(), ..Entry::default() }].into();
+        let (msg_type, log_term) = (MessageType::MsgReadIndex, self.raw.raft.term);
+        // A request that Raft drops is made again at the next tick.
+        self.raw.raft.step(Message { msg_type, log_term, entries, ..Message::default() }).ok();
     }
 
     /// Whether the log has, or once had, this committed entry.
@@ -431,7 +487,13 @@ impl Replica {
             self.advance(now);
             self.stirred = !self.outputs.is_empty() || !self.custody.outputs.is_empty();
         }
-        self.outputs.pop_front().or_else(|| self.custody.outputs.pop_front())
+        let output = self.outputs.pop_front().or_else(|| self.custody.outputs.pop_front());
+        match output {
+            Some(Output::Leader(_)) => self.is_owner_ready = false,
+            Some(Output::Ready { .. }) => self.is_owner_ready = true,
+            _ => {}
+        }
+        output
     }
 
     fn run_timers(&mut self, now: Moment) {
@@ -473,7 +535,7 @@ impl Replica {
             self.barrier.retry();
         }
         if let Some(question) = self.barrier.take_question() {
-            self.raw.read_index(question);
+            self.request_read_index(question);
         }
         while self.raw.has_ready() {
             self.take_ready();
@@ -501,6 +563,7 @@ impl Replica {
         }
         let empty = Log::empty(self.raw.store().archive.layout);
         let mut log = std::mem::replace(self.raw.mut_store(), empty);
+        self.outputs.push_back(Output::Discarded(log.unapplied().cloned().collect()));
         self.custody.install(&mut log);
         self.members = log.snapshot.members.clone();
         self.outputs.push_back(Output::Restored(log.snapshot.state.clone()));
@@ -514,14 +577,24 @@ impl Replica {
         if let Some(state) = ready.hs() {
             self.raw.mut_store().set_vote(state.term, state.vote);
         }
-        self.raw.mut_store().append(ready.take_entries());
+        let discarded = self.raw.mut_store().append(ready.take_entries());
+        if !discarded.is_empty() {
+            self.outputs.push_back(Output::Discarded(discarded));
+        }
         for answer in ready.take_read_states() {
             self.barrier.answer(&answer.request_ctx, answer.index);
         }
         let mut memberships = Vec::new();
         for entry in ready.take_committed_entries() {
             self.raw.mut_store().apply_next();
-            self.applied_term = entry.term;
+            let begins_term = std::mem::replace(&mut self.applied_term, entry.term) != entry.term;
+            if begins_term && entry.term == self.raw.raft.term {
+                // Every earlier entry is queued by now, and a term's first entry is never the owner's.
+                let missed_voters = self.election.take_missed_voters();
+                if self.raw.raft.state == StateRole::Leader {
+                    self.outputs.push_back(Output::Ready { missed_voters });
+                }
+            }
             if entry.data.is_empty() {
                 // A new leader's first entry, after which it answers read-index requests.
                 self.barrier.retry();

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use raft::StateRole;
+use tidings_protocol::planted::Bug;
 use tidings_protocol::{Moment, NodeId};
 
 use super::members::{Members, Roster, Succession, node_of};
@@ -64,7 +65,7 @@ impl Replica {
         // A learner's history may be partial, and a voter's is not.
         let voters = self.members.voters.iter().copied().map(node_of);
         self.custody.peers = voters.filter(|&node| node != self.me).collect();
-        if self.members.id_of(self.me).is_none() {
+        if self.members.id_of(self.me).is_none() && !Bug::NoRepairPeers.is_planted() {
             // Its log has yet to say who the others are, and with nobody to ask it would give history up.
             let listed = BTreeSet::from_iter(self.roster.nodes().filter(|&node| node != self.me));
             self.custody.peers = listed.into_iter().collect();
@@ -84,7 +85,7 @@ impl Replica {
     fn change_members(&mut self, next: Option<Members>) {
         if let Some(next) = next.filter(|_| !self.is_changing && self.can_propose()) {
             self.is_changing = true;
-            self.propose(vec![next.entry()]);
+            self.append(vec![next.entry()]);
         }
     }
 

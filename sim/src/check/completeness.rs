@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tidings_client::After;
+use tidings_client::{After, Error};
 
 use super::skips::Excuses;
 use super::timeliness::is_refused_its_budget;
@@ -16,6 +16,17 @@ pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
         let name = &reading.name;
         match &reading.ended {
             _ if is_refused_its_budget(reading) => {}
+            ended if evidence.revocation_of(reading).is_some() => {
+                findings.require(
+                    matches!(ended, Some(Err(Error::Denied(_)))),
+                    Rule::Revoked,
+                    || {
+                        format!(
+                            "{name} was not told that its user had been revoked, but had {ended:?}"
+                        )
+                    },
+                );
+            }
             Some(Err(error)) => {
                 findings.require(false, Rule::Stalled, || format!("{name} failed: {error}"))
             }
@@ -59,9 +70,11 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
     for (id, sample) in history.published.iter().enumerate().rev() {
         let passed_at = passed_at.entry(flow_of(sample)).or_insert(ended_at);
         *passed_at = arrivals[id].unwrap_or(*passed_at);
-        let is_audited = evidence.stamps[id].map_or(sample.fate == Fate::StoredBefore, |stamp| {
-            Some(stamp) <= history.audited_through
-        });
+        let is_audited = match (&reading.purpose, evidence.stamps[id]) {
+            (&Purpose::Restored { as_of }, _) => evidence.was_acknowledged_by(id, as_of),
+            (_, Some(stamp)) => Some(stamp) <= history.audited_through,
+            (_, None) => sample.fate == Fate::StoredBefore,
+        };
         let is_in_span =
             origin.wants.since_start || origin.confirmed_at.is_some_and(|at| sample.at > at);
         let is_relayed = sample.fate == Fate::Relayed
@@ -87,6 +100,7 @@ fn check_reading(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
             continue;
         }
         let rule = match (&reading.purpose, sample.fate) {
+            (Purpose::Restored { .. }, _) => Rule::Backup,
             _ if in_gap.is_some() => Rule::RemovedEarly,
             (Purpose::Resume { after: After::Cursor(_), .. }, _) => Rule::Cursor,
             (Purpose::Resume { .. }, _) => Rule::ExecutionTimestamp,

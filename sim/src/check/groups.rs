@@ -6,6 +6,7 @@ use std::time::Duration;
 use tidings_client::Error;
 use tidings_client::core::Capacity;
 
+use super::seeks::Seek;
 use super::{Evidence, Findings, Rule, flow_of};
 use crate::history::{Fate, Reading};
 use crate::scenario::Membership;
@@ -14,7 +15,8 @@ struct Name<'a> {
     evidence: &'a Evidence<'a>,
     terms: &'a Membership,
     members: Vec<&'a Reading>,
-    /// When each sample was first acknowledged.
+    seek: Option<Seek>,
+    /// When each sample was first acknowledged, counting from any seek.
     done: BTreeMap<usize, Duration>,
     dead: Vec<Option<usize>>,
 }
@@ -36,12 +38,16 @@ fn names<'a>(evidence: &'a Evidence<'a>) -> impl Iterator<Item = Name<'a>> {
             evidence,
             terms,
             members: Vec::new(),
+            seek: Seek::of(evidence, reading),
             done: BTreeMap::new(),
             dead: dead(),
         });
         name.members.push(reading);
         // In a stage, only its output shows that a sample is done.
-        for acknowledgement in reading.acknowledgements.iter().filter(|_| !terms.steps) {
+        let from = name.seek.map_or(Duration::ZERO, |seek| seek.began_at);
+        for acknowledgement in
+            reading.acknowledgements.iter().filter(|one| !terms.steps && one.at >= from)
+        {
             let first = name.done.entry(acknowledgement.id).or_insert(acknowledgement.at);
             *first = acknowledgement.at.min(*first);
         }
@@ -56,6 +62,9 @@ pub(super) fn check_what_came(evidence: &Evidence<'_>, findings: &mut Findings) 
         } else {
             name.check_holders(findings)
         }
+        if let Some(seek) = name.seek {
+            seek.check_what_came(evidence, name.members[0], findings);
+        }
         if name.terms.steps {
             name.check_steps(findings);
         }
@@ -66,6 +75,9 @@ pub(super) fn check_what_is_owed(evidence: &Evidence<'_>, findings: &mut Finding
     for name in names(evidence) {
         name.check_ends(findings);
         name.check_completeness(findings);
+        if name.terms.steps {
+            name.check_counts(findings);
+        }
         if name.terms.keyed {
             name.check_key_order(findings);
         }
@@ -77,8 +89,10 @@ impl Name<'_> {
         self.terms.name()
     }
 
-    fn confirmed_at(&self) -> Duration {
-        self.members.iter().filter_map(|member| member.confirmed_at).min().unwrap_or(Duration::MAX)
+    /// From this time the name holds on to its samples.
+    fn pinned_at(&self) -> Duration {
+        let confirmed_at = self.members.iter().filter_map(|member| member.confirmed_at).min();
+        self.seek.map(|seek| seek.pinned_at).or(confirmed_at).unwrap_or(Duration::MAX)
     }
 
     /// A confirmed acknowledgement holds for every later holder, and no two have one number.
@@ -90,12 +104,18 @@ impl Name<'_> {
             .filter(|one| one.is_confirmed);
         let fence =
             |capacity| if let Capacity::Holder { fence } = capacity { Some(fence) } else { None };
-        let (confirmed, mut holders): (BTreeMap<_, _>, _) =
-            (acknowledgements.map(|one| (one.id, fence(one.capacity))).collect(), BTreeMap::new());
+        let (confirmed, mut holders): (BTreeMap<_, _>, _) = (
+            acknowledgements.map(|one| (one.id, (fence(one.capacity), one.at))).collect(),
+            BTreeMap::new(),
+        );
         for member in &self.members {
             for (delivery, id) in member.samples() {
                 let Some(number) = fence(delivery.capacity) else { continue };
-                findings.require(confirmed.get(&id).is_none_or(|&under| Some(number) <= under), Rule::Cursor, || {
+                let is_open = confirmed.get(&id).is_none_or(|&(under, at)| {
+                    Some(number) <= under
+                        || self.seek.is_some_and(|seek| seek.may_undo(at, delivery.at))
+                });
+                findings.require(is_open, Rule::Cursor, || {
                     format!("{} got sample {id}, though an earlier holder of {:?} had its acknowledgement confirmed", member.name, self.title())
                 });
                 let holder = (&member.name, delivery.life);
@@ -108,16 +128,29 @@ impl Name<'_> {
         }
     }
 
-    /// No input has two outputs, and the state counts just the outputs that were stored.
+    /// The sample of each of a stage's outputs, and the count that the stage's state gave it.
+    fn outputs(&self) -> impl Iterator<Item = (Option<usize>, Option<i64>)> {
+        let all = self.evidence.history.dead_letters.iter();
+        all.filter(|(name, ..)| name == self.title()).map(|&(_, id, count)| (id, count))
+    }
+
+    /// No input has two outputs, and the state never goes back.
     fn check_steps(&self, findings: &mut Findings) {
-        let (outputs, mut seen) = (
-            self.evidence.history.dead_letters.iter().filter(|(name, ..)| name == self.title()),
-            BTreeSet::new(),
-        );
-        for (&(_, id, count), due) in outputs.zip(1..) {
-            findings.require(seen.insert(id), Rule::Repeated, || {
+        let (mut ids, mut counts) = (BTreeSet::new(), BTreeSet::new());
+        for (id, count) in self.outputs() {
+            findings.require(ids.insert(id), Rule::Repeated, || {
                 format!("{:?} has two outputs for sample {id:?}", self.title())
             });
+            findings.require(counts.insert(count), Rule::Cursor, || {
+                format!("two outputs of {:?} were counted as {count:?}", self.title())
+            });
+        }
+    }
+
+    /// The state counts just the outputs that were stored. Those of different priorities arrive in any order.
+    fn check_counts(&self, findings: &mut Findings) {
+        let counts = BTreeSet::from_iter(self.outputs().map(|(_, count)| count));
+        for (count, due) in counts.into_iter().zip(1..) {
             findings.require(count == Some(due), Rule::Cursor, || {
                 format!("output {due} of {:?} was counted as {count:?}", self.title())
             });
@@ -181,12 +214,12 @@ impl Name<'_> {
     /// `None` if no member was told of a gap that covers the sample, or could have missed one.
     fn is_rightly_gone(&self, id: usize) -> Option<bool> {
         let (evidence, gaps) = (self.evidence, self.members.iter().flat_map(|member| &member.gaps));
-        let told = evidence.is_rightly_in(id, gaps, evidence.history.ended_at, self.confirmed_at());
+        let told = evidence.is_rightly_in(id, gaps, evidence.history.ended_at, self.pinned_at());
         // A shared group's gap is told to a member, which may die before it reads of it.
         let may_be_untold =
             self.terms.group.is_some() && self.members.iter().any(|member| member.life > 0);
         if may_be_untold
-            && evidence.may_be_gone_at_all(id, evidence.history.ended_at, self.confirmed_at())
+            && evidence.may_be_gone_at_all(id, evidence.history.ended_at, self.pinned_at())
         {
             Some(true)
         } else {
@@ -196,16 +229,15 @@ impl Name<'_> {
 
     /// The stored samples that it must deal with. Each has whether it is accounted for, as above.
     fn owed(&self) -> impl Iterator<Item = (usize, Option<bool>)> {
-        let (evidence, first, confirmed_at) = (self.evidence, self.members[0], self.confirmed_at());
+        let (evidence, first, pinned_at) = (self.evidence, self.members[0], self.pinned_at());
+        let is_from_start = self.seek.map_or(first.wants.since_start, |seek| seek.is_to_start);
         let is_owed = move |&id: &usize| {
             let sample = &evidence.history.published[id];
             let is_audited = evidence.stamps[id]
                 .map_or(sample.fate == Fate::StoredBefore, |stamp| {
                     Some(stamp) <= evidence.history.audited_through
                 });
-            is_audited
-                && evidence.is_matched(first, id)
-                && (first.wants.since_start || sample.at > confirmed_at)
+            is_audited && evidence.is_matched(first, id) && (is_from_start || sample.at > pinned_at)
         };
         (0..evidence.stamps.len()).filter(is_owed).map(move |id| {
             let has_expired = evidence
@@ -218,7 +250,11 @@ impl Name<'_> {
 
     fn check_completeness(&self, findings: &mut Findings) {
         for (id, is_accounted) in self.owed() {
-            let rule = if is_accounted.is_some() { Rule::RemovedEarly } else { Rule::Lost };
+            let rule = match (is_accounted, self.seek) {
+                (Some(_), _) => Rule::RemovedEarly,
+                (None, Some(_)) => Rule::Seek,
+                (None, None) => Rule::Lost,
+            };
             findings.require(is_accounted == Some(true), rule, || {
                 format!("no member of {:?} has executed sample {id}", self.title())
             });

@@ -1,7 +1,9 @@
 //! The guarantees, as tests on a [`History`]. They see only what clients saw, and use none of the
 //! broker's logic, not even its pattern matching.
 
+mod access;
 mod agreement;
+mod clocks;
 mod completeness;
 mod conflation;
 mod devices;
@@ -11,6 +13,7 @@ mod order;
 mod priority;
 mod progress;
 mod removal;
+mod seeks;
 mod selection;
 mod skips;
 mod soundness;
@@ -64,6 +67,18 @@ pub enum Rule {
     KeptTooLong,
     /// A subscription began with other than the retained values or the last samples.
     Selection,
+    /// A retained write has an earlier stamp than one that was acknowledged before it began.
+    RetainedOrder,
+    /// A sample was delivered after its purge had been confirmed.
+    Purged,
+    /// A name did not go on from where a seek or a deletion had put it.
+    Seek,
+    /// A restored backup lacks a sample that was acknowledged before it began.
+    Backup,
+    /// A revoked user went on receiving, or was never told.
+    Revoked,
+    /// A user published faster than its quota allows.
+    Quota,
     /// A shared group tried a sample too often, or gave it up wrongly.
     Attempts,
     KeyOrder,
@@ -109,12 +124,16 @@ struct Evidence<'a> {
     stamps: Vec<Option<Stamp>>,
     /// How far a client's idea of cluster time may be off.
     clock_error: Duration,
+    /// How far cluster time may have moved against true time.
+    slip: clocks::Slip,
     /// With no fault, even best-effort samples are delivered or accounted for.
     is_calm: bool,
     /// Nor is anything lost or elected, so a sample is at its subscribers within `spreading_time`
     /// of its acknowledgement.
     is_smooth: bool,
     spreading_time: Duration,
+    /// How long a broker takes over each byte of a replay, at most.
+    replay_time_per_byte: Duration,
     /// No message takes less.
     fastest_path: Duration,
     /// Of all samples.
@@ -156,13 +175,23 @@ impl<'a> Evidence<'a> {
         let is_light = bytes as f64 / scenario.duration.0.as_secs_f64() < most.min(2e6);
         // At the storage limit, publishers are made to wait.
         let is_calm = scenario.faults.is_empty() && scenario.node.history.limit.is_none();
+        let is_unhindered = scenario.actions.is_empty()
+            && scenario.publishers.iter().all(|plan| plan.quota.is_none());
+        // A broker with no replicas fetches history one block at a time.
+        let block_time = 2 * one_way + scenario.machine.sync.0;
         Self {
             history,
             scenario,
             stamps,
             clock_error,
+            slip: clocks::Slip::of(scenario, history.ended_at),
+            replay_time_per_byte: block_time / scenario.log_sizes().block_bytes as u32,
             is_calm,
-            is_smooth: is_calm && is_light && scenario.warm_up && losses.sum::<f64>() == 0.0,
+            is_smooth: is_calm
+                && is_unhindered
+                && is_light
+                && scenario.warm_up
+                && losses.sum::<f64>() == 0.0,
             spreading_time: clock_error
                 + 4 * one_way
                 + 10 * scenario.machine.sync.0
@@ -190,10 +219,38 @@ impl<'a> Evidence<'a> {
         self.is_matched(reading, id) && !(wants.strict && is_short())
     }
 
+    /// How long after its confirmation the subscription may still be reading history. Newer samples wait behind that.
+    fn replay_time(&self, reading: &Reading, confirmed_at: Duration) -> Duration {
+        if !reading.wants.since_start {
+            return Duration::ZERO;
+        }
+        let backlog = self.history.published.partition_point(|sample| sample.at < confirmed_at);
+        let bytes = self.bytes / self.history.published.len() as u64 * backlog as u64;
+        self.replay_time_per_byte.mul_f64(bytes as f64)
+    }
+
+    fn was_acknowledged_by(&self, id: usize, at: Duration) -> bool {
+        let sample = &self.history.published[id];
+        matches!(sample.fate, Fate::Stored(_)) && sample.settled_at < at
+    }
+
+    /// Whether cluster time may have counted the span since `from` as over at `at`.
+    fn may_have_passed(&self, span: Duration, from: Duration, at: Duration) -> bool {
+        from + span <= at + self.clock_error + self.slip.gain
+    }
+
+    /// Whether cluster time has surely counted the span since `from` as over at `at`.
+    fn has_surely_passed(&self, span: Duration, from: Duration, at: Duration) -> bool {
+        at > from + span + self.clock_error + self.slip.loss
+    }
+
     /// When the sample must have been in the subscriber's buffer. `MAX` if that cannot be told.
     fn surely_received(&self, reading: &Reading, id: usize) -> Duration {
         let sample = &self.history.published[id];
-        let is_live = reading.confirmed_at.is_some_and(|at| at < sample.at);
+        let is_live = !reading.is_over_http
+            && reading
+                .confirmed_at
+                .is_some_and(|at| at + self.replay_time(reading, at) < sample.at);
         let has_room = reading.wants.window.0 > self.bytes;
         match sample.fate {
             Fate::Stored(_) | Fate::Relayed if self.is_smooth && is_live && has_room => {
@@ -205,7 +262,7 @@ impl<'a> Evidence<'a> {
 
     /// Whether the sample could have expired by then.
     fn may_have_expired(&self, sample: &Published, at: Duration) -> bool {
-        sample.lifespan.is_some_and(|lifespan| sample.at + lifespan <= at + self.clock_error)
+        sample.lifespan.is_some_and(|lifespan| self.may_have_passed(lifespan, sample.at, at))
     }
 }
 
@@ -220,6 +277,9 @@ pub fn check(
     names::check(&evidence, &mut findings);
     devices::check_what_came(history, scenario, &mut findings);
     groups::check_what_came(&evidence, &mut findings);
+    access::check_what_came(&evidence, &mut findings);
+    selection::check_retained_order(&evidence, &mut findings);
+    removal::check_purges(&evidence, &mut findings);
     removal::check_that_history_goes(&evidence, &mut findings);
     for reading in history.readings.iter().filter(|reading| !reading.wants.is_shared()) {
         order::check(&evidence, reading, &mut findings);

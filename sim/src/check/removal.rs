@@ -8,8 +8,8 @@ use tidings_client::{Gap, GapReason};
 use tidings_node::WhenFull;
 
 use super::{Evidence, Findings, Rule, matches};
-use crate::history::{Fate, Purpose};
-use crate::scenario::Policy;
+use crate::history::{Fate, Purpose, Reading};
+use crate::scenario::{ActionKind, Policy};
 
 /// More than a sample takes in a log besides its payload, in a batch by itself.
 const OVERHEAD_BYTES: u64 = 200;
@@ -58,7 +58,7 @@ impl<'a> Evidence<'a> {
         let (published, policy, config) =
             (&self.history.published, self.policy_of(id), self.scenario.node.history);
         let is_older =
-            |span: Duration, at: Duration| published[id].at + span <= at + self.clock_error;
+            |span: Duration, at: Duration| self.may_have_passed(span, published[id].at, at);
         let is_unneeded =
             || self.unpinned_span(id).is_some_and(|span| is_older(span, at.min(pinned_at)));
         match (reason, policy) {
@@ -72,7 +72,7 @@ impl<'a> Evidence<'a> {
             (GapReason::Size, Some(&Policy { max_bytes: Some(most), .. })) => {
                 // Lanes are cut a bucket at a time, so those just before it count as well.
                 let is_near = |other: usize| {
-                    published[other].last_at + self.clock_error >= published[id].at
+                    published[other].last_at + self.clock_error + self.slip.loss >= published[id].at
                         || self.stamps[other] > self.stamps[id]
                 };
                 let rivals = (0..published.len())
@@ -91,16 +91,22 @@ impl<'a> Evidence<'a> {
                     && config.when_full == WhenFull::Evict
                     && config.limit.is_some_and(|limit| 2 * self.bytes > limit.0)
             }
+            (GapReason::Purged, _) => self.history.begun(ActionKind::Purge).any(|purge| {
+                matches(&purge.plan.target, &published[id].topic)
+                    && purge.began_at <= Some(at)
+                    && purge.ended_at.is_none_or(|ended_at| published[id].at <= ended_at)
+            }),
+            (GapReason::Truncated, _) => self.scenario.may_lose_log_end(),
             _ => false,
         }
     }
 
     pub(super) fn may_be_gone_at_all(&self, id: usize, at: Duration, pinned_at: Duration) -> bool {
         use GapReason::*;
-        self.scenario.trims()
-            && [Age, Acknowledged, Superseded, Size, Evicted]
-                .into_iter()
-                .any(|reason| self.may_be_gone(id, reason, at, pinned_at))
+        let may_be_gone = |reason| self.may_be_gone(id, reason, at, pinned_at);
+        may_be_gone(Purged)
+            || self.scenario.trims()
+                && [Age, Acknowledged, Superseded, Size, Evicted].into_iter().any(may_be_gone)
     }
 
     /// `None` if no gap covers the sample, or else whether one of those that do has a right to it.
@@ -123,6 +129,30 @@ impl<'a> Evidence<'a> {
         reasons.dedup();
         (!reasons.is_empty())
             .then(|| reasons.into_iter().any(|reason| self.may_be_gone(id, reason, at, pinned_at)))
+    }
+}
+
+/// A subscription that begins after a purge gets nothing of what that removed. Retained values stay current.
+pub(super) fn check_purges(evidence: &Evidence<'_>, findings: &mut Findings) {
+    let history = evidence.history;
+    for purge in history.begun(ActionKind::Purge) {
+        let (Some(began_at), Some(ended_at)) = (purge.began_at, purge.ended_at) else { continue };
+        let is_later =
+            |reading: &&Reading| reading.as_of() > ended_at && reading.wants.member.is_none();
+        for reading in history.readings.iter().filter(is_later) {
+            for (_, id) in
+                reading.samples().filter(|&(_, id)| !evidence.may_be_picked_as_value(reading, id))
+            {
+                let is_purged = evidence.was_acknowledged_by(id, began_at)
+                    && matches(&purge.plan.target, &history.published[id].topic);
+                findings.require(!is_purged, Rule::Purged, || {
+                    format!(
+                        "{} got sample {id}, which had been purged at {ended_at:?}",
+                        reading.name
+                    )
+                });
+            }
+        }
     }
 }
 
@@ -157,7 +187,11 @@ pub(super) fn check_that_history_goes(evidence: &Evidence<'_>, findings: &mut Fi
                 .or(evidence.unpinned_span(id));
             require(
                 span.is_none_or(|span| {
-                    replay.requested_at < sample.settled_at + 2 * span + scenario.trimming_time()
+                    replay.requested_at
+                        < sample.settled_at
+                            + 2 * span
+                            + scenario.trimming_time()
+                            + evidence.slip.loss
                 }),
                 "which is too old",
             );

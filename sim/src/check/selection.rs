@@ -1,14 +1,21 @@
 //! A subscription that begins with retained values or the last samples gets just those.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Evidence, Findings, Rule};
-use crate::history::{Fate, Reading};
+use crate::history::Reading;
 
 impl Evidence<'_> {
-    fn was_acknowledged_by(&self, id: usize, at: Duration) -> bool {
-        let sample = &self.history.published[id];
-        matches!(sample.fate, Fate::Stored(_)) && sample.settled_at < at
+    /// Whether the reading may begin with the sample because that is its topic's retained value.
+    pub(super) fn may_be_picked_as_value(&self, reading: &Reading, id: usize) -> bool {
+        let published = &self.history.published;
+        let replaces = |other: usize| {
+            published[other].is_retained && self.was_acknowledged_by(other, reading.requested_at)
+        };
+        reading.wants.selects()
+            && published[id].is_retained
+            && !self.rivals(reading, id).any(replaces)
     }
 
     /// The samples that may push this one out of the reading's selection.
@@ -18,6 +25,33 @@ impl Evidence<'_> {
             published[other].topic == published[id].topic
                 && (published[other].is_retained || !reading.wants.retained)
         })
+    }
+}
+
+/// The latest stamp decides a topic's value, so a write that begins after another was acknowledged needs a later one.
+pub(super) fn check_retained_order(evidence: &Evidence<'_>, findings: &mut Findings) {
+    let published = &evidence.history.published;
+    let is_write = |&id: &usize| published[id].is_retained && evidence.stamps[id].is_some();
+    let writes = (0..published.len()).filter(is_write);
+    let mut acknowledged = Vec::from_iter(
+        writes.clone().filter(|&id| evidence.was_acknowledged_by(id, Duration::MAX)),
+    );
+    acknowledged.sort_by_key(|&id| published[id].settled_at);
+    let mut acknowledged = acknowledged.into_iter().peekable();
+    // For each topic, the latest stamp that was acknowledged before the write in hand began.
+    let mut latest = BTreeMap::new();
+    for id in writes {
+        while let Some(earlier) =
+            acknowledged.next_if(|&earlier| evidence.was_acknowledged_by(earlier, published[id].at))
+        {
+            let known = latest.entry(&published[earlier].topic).or_insert((None, earlier));
+            *known = (evidence.stamps[earlier], earlier).max(*known);
+        }
+        if let Some(&(stamp, earlier)) = latest.get(&published[id].topic) {
+            findings.require(stamp < evidence.stamps[id], Rule::RetainedOrder, || {
+                format!("sample {id} began after sample {earlier} was acknowledged, and has an earlier stamp")
+            });
+        }
     }
 }
 

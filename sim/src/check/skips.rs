@@ -48,7 +48,7 @@ impl<'a> Excuses<'a> {
         match reason {
             SkipReason::Expired => evidence.may_have_expired(sample, at),
             SkipReason::Stale => {
-                wants.freshness.is_some_and(|span| sample.at + span.0 <= at + evidence.clock_error)
+                wants.freshness.is_some_and(|span| evidence.may_have_passed(span.0, sample.at, at))
             }
             SkipReason::Withheld => !evidence.is_wanted(self.reading, id),
             SkipReason::QueueFull => {

@@ -6,6 +6,7 @@ use tidings_client::{After, Order, Reliability};
 
 use super::{Evidence, Findings, Rule, flow_of, order_of};
 use crate::history::{Fate, Granted, Purpose, Reading};
+use crate::scenario::ActionKind;
 
 pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
     let mut owners = BTreeMap::new();
@@ -33,7 +34,11 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
     };
     let is_from_now = matches!(origin.purpose, Purpose::Subscriber)
         && !origin.wants.since_start
-        && !origin.wants.selects();
+        && !origin.wants.selects()
+        && evidence
+            .history
+            .action_on_name(origin)
+            .is_none_or(|action| action.plan.kind != ActionKind::SeekToStart);
     let title =
         |reading: &'_ Reading| reading.wants.member.as_ref().map(|member| member.name().to_owned());
     let namesakes = evidence
@@ -63,7 +68,7 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
             Rule::Unwanted,
             "which was acknowledged before it subscribed",
         );
-        let is_older = |span| delivery.at > sample.last_at + span + evidence.clock_error;
+        let is_older = |span| evidence.has_surely_passed(span, sample.last_at, delivery.at);
         require(!sample.lifespan.is_some_and(is_older), Rule::Expired, "whose lifespan had ended");
         let is_stale = reading.wants.freshness.is_some_and(|span| is_older(span.0));
         require(!is_stale, Rule::Stale, "which was no longer fresh");

@@ -72,7 +72,8 @@ pub(super) fn check_deadline(evidence: &Evidence<'_>, reading: &Reading, finding
         topic.owes_resumption = topic.is_silent;
         topic.heard_from = topic.heard_from.max(if conflates { sample.at } else { at });
     }
-    for (&(_, name), topic) in topics.iter().filter(|((life, _), _)| *life == reading.life) {
+    let is_running = |life: u32| life == reading.life && reading.ended.is_none();
+    for (&(_, name), topic) in topics.iter().filter(|((life, _), _)| is_running(*life)) {
         let is_long = topic
             .delivered_at
             .is_some_and(|last| history.ended_at > last + deadline + evidence.clock_error);
@@ -90,7 +91,8 @@ pub(super) fn is_refused_its_budget(reading: &Reading) -> bool {
 }
 
 pub(super) fn check_budget(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Findings) {
-    let (history, error) = (evidence.history, evidence.clock_error);
+    let history = evidence.history;
+    let error = evidence.clock_error + evidence.slip.gain.max(evidence.slip.loss);
     let Some(bound) = reading.wants.latency_budget.map(|span| span.0) else { return };
     let mut require = |holds, fault: &str| {
         findings.require(holds, Rule::Budget, || {

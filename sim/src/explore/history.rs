@@ -151,3 +151,18 @@ pub fn fit_rates_to_keys(scenario: &mut Scenario) {
     let excess = round_trip.mul_f64(samples).div_duration_f64(scenario.recovery_bound());
     scenario.publishers.iter_mut().for_each(|plan| plan.rate /= excess.max(1.0));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_key_is_drawn_no_faster_than_a_far_member_can_take_it() {
+        let text = "network.delay = '25ms'\nnetwork.jitter = '0s'\n[[publisher]]\ntopics = ['a']\n\
+            [[subscriber]]\nmember = { group = 'g', keyed = true }";
+        let mut scenario = Scenario::parse(text).unwrap();
+        fit_rates_to_keys(&mut scenario);
+        // Ten seconds of samples, at 100 ms each, then take the 24 s that a recovery may.
+        assert_eq!(scenario.publishers[0].rate.round(), 24.0);
+    }
+}

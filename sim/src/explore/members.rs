@@ -23,7 +23,7 @@ pub fn mix_in(dice: &mut Dice, scenario: &mut Scenario) {
     }
     // These begin to want samples while their brokers' feeds are running.
     for name in names[..founders.min(names.len())].iter().skip(scenario.coordinators + 3) {
-        let at = Span::millis(dice.0.u64(..scenario.duration.0.as_millis() as u64));
+        let at = dice.time_in(scenario);
         scenario.subscribers.push(Subscriber {
             broker: Some(name.clone()),
             at,

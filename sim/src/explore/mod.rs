@@ -1,16 +1,20 @@
 //! Draws a topology, a workload and faults from a seed, and shrinks those that fail.
 
+mod actions;
+mod clocks;
+mod gateways;
 mod history;
 mod members;
 mod operations;
 mod qos;
+mod restarts;
 
 use bytesize::ByteSize;
 use fastrand::Rng;
 use tidings_client::{Priority, Reliability};
 
 use crate::check::Violation;
-use crate::scenario::{Device, Fault, Kind, Link, Publisher, Scenario, Span, Subscriber};
+use crate::scenario::{Fault, Kind, Link, Publisher, Scenario, Span, Subscriber};
 use crate::simulate;
 
 const TOPICS: [&str; 6] = ["a", "a/b", "a/b/c", "b/b", "/b", "$s/b"];
@@ -75,6 +79,15 @@ impl Failure {
 struct Dice(Rng);
 
 impl Dice {
+    /// Each part of a scenario has dice of its own, so that a change to one part leaves the others as they were.
+    fn of(seed: u64, part: u32) -> Self {
+        Self(Rng::with_seed(seed.rotate_left(part)))
+    }
+
+    /// A time while the publishers publish.
+    fn time_in(&mut self, scenario: &Scenario) -> Span {
+        Span::millis(self.0.u64(..scenario.duration.0.as_millis() as u64))
+    }
     fn one_in(&mut self, odds: u8) -> bool {
         self.0.u8(..odds) == 0
     }
@@ -95,14 +108,14 @@ impl Dice {
 
 pub fn draw(seed: u64) -> Scenario {
     let mut scenario = draw_plain(seed);
-    let dice = &mut Dice(Rng::with_seed(seed.rotate_left(32)));
-    if seed % 5 < 3 {
-        qos::mix_in(dice, &mut scenario)
+    let (dice, is_about_history) = (&mut Dice::of(seed, 32), seed % 5 >= 3);
+    if is_about_history {
+        history::mix_in(dice, &mut scenario);
     } else {
-        history::mix_in(dice, &mut scenario)
+        qos::mix_in(dice, &mut scenario);
     }
     if seed.is_multiple_of(2) {
-        members::mix_in(&mut Dice(Rng::with_seed(seed.rotate_left(16))), &mut scenario);
+        members::mix_in(&mut Dice::of(seed, 16), &mut scenario);
     }
     history::add_disk_faults(dice, &mut scenario);
     // The subscriptions of a crowded link catch up together, which a wide window lets it need.
@@ -115,36 +128,31 @@ pub fn draw(seed: u64) -> Scenario {
         };
     }
     if seed.is_multiple_of(3) && !scenario.faults.is_empty() {
-        operations::mix_in(&mut Dice(Rng::with_seed(seed.rotate_left(24))), &mut scenario);
+        operations::mix_in(&mut Dice::of(seed, 24), &mut scenario);
     }
-    // Their traffic would upset what is checked of the timing of a run with no fault.
-    // And a dedicated coordinator never serves them, though it serves native clients as a last resort.
-    let has_broker = scenario.founders() > scenario.coordinators || !scenario.warm_up;
-    if seed % 7 < 2
-        && scenario.node.history.limit.is_none()
-        && !scenario.faults.is_empty()
-        && has_broker
-    {
-        let dice = &mut Dice(Rng::with_seed(seed.rotate_left(8)));
-        scenario.devices = (0..dice.0.usize(2..=3)).map(|_| draw_device(dice)).collect();
-        scenario.devices.push(Device { count: 2, once: true, ..Device::default() });
+    // The rest would upset what is checked of the timing of a run with no fault.
+    if !scenario.faults.is_empty() {
+        match seed % 7 {
+            0 | 1 => gateways::add_mqtt(&mut Dice::of(seed, 8), &mut scenario),
+            2 => gateways::add_http(&mut Dice::of(seed, 8), &mut scenario),
+            _ => {}
+        }
+        restarts::mix_in(&mut Dice::of(seed, 40), &mut scenario, seed % 4 == 3);
+        if seed % 6 == 4 {
+            clocks::mix_in(&mut Dice::of(seed, 48), &mut scenario);
+        }
+        actions::mix_in(&mut Dice::of(seed, 56), &mut scenario, is_about_history);
     }
+    if seed.is_multiple_of(11) {
+        actions::add_quota(&mut Dice::of(seed, 4), &mut scenario);
+    }
+    scenario.faults.sort_by_key(|fault| fault.at);
     history::fit_rates_to_keys(&mut scenario);
     scenario
 }
 
-fn draw_device(dice: &mut Dice) -> Device {
-    Device {
-        qos: dice.pick(&[1, 2, 2, 2]),
-        rate: dice.pick(&[10.0, 60.0]),
-        receive_maximum: dice.pick(&[2, 20, 1000]),
-        roams: dice.maybe(2, &[150, 600].map(Span::millis)),
-        ..Device::default()
-    }
-}
-
 /// The seed's scenario with no QoS but reliability, priority and lifespan.
-pub fn draw_plain(seed: u64) -> Scenario {
+fn draw_plain(seed: u64) -> Scenario {
     let dice = &mut Dice(Rng::with_seed(!seed));
     let mut scenario = Scenario {
         description: format!("The scenario of seed {seed}"),
@@ -211,7 +219,7 @@ fn draw_publisher(dice: &mut Dice, scenario: &Scenario) -> Publisher {
 }
 
 fn draw_subscriber(dice: &mut Dice, scenario: &Scenario) -> Subscriber {
-    let late = Span::millis(dice.0.u64(..scenario.duration.0.as_millis() as u64));
+    let late = dice.time_in(scenario);
     Subscriber {
         count: 1,
         zone: dice.maybe(2, &scenario.zones),
@@ -249,7 +257,7 @@ fn draw_fault(dice: &mut Dice, kinds: &[Kind], scenario: &Scenario) -> Option<Fa
     let rate = dice.pick(if kind == Kind::Loss { &[0.05, 0.4] } else { &[-0.05, 0.05] });
     let longest = dice.pick(&[100, 600, 2500]);
     Some(Fault {
-        at: Span::millis(dice.0.u64(..scenario.duration.0.as_millis() as u64)),
+        at: dice.time_in(scenario),
         kind,
         targets,
         others: if kind.is_on_paths() && dice.one_in(2) {

@@ -18,7 +18,17 @@ pub struct Sending {
     pub at: Duration,
     /// Whether the broker took it, once it has said.
     pub is_stored: Option<bool>,
-    pub was_resent: bool,
+    /// How many PUBLISH packets carried it, and when the last of them left.
+    pub transmissions: u32,
+    pub last_at: Duration,
+}
+
+/// A message as a subscriber got it.
+#[derive(Clone, Copy, Debug)]
+pub struct Receipt {
+    pub note: Note,
+    /// The number of the connection on which it came.
+    pub visit: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,7 +44,7 @@ pub struct DeviceLog {
     pub plan: Device,
     pub subscribed_at: Option<Duration>,
     pub sent: Vec<Sending>,
-    pub received: Vec<Note>,
+    pub received: Vec<Receipt>,
     pub visits: Vec<Visit>,
     /// What a broker did that the standard forbids.
     pub complaints: Vec<String>,

@@ -1,6 +1,7 @@
 //! What the clients did and saw, which is all that the checkers are given. Simulated and live runs
 //! record it alike. Times count from the start of the run.
 
+mod actions;
 mod devices;
 mod publishing;
 mod reading;
@@ -10,10 +11,11 @@ use std::time::Duration;
 
 use tidings_client::{Order, Stamp};
 
-pub use self::devices::{DeviceLog, Note, Sending, Visit};
+pub use self::actions::ActionLog;
+pub use self::devices::{DeviceLog, Note, Receipt, Sending, Visit};
 pub use self::publishing::{Fate, Published, Speaker};
-pub use self::reading::{Acknowledgement, Delivery, Granted, Purpose, Reading, Silence};
-use crate::scenario::{Policy, QosRule, Scenario, Subscriber};
+pub use self::reading::{Acknowledgement, Delivery, Granted, Life, Purpose, Reading, Silence};
+use crate::scenario::{Action, Policy, QosRule, Scenario, Subscriber};
 
 /// How many subscribers' cursors are resumed from at the end.
 const SUBSCRIBERS_PROBED: usize = 4;
@@ -30,6 +32,9 @@ pub struct History {
     pub published: Vec<Published>,
     pub readings: Vec<Reading>,
     pub devices: Vec<DeviceLog>,
+    pub actions: Vec<ActionLog>,
+    /// How long the warm-up took. The times of `devices` include it.
+    pub warm_up: Duration,
     /// The highest stamp that any client had seen when the closing audits began.
     pub audited_through: Option<Stamp>,
     pub ended_at: Duration,
@@ -51,7 +56,10 @@ impl History {
             .each_device()
             .map(|plan| DeviceLog { plan: plan.clone(), ..DeviceLog::default() })
             .collect();
-        Self { rule: scenario.qos_rule.clone(), policies, devices, ..Self::default() }
+        let planned =
+            |plan: &Action| ActionLog { plan: plan.clone(), began_at: None, ended_at: None };
+        let actions = scenario.actions.iter().map(planned).collect();
+        Self { rule: scenario.qos_rule.clone(), policies, devices, actions, ..Self::default() }
     }
 
     /// Whether every subscriber that starts at time zero has been confirmed or refused.
@@ -94,14 +102,18 @@ impl History {
             acknowledged.chain(delivered.filter_map(|delivery| delivery.stamp)).max();
     }
 
+    /// Patterns that match every sample that has been published.
+    pub fn all_patterns(&self) -> Vec<String> {
+        let topics = self.published.iter().map(|sample| sample.topic.as_str());
+        let hidden: BTreeSet<&str> = topics.filter(|topic| topic.starts_with('$')).collect();
+        hidden.into_iter().chain(["#"]).map(String::from).collect()
+    }
+
     /// Adds the readings that close a run, and returns their places: a replay from each broker,
     /// and a resumption from each kept cursor and from its last execution timestamp.
     pub fn add_audits(&mut self, brokers: &[String]) -> std::ops::Range<usize> {
         self.note_audited();
-        let first = self.readings.len();
-        let topics = self.published.iter().map(|sample| sample.topic.as_str());
-        let hidden: BTreeSet<&str> = topics.filter(|topic| topic.starts_with('$')).collect();
-        let everything: Vec<String> = hidden.into_iter().chain(["#"]).map(String::from).collect();
+        let (first, everything) = (self.readings.len(), self.all_patterns());
         // Where any subscriber has it, so that its sequence is compared with a replay's.
         let order = self
             .readings
@@ -129,7 +141,7 @@ impl History {
         }
         for of in 0..first.min(SUBSCRIBERS_PROBED) {
             let Reading { name, wants, cursors, .. } = self.readings[of].clone();
-            if wants.selects() || matches!(self.readings[of].purpose, Purpose::DeadLetters) {
+            if wants.selects() || !matches!(self.readings[of].purpose, Purpose::Subscriber) {
                 continue;
             }
             let order = Some(wants.qos().order());

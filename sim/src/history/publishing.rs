@@ -150,7 +150,8 @@ impl History {
 
     pub fn settle(&mut self, id: usize, outcome: Result<Option<Stamp>, Error>, at: Duration) {
         let sample = &mut self.published[id];
-        (sample.settled_at, sample.was_refused) = (at, matches!(outcome, Err(Error::Refused(_))));
+        (sample.settled_at, sample.was_refused) =
+            (at, matches!(outcome, Err(Error::Refused(_) | Error::Denied(_))));
         sample.fate = match outcome {
             Ok(Some(stamp)) => Fate::Stored(stamp),
             Ok(None) if sample.is_best_effort() => Fate::Relayed,

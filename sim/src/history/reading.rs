@@ -65,10 +65,19 @@ pub enum Purpose {
     Replay,
     /// Each topic's retained value or last samples from one broker, at the end.
     Selection,
+    /// All of history from a node that was restored from the backup which began at this time.
+    Restored { as_of: Duration },
     /// It follows the groups' dead letters throughout.
     DeadLetters,
     /// The rest of another reading, of which `executed` samples were done.
     Resume { of: usize, executed: usize, after: After },
+}
+
+/// One request of a subscriber, which lasts until it crashes or is fenced.
+#[derive(Clone, Copy, Debug)]
+pub struct Life {
+    pub requested_at: Duration,
+    pub confirmed_at: Option<Duration>,
 }
 
 /// One subscription, across all restarts of its subscriber.
@@ -94,6 +103,10 @@ pub struct Reading {
     /// When it moved to another broker.
     pub moves: Vec<Duration>,
     pub life: u32,
+    /// Each life in which it subscribed, by number.
+    pub lives: BTreeMap<u32, Life>,
+    /// It is an event stream, which begins a new life with each connection.
+    pub is_over_http: bool,
     pub ended: Option<Result<Duration, Error>>,
     pub(super) cursors: Vec<(usize, Cursor)>,
     /// If its client also publishes, what it has been handed since the last sample.
@@ -103,7 +116,12 @@ pub struct Reading {
 impl Reading {
     pub fn note(&mut self, event: &Event, at: Duration) {
         match event {
-            Event::Subscribed => _ = self.confirmed_at.get_or_insert(at),
+            Event::Subscribed => {
+                self.confirmed_at.get_or_insert(at);
+                if let Some(life) = self.lives.get_mut(&self.life) {
+                    life.confirmed_at.get_or_insert(at);
+                }
+            }
             Event::Skipped { reason, count, .. } => {
                 *self.skipped.entry(*reason).or_default() += count
             }
@@ -122,6 +140,11 @@ impl Reading {
             }
             _ => {}
         }
+    }
+
+    /// The time whose history it must reflect.
+    pub fn as_of(&self) -> Duration {
+        if let Purpose::Restored { as_of } = self.purpose { as_of } else { self.requested_at }
     }
 
     /// A client's past starts as the cursor that it resumes from.

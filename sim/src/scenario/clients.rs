@@ -76,6 +76,8 @@ pub struct Publisher {
     /// Its samples are retained, and this percentage of them are clears.
     pub retain: bool,
     pub clears: u8,
+    /// The table's publishers sign in as one user, whose rate is limited to this.
+    pub quota: Option<u32>,
     /// It also subscribes, so its samples have a causal past.
     pub subscription: Option<Subscriber>,
 }
@@ -99,6 +101,7 @@ impl Default for Publisher {
             name: None,
             retain: false,
             clears: 0,
+            quota: None,
             subscription: None,
         }
     }
@@ -271,6 +274,15 @@ impl Scenario {
         publisher.name.is_some() && namesakes.count() == 1 && self.qos_rule.is_none()
     }
 
+    /// The user that a table of publishers signs in as, if it has a quota.
+    pub fn limited_user_of(&self, plan: &Publisher) -> Option<String> {
+        plan.quota?;
+        self.publishers
+            .iter()
+            .position(|table| table == plan)
+            .map(|place| format!("writer-{place}"))
+    }
+
     /// Every single subscriber, named from `s1`.
     pub fn each_subscriber(&self) -> impl Iterator<Item = (String, &Subscriber)> {
         let all = self.subscribers.iter().flat_map(|table| std::iter::repeat_n(table, table.count));
@@ -323,6 +335,20 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
         check(publisher.lifespan != Some(Span::default()), "lifespan", "must be above zero")?;
         check(publisher.period != Some(Span::default()), "period", "must be above zero")?;
         check(publisher.name.as_deref() != Some(""), "name", "cannot be empty")?;
+        if let Some(quota) = publisher.quota {
+            check(quota > 0, "quota", "must be above zero")?;
+            let is_plain = publisher.name.is_none()
+                && publisher.period.is_none()
+                && publisher.subscription.is_none()
+                && publisher.reliability != Reliability::BestEffort
+                && scenario.qos_rule.is_none()
+                && !publisher.topics.iter().any(|topic| topic.contains(['{', '}']));
+            check(
+                is_plain,
+                "quota",
+                "is simulated only for stored samples, with no name, period, subscription, QoS rule or braces in topics",
+            )?;
+        }
         if let Some(wants) = &publisher.subscription {
             check(
                 publisher.name.is_none(),

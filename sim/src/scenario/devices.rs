@@ -4,11 +4,21 @@ use serde::{Deserialize, Serialize};
 
 use super::{Problem, Scenario, Span, require};
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MqttVersion {
+    #[serde(rename = "3.1.1")]
+    V3,
+    #[default]
+    #[serde(rename = "5")]
+    V5,
+}
+
 /// Each has a persistent session and a will, publishes, and subscribes to what all of them publish.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Device {
     pub count: usize,
+    pub version: MqttVersion,
     /// For publishing and subscribing alike.
     pub qos: u8,
     /// Messages a second.
@@ -22,7 +32,15 @@ pub struct Device {
 
 impl Default for Device {
     fn default() -> Self {
-        Self { count: 1, qos: 2, rate: 50.0, receive_maximum: 20, roams: None, once: false }
+        Self {
+            count: 1,
+            version: MqttVersion::V5,
+            qos: 2,
+            rate: 50.0,
+            receive_maximum: 20,
+            roams: None,
+            once: false,
+        }
     }
 }
 

@@ -136,6 +136,12 @@ impl Fault {
             && self.targets.iter().chain(&self.others).all(|name| *name == self.others[0])
     }
 
+    /// Whether it steps the wall clocks of all nodes together.
+    pub fn steps_every_clock(&self, scenario: &Scenario) -> bool {
+        matches!(self.kind, Kind::ClockForward | Kind::ClockBack)
+            && scenario.nodes_named(&self.targets).len() == scenario.nodes
+    }
+
     /// No fault outlasts the publishing.
     pub fn ends(&self, scenario: &Scenario) -> Duration {
         if self.kind.is_instant() {
@@ -150,6 +156,21 @@ impl fmt::Display for Fault {
         write!(f, "{}", self.kind)?;
         self.targets.iter().try_for_each(|name| write!(f, " {name}"))?;
         if self.others.is_empty() { Ok(()) } else { write!(f, " / {}", self.others.join(" ")) }
+    }
+}
+
+impl Scenario {
+    /// Whether one node's log is cut short, and a node stays away for longer than restarted replicas wait for it.
+    pub fn may_lose_log_end(&self) -> bool {
+        let time_away = |node: usize| {
+            let outages = self.faults.iter().filter(|fault| {
+                fault.kind.is_outage() && self.nodes_named(&fault.targets).contains(&node)
+            });
+            outages.map(|fault| fault.ends(self) - fault.at.0).sum::<Duration>()
+        };
+        self.faults.iter().any(|fault| fault.kind == Kind::Truncation)
+            && (0..self.nodes)
+                .any(|node| time_away(node) >= 2 * self.node.failover.election_timeout())
     }
 }
 
@@ -203,10 +224,14 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
                     .into(),
             )?;
         }
-        if kind.is_on_clocks() {
+        if kind.is_on_clocks() && !fault.steps_every_clock(scenario) {
             wrong_clocks.extend(scenario.nodes_named(&fault.targets));
             let is_minority = 2 * wrong_clocks.len() < scenario.constant_nodes().len();
-            check(is_minority, "targets", "only a minority of nodes may have wrong clocks".into())?;
+            check(
+                is_minority,
+                "targets",
+                "only a minority of nodes may have wrong clocks, unless all step together".into(),
+            )?;
         }
     }
     Ok(())

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tidings_node::LogSizes;
 use tidings_protocol::{Order, Reliability, Setting};
 
 use super::{Problem, Scenario, Span, Subscriber, require};
@@ -84,7 +85,17 @@ impl Membership {
     }
 }
 
+const SMALL_LOGS: LogSizes = LogSizes {
+    segment_bytes: 16 << 10,
+    block_bytes: 1 << 10,
+    cache_bytes: 2 << 10,
+    checkpoint_bytes: 6 << 10,
+};
+
 impl Scenario {
+    pub fn log_sizes(&self) -> LogSizes {
+        if self.small_logs { SMALL_LOGS } else { LogSizes::default() }
+    }
     /// Whether history may be removed during a run.
     pub fn trims(&self) -> bool {
         let history = self.node.history;

@@ -1,9 +1,11 @@
 //! What to simulate, as written in a TOML file. `docs/simulator.md` describes each key.
 
+mod actions;
 mod clients;
 mod devices;
 mod fault;
 mod history;
+mod http;
 mod members;
 mod variant;
 
@@ -11,13 +13,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidings_node::{HistoryConfig, Timing};
+use tidings_node::{EFFORT_PER_ENTRY, EFFORT_PER_TURN, HistoryConfig, Timing};
 use tidings_protocol::Limits;
 
+pub use self::actions::{Action, ActionKind};
 pub use self::clients::{ClientSettings, Publisher, QosRule, Subscriber};
-pub use self::devices::Device;
+pub use self::devices::{Device, MqttVersion};
 pub use self::fault::{Fault, Kind};
 pub use self::history::{Membership, Policy};
+pub use self::http::HttpClient;
 pub use self::variant::Variant;
 
 macro_rules! built_in {
@@ -35,6 +39,7 @@ built_in!(
     "rolling-restart",
     "rolling-upgrade",
     "power-loss",
+    "cluster-restarts",
     "failed-write",
     "zone-partition",
     "clock-step",
@@ -120,6 +125,10 @@ pub struct Scenario {
     pub subscribers: Vec<Subscriber>,
     #[serde(rename = "mqtt")]
     pub devices: Vec<Device>,
+    #[serde(rename = "http")]
+    pub http_clients: Vec<HttpClient>,
+    #[serde(rename = "action")]
+    pub actions: Vec<Action>,
     #[serde(rename = "fault")]
     pub faults: Vec<Fault>,
     pub expect: Expectations,
@@ -149,6 +158,8 @@ impl Default for Scenario {
             publishers: Vec::new(),
             subscribers: Vec::new(),
             devices: Vec::new(),
+            http_clients: Vec::new(),
+            actions: Vec::new(),
             faults: Vec::new(),
             expect: Expectations::default(),
             variants: Vec::new(),
@@ -213,6 +224,10 @@ pub struct Machine {
     /// Processor time for each message that it receives or sends.
     pub message: Span,
     pub handshake: Span,
+    /// Processor time for applying one log entry. Matching takes as long as the broker itself estimates.
+    pub apply: Span,
+    /// How many entries' worth of work it does in one turn, before it looks at its links again.
+    pub slice: u32,
     /// The nodes' wall clocks are spread evenly over this span.
     pub clock_skew: Span,
 }
@@ -223,6 +238,8 @@ impl Default for Machine {
             sync: Span::millis(1),
             message: Span::micros(5),
             handshake: Span::micros(500),
+            apply: Span::micros(1),
+            slice: (EFFORT_PER_TURN / EFFORT_PER_ENTRY) as u32,
             clock_skew: Span::default(),
         }
     }
@@ -330,9 +347,12 @@ impl Scenario {
                 "must be from 0 to 0.9",
             )?;
         }
+        require(self.machine.slice > 0, "machine.slice", "must be above zero")?;
         clients::validate(self)?;
+        http::validate(self)?;
         devices::validate(self)?;
         history::validate(self)?;
+        actions::validate(self)?;
         members::validate(self)?;
         fault::validate(self)
     }

@@ -1,4 +1,4 @@
-//! An MQTT 5 client that keeps to the standard, and goes to the next broker when its own fails it.
+//! An MQTT client that keeps to the standard, and goes to the next broker when its own fails it.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::num::NonZeroU16;
@@ -11,8 +11,10 @@ use rmqtt_codec::v5::{self, Codec, ConnectAckReason, Packet, PublishAck, Publish
 use tidings_protocol::wire::{LinkId, NetAction, NetEvent, Stream};
 use tokio_util::codec::{Decoder, Encoder};
 
+use super::mqtt3;
 use super::network::address_of;
-use crate::history::{DeviceLog, Note, Sending, Visit};
+use crate::history::{DeviceLog, Note, Receipt, Sending, Visit};
+use crate::scenario::MqttVersion;
 
 const TOPICS: &str = "$mqtt/#";
 const KEEP_ALIVE_SECONDS: u16 = 3;
@@ -41,6 +43,7 @@ struct Unfinished {
 
 pub struct Device {
     pub place: usize,
+    version: MqttVersion,
     nodes: usize,
     broker: usize,
     link: LinkId,
@@ -63,12 +66,13 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(place: usize, nodes: usize) -> Self {
+    pub fn new(place: usize, version: MqttVersion, nodes: usize) -> Self {
         let (due, is_pinged, roams_at, publishes_at, input, output) = Default::default();
         let (unfinished, received, actions, has_settled, is_ready) = Default::default();
         let (link, stage, patience) = (LinkId(0), Stage::Away, FIRST_PATIENCE);
         Self {
             place,
+            version,
             nodes,
             broker: place,
             link,
@@ -89,7 +93,22 @@ impl Device {
     }
 
     fn send(&mut self, packet: impl Into<Packet>) {
-        Codec::default().encode(packet.into(), &mut self.output).expect("the packet is small");
+        match self.version {
+            MqttVersion::V3 => mqtt3::encode(packet.into(), &mut self.output),
+            MqttVersion::V5 => Codec::default()
+                .encode(packet.into(), &mut self.output)
+                .expect("the packet is small"),
+        }
+    }
+
+    /// A broker writes whole packets, so the decoder needs no state between calls.
+    fn receive(&mut self) -> Option<Packet> {
+        match self.version {
+            MqttVersion::V3 => mqtt3::decode(&mut self.input),
+            MqttVersion::V5 => Some(
+                Codec::default().decode(&mut self.input).expect("a broker's packet is sound")?.0,
+            ),
+        }
     }
 
     pub fn handle_net(
@@ -105,10 +124,7 @@ impl Device {
                 if link == self.link && self.stage != Stage::Away =>
             {
                 chunks.iter().for_each(|chunk| self.input.extend_from_slice(chunk));
-                // A broker writes whole packets.
-                while let Some((packet, _)) =
-                    Codec::default().decode(&mut self.input).expect("a broker's packet is sound")
-                {
+                while let Some(packet) = self.receive() {
                     self.handle_packet(packet, log, now, random);
                 }
             }
@@ -184,8 +200,8 @@ impl Device {
                     PublishAck { packet_id, ..Default::default() },
                 );
                 if !is_once || self.received.insert(packet_id) {
-                    log.received
-                        .push(serde_json::from_slice(&publish.payload).expect("a device sent it"));
+                    let note = serde_json::from_slice(&publish.payload).expect("a device sent it");
+                    log.received.push(Receipt { note, visit: log.visits.len() - 1 });
                 }
                 self.send(if is_once {
                     Packet::PublishReceived(ack)
@@ -243,12 +259,18 @@ impl Device {
                 topic_filters: vec![(TOPICS.into(), options)],
             });
         }
-        (0..self.unfinished.len()).for_each(|place| self.transmit(place, true, log));
+        for place in 0..self.unfinished.len() {
+            self.transmit(place, log, now);
+        }
     }
 
-    fn transmit(&mut self, place: usize, dup: bool, log: &mut DeviceLog) {
+    fn transmit(&mut self, place: usize, log: &mut DeviceLog, now: Duration) {
         let Unfinished { id, number, is_released } = self.unfinished[place];
-        log.sent[number].was_resent |= dup && !is_released;
+        let sending = &mut log.sent[number];
+        let dup = sending.transmissions > 0;
+        if !is_released {
+            (sending.transmissions, sending.last_at) = (sending.transmissions + 1, now);
+        }
         let payload =
             serde_json::to_vec(&Note::Message(self.place, number)).expect("it is numbers").into();
         let topic = format!("$mqtt/{}", number % 3).into();
@@ -318,8 +340,8 @@ impl Device {
                 number: log.sent.len(),
                 is_released: false,
             });
-            log.sent.push(Sending { at: now, is_stored: None, was_resent: false });
-            self.transmit(self.unfinished.len() - 1, false, log);
+            log.sent.push(Sending { at: now, is_stored: None, transmissions: 0, last_at: now });
+            self.transmit(self.unfinished.len() - 1, log, now);
         }
         if !self.output.is_empty() {
             self.actions.push(NetAction::Write {

@@ -11,15 +11,17 @@ use tidings_protocol::{ClusterMap, MemberState, NodeId};
 use super::agenda::{Agenda, Event, HostId};
 use super::device::Device;
 use super::host::{Client, Host, Input, Role};
+use super::http_client::HttpClient;
 use super::members::unrest;
 use super::network::Network;
 use super::observer::Observer;
-use super::operator::{Operator, user_of};
+use super::operator::{Operator, proof_of, settings_of};
 use super::paths::Paths;
 use super::server::{Server, Stage, first_map};
+use super::sockets;
 use crate::check::{Rule, Violation};
 use crate::history::{History, Purpose};
-use crate::scenario::{Fault, Kind, Scenario};
+use crate::scenario::{Fault, Kind, Scenario, Subscriber};
 use crate::timeline::{Happening, Timeline};
 
 /// During a warm-up, clients start this far apart, or with more than three nodes, that much closer.
@@ -46,7 +48,8 @@ pub struct Engine<'a> {
 }
 
 impl<'a> Engine<'a> {
-    pub fn new(scenario: &'a Scenario, seed: u64) -> Self {
+    /// No host starts before the agenda's time `start`.
+    pub fn new(scenario: &'a Scenario, seed: u64, start: Duration) -> Self {
         let (mut random, timing) = (Rng::with_seed(seed), scenario.node.failover);
         let (settled, spacing) = match scenario.warm_up {
             true => {
@@ -74,6 +77,7 @@ impl<'a> Engine<'a> {
             has_users: false,
             observer: Observer::new(scenario.nodes),
         };
+        engine.agenda.now = start;
         for (node, name) in scenario.node_names().enumerate() {
             let at = Duration::from_micros(engine.random.u64(..20_000));
             engine.add(
@@ -86,30 +90,40 @@ impl<'a> Engine<'a> {
         let mut starts = (0..).map(|n| settled + spacing * n);
         for ((name, plan), at) in scenario.each_publisher().zip(&mut starts) {
             let client = Client::of_publisher(name, plan, &mut engine.history);
+            engine.sign_in_next_as(scenario.limited_user_of(plan));
             engine.add_client(client, at);
         }
         for ((name, wants), at) in scenario.each_subscriber().zip(starts) {
             let reading = engine.history.add_reading(name, wants.clone(), Purpose::Subscriber);
             engine.add_reader(reading, if scenario.warm_up { at } else { wants.at.0 });
         }
-        engine.network.devices =
-            engine.hosts.len()..engine.hosts.len() + engine.history.devices.len();
         for (place, plan) in scenario.each_device().enumerate() {
             // So that the others have subscribed, as a rule, before it makes its will.
             let at = settled + CLIENT_SPACING * if plan.once { 250 } else { 1 };
-            engine.add(
-                format!("MQTT client {}", place + 1),
-                None,
-                Role::Device(Device::new(place, scenario.nodes).into()),
-                at,
-            );
+            let device = Device::new(place, plan.version, scenario.nodes);
+            engine.network.socket_flags.insert(engine.hosts.len(), sockets::MQTT);
+            engine.add(format!("MQTT client {}", place + 1), None, Role::Device(device.into()), at);
+        }
+        for (place, plan) in scenario.each_http_client().enumerate() {
+            let name = format!("HTTP client {}", place + 1);
+            let wants = Subscriber {
+                patterns: plan.patterns.clone(),
+                since_start: true,
+                ..Subscriber::default()
+            };
+            let reading = engine.history.add_reading(name.clone(), wants, Purpose::Subscriber);
+            engine.history.readings[reading].is_over_http = true;
+            let client = HttpClient::new(name.clone(), plan, reading);
+            engine.network.socket_flags.insert(engine.hosts.len(), sockets::HTTP);
+            engine.add(name, None, Role::Http(client.into()), settled);
         }
         if let Some(reading) = engine.history.add_dead_letter_reading() {
             engine.add_reader(reading, settled);
         }
-        let has_users = scenario.subscribers.iter().any(|wants| !wants.denied.is_empty());
-        if has_users || scenario.faults.iter().any(|fault| fault.kind.is_on_members()) {
-            let operator = Some(Operator::new(founders..scenario.nodes, scenario));
+        let settings = settings_of(scenario, &engine.history.policies);
+        let changes_members = scenario.faults.iter().any(|fault| fault.kind.is_on_members());
+        if changes_members || !settings.is_empty() || !scenario.actions.is_empty() {
+            let operator = Some(Operator::new(founders..scenario.nodes, settings));
             engine.operator = Some(engine.hosts.len());
             engine.add_client(
                 Client { name: "the operator".into(), operator, ..Client::default() },
@@ -143,6 +157,7 @@ impl<'a> Engine<'a> {
             let phase =
                 timing.heartbeat.max(scenario.client.keep_alive.0).mul_f64(self.random.f64());
             self.zero = self.agenda.now + phase;
+            self.history.warm_up = self.zero;
             (0..self.hosts.len()).for_each(|host| self.wake(host, self.agenda.now));
         }
         for (n, fault) in scenario.faults.iter().enumerate() {
@@ -163,9 +178,13 @@ impl<'a> Engine<'a> {
         self.add(client.name.clone(), client.zone.clone(), Role::Client(Box::new(client)), at);
     }
 
-    fn add_reader(&mut self, reading: usize, at: Duration) {
-        let user = user_of(&self.history.readings[reading].wants, self.scenario);
-        self.network.users.extend(user.map(|user| (self.hosts.len(), user)));
+    /// Gives the host that is added next a user's certificate, in place of an administrator's.
+    fn sign_in_next_as(&mut self, user: Option<String>) {
+        self.network.users.extend(user.map(|user| (self.hosts.len(), proof_of(user))));
+    }
+
+    pub(super) fn add_reader(&mut self, reading: usize, at: Duration) {
+        self.sign_in_next_as(self.scenario.user_of(&self.history.readings[reading].wants));
         self.add_client(Client::of_reading(reading, &self.history), at);
     }
 
@@ -203,11 +222,22 @@ impl<'a> Engine<'a> {
         if let Role::Server(server) = &self.hosts[host].role { server.node.as_ref() } else { None }
     }
 
-    /// What the cluster has yet to do about its members and replicas.
+    pub(super) fn operator(&self) -> Option<&Operator> {
+        let Role::Client(client) = &self.hosts[self.operator?].role else { return None };
+        client.operator.as_ref()
+    }
+
+    /// What the operator has yet to do, or the cluster about its members and replicas.
     pub fn unrest(&self) -> Option<String> {
-        let is_busy = |host: HostId| matches!(&self.hosts[host].role, Role::Client(client) if client.operator.as_ref().is_some_and(|operator| !operator.is_done()));
-        if self.operator.is_some_and(is_busy) {
+        if self.operator().is_some_and(|operator| !operator.is_done()) {
             return Some("a change to the members or users had not been made".into());
+        }
+        if let Some(action) = self.history.actions.iter().find(|action| action.ended_at.is_none()) {
+            let error = self.operator().and_then(|operator| operator.actions.last_error.as_ref());
+            return Some(format!(
+                "the {} had not been confirmed, and its last error was {error:?},",
+                action.plan.kind
+            ));
         }
         let nodes = self.scenario.node_names().enumerate();
         unrest(&self.newest_map, nodes.filter_map(|(host, name)| Some((name, self.node(host)?))))
@@ -247,12 +277,11 @@ impl<'a> Engine<'a> {
                 self.hosts[host].turn_at = None;
                 if self.network.is_running[host] {
                     self.observer.trace_turn(host, self.agenda.now);
-                    if host < self.scenario.nodes {
-                        self.server_turn(host)?
-                    } else if self.network.devices.contains(&host) {
-                        self.device_turn(host)
-                    } else {
-                        self.client_turn(host)?
+                    match self.hosts[host].role {
+                        Role::Server(_) => self.server_turn(host)?,
+                        Role::Client(_) => self.client_turn(host)?,
+                        Role::Device(_) => self.device_turn(host),
+                        Role::Http(_) => self.http_turn(host),
                     }
                 }
             }
@@ -416,7 +445,7 @@ impl<'a> Engine<'a> {
                 let time = now.saturating_sub(self.zero);
                 client.start(scenario, &mut self.history, &mut self.random, now, time);
             }
-            Role::Device(_) => {}
+            Role::Device(_) | Role::Http(_) => {}
         }
         Ok(())
     }
@@ -439,7 +468,7 @@ impl<'a> Engine<'a> {
                     subscribing.crash(&mut self.history);
                 }
             }
-            Role::Device(_) => unreachable!("no fault can name one"),
+            Role::Device(_) | Role::Http(_) => unreachable!("no fault can name one"),
         }
     }
 }

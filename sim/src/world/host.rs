@@ -11,6 +11,7 @@ use tidings_protocol::wire::NetEvent;
 use tidings_replication::DiskDone;
 
 use super::device::Device;
+use super::http_client::HttpClient;
 use super::network::address_of;
 use super::operator::Operator;
 use super::publisher::Publishing;
@@ -104,6 +105,7 @@ pub enum Role {
     Server(Box<Server>),
     Client(Box<Client>),
     Device(Box<Device>),
+    Http(Box<HttpClient>),
 }
 
 pub struct Host {
@@ -132,7 +134,7 @@ impl Host {
         match &self.role {
             Role::Server(server) => server.node.is_some() || server.applicant.is_some(),
             Role::Client(client) => client.core.is_some(),
-            Role::Device(_) => self.has_booted,
+            Role::Device(_) | Role::Http(_) => self.has_booted,
         }
     }
 
@@ -147,8 +149,11 @@ impl Host {
 
     /// Whether it has nothing left to publish or to hear the outcome of.
     pub fn has_settled(&self) -> bool {
-        let Role::Client(client) = &self.role else {
-            return self.device().is_none_or(|device| device.has_settled);
+        let client = match &self.role {
+            Role::Server(_) => return true,
+            Role::Client(client) => client,
+            Role::Device(device) => return device.has_settled,
+            Role::Http(client) => return client.has_settled,
         };
         match (&client.publishing, &client.core) {
             (Some(publishing), Some(core)) => publishing.is_finished(core),

@@ -1,17 +1,21 @@
 //! One simulated run: faults while the publishers publish, then healing, then the audits.
 
+mod actions;
 mod agenda;
 mod device;
 mod disk;
 mod engine;
 mod host;
+mod http_client;
 mod member;
 mod members;
+mod mqtt3;
 mod network;
 mod observer;
 mod operator;
 mod paths;
 mod publisher;
+mod restore;
 mod server;
 mod sockets;
 mod solo;
@@ -26,13 +30,19 @@ use self::engine::Engine;
 pub use self::solo::play_packets;
 use crate::check::{Rule, Violation, check, is_incomplete};
 use crate::history::History;
-use crate::scenario::Scenario;
+use crate::scenario::{ActionKind, Scenario};
 use crate::timeline::Timeline;
 
 /// How often a run that is waiting looks whether it may go on.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 /// How long a run goes on once nothing is missing, to catch repeats.
 const LINGER: Duration = Duration::from_millis(300);
+
+/// Compaction waits this long for a backup whose client has gone to another broker.
+const BACKUP_LEASE: Duration = Duration::from_secs(30);
+
+/// A replica reports samples that only it held once their publishers have had 5 s to send them again.
+const TRUNCATION_REPORT: Duration = Duration::from_secs(6);
 
 /// What came of one scenario and one seed.
 #[derive(Debug)]
@@ -46,7 +56,7 @@ pub struct Run {
 }
 
 pub fn simulate(scenario: &Scenario, seed: u64) -> Run {
-    let mut engine = Engine::new(scenario, seed);
+    let mut engine = Engine::new(scenario, seed, Duration::ZERO);
     let played =
         catch_unwind(AssertUnwindSafe(|| play(&mut engine, scenario))).unwrap_or_else(|panic| {
             let text = panic
@@ -73,8 +83,11 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     engine.run_until(scenario.duration.0)?;
     engine.note_traffic();
 
+    let has_backup = scenario.actions.iter().any(|action| action.kind == ActionKind::Backup);
+    let trimming_time =
+        scenario.trimming_time() + if has_backup { BACKUP_LEASE } else { Duration::ZERO };
     let bound = engine.history.patience(scenario)
-        + if scenario.trims() { scenario.trimming_time() } else { Duration::ZERO };
+        + if scenario.trims() { trimming_time } else { Duration::ZERO };
     let wait = |engine: &mut Engine<'_>, is_done: &dyn Fn(&Engine<'_>) -> bool| {
         while !is_done(engine) && engine.now() < scenario.duration.0 + bound {
             engine.run_until(engine.now() + LOOK_EVERY)?;
@@ -91,12 +104,16 @@ fn play(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     if !wait(engine, &|engine| engine.unrest().is_none())? {
         return Err(stalled(&engine.unrest().unwrap_or_default()));
     }
+    if scenario.may_lose_log_end() {
+        engine.run_until(engine.now() + TRUNCATION_REPORT)?;
+    }
+    engine.replay_backup()?;
     if scenario.trims() {
         engine.history.note_audited();
         if !wait(engine, &|engine| !is_incomplete(&engine.history, scenario))? {
             return Ok(());
         }
-        engine.run_until(engine.now() + scenario.trimming_time())?;
+        engine.run_until(engine.now() + trimming_time)?;
     }
     let audits = engine.start_audits();
     if !wait(engine, &|engine| {

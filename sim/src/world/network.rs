@@ -13,7 +13,7 @@ use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream};
 
 use super::agenda::{Agenda, End, HostId, Packet};
 use super::paths::{Path, Paths};
-use super::sockets::SOCKET;
+
 use crate::scenario::Fault;
 use crate::timeline::Traffic;
 
@@ -40,6 +40,8 @@ struct Side {
     /// Writes that wait for room in the window.
     unanswered: Vec<Stream>,
     stalled_since: Option<Duration>,
+    /// What its host gave as the reason for closing it.
+    close_reason: Option<String>,
 }
 
 impl Side {
@@ -54,6 +56,7 @@ impl Side {
             sent_bytes: 0,
             unanswered,
             stalled_since: None,
+            close_reason: None,
         }
     }
 }
@@ -72,13 +75,14 @@ pub struct Network<'a> {
     /// For the hosts. The world drains it after every call.
     pub events: Vec<(HostId, NetEvent)>,
     pub traffic: Traffic,
-    /// The hosts that speak MQTT.
-    pub devices: std::ops::Range<HostId>,
+    /// For each host that speaks MQTT or HTTP, the flag that says so in the numbers of its links.
+    pub socket_flags: BTreeMap<HostId, u64>,
 }
 
 impl<'a> Network<'a> {
     pub fn new(paths: Paths<'a>, ids: Vec<Option<NodeId>>, random: Rng) -> Self {
-        let (connections, open_ends, is_running, events, traffic, devices) = Default::default();
+        let (connections, open_ends, is_running, events, traffic, socket_flags) =
+            Default::default();
         Self {
             paths,
             ids,
@@ -89,7 +93,7 @@ impl<'a> Network<'a> {
             is_running,
             events,
             traffic,
-            devices,
+            socket_flags,
         }
     }
 
@@ -123,7 +127,7 @@ impl<'a> Network<'a> {
                 let end = End(self.connections.len(), 0);
                 let listener = Side::new(
                     (address.port() - FIRST_PORT).into(),
-                    LinkId(2 * end.0 as u64 + 1 + SOCKET * u64::from(self.devices.contains(&host))),
+                    LinkId(2 * end.0 as u64 + 1 + self.socket_flags.get(&host).unwrap_or(&0)),
                     false,
                 );
                 self.connections.push([Side::new(host, link, true), listener]);
@@ -156,8 +160,9 @@ impl<'a> Network<'a> {
                 }
                 Some(NetEvent::Written { link, stream })
             }
-            NetAction::Close { link, .. } => {
+            NetAction::Close { link, reason } => {
                 let end = *self.open_ends.get(&(host, link))?;
+                self.side(end).close_reason = Some(reason);
                 self.forget(end, agenda);
                 agenda.after(self.latency(end), Packet::Close(end));
                 None
@@ -222,7 +227,8 @@ impl<'a> Network<'a> {
             }
             Packet::Retransmit(end) => self.retransmit(end, true, agenda),
             Packet::Close(end) if self.gets_through(end) => {
-                self.fail(end.other(), "closed", agenda)
+                let reason = self.side(end).close_reason.clone();
+                self.fail(end.other(), reason.as_deref().unwrap_or("reset"), agenda)
             }
             Packet::Close(_) => {}
             Packet::Timeout(end) => self.fail(end, "timed out", agenda),

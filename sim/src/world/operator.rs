@@ -1,15 +1,17 @@
 //! An administrator who adds users, and invites, drains, resumes and removes nodes, through the production client core.
+//! It also makes the scenario's [`Actions`].
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use tidings_client::core::{Core, Reply};
-use tidings_protocol::access::{Basis, Effect, Proof, Rights, Role, UserChange};
+use tidings_protocol::access::{Basis, Effect, Proof, Quota, Rights, Role, UserChange};
 use tidings_protocol::wire::{Answer, Motion, Question};
 use tidings_protocol::{MemberState, Setting};
 
+use super::actions::Actions;
 use super::agenda::HostId;
-use crate::scenario::{Scenario, Subscriber};
+use crate::scenario::{Policy, Scenario};
 
 const TRY_AGAIN: Duration = Duration::from_millis(100);
 
@@ -32,6 +34,7 @@ pub struct Operator {
     ask_at: Duration,
     /// Nodes whose tokens are ready. The engine takes them.
     pub invited: Vec<HostId>,
+    pub actions: Actions,
 }
 
 pub fn secret_of(node: HostId) -> u128 {
@@ -40,36 +43,56 @@ pub fn secret_of(node: HostId) -> u128 {
 
 const SERIAL: u64 = 1;
 
-/// Each table of subscribers that is denied something has a user.
-pub fn user_of(wants: &Subscriber, scenario: &Scenario) -> Option<Proof> {
-    let is_same =
-        |table: &Subscriber| (&table.patterns, &table.denied) == (&wants.patterns, &wants.denied);
-    let place =
-        scenario.subscribers.iter().position(is_same).filter(|_| !wants.denied.is_empty())?;
-    Some(Proof::lasting(format!("u{place}"), Basis::Issued(SERIAL)))
+/// What the certificate of a user that the operator adds shows.
+pub fn proof_of(user: String) -> Proof {
+    Proof::lasting(user, Basis::Issued(SERIAL))
 }
 
-fn settings_of(wants: &Subscriber, scenario: &Scenario) -> Option<[Setting; 3]> {
-    let (Proof { user, .. }, reading) = (user_of(wants, scenario)?, |texts: &[String]| {
-        texts.iter().fold(Rights::default(), Rights::subscribe)
-    });
-    let changes = [
-        UserChange::Add { serial: SERIAL, role: Role::Client, password_hash: None },
-        UserChange::Rights(Effect::Deny, reading(&wants.denied)),
-        UserChange::Rights(Effect::Allow, reading(&wants.patterns).subscribe("$idle/#")),
-    ];
-    Some(changes.map(|change| Setting::User(user.clone(), change)))
+/// Each table of subscribers that is denied something has a user, and so has each table of publishers with a quota.
+/// Those publishers may not set the policies, so the operator does.
+pub fn settings_of(scenario: &Scenario, policies: &[Policy]) -> VecDeque<Setting> {
+    let mut settings = VecDeque::new();
+    let mut add = |user: String, changes: [UserChange; 2]| {
+        let added = UserChange::Add { serial: SERIAL, role: Role::Client, password_hash: None };
+        settings.extend(
+            [added].into_iter().chain(changes).map(|change| Setting::User(user.clone(), change)),
+        );
+    };
+    let reading = |patterns: &[String]| patterns.iter().fold(Rights::default(), Rights::subscribe);
+    for wants in &scenario.subscribers {
+        if let Some(user) = scenario.user_of(wants) {
+            let allowed = reading(&wants.patterns).subscribe("$idle/#");
+            add(
+                user,
+                [
+                    UserChange::Rights(Effect::Deny, reading(&wants.denied)),
+                    UserChange::Rights(Effect::Allow, allowed),
+                ],
+            );
+        }
+    }
+    for plan in &scenario.publishers {
+        if let Some(user) = scenario.limited_user_of(plan) {
+            let allowed = plan.topics.iter().fold(Rights::default(), Rights::publish);
+            add(
+                user,
+                [
+                    UserChange::Rights(Effect::Allow, allowed),
+                    UserChange::Quotas(vec![Quota::Rate(plan.quota)]),
+                ],
+            );
+        }
+    }
+    if scenario.publishers.iter().any(|plan| plan.quota.is_some()) {
+        settings.extend(policies.iter().map(|policy| Setting::Policy(policy.into())));
+    }
+    settings
 }
 
 impl Operator {
-    pub fn new(absent: impl Iterator<Item = HostId>, scenario: &Scenario) -> Self {
+    pub fn new(absent: impl Iterator<Item = HostId>, settings: VecDeque<Setting>) -> Self {
         Self {
-            settings: scenario
-                .subscribers
-                .iter()
-                .filter_map(|wants| settings_of(wants, scenario))
-                .flatten()
-                .collect(),
+            settings,
             dockets: absent
                 .map(|node| (node, Docket { is_absent: true, ..Docket::default() }))
                 .collect(),

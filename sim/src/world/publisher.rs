@@ -58,7 +58,10 @@ impl Publishing {
     ) -> Option<Duration> {
         if !self.has_begun {
             self.await_rule(core, history)?;
-            self.await_policies(core, history)?;
+            // A user may not set policies, and starts only once the operator has.
+            if history.speakers[self.identity].plan.quota.is_none() {
+                self.await_policies(core, history)?;
+            }
             self.begin(core, history, now, moment);
         }
         let speaker = &mut history.speakers[self.identity];
@@ -175,7 +178,8 @@ impl Publishing {
             retention: if sample.is_retained { Retention::Retained } else { Retention::None },
             sequence,
         };
-        let is_full = || Err(Error::Unreachable("the buffer is full".into()));
+        let is_full =
+            || Err(Error::Unreachable("the buffer is full, or the user is over its rate".into()));
         match core.publish(draft, moment).unwrap_or_else(is_full) {
             Ok(ticket) => {
                 self.awaited.entry(flow_of(sample)).or_default().push_back((id, ticket));

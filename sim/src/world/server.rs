@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tidings_node::{
-    Applicant, Caretaker, Chore, Failure, Group, LogSizes, Node, NodeConfig, founding_map,
+    Applicant, Caretaker, Chore, EFFORT_PER_ENTRY, Failure, Group, Node, NodeConfig, RestoreError,
+    founding_map, restore_onto,
 };
 use tidings_protocol::access::ANONYMOUS;
 use tidings_protocol::wire::{Admission, Application};
@@ -23,12 +24,6 @@ use crate::scenario::{Kind, Scenario};
 
 /// The wall clock when a simulation begins, in 2027.
 const EPOCH: Timestamp = Timestamp(1_800_000_000_000_000_000);
-const SMALL_LOGS: LogSizes = LogSizes {
-    segment_bytes: 16 << 10,
-    block_bytes: 1 << 10,
-    cache_bytes: 2 << 10,
-    checkpoint_bytes: 6 << 10,
-};
 
 /// Both of a machine's clocks run at one rate. Only the wall clock steps.
 #[derive(Debug, Default)]
@@ -139,7 +134,8 @@ impl Server {
             gateway: Default::default(),
             guest: Some(ANONYMOUS.into()),
             dashboard: None,
-            sizes: if scenario.small_logs { SMALL_LOGS } else { LogSizes::default() },
+            sizes: scenario.log_sizes(),
+            effort_per_turn: EFFORT_PER_ENTRY * scenario.machine.slice as usize,
             boot: 0,
         };
         let skew = scenario.machine.clock_skew.0 * host as u32 / (scenario.nodes as u32 - 1).max(1);
@@ -176,6 +172,15 @@ impl Server {
             .zip(&mut self.disks)
             .try_for_each(|(group, disk)| group.found(disk, *me, founding, map))?;
         self.stage = Stage::Member;
+        Ok(())
+    }
+
+    /// Replaces its files with those of a cluster of one that is made from the backup.
+    pub fn restore(&mut self, backup: &[u8], at: Duration) -> Result<(), RestoreError> {
+        let new_disk = |_| Ok(SimulatedDisk::new(self.room.clone()));
+        let restored =
+            restore_onto(backup, new_disk, &self.config.map, self.clocks.read(at).wall, &|_| {})?;
+        (self.disks, self.config.founding) = (restored.disks, restored.founding);
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidings_client::Attributes;
-use tidings_client::core::{Awaited, Core, Handed, StepDraft};
+use tidings_client::core::{Awaited, Core, Handed, StepDraft, StepOutput};
 use tidings_protocol::SubscriptionId;
 use tidings_protocol::wire::Sharing;
 
@@ -27,7 +27,7 @@ impl Stage {
         (core, id): (&mut Core, SubscriptionId),
         (history, reading): (&mut History, usize),
         unconfirmed: &mut Unconfirmed,
-        at: Duration,
+        (at, now): (Duration, tidings_protocol::Moment),
     ) {
         self.awaited.take_if(|awaited| core.subscriptions.outcome(id, *awaited) == Some(Ok(())));
         if self.awaited.is_some() || self.finished.is_empty() {
@@ -46,12 +46,15 @@ impl Stage {
             let mut attributes = Attributes::default();
             *count += 1;
             attributes.insert(COUNT, *count);
-            draft.outputs.push((topic.clone(), attributes, format!("id:{sample}").into()));
+            let mut output =
+                StepOutput::new(topic.clone(), attributes, format!("id:{sample}").into());
+            output.flow.priority = handed.priority;
+            draft.outputs.push(output);
             draft.done.push(handed.clone());
         }
         draft.state = Some(count.to_le_bytes().to_vec().into());
         // It fails only once the subscription has ended, which the subscriber hears of too.
-        self.awaited = core.step(id, &draft).ok();
+        self.awaited = core.step(id, &draft, now).ok().map(|(awaited, _)| awaited);
         for (sample, handed) in self.finished.drain(..) {
             unconfirmed.note(
                 self.awaited,

@@ -11,7 +11,7 @@ use tidings_protocol::{Moment, Pick, SubscriptionId};
 
 use super::member::{self, Unconfirmed};
 use super::stage::{self, Stage};
-use crate::history::{Granted, History, Published, Purpose, Reading};
+use crate::history::{Granted, History, Life, Published, Purpose, Reading};
 
 pub struct Subscribing {
     pub reading: usize,
@@ -90,6 +90,7 @@ impl Subscribing {
             if self.saved.is_none() && (reading.wants.member.is_none() || reading.life == 0) {
                 reading.requested_at = now;
             }
+            reading.lives.insert(reading.life, Life { requested_at: now, confirmed_at: None });
             let idle = (0..reading.wants.idle_subscriptions)
                 .map(|number| Request::new(vec![format!("$idle/{number}")]));
             idle.for_each(|request| _ = core.subscribe(request).expect("it is within the limits"));
@@ -98,21 +99,27 @@ impl Subscribing {
         self.id = Some(id);
         self.unconfirmed.review(core, id, &mut reading.acknowledgements);
         loop {
-            self.stage.commit((core, id), (history, self.reading), &mut self.unconfirmed, now);
+            self.stage.commit(
+                (core, id),
+                (history, self.reading),
+                &mut self.unconfirmed,
+                (now, moment),
+            );
             while self.in_hand.len() < workers && history.readings[self.reading].ended.is_none() {
                 let Some(item) = core.next(id, || moment) else { break };
                 self.take(item, core, history, now);
             }
             let reading = &history.readings[self.reading];
             let is_member = reading.wants.member.is_some();
-            // A standby group's member that was replaced joins again.
+
             let steps = reading.wants.member.as_ref().is_some_and(|member| member.steps);
             let is_full = steps
                 && matches!(&reading.ended, Some(Err(Error::Refused(why))) if why.contains("is full"));
-            if is_full
-                || matches!(reading.ended, Some(Err(Error::Fenced(_))))
-                    && reading.wants.member.as_ref().is_some_and(|member| member.standby.is_some())
-            {
+            // A member joins again if another standby replaced it, or if the operator moved or deleted its name.
+            let rejoins =
+                reading.wants.member.as_ref().is_some_and(|member| member.standby.is_some())
+                    || history.action_on_name(reading).is_some();
+            if is_full || rejoins && matches!(reading.ended, Some(Err(Error::Fenced(_)))) {
                 history.readings[self.reading].ended = None;
                 core.unsubscribe(id);
                 self.crash(history);

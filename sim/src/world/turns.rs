@@ -1,6 +1,8 @@
-//! One turn of a node, of a node that has yet to join, or of a client of either kind.
+//! One turn of a node, of a node that has yet to join, or of a client of any kind.
 
 use std::time::Duration;
+
+use tidings_client::Error;
 
 use tidings_protocol::Moment;
 use tidings_protocol::wire::NetEvent;
@@ -8,6 +10,7 @@ use tidings_protocol::wire::NetEvent;
 use super::agenda::HostId;
 use super::engine::{Engine, crashed};
 use super::host::{Host, Input, Role};
+use super::http_client;
 use super::operator::Operator;
 use super::server::Stage;
 use super::sockets;
@@ -50,6 +53,8 @@ impl Engine<'_> {
             self.stop(id);
             return self.conform(id);
         }
+        let work = node.work();
+        busy += machine.apply.0 * work.entries + work.matching;
         while let Some(action) = sockets::take(node) {
             busy += machine.message.0;
             self.network
@@ -150,6 +155,26 @@ impl Engine<'_> {
         self.wake(id, next.min(now + Duration::from_secs(3600)));
     }
 
+    pub(super) fn http_turn(&mut self, id: HostId) {
+        let (now, scenario) = (self.agenda.now, self.scenario);
+        let Host { role: Role::Http(client), inputs, busy_until, .. } = &mut self.hosts[id] else {
+            unreachable!("it speaks HTTP")
+        };
+        for input in inputs.drain(..) {
+            let Input::Net(event) = input else { unreachable!("a client has no disk") };
+            client.handle_net(&event, now);
+        }
+        let (history, random) = (&mut self.history, &mut self.random);
+        let publishing = self.zero..self.zero + scenario.duration.0;
+        let next =
+            client.act(&mut http_client::Turn { scenario, history, random, now, publishing });
+        for action in client.actions.drain(..) {
+            self.network.perform(id, action, &mut self.agenda);
+        }
+        *busy_until = now + SHORTEST_TURN;
+        self.wake(id, next);
+    }
+
     pub(super) fn client_turn(&mut self, id: HostId) -> Result<(), Violation> {
         let (now, time) = (self.agenda.now, self.now());
         let Host { role: Role::Client(client), inputs, busy_until, .. } = &mut self.hosts[id]
@@ -164,6 +189,12 @@ impl Engine<'_> {
         core.advance(moment);
         while core.subscriptions.poll_woken().is_some() {}
         let (history, random) = (&mut self.history, &mut self.random);
+        // The library closes a client that no broker lets sign in.
+        if let (Some(denial @ Error::Denied(_)), Some(subscribing)) =
+            (core.rejection(), &client.subscribing)
+        {
+            history.readings[subscribing.reading].ended.get_or_insert(Err(denial));
+        }
         // The subscription goes first, so that the cursor it resumes from is in the publisher's past.
         let subscribing = client.subscribing.as_mut().filter(|_| core.is_ready());
         let reads_at =
@@ -178,10 +209,22 @@ impl Engine<'_> {
             });
         let operator = client.operator.as_mut().filter(|_| core.is_ready());
         let operates_at = operator.and_then(|operator| operator.act(core, time));
+        let acting = client
+            .operator
+            .as_mut()
+            .filter(|operator| core.is_ready() && operator.has_added_users());
+        let next_action_at = acting.and_then(|operator| {
+            if now < self.zero {
+                Some(Duration::ZERO)
+            } else {
+                operator.actions.act(core, self.scenario, history, time, moment)
+            }
+        });
         let invited =
             client.operator.as_mut().map(|operator| std::mem::take(&mut operator.invited));
         let has_users = client.operator.as_ref().is_some_and(Operator::has_added_users);
-        let acts_at = [reads_at, publishes_at, operates_at].into_iter().flatten().min();
+        let acts_at =
+            [reads_at, publishes_at, operates_at, next_action_at].into_iter().flatten().min();
         if core.is_stirred() {
             core.advance(moment);
         }

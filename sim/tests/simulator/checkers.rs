@@ -1,12 +1,12 @@
-//! Each QoS checker can fail. A run passes as it was, and is caught once its record is altered,
-//! mostly so that it seems to have requested something that it did not get.
+//! Each rule that no planted bug breaks can fail too. A run passes as it was, and is caught once its record
+//! is altered, mostly so that it seems to have requested something that it did not get.
 
 use std::cmp::Reverse;
 
 use tidings_client::{Order, Priority, Reliability, SkipReason};
 use tidings_sim::check::{Rule, check};
-use tidings_sim::history::History;
-use tidings_sim::scenario::{Scenario, Span, Subscriber};
+use tidings_sim::history::{Fate, History, Purpose};
+use tidings_sim::scenario::{Policy, Scenario, Span, Subscriber};
 use tidings_sim::simulate;
 
 /// It takes a quarter of what is published.
@@ -107,4 +107,107 @@ fn a_missing_or_inflated_count_of_skipped_samples_is_caught() {
 #[test]
 fn refusing_a_names_only_holder_is_caught() {
     catches(Rule::Refused, ("name = 'n'", ""), |history| history.published[0].was_refused = true);
+}
+
+#[test]
+fn swapping_two_samples_of_a_flow_is_caught() {
+    catches(Rule::OutOfOrder, ("", ""), |history| history.readings[0].deliveries.swap(3, 4));
+}
+
+#[test]
+fn a_sample_with_two_stamps_or_a_stamp_with_two_samples_is_caught() {
+    catches(Rule::Stamp, ("", ""), |history| {
+        let deliveries = &mut history.readings[0].deliveries;
+        deliveries[3].stamp = deliveries[4].stamp;
+    });
+    catches(Rule::Stamp, ("", ""), |history| history.published[3].fate = history.published[4].fate);
+}
+
+#[test]
+fn a_sample_in_doubt_that_only_some_brokers_have_is_caught() {
+    catches(Rule::ReplicasDiffer, ("", ""), |history| {
+        history.published[3].fate = Fate::Unknown;
+        let replay =
+            history.readings.iter_mut().find(|reading| matches!(reading.purpose, Purpose::Replay));
+        replay.unwrap().executed.retain(|&id| id != 3);
+    });
+}
+
+#[test]
+fn keeping_more_than_a_policy_allows_is_caught() {
+    let kept =
+        "[node.history]\ngrace = '50ms'\nupkeep = '50ms'\n[[policy]]\npattern = '#'\nall = true";
+    let limits = [
+        Policy { keep: millis(100), ..Policy::default() },
+        Policy { last: Some(1), ..Policy::default() },
+        Policy { max_bytes: Some(1000), ..Policy::default() },
+    ];
+    for policy in limits {
+        catches(Rule::KeptTooLong, ("rate = 10", kept), |history| {
+            history.policies[0] = Policy { pattern: "#".into(), ..policy }
+        });
+    }
+}
+
+#[test]
+fn an_attempt_or_a_dead_letter_too_many_is_caught() {
+    let group = ("", "member = { group = 'g' }");
+    catches(Rule::Attempts, group, |history| {
+        let again = history.readings[0].deliveries[0];
+        history.readings[0].deliveries.push(again);
+    });
+    catches(Rule::Attempts, group, |history| {
+        history.dead_letters.push(("g".into(), Some(0), None))
+    });
+}
+
+#[test]
+fn a_breach_of_mqtt_that_a_client_noted_is_caught() {
+    catches(Rule::Mqtt, ("", "[[mqtt]]"), |history| {
+        history.devices[0].complaints.push("its session was gone".into())
+    });
+}
+
+#[test]
+fn a_repeat_or_a_swap_at_qos_1_that_no_resend_explains_is_caught() {
+    let device = ("", "[[mqtt]]\nqos = 1\nversion = '3.1.1'");
+    catches(Rule::Repeated, device, |history| {
+        let again = history.devices[0].received[3];
+        history.devices[0].received.push(again);
+    });
+    // The first copy came after the subscription and no disk was full, so the resend is no excuse.
+    catches(Rule::OutOfOrder, device, |history| {
+        history.devices[0].received.swap(3, 4);
+        history.devices[0].sent.iter_mut().for_each(|sent| sent.transmissions = 2);
+    });
+}
+
+#[test]
+fn a_revoked_user_that_goes_on_receiving_is_caught() {
+    let revoked = "denied = ['secret']\n[[action]]\nat = '3900ms'\nkind = 'revoke'\ntarget = 's1'";
+    catches(Rule::Revoked, ("", revoked), |history| {
+        history.actions[0].ended_at = Some(Span::millis(100).0)
+    });
+}
+
+#[test]
+fn a_stages_state_that_skips_or_repeats_a_count_is_caught() {
+    let stage = ("", "member = { standby = 's', steps = true }");
+    catches(Rule::Cursor, stage, |history| history.dead_letters[3].2 = history.dead_letters[2].2);
+    catches(Rule::Cursor, stage, |history| history.dead_letters[3].2 = Some(10_000));
+}
+
+#[test]
+fn an_old_sample_after_a_seek_to_now_or_a_deletion_is_caught() {
+    for kind in ["seek-to-now", "delete"] {
+        let moved = format!(
+            "member = {{ durable = 'd' }}\n[[action]]\nat = '1s'\nkind = '{kind}'\ntarget = 'd'"
+        );
+        catches(Rule::Seek, ("", &moved), |history| {
+            let reading = &mut history.readings[0];
+            reading.deliveries[0].life = reading.life;
+            reading.lives.last_entry().unwrap().get_mut().requested_at =
+                history.actions[0].ended_at.unwrap();
+        });
+    }
 }

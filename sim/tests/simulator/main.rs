@@ -4,6 +4,7 @@ mod checkers;
 mod drawn;
 mod overlay;
 mod packets;
+mod regressions;
 mod scenarios;
 
 use tidings_sim::report::{Study, Tally};

@@ -1,0 +1,72 @@
+//! Finds samples that were lost because the nodes restarted without the only one that held them.
+//!
+//! After power loss, a log that has lost its end looks like one whose last write was torn. If that replica and
+//! one that lags elect a leader while the third is away, the third later has to discard what only it holds.
+//! The leader notes such an election in the log ([`Content::MissedVoters`]). The returning replica cannot tell
+//! whether its discarded batches had been acknowledged, so it reports each that no publisher has sent again.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tidings_protocol::planted::Bug;
+use tidings_protocol::wire::GapReason;
+use tidings_protocol::{Batch, Flow, Moment, PublisherId, Timestamp};
+use tidings_replication::Round;
+
+use super::entry::{Content, Entry, Verdict};
+use super::state::State;
+use crate::history::{Sieve, SieveId};
+
+/// Publishers get this long to reconnect and resend what was never acknowledged.
+const RESEND_TIME: Duration = Duration::from_secs(5);
+const REPORT_AGAIN: Duration = Duration::from_millis(500);
+
+/// One replica's discarded batches, until it is known that they are stored again or reported as lost.
+#[derive(Debug)]
+pub struct Discarded {
+    /// For each flow, the time of its first discarded batch, and its last such batch with that one's time.
+    flows: BTreeMap<(PublisherId, Flow), (Timestamp, Timestamp, Batch)>,
+    /// The lane's head when the first of them was discarded.
+    head: Timestamp,
+    /// The barrier after which the state shows what the new leader made of the log.
+    caught_up: Round,
+    due: Moment,
+}
+
+impl Discarded {
+    pub fn new(head: Timestamp) -> Self {
+        Self { flows: BTreeMap::new(), head, caught_up: Round::default(), due: Moment::NEVER }
+    }
+
+    pub fn add(&mut self, entries: &[Bytes], caught_up: Round, now: Moment) {
+        (self.caught_up, self.due) = (caught_up, now + RESEND_TIME);
+        for entry in entries.iter().filter_map(|bytes| Entry::decode(bytes).ok()) {
+            if let Content::Publish { batch, verdict: Verdict::Stored, .. } = entry.content {
+                let key = (batch.publisher, batch.flow);
+                let first =
+                    self.flows.get(&key).map_or(entry.time, |&(first, ..)| first.min(entry.time));
+                self.flows.insert(key, (first, entry.time, Batch { body: Bytes::new(), ..batch }));
+            }
+        }
+    }
+
+    pub fn is_due(&self, reached: Round, now: Moment) -> bool {
+        reached >= self.caught_up && now >= self.due
+    }
+
+    /// The cut that tells readers of the loss. `None` if nothing was lost, or the log has that cut by now.
+    pub fn report(&mut self, state: &State, now: Moment) -> Option<Sieve> {
+        self.due = now + REPORT_AGAIN;
+        let unsure_head = *state.unsure_heads.iter().find(|&&head| head >= self.head)?;
+        let lost = self.flows.values().filter(|(_, last, batch)| {
+            *last > unsure_head
+                && state.publishers.next_sequence(batch) < Some(batch.next_sequence())
+        });
+        let spans = lost.map(|&(first, last, _)| (first.max(unsure_head.plus(1)), last));
+        let (from, through) = spans.reduce(|all, next| (all.0.min(next.0), all.1.max(next.1)))?;
+        let id = SieveId { pattern: None, reason: GapReason::Truncated, is_forced: false };
+        let cut = Sieve { id, from, through, spared: Vec::new() };
+        (state.sieves.would_change(&cut) && !Bug::SilentTruncation.is_planted()).then_some(cut)
+    }
+}

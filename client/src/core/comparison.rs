@@ -1,0 +1,83 @@
+//! Checks that the samples which a named publisher repeats are those that an earlier run stored.
+//!
+//! The lane gives a running sum of digests at some of the used numbers: at every one for a short flow, and
+//! further apart in a long one. A stretch between two such numbers is compared once all of it has been repeated.
+
+use std::ops::RangeInclusive;
+
+#[derive(Debug, Default)]
+pub struct Comparison {
+    /// As [`Numbering::sums`](tidings_protocol::wire::Numbering::sums).
+    sums: Vec<(u64, u32)>,
+    /// The stretch that is being repeated: its first number, its next, and the running sum.
+    open: Option<(u64, u64, u32)>,
+    /// Samples in stretches that were repeated only in part.
+    passed_over: u64,
+}
+
+impl Comparison {
+    pub fn new(sums: Vec<(u64, u32)>) -> Self {
+        Self { sums, ..Self::default() }
+    }
+
+    fn sum_through(&self, number: u64) -> Option<u32> {
+        let place = self.sums.binary_search_by_key(&number, |&(through, _)| through).ok()?;
+        Some(self.sums[place].1)
+    }
+
+    /// Takes a repeated sample. An error is a stretch of numbers in which the content differs.
+    pub fn add(&mut self, number: u64, digest: u32) -> Result<(), RangeInclusive<u64>> {
+        // Data of format 1 has no digests.
+        if self.sums.first().is_none_or(|&(first, _)| number <= first) {
+            return Ok(());
+        }
+        if let Some((first, next, _)) = self.open.take_if(|(_, next, _)| *next != number) {
+            self.passed_over += next - first;
+        }
+        let begun =
+            self.open.take().or_else(|| Some((number, number, self.sum_through(number - 1)?)));
+        let Some((first, _, sum)) = begun else {
+            self.passed_over += 1;
+            return Ok(());
+        };
+        let sum = sum.wrapping_add(digest);
+        match self.sum_through(number) {
+            Some(stored) if stored != sum => return Err(first..=number),
+            Some(_) => {}
+            None => self.open = Some((first, number + 1, sum)),
+        }
+        Ok(())
+    }
+
+    /// How many repeated samples have not been compared.
+    pub fn uncompared(&self) -> u64 {
+        self.passed_over + self.open.map_or(0, |(first, next, _)| next - first)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each sample's digest is its number.
+    fn comparison() -> Comparison {
+        Comparison::new(vec![(0, 0), (1, 1), (4, 10), (5, 15)])
+    }
+
+    #[test]
+    fn a_difference_is_found_at_the_end_of_its_stretch() {
+        let mut repeat = comparison();
+        let verdicts = [(1, 1), (2, 7), (3, 3), (4, 4), (5, 5)]
+            .map(|(number, digest)| repeat.add(number, digest));
+        assert_eq!(verdicts, [Ok(()), Ok(()), Ok(()), Err(2..=4), Ok(())]);
+    }
+
+    #[test]
+    fn a_stretch_that_is_repeated_in_part_is_counted_as_not_compared() {
+        for (numbers, uncompared) in [(1..=5, 0), (1..=3, 2), (3..=5, 2), (5..=5, 0)] {
+            let mut repeat = comparison();
+            assert!(numbers.clone().all(|number| repeat.add(number, number as u32).is_ok()));
+            assert_eq!(repeat.uncompared(), uncompared, "{numbers:?}");
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What an administrator does with named publishers.
+
+use tidings_protocol::wire::{Answer, NameClaim, PublisherRecord, Question};
+
+use crate::{Client, Error, PublisherId, Timestamp};
+
+/// A [named publisher](crate::Connect::publisher). The cluster keeps its numbers until it is deleted.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PublisherInfo {
+    /// What its samples have as their publisher.
+    pub id: PublisherId,
+    /// `None` for one that has not connected since the cluster was upgraded from format 1.
+    pub name: Option<String>,
+    /// The user that it belongs to. It is missing whenever the name is.
+    pub owner: Option<String>,
+    /// How many sequence numbers it has used, in all its flows.
+    pub numbers_used: u64,
+    /// When it last connected or published.
+    pub last_used: Timestamp,
+    holder: u64,
+}
+
+impl PublisherInfo {
+    /// Whether it has this name. It can tell even where [`name`](Self::name) is missing.
+    pub fn is_named(&self, name: &str) -> bool {
+        // The upper half of an id may be the user's.
+        self.id.0 as u64 == PublisherId::named(name).0 as u64
+    }
+}
+
+impl Client {
+    /// The named publishers, by name.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// for publisher in client.publishers().await? {
+    ///     if publisher.is_named("importer") {
+    ///         client.delete_publisher(&publisher).await?;
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn publishers(&self) -> Result<Vec<PublisherInfo>, Error> {
+        let (mut all, mut next) = (Vec::new(), Some(PublisherId(0)));
+        while let Some(from) = next {
+            let Answer::Publishers(records, more) = self.ask(Question::Publishers { from }).await?
+            else {
+                return Err(Error::misanswered());
+            };
+            for PublisherRecord { publisher: id, label, holder, used, last_used } in records {
+                let (name, owner) = label.unzip();
+                all.push(PublisherInfo { id, name, owner, numbers_used: used, last_used, holder });
+            }
+            next = more;
+        }
+        all.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(all)
+    }
+
+    /// Forgets a publisher's name and numbers, so that the name starts again from 1. Its samples stay, and a
+    /// holder that is running is refused from then on.
+    pub async fn delete_publisher(&self, publisher: &PublisherInfo) -> Result<(), Error> {
+        let lanes =
+            self.handle.with(|state| state.core.welcome().map_or(1, |welcome| welcome.lanes));
+        let claim = NameClaim {
+            lane: publisher.id.home(lanes),
+            publisher: publisher.id,
+            name: String::new(),
+            holder: 0,
+            replaces: publisher.holder,
+        };
+        match self.ask(Question::Claim(claim)).await? {
+            Answer::Claimed(_) => Ok(()),
+            Answer::HeldBy(_) => Err(Error::Refused(
+                "the publisher has connected again since it was listed; try again".into(),
+            )),
+            _ => Err(Error::misanswered()),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! How far cluster time may part from true time when all wall clocks step together.
+//! A wrong minority of clocks earns no allowance.
+
+use std::time::Duration;
+
+use crate::scenario::Scenario;
+
+/// A clock that falls by less than this looks like a late heartbeat, so cluster time follows it slowly.
+const SMALL_STEP: Duration = Duration::from_secs(30);
+/// While cluster time is ahead of the clocks, it runs slow by one part in this many.
+const SLEW: u32 = 100;
+
+/// The most that cluster time may gain or lose on true time between any two moments of a run.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Slip {
+    pub gain: Duration,
+    pub loss: Duration,
+}
+
+impl Slip {
+    pub fn of(scenario: &Scenario, ended_at: Duration) -> Self {
+        let faults = scenario.faults.iter().filter(|fault| fault.steps_every_clock(scenario));
+        let steps = Vec::from_iter(faults.filter_map(|fault| Some(fault.by?.0)));
+        if steps.is_empty() {
+            return Self::default();
+        }
+        // Each fault steps the clocks both ways: once as it begins, and once as it ends.
+        let followed: Duration = steps.iter().filter(|&&step| step < SMALL_STEP).sum();
+        // Nodes that restart behind their logs go on from the last stamp, which loses the time since then.
+        let has_outage = scenario.faults.iter().any(|fault| fault.kind.is_outage());
+        let downtime = if has_outage { scenario.duration.0 } else { Duration::ZERO };
+        Self { gain: steps.iter().sum(), loss: followed + downtime + ended_at / SLEW }
+    }
+}

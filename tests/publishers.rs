@@ -1,0 +1,81 @@
+//! Named publishers, and what a publisher is told of refusals.
+
+use tidings_client::{Client, Context, Event, Reliability};
+
+use crate::clock::Clock;
+use crate::rig::{Cluster, Ended, PATIENCE, lines};
+
+fn import(cluster: &Cluster, first: u32, text: &str) -> Ended {
+    let arguments = ["pub", "t", "--lines", "--publisher", "p", "--sequence", &first.to_string()];
+    cluster.spawn(&arguments).feed(text.as_bytes()).end()
+}
+
+#[test]
+fn other_content_under_stored_numbers_is_refused_and_stores_nothing() {
+    let mut cluster = Cluster::start(1);
+    let file = lines(0..10_000);
+    import(&cluster, 1, &file).succeeded();
+    cluster.kill_all();
+    cluster.restart_all();
+    import(&cluster, 1, &file).succeeded();
+    for other in [lines(5..20_000), lines(7..9), file.replace("\n4321\n", "\nx\n") + "more\n"] {
+        import(&cluster, 1, &other).failed(4, "the content differs");
+    }
+    import(&cluster, 10_000, "other\n").failed(4, "under number 10000");
+    import(&cluster, 1, &(lines(0..2) + "x\n")).failed(5, "could not be compared");
+    import(&cluster, 10_000, &lines(9999..10_002)).succeeded();
+    assert_eq!(cluster.replay("t", &[]), lines(0..10_002));
+}
+
+#[test]
+fn a_name_is_kept_until_it_is_deleted() {
+    let cluster =
+        Cluster::with_clock(1, "lanes = 1\n[limits]\nnames = 2", Some(Clock::ahead_by(0)));
+    cluster.order("history set t --all");
+    import(&cluster, 1, &lines(0..3)).succeeded();
+    cluster.clock.as_ref().unwrap().set(2 * 86_400);
+    cluster.order("pub other 1");
+    import(&cluster, 1, &lines(0..3)).succeeded();
+    assert_eq!(cluster.replay("t", &[]), lines(0..3));
+
+    let listed = cluster.json(&["publishers", "list"]);
+    assert_eq!((&listed[0]["name"], &listed[0]["numbers_used"]), (&"p".into(), &3.into()));
+    cluster.order("pub other 2 --publisher second");
+    cluster.run(&["pub", "other", "3", "--publisher", "third"]).failed(4, "limits.names");
+    cluster.order("publishers delete p --yes");
+    cluster.run(&["publishers", "delete", "p", "--yes"]).failed(2, "no named publisher");
+    import(&cluster, 1, &lines(3..5)).succeeded();
+    assert_eq!(cluster.replay("t", &[]), lines(0..5));
+}
+
+#[tokio::test]
+async fn a_publisher_gets_a_count_and_the_reason_when_best_effort_samples_are_refused() {
+    let cluster = Cluster::start(1);
+    let file = cluster.file("ann.toml");
+    cluster.order(&format!("user add ann --publish t --out {file}"));
+    cluster.order("user limit ann --rate 10");
+    // Each client keeps to the rate by itself, so it takes several to pass it.
+    let mut clients = Vec::new();
+    for _ in 0..5 {
+        clients.push(Client::connect(Context::from_file(&file).unwrap()).await.unwrap());
+    }
+    let mut receipts = Vec::new();
+    for client in clients.iter().cycle().take(40) {
+        receipts
+            .push(client.publish("t").reliability(Reliability::BestEffort).send().await.unwrap());
+    }
+
+    let mut refused = [0; 5];
+    for (place, receipt) in receipts.into_iter().enumerate() {
+        refused[place % 5] += u64::from(receipt.await.is_err());
+    }
+    assert_ne!(refused, [0; 5]);
+    for (client, refused) in clients.iter().zip(refused).filter(|&(_, refused)| refused > 0) {
+        let news = tokio::time::timeout(PATIENCE, client.next_event()).await.unwrap();
+        let Some(Event::Refused { reason, count, .. }) = news else { panic!("{news:?}") };
+        assert_eq!(
+            (count, reason.as_str()),
+            (refused, r#"the user "ann" may publish 10 samples a second"#)
+        );
+    }
+}

@@ -1,0 +1,102 @@
+//! What must hold when every node is killed and started again.
+
+use std::fs;
+use std::time::Duration;
+
+use tidings_client::{Client, Context, Error};
+
+use crate::rig::{Cluster, lines, segments, wait_for};
+
+#[test]
+fn a_user_is_never_refused_for_good_by_a_node_that_has_just_started() {
+    let mut cluster = Cluster::start(3);
+    let file = cluster.file("ann.toml");
+    cluster.order(&format!("user add ann --publish old --out {file}"));
+    cluster.order("user add bob --publish old");
+    let token = cluster.order("user token bob");
+
+    cluster.order("user allow ann --publish new");
+    cluster.order("user revoke bob --yes");
+    cluster.kill_all();
+    cluster.restart(0);
+    let alone = cluster.run(&["--context", &file, "pub", "new", "1", "--timeout", "1s"]);
+    alone.failed(3, "try again");
+    let bearer = format!("Authorization: Bearer {}", token.trim());
+    let (status, body) =
+        crate::http::post(cluster.nodes[0].http, "/v1/publish/old", &[&bearer], "");
+    assert!(status == 503 && body.to_string().contains("try again"), "{status} {body}");
+    let waiting = cluster.spawn(&["--context", &file, "pub", "new", "2", "--timeout", "60s"]);
+    (1..3).for_each(|node| cluster.restart(node));
+    waiting.end().succeeded();
+}
+
+#[tokio::test]
+async fn a_right_that_a_node_may_have_missed_is_waited_for() {
+    let mut cluster = Cluster::start(3);
+    let file = cluster.file("ann.toml");
+    cluster.order(&format!("user add ann --publish old --out {file}"));
+    let ann = Client::connect(Context::from_file(file).unwrap()).broker("n1").await.unwrap();
+    let publish = || ann.publish("new").timeout(Duration::from_millis(200));
+    assert!(matches!(publish().await, Err(Error::Denied(_))));
+    (1..3).for_each(|node| cluster.kill(node));
+    let doubt = async {
+        loop {
+            match publish().await {
+                Err(Error::Denied(_)) => tokio::time::sleep(Duration::from_millis(50)).await,
+                other => return other,
+            }
+        }
+    };
+    let outcome = tokio::time::timeout(Duration::from_secs(20), doubt).await.unwrap();
+    assert!(
+        matches!(&outcome, Err(Error::Unreachable(why)) if why.contains("try again")),
+        "{outcome:?}"
+    );
+}
+
+#[test]
+fn a_superseded_sample_does_not_come_back_when_a_node_restarts() {
+    let mut cluster = Cluster::with_history(1, "upkeep = '50ms'\ngrace = '1s'");
+    cluster.order("history set t --last 1");
+    cluster.order("pub t old --publisher a");
+    // Compaction drops this expired value first, which leaves the old sample as the topic's last on disk.
+    let newer = ["pub", "t", "--publisher", "b", "--retain", "--lifespan", "1ms"];
+    cluster.spawn(&newer).feed(&vec![b'x'; 4 << 20]).end().succeeded();
+    let is_small =
+        |file: &std::path::PathBuf| file.metadata().is_ok_and(|file| file.len() < 1 << 20);
+    wait_for("the expired value to leave the disk", || {
+        segments(&cluster.nodes[0].dir).iter().all(is_small)
+    });
+    cluster.kill_all();
+    cluster.restart_all();
+    assert_eq!(cluster.order("sub t --last 1 --until now"), "");
+}
+
+#[test]
+fn readers_and_health_are_told_of_samples_that_only_a_late_node_held() {
+    let mut cluster = Cluster::with_config(3, "lanes = 1");
+    cluster.publish("t", &lines(0..3), &[]);
+    cluster.await_health();
+    cluster.kill(1);
+    let lane = cluster.nodes[0].dir.join("lane-0");
+    let files = || Vec::from_iter(lane.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    let before = Vec::from_iter(files().into_iter().map(|file| (fs::read(&file).unwrap(), file)));
+    cluster.publish("t", &lines(3..6), &[]);
+    cluster.kill(0);
+    cluster.kill(2);
+    // The first node's disk loses what it had synced last.
+    for (bytes, file) in before.iter().filter(|(_, file)| !file.ends_with("vote")) {
+        fs::write(file, bytes).unwrap();
+    }
+    (0..2).for_each(|node| cluster.restart(node));
+    wait_for("two nodes to go on alone", || cluster.run(&["pub", "t", "6"]).status == 0);
+    let live = cluster
+        .spawn(&["sub", "t", "--fail-on-gap", "--timeout", "30s"])
+        .once_it_says("subscribed");
+    cluster.restart(2);
+    live.end().failed(1, "the nodes restarted without the only one that held them");
+    let replay = cluster.run(&["sub", "t", "--since", "start", "--until", "now"]);
+    assert!(replay.stdout == "0\n1\n2\n6\n" && replay.stderr.contains("gap"), "{replay:?}");
+    let health = cluster.json(&["cluster", "health", "--wait", "60s"]).to_string();
+    assert!(health.contains("may have lost acknowledged samples"), "{health}");
+}
