@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidings_client::{Client, Context, Error};
 
-use crate::rig::{Cluster, lines, segments, wait_for};
+use crate::rig::{Cluster, Process, lines, segments, tidings, wait_for};
 
 #[test]
 fn a_user_is_never_refused_for_good_by_a_node_that_has_just_started() {
@@ -99,4 +99,29 @@ fn readers_and_health_are_told_of_samples_that_only_a_late_node_held() {
     assert!(replay.stdout == "0\n1\n2\n6\n" && replay.stderr.contains("gap"), "{replay:?}");
     let health = cluster.json(&["cluster", "health", "--wait", "60s"]).to_string();
     assert!(health.contains("may have lost acknowledged samples"), "{health}");
+}
+
+#[test]
+fn every_kind_of_client_keeps_its_promise_while_nodes_are_killed_and_frozen() {
+    let home = tempfile::TempDir::new().unwrap();
+    let line = ["bench", "chaos", "--duration", "15s", "--seed", "1", "--json"];
+    let report = Process::start(tidings(home.path(), &line)).end().succeeded();
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert!(report["faults"]["whole_cluster_kills"].as_u64() > Some(0), "{}", report["faults"]);
+    let audits = report["audits"].as_array().unwrap();
+    for reader in [
+        "plain",
+        "total order",
+        "durable",
+        "group-0",
+        "retained value",
+        "mqtt-qos-2",
+        "event stream",
+        "replay from n3",
+    ] {
+        assert!(
+            audits.iter().any(|audit| audit["reader"] == reader && audit["holds"] == true),
+            "{reader}"
+        );
+    }
 }

@@ -5,14 +5,12 @@ use std::num::NonZeroU16;
 use std::path::Path;
 use std::time::Duration;
 
-use bytes::BytesMut;
 use rmqtt_codec::types::{Publish, QoS};
-use rmqtt_codec::v5::{self, Codec, Packet};
+use rmqtt_codec::v5::{self, Packet};
 use serde::Serialize;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+
+use super::mqtt::MqttSocket;
 use tokio::task::JoinSet;
-use tokio_util::codec::{Decoder, Encoder};
 
 use super::usage::memory;
 use crate::failure::{Failure, Outcome};
@@ -47,9 +45,7 @@ impl Idle {
             return Err(Failure::failed("the limit on open files is too low for so many clients"));
         }
         let mut cluster = LocalCluster::temporary(parent, &[String::new()], DEFAULT_LANES).await?;
-        cluster.nodes[0].kill()?;
-        cluster.nodes[0].open_doors(&[]);
-        cluster.nodes[0].start()?;
+        cluster.restart_with_gateways().await?;
         let (client, node) = (cluster.client_of(0).await?, &cluster.nodes[0]);
         tokio::time::sleep(SETTLING_TIME).await;
         let (before, mut connecting, mut idle) =
@@ -71,7 +67,7 @@ impl Idle {
     }
 }
 
-async fn connect(address: SocketAddr, number: usize, past: Past) -> Outcome<TcpStream> {
+async fn connect(address: SocketAddr, number: usize, past: Past) -> Outcome<MqttSocket> {
     let (packet_id, qos, topic) =
         (NonZeroU16::MIN, QoS::AtLeastOnce, format!("devices/{number}/commands"));
     let session_expiry_interval_secs = if past == Past::Persistent { 3600 } else { 0 };
@@ -91,35 +87,16 @@ async fn connect(address: SocketAddr, number: usize, past: Past) -> Outcome<TcpS
                 .into(),
         );
     }
-    let (mut stream, mut input) = (TcpStream::connect(address).await?, BytesMut::new());
+    let mut socket = MqttSocket::connect(address).await?;
     // Each has its answer, and the message also comes back.
     let answers = packets.len() + usize::from(past != Past::Connected);
-    send(&mut stream, packets).await?;
+    for packet in packets {
+        socket.send(packet).await?;
+    }
     for _ in 0..answers {
-        if let Packet::Publish(_) = receive(&mut stream, &mut input).await? {
-            send(&mut stream, vec![Packet::PublishAck(Default::default())]).await?;
+        if let Packet::Publish(_) = socket.receive().await? {
+            socket.send(Packet::PublishAck(Default::default())).await?;
         }
     }
-    Ok(stream)
-}
-
-async fn send(stream: &mut TcpStream, packets: Vec<Packet>) -> Outcome {
-    let mut output = BytesMut::new();
-    packets
-        .into_iter()
-        .try_for_each(|packet| Codec::default().encode(packet, &mut output))
-        .map_err(Failure::failed)?;
-    Ok(stream.write_all(&output).await?)
-}
-
-async fn receive(stream: &mut TcpStream, input: &mut BytesMut) -> Outcome<Packet> {
-    let mut codec = Codec::default();
-    loop {
-        if let Some((packet, _)) = codec.decode(input).map_err(Failure::failed)? {
-            return Ok(packet);
-        }
-        if stream.read_buf(input).await? == 0 {
-            return Err(Failure::failed("the broker closed a connection"));
-        }
-    }
+    Ok(socket)
 }

@@ -1,6 +1,7 @@
 //! `tidings bench`
 
 mod backlog;
+mod chaos;
 mod crowd;
 mod endurance;
 mod failover;
@@ -9,6 +10,7 @@ mod history;
 mod idle;
 mod latency;
 mod load;
+mod mqtt;
 mod soak;
 mod throughput;
 mod trials;
@@ -82,6 +84,16 @@ enum Workload {
         #[arg(long, value_name = "DURATION", default_value = "20m", value_parser = values::duration)]
         duration: Duration,
     },
+    /// Kill and freeze one, most or all nodes under every kind of client, and audit what each got
+    Chaos {
+        #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = values::duration)]
+        duration: Duration,
+        #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u8).range(1..=9))]
+        nodes: u8,
+        /// Decides the schedule of faults [default: a random one]
+        #[arg(long, value_name = "N")]
+        seed: Option<u32>,
+    },
     /// Publisher against total order at 1,000 samples a second, and priority 9 behind a backlog
     Latency,
     /// The brokers' memory with a subscriber far behind
@@ -140,6 +152,10 @@ impl Bench {
             (Workload::Idle { clients }, None) => trials.idle(clients.into()).await,
             (Workload::Endurance { duration }, None) => trials.endurance(duration).await,
             (Workload::Soak { duration }, None) => trials.soak(duration).await,
+            (Workload::Chaos { duration, nodes, seed }, None) => {
+                let seed = seed.unwrap_or_else(|| tidings_transport::random() as u32);
+                trials.chaos(nodes, duration, seed).await
+            }
             (Workload::Latency, None) => trials.latency().await,
             (Workload::Backlog { behind }, None) => trials.backlog(behind).await,
             (Workload::Filters { filters, samples }, None) => {

@@ -8,6 +8,7 @@ use serde_json::json;
 use tidings_client::{Context, Order, Reliability};
 
 use super::backlog::Backlog;
+use super::chaos::Chaos;
 use super::crowd::Crowd;
 use super::endurance::Endurance;
 use super::failover::{Blow, Gaps, Trial};
@@ -65,6 +66,21 @@ impl Trials {
                 ["TENTH", "MEMORY", "OPEN FILES", "DISK"],
                 run.usage.iter().zip(1..).map(usage),
             )?;
+        }
+        run.check()
+    }
+
+    pub async fn chaos(&self, nodes: u8, duration: Duration, seed: u32) -> Outcome {
+        let span = humantime::format_duration(duration);
+        note(format_args!(
+            "killing and freezing a cluster of {nodes} for {span}, with seed {seed}"
+        ));
+        let run = Chaos::measure(&self.parent, nodes, duration, self.size, seed).await?;
+        if self.json {
+            print_json(&run)?;
+        } else {
+            print_table(Chaos::COLUMNS, run.rows())?;
+            print(format_args!("\n{}", run.faults))?;
         }
         run.check()
     }

@@ -1,0 +1,116 @@
+//! Publishing by POST, and reading an event stream that resumes by `Last-Event-ID`.
+//! The requests are HTTP/1.0, whose responses are plain lines.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use super::Topic;
+use super::ledger::Ledger;
+use crate::failure::{Failure, Outcome};
+
+const READER: &str = "event stream";
+const POST_EVERY: Duration = Duration::from_millis(20);
+/// A broker that is silent for this long is left for the next.
+const PATIENCE: Duration = Duration::from_millis(1500);
+const DIAL_AGAIN: Duration = Duration::from_millis(50);
+const OK: &str = "200";
+/// The broker did nothing, and says so.
+const UNAVAILABLE: &str = "503";
+/// The broker does not know what became of the request.
+const GATEWAY_TIMEOUT: &str = "504";
+
+struct Response(BufReader<TcpStream>);
+
+impl Response {
+    /// `None` if the request was not sent.
+    async fn to(address: SocketAddr, request: &str) -> Option<Self> {
+        let mut stream = timeout(PATIENCE, TcpStream::connect(address)).await.ok()?.ok()?;
+        stream.write_all(request.as_bytes()).await.ok()?;
+        Some(Self(BufReader::new(stream)))
+    }
+
+    /// `None` unless a whole line comes in time.
+    async fn line(&mut self) -> Option<String> {
+        let mut line = String::new();
+        timeout(PATIENCE, self.0.read_line(&mut line)).await.ok()?.ok()?;
+        Some(line.strip_suffix('\n')?.trim_end().to_owned())
+    }
+
+    async fn status(&mut self) -> Option<String> {
+        Some(self.line().await?.split(' ').nth(1)?.to_owned())
+    }
+}
+
+pub async fn post(addresses: Vec<SocketAddr>, ledger: &Ledger) -> Outcome {
+    let mut addresses = addresses.into_iter().cycle();
+    while let Some((number, payload)) = ledger.next(Topic::Http) {
+        let (topic, length) = (Topic::Http.name(), payload.len());
+        for address in &mut addresses {
+            sleep(POST_EVERY).await;
+            let request = format!(
+                "POST /v1/publish/{topic} HTTP/1.0\r\nHost: {address}\r\nContent-Length: {length}\r\n\r\n{payload}"
+            );
+            let Some(mut response) = Response::to(address, &request).await else { continue };
+            match response.status().await.as_deref() {
+                Some(OK) => {}
+                Some(UNAVAILABLE) => continue,
+                Some(GATEWAY_TIMEOUT) | None => ledger.note_doubt(Topic::Http, number),
+                Some(status) => {
+                    return Err(Failure::failed(format!(
+                        "a POST was answered with status {status}"
+                    )));
+                }
+            }
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Returns only if something is wrong.
+pub async fn listen(addresses: Vec<SocketAddr>, ledger: &Ledger) -> Outcome {
+    ledger.open(READER, [(Topic::Http, Topic::Http.promise())]);
+    let (topic, mut last_id) = (Topic::Http.name(), String::new());
+    for address in addresses.into_iter().cycle() {
+        sleep(DIAL_AGAIN).await;
+        let request = format!(
+            "GET /v1/subscribe?pattern={topic}&since=start HTTP/1.0\r\nHost: {address}\r\nLast-Event-ID: {last_id}\r\n\r\n"
+        );
+        let Some(mut response) = Response::to(address, &request).await else { continue };
+        match response.status().await.as_deref() {
+            Some(OK) => read_events(response, &mut last_id, ledger).await?,
+            Some(UNAVAILABLE) | None => {}
+            Some(status) => {
+                return Err(Failure::failed(format!(
+                    "an event stream was answered with status {status}"
+                )));
+            }
+        }
+    }
+    unreachable!("a cluster has a node")
+}
+
+/// As in a browser, an event and its id count only once the blank line after them has come.
+async fn read_events(mut response: Response, last_id: &mut String, ledger: &Ledger) -> Outcome {
+    let (mut data, mut id) = (None, None);
+    while let Some(line) = response.line().await {
+        if let Some(json) = line.strip_prefix("data: ") {
+            data = Some(serde_json::from_str::<serde_json::Value>(json).map_err(Failure::failed)?);
+        } else if let Some(cursor) = line.strip_prefix("id: ") {
+            id = Some(cursor.to_owned());
+        } else if line.is_empty() {
+            let event = data.take().unwrap_or_default();
+            if let Some((topic, payload)) = event["topic"].as_str().zip(event["payload"].as_str()) {
+                ledger.record(READER, topic, payload.as_bytes(), Duration::ZERO)?;
+            }
+            if let Some(id) = id.take() {
+                *last_id = id;
+            }
+        }
+    }
+    Ok(())
+}
