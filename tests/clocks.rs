@@ -51,6 +51,9 @@ fn a_position_in_the_future_is_refused() {
         "subscriptions seek d --yes --since 2200-01-01".into(),
         format!("sub t --durable new --timeout 10s --after {future}"),
         format!("sub t --timeout 10s --after {future}"),
+        "sub t --timeout 10s --since 2200-01-01".into(),
+        "sub t --group g --timeout 10s --since 2200-01-01".into(),
+        "run s --in t --out u --since 2200-01-01 -- cat".into(),
     ] {
         cluster.run(&Vec::from_iter(line.split(' '))).failed(2, "is in the future");
     }

@@ -28,16 +28,23 @@ fn other_content_under_stored_numbers_is_refused_and_stores_nothing() {
 }
 
 #[test]
-fn a_name_is_kept_until_it_is_deleted() {
-    let cluster =
-        Cluster::with_clock(1, "lanes = 1\n[limits]\nnames = 2", Some(Clock::ahead_by(0)));
+fn a_name_is_kept_though_it_is_idle_for_days() {
+    let cluster = Cluster::with_clock(1, "", Some(Clock::ahead_by(0)));
     cluster.order("history set t --all");
     import(&cluster, 1, &lines(0..3)).succeeded();
     cluster.clock.as_ref().unwrap().set(2 * 86_400);
-    cluster.order("pub other 1");
+    // Lanes forget idle publishers as they store other samples.
+    for other in 0..12 {
+        cluster.order(&format!("pub other 1 --publisher other-{other}"));
+    }
     import(&cluster, 1, &lines(0..3)).succeeded();
     assert_eq!(cluster.replay("t", &[]), lines(0..3));
+}
 
+#[test]
+fn names_are_bounded_and_can_be_listed_and_deleted() {
+    let cluster = Cluster::with_config(1, "lanes = 1\n[limits]\nnames = 2");
+    import(&cluster, 1, &lines(0..3)).succeeded();
     let listed = cluster.json(&["publishers", "list"]);
     assert_eq!((&listed[0]["name"], &listed[0]["numbers_used"]), (&"p".into(), &3.into()));
     cluster.order("pub other 2 --publisher second");

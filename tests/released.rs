@@ -100,6 +100,10 @@ impl Survivor {
         assert_eq!(read("status/+ --retained -v"), "status/door shut\n");
         assert_eq!(read("--channel strong --param least=4 --since start").lines().count(), 4);
 
+        // Format 1 has no digests of the samples before its last checkpoint, so other content cannot pass for a repeat.
+        let other = self.spawn("pub quakes/ak --lines --publisher importer --sequence 1");
+        other.feed(b"other\n").end().failed(5, "could not be compared");
+
         self.run("pub words three").succeeded();
         let _stage = self.spawn("run pairs --in words --out pairs --window 2 -- cat");
         let pairs = self.run("sub pairs --since start --count 3").succeeded();

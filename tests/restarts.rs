@@ -8,6 +8,32 @@ use tidings_client::{Client, Context, Error};
 use crate::rig::{Cluster, Process, lines, segments, tidings, wait_for};
 
 #[test]
+fn stages_store_each_output_once_though_a_restarted_node_has_a_long_log_to_apply() {
+    const INPUTS: u32 = 6000;
+    let mut cluster = Cluster::start(1);
+    let outputs = Vec::from_iter((0..4).map(|stage| format!("out/{stage}")));
+    let stage = |out: &String| {
+        let name = out.replace('/', "-");
+        cluster.spawn(&["run", &name, "--in", "in", "--since", "start", "--out", out, "--", "cat"])
+    };
+    let _stages = Vec::from_iter(outputs.iter().map(stage));
+    // At this rate each input is a log entry of its own, and so is each step.
+    let publisher = cluster.spawn(&["pub", "in", "--lines", "--rate", "1000", "--timeout", "2m"]);
+    let publisher = publisher.feed(lines(0..INPUTS).as_bytes());
+    for stored in (1..=10).map(|tenth| (tenth * INPUTS / 10).to_string()) {
+        cluster.order(&format!("sub out/0 --since start --count {stored}"));
+        cluster.kill_all();
+        cluster.restart_all();
+    }
+    publisher.end().succeeded();
+    for output in &outputs {
+        cluster.order(&format!("sub {output} --since start --count {INPUTS}"));
+        let stored = cluster.replay(output, &[]);
+        assert!(stored == lines(0..INPUTS), "{output} has {} samples", stored.lines().count());
+    }
+}
+
+#[test]
 fn a_user_is_never_refused_for_good_by_a_node_that_has_just_started() {
     let mut cluster = Cluster::start(3);
     let file = cluster.file("ann.toml");
@@ -74,17 +100,18 @@ fn a_superseded_sample_does_not_come_back_when_a_node_restarts() {
 
 #[test]
 fn readers_and_health_are_told_of_samples_that_only_a_late_node_held() {
-    let mut cluster = Cluster::with_config(3, "lanes = 1");
+    let mut cluster = Cluster::start(3);
     cluster.publish("t", &lines(0..3), &[]);
     cluster.await_health();
     cluster.kill(1);
-    let lane = cluster.nodes[0].dir.join("lane-0");
-    let files = || Vec::from_iter(lane.read_dir().unwrap().map(|entry| entry.unwrap().path()));
-    let before = Vec::from_iter(files().into_iter().map(|file| (fs::read(&file).unwrap(), file)));
+    let lanes = (0..6).map(|lane| cluster.nodes[0].dir.join(format!("lane-{lane}")));
+    let files = lanes.flat_map(|lane| lane.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    let before = Vec::from_iter(files.map(|file| (fs::read(&file).unwrap(), file)));
     cluster.publish("t", &lines(3..6), &[]);
     cluster.kill(0);
     cluster.kill(2);
-    // The first node's disk loses what it had synced last.
+    // The first node's host loses power, and its disk loses what it had synced last.
+    fs::write(cluster.nodes[0].dir.join("boot-id"), "an earlier boot").unwrap();
     for (bytes, file) in before.iter().filter(|(_, file)| !file.ends_with("vote")) {
         fs::write(file, bytes).unwrap();
     }

@@ -83,7 +83,7 @@ impl RetainedBatches {
         Offer::Held
     }
 
-    /// The batches that may now go to their leaders, each with the stamp that it must pass.
+    /// The batches that may now go to their leaders, with `publish.past` raised to the stamp that each must exceed.
     pub fn take_ready(&mut self, intake: &Intake) -> Vec<Request> {
         let mut ready = Vec::new();
         self.flows.retain(|_, queue| {
@@ -105,7 +105,7 @@ impl RetainedBatches {
 #[derive(Debug, Default)]
 pub struct RetainedWills {
     waiting: Vec<(Option<Barriers>, Content)>,
-    /// Each with the time that it must pass.
+    /// Each with the time that its stamp must exceed.
     pub ready: Vec<(Content, Timestamp)>,
 }
 

@@ -123,17 +123,21 @@ pub struct NodeConfig {
     pub effort_per_turn: usize,
     /// Different each time the node starts.
     pub boot: u64,
+    /// Whether its host may have lost power since [`Node::knows_every_leader`](crate::Node::knows_every_leader)
+    /// was last true. Only then can a log have lost its end unnoticed.
+    pub may_have_lost_power: bool,
 }
 
 impl NodeConfig {
     pub(crate) fn replica(&self, group: Group) -> ReplicaConfig {
-        let Self { me, boot, timing, .. } = *self;
+        let Self { me, boot, may_have_lost_power, timing, .. } = *self;
         let (roster, is_replaceable) = (group.roster(&self.map), group.can_replace(me, &self.map));
         ReplicaConfig {
             me,
             roster,
             is_replaceable,
             boot,
+            may_have_lost_power,
             timing,
             layout: group.layout(self.founding.cluster, self.sizes),
         }

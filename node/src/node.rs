@@ -206,6 +206,10 @@ impl Node {
         [self.groups.coordinator.replica().leader()].into_iter().chain(self.groups.broker.leaders())
     }
 
+    pub fn knows_every_leader(&mut self) -> bool {
+        self.leaders().all(|leader| leader.is_some())
+    }
+
     pub fn suspects(&self) -> impl Iterator<Item = NodeId> {
         self.out.mesh.suspects()
     }

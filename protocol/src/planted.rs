@@ -64,6 +64,10 @@ pub enum Bug {
     StalledClock,
     /// A replica says nothing of the entries that it had to discard after an incomplete roll call.
     SilentTruncation,
+    /// A replica takes every restart for a loss of power.
+    EveryRestartInDoubt,
+    /// A subscription that joins a shared catch-up in the middle of a page misses the start of that page.
+    LateJoinerSkips,
     /// A backup leaves out the last lane's samples.
     PartialBackup,
     /// A purge is confirmed before the lanes have made their cuts.

@@ -9,7 +9,8 @@ use tidings_protocol::{Moment, NodeId, Now, Timestamp};
 const AGREEMENT: Duration = Duration::from_millis(100);
 /// No heartbeat is this late, so a clock that seems to have lost more has stepped.
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
-/// Otherwise a vote falls by at most a tenth of the time since the last, and by this at once.
+/// A member's *vote* on the time is its wall clock as last heard. Short of a step, a vote falls by at most a tenth
+/// of the time since the one before, and by this much at once.
 const LONGEST_FALL: Duration = Duration::from_millis(10);
 /// While a bare majority disagrees, the other members are awaited this long.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -110,14 +111,14 @@ impl ClusterClock {
     }
 
     fn note_reached(&mut self, time: Timestamp, tolerance: Duration, moment: Moment) {
-        let latest = self.reached.or(self.last).map(|(time, then)| time + (moment - then));
+        let latest = self.reached.or(self.last).map(|(known, then)| known + (moment - then));
         if latest.is_none_or(|latest| time - latest > tolerance) && !Bug::StalledClock.is_planted()
         {
             self.reached = Some((time, moment));
         }
     }
 
-    /// The cluster time, if peers could not work it out from the wall clocks.
+    /// The latest known cluster time, if that is ahead of the wall clocks, so that peers could not work it out.
     pub fn time_if_ahead(&self, moment: Moment) -> Option<Timestamp> {
         match self.last {
             Some((time, _)) => (!self.lead.is_zero()).then_some(time),

@@ -87,6 +87,8 @@ regressions! {
     expecting_a_peer_for_each_link_panics: "frame-from-removed-node" with RemovedPeerPanics breaks Crashed,
     without_a_roll_call_a_short_log_wins: "truncated-log-in-election" with NoRollCall breaks Lost,
     a_truncation_that_is_not_told_is_a_loss: "truncated-log-after-roll-call" with SilentTruncation breaks Lost,
+    doubting_a_log_after_a_mere_kill_gives_a_false_gap: "late-leader-after-kill" with EveryRestartInDoubt breaks Unwanted,
+    joining_a_catch_up_within_a_page_loses_samples: "late-joiner-of-catch-up" with LateJoinerSkips breaks Lost,
     leaving_before_the_successor_is_ready_costs_the_majority: "removal-with-drained-spare" with NoSuccessor breaks Stalled,
     forgetting_a_voter_costs_the_majority: "removal-of-unsettled-voter" with ForgottenVoter breaks Stalled,
     a_segment_that_is_never_sealed_is_never_repaired: "repair-after-replaced-tail" with LostRoll breaks Stalled,

@@ -14,7 +14,7 @@ const MAX_LINES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
-    /// It gave no answer in time. The text says so, and follows "the program".
+    /// The program gave no answer in time. The text completes a message that begins "the program".
     Stalled(String),
     /// It wrote more lines than it had read.
     Surplus,

@@ -223,7 +223,7 @@ impl Worker {
 /// What to say of a line that answers nothing. It follows "the program".
 pub fn surplus(line: &[u8]) -> String {
     format!(
-        "wrote more lines than it read, the first too many being {}. It should write one line for each that it reads, and anything else to standard error",
+        "wrote more lines than it read, and the stray one is {} or an earlier one. It should write one line for each that it reads, and anything else to standard error",
         crate::dialect::show(line)
     )
 }

@@ -98,5 +98,5 @@ sleep 2
 printf 'cluster health --json\t%s\n' "$(tidings cluster health --json || true)" >>reports-of-three.txt
 stop $!
 
-rm node/lock node/context.toml
+rm -f node/lock node/context.toml node/boot-id
 cp -R node ann.toml backup.tidings samples.jsonl ./*.txt "$folder"

@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{LinkId, Stream};
 use tidings_protocol::{LaneId, Order, Position, Share, Timestamp, Track};
 
@@ -28,7 +29,7 @@ pub struct Convoy {
 #[derive(Debug)]
 pub struct Leg {
     pub convoy: Convoy,
-    /// Where it was held when it began. It starts again if it is held further back meanwhile.
+    /// How far it has come. It starts again if the convoy is held further back than this.
     pub at: Timestamp,
     /// Once its scan has ended: what is left of the page, and how far that reaches.
     pub page: Option<(VecDeque<Stored>, Timestamp)>,
@@ -78,6 +79,23 @@ impl Convoys {
             .entry(convoy.link)
             .or_insert_with(|| Position::from_floors(vec![Timestamp::END; lanes]));
         holds[convoy.lane][convoy.track] = held.map_or(time, |held| held.min(time));
+    }
+
+    /// Moves a leg and its convoy past the first batch of its page, which has been offered. A page can take several
+    /// turns, and a subscription that joins between them must then set the convoy back to get that batch.
+    pub fn pass_batch(&mut self, token: u64) {
+        let leg = self.legs.get_mut(&token).expect("it is moving");
+        let passed = leg
+            .page
+            .as_mut()
+            .and_then(|(batches, _)| batches.pop_front())
+            .expect("it offered a batch");
+        if let Some(holds) =
+            self.holds.get_mut(&leg.convoy.link).filter(|_| !Bug::LateJoinerSkips.is_planted())
+        {
+            leg.at = passed.last_time();
+            holds[leg.convoy.lane][leg.convoy.track] = leg.at;
+        }
     }
 
     /// Ends a leg. The convoy waits for another from `time`, or with `None` rejoins the tail.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{LinkId, Notice, Refusal, Start, Stream, Subscribe, ToClient, Until};
-use tidings_protocol::{Limits, SubscriptionId};
+use tidings_protocol::{Limits, SubscriptionId, Timestamp};
 
 use super::admission::Applicant;
 use super::convoy::{self, Convoy};
@@ -147,10 +147,13 @@ impl Delivery {
         adverts: &Agreements,
         out: &mut dyn Outlet,
     ) {
-        if let Start::AfterStamp(stamp) = applicant.request.start
-            && let Err(refusal) =
-                check_not_future(stamp.time(), self.heads[stamp.lane().index()], out.time())
-        {
+        let start_time = match applicant.request.start {
+            Start::AfterStamp(stamp) => stamp.time(),
+            Start::Since(time) => time,
+            _ => Timestamp::START,
+        };
+        let latest = self.heads.iter().copied().max().unwrap_or_default();
+        if let Err(refusal) = check_not_future(start_time, latest, out.time()) {
             self.counts.entry(key.link).and_modify(|count| *count -= 1);
             return self.end(key, refusal, out);
         }

@@ -99,7 +99,7 @@ impl Delivery {
             if !is_taken {
                 return self.convoys.end_leg(token, Some(reached));
             }
-            self.convoys.legs.get_mut(&token).and_then(|leg| leg.page.as_mut()?.0.pop_front());
+            self.convoys.pass_batch(token);
         }
     }
 

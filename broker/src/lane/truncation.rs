@@ -22,11 +22,20 @@ use crate::history::{Sieve, SieveId};
 const RESEND_TIME: Duration = Duration::from_secs(5);
 const REPORT_AGAIN: Duration = Duration::from_millis(500);
 
+/// What a replica has discarded of one flow.
+#[derive(Debug)]
+struct DiscardedFlow {
+    /// The times of its first and last batches.
+    first: Timestamp,
+    last: Timestamp,
+    /// The last batch, without its body.
+    batch: Batch,
+}
+
 /// One replica's discarded batches, until it is known that they are stored again or reported as lost.
 #[derive(Debug)]
 pub struct Discarded {
-    /// For each flow, the time of its first discarded batch, and its last such batch with that one's time.
-    flows: BTreeMap<(PublisherId, Flow), (Timestamp, Timestamp, Batch)>,
+    flows: BTreeMap<(PublisherId, Flow), DiscardedFlow>,
     /// The lane's head when the first of them was discarded.
     head: Timestamp,
     /// The barrier after which the state shows what the new leader made of the log.
@@ -45,8 +54,9 @@ impl Discarded {
             if let Content::Publish { batch, verdict: Verdict::Stored, .. } = entry.content {
                 let key = (batch.publisher, batch.flow);
                 let first =
-                    self.flows.get(&key).map_or(entry.time, |&(first, ..)| first.min(entry.time));
-                self.flows.insert(key, (first, entry.time, Batch { body: Bytes::new(), ..batch }));
+                    self.flows.get(&key).map_or(entry.time, |flow| flow.first.min(entry.time));
+                let batch = Batch { body: Bytes::new(), ..batch };
+                self.flows.insert(key, DiscardedFlow { first, last: entry.time, batch });
             }
         }
     }
@@ -55,15 +65,20 @@ impl Discarded {
         reached >= self.caught_up && now >= self.due
     }
 
-    /// The cut that tells readers of the loss. `None` if nothing was lost, or the log has that cut by now.
+    /// The log entry that gives readers a gap for the loss. `None` if nothing acknowledged can have been lost, or
+    /// the log has that entry by now.
     pub fn report(&mut self, state: &State, now: Moment) -> Option<Sieve> {
         self.due = now + REPORT_AGAIN;
+        // The lane's head at an election that missed a voter. A complete election discards nothing acknowledged.
         let unsure_head = *state.unsure_heads.iter().find(|&&head| head >= self.head)?;
-        let lost = self.flows.values().filter(|(_, last, batch)| {
-            *last > unsure_head
-                && state.publishers.next_sequence(batch) < Some(batch.next_sequence())
-        });
-        let spans = lost.map(|&(first, last, _)| (first.max(unsure_head.plus(1)), last));
+        let is_stored_again = |batch: &Batch| {
+            state.publishers.next_sequence(batch).is_some_and(|next| next >= batch.next_sequence())
+        };
+        let lost = self
+            .flows
+            .values()
+            .filter(|flow| flow.last > unsure_head && !is_stored_again(&flow.batch));
+        let spans = lost.map(|flow| (flow.first.max(unsure_head.plus(1)), flow.last));
         let (from, through) = spans.reduce(|all, next| (all.0.min(next.0), all.1.max(next.1)))?;
         let id = SieveId { pattern: None, reason: GapReason::Truncated, is_forced: false };
         let cut = Sieve { id, from, through, spared: Vec::new() };

@@ -121,7 +121,7 @@ impl Pub {
             return Err(Failure::new(
                 Status::Unknown,
                 format!(
-                    "{tally}; {uncompared} of those could not be compared with what was stored, since this run repeats only part of an earlier one"
+                    "{tally}; {uncompared} of those could not be compared with what was stored, since this run repeats only part of an earlier one, or an older release stored them"
                 ),
             ));
         }

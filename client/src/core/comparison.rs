@@ -9,10 +9,18 @@ use std::ops::RangeInclusive;
 pub struct Comparison {
     /// As [`Numbering::sums`](tidings_protocol::wire::Numbering::sums).
     sums: Vec<(u64, u32)>,
-    /// The stretch that is being repeated: its first number, its next, and the running sum.
-    open: Option<(u64, u64, u32)>,
-    /// Samples in stretches that were repeated only in part.
+    open: Option<Stretch>,
+    /// Samples that have no digest, or are in stretches that were repeated only in part.
     passed_over: u64,
+}
+
+/// The part of a stretch that has been repeated so far.
+#[derive(Clone, Copy, Debug)]
+struct Stretch {
+    first: u64,
+    next: u64,
+    /// The running sum of digests through the number before `next`.
+    sum: u32,
 }
 
 impl Comparison {
@@ -27,31 +35,27 @@ impl Comparison {
 
     /// Takes a repeated sample. An error is a stretch of numbers in which the content differs.
     pub fn add(&mut self, number: u64, digest: u32) -> Result<(), RangeInclusive<u64>> {
-        // Data of format 1 has no digests.
-        if self.sums.first().is_none_or(|&(first, _)| number <= first) {
-            return Ok(());
+        if let Some(left) = self.open.take_if(|stretch| stretch.next != number) {
+            self.passed_over += left.next - left.first;
         }
-        if let Some((first, next, _)) = self.open.take_if(|(_, next, _)| *next != number) {
-            self.passed_over += next - first;
-        }
-        let begun =
-            self.open.take().or_else(|| Some((number, number, self.sum_through(number - 1)?)));
-        let Some((first, _, sum)) = begun else {
+        let begin = |sum| Stretch { first: number, next: number, sum };
+        let Some(stretch) = self.open.take().or(self.sum_through(number - 1).map(begin)) else {
+            // The repeat begins within a stretch, or a release that kept no digests stored the sample.
             self.passed_over += 1;
             return Ok(());
         };
-        let sum = sum.wrapping_add(digest);
+        let sum = stretch.sum.wrapping_add(digest);
         match self.sum_through(number) {
-            Some(stored) if stored != sum => return Err(first..=number),
+            Some(stored) if stored != sum => return Err(stretch.first..=number),
             Some(_) => {}
-            None => self.open = Some((first, number + 1, sum)),
+            None => self.open = Some(Stretch { next: number + 1, sum, ..stretch }),
         }
         Ok(())
     }
 
     /// How many repeated samples have not been compared.
     pub fn uncompared(&self) -> u64 {
-        self.passed_over + self.open.map_or(0, |(first, next, _)| next - first)
+        self.passed_over + self.open.map_or(0, |stretch| stretch.next - stretch.first)
     }
 }
 
@@ -70,6 +74,15 @@ mod tests {
         let verdicts = [(1, 1), (2, 7), (3, 3), (4, 4), (5, 5)]
             .map(|(number, digest)| repeat.add(number, digest));
         assert_eq!(verdicts, [Ok(()), Ok(()), Ok(()), Err(2..=4), Ok(())]);
+    }
+
+    #[test]
+    fn samples_that_were_stored_with_no_digest_are_counted_as_not_compared() {
+        for (sums, uncompared) in [(vec![], 3), (vec![(2, 0), (3, 3)], 2)] {
+            let mut repeat = Comparison::new(sums);
+            assert!((1..=3).all(|number| repeat.add(number, number as u32).is_ok()));
+            assert_eq!(repeat.uncompared(), uncompared);
+        }
     }
 
     #[test]

@@ -102,7 +102,7 @@ struct FlowQueue {
     unnumbered: u64,
     /// Those of the inherited numbers that were not stored.
     refused: Vec<std::ops::Range<u64>>,
-    /// Only a named publisher that inherited digests has one.
+    /// Only a named publisher that inherited digests, or that repeats a number, has one.
     comparison: Option<Box<Comparison>>,
     batches: VecDeque<Pending>,
     /// How many of them, and how many bytes, have been sent in this attempt.
@@ -232,11 +232,7 @@ impl Outbox {
 
     /// Refuses a repeated number whose content is not what an earlier holder stored.
     fn compare(&mut self, flow: Flow, sequence: u64, record: Record<'_>) -> Result<(), Error> {
-        let Some(comparison) =
-            self.flows.get_mut(&flow).and_then(|queue| queue.comparison.as_mut())
-        else {
-            return Ok(());
-        };
+        let comparison = self.flows.entry(flow).or_default().comparison.get_or_insert_default();
         comparison.add(sequence, record.digest(sequence)).map_err(|stretch| {
             let (first, last) = stretch.into_inner();
             let numbers = if first == last { format!("number {first}") } else { format!("numbers {first} to {last}") };

@@ -1,4 +1,4 @@
-//! A node's data directory: `lock`, `node.toml`, a folder for each group, and `catalog`.
+//! A node's data directory: `lock`, `node.toml`, `boot-id`, a folder for each group, and `catalog`.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};

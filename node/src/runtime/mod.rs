@@ -5,6 +5,7 @@ mod chores;
 mod directory;
 mod disks;
 mod doors;
+mod host_boot;
 mod join;
 mod notary;
 mod recover;
@@ -33,6 +34,7 @@ pub(crate) use self::directory::FORMAT as IDENTITY_FORMAT;
 pub use self::directory::{Directory, Identity, write_private};
 use self::disks::Disks;
 pub use self::doors::Doors;
+use self::host_boot::NewBoot;
 pub use self::join::join;
 use self::notary::Notary;
 pub use self::recover::{recover, repair};
@@ -101,6 +103,8 @@ pub struct Server {
     address: SocketAddr,
     directory: Directory,
     identity: Identity,
+    /// Until it has been noted.
+    new_boot: Option<NewBoot>,
 }
 
 impl Server {
@@ -150,6 +154,8 @@ impl Server {
         let (clock, lanes) = (Clock::start(), founding.lanes);
         let (sizes, boot) = (LogSizes::default(), tidings_transport::random() as u64);
 
+        let new_boot = NewBoot::detect(&directory.path);
+
         let config = NodeConfig {
             founding,
             map: map.into(),
@@ -167,6 +173,7 @@ impl Server {
             sizes,
             effort_per_turn: crate::EFFORT_PER_TURN,
             boot,
+            may_have_lost_power: new_boot.is_some(),
         };
         directory.make_folders(lanes)?;
         let node = Node::open(config, &mut directory.disks(lanes), clock.now());
@@ -187,6 +194,7 @@ impl Server {
             address,
             directory,
             identity,
+            new_boot,
         })
     }
 
@@ -263,6 +271,9 @@ impl Server {
                     tracing::warn!("the members have changed, and that cannot be saved: {error}");
                 }
                 watch(&map);
+            }
+            if let Some(boot) = self.new_boot.take_if(|_| self.node.knows_every_leader()) {
+                boot.note();
             }
             if self.node.is_removed() || self.node.has_handed_over() {
                 return Ok(());

@@ -33,6 +33,9 @@ pub struct Election {
     roll_call: Option<RollCall>,
     /// Whether the roll call ran out of time, and no leader has been followed since.
     missed_voters: bool,
+    /// Whether this replica, or one that has answered its pre-vote, may have lost the end of its log unnoticed.
+    /// Otherwise any majority holds every acknowledged entry.
+    pub has_doubtful_voter: bool,
 }
 
 impl Election {
@@ -53,6 +56,7 @@ impl Election {
             roll_call: (term > 0 && !Bug::NoRollCall.is_planted())
                 .then(|| RollCall::new(me, patience)),
             missed_voters: false,
+            has_doubtful_voter: false,
         }
     }
 
@@ -132,9 +136,9 @@ impl Election {
         self.roll_call.as_mut().is_none_or(|call| call.consent(from, voters))
     }
 
-    /// Whether the election that just ended went ahead without a voter that the roll call awaited.
+    /// Whether the election that just ended went ahead without a voter that may alone hold acknowledged entries.
     pub fn take_missed_voters(&mut self) -> bool {
-        std::mem::take(&mut self.missed_voters)
+        std::mem::take(&mut self.missed_voters) && self.has_doubtful_voter
     }
 
     fn least_vote_time(&self) -> Duration {

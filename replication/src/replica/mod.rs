@@ -40,6 +40,8 @@ const MESSAGE_BYTES: u64 = 256 << 10;
 const MESSAGES_IN_FLIGHT: usize = 32;
 /// A leader takes no proposal while this much of its log is unapplied.
 const UNAPPLIED_BYTES: usize = 4 << 20;
+/// A pre-vote's answer says so with this `log_term`, a field that Raft leaves unused there.
+const MAY_HAVE_LOST_POWER: u64 = 1;
 
 #[derive(Clone, Debug)]
 pub struct ReplicaConfig {
@@ -49,6 +51,8 @@ pub struct ReplicaConfig {
     pub is_replaceable: bool,
     /// Different each time the node starts.
     pub boot: u64,
+    /// Whether its host may have lost power since the replica last had a leader.
+    pub may_have_lost_power: bool,
     pub timing: Timing,
     pub layout: Layout,
 }
@@ -100,6 +104,7 @@ pub struct Replica {
     committed_by_tick: u64,
     custody: Custody,
     election: Election,
+    may_have_lost_power: bool,
     barrier: Barrier,
     tick: Duration,
     tick_at: Moment,
@@ -161,6 +166,8 @@ impl Replica {
             committed_by_tick: 0,
             custody: Custody::new(config.timing.election_timeout() / 2, config.boot),
             election: Election::new(config.me, config.timing, raw.raft.term),
+            may_have_lost_power: config.may_have_lost_power
+                || Bug::EveryRestartInDoubt.is_planted(),
             barrier: Barrier::new(config.me, config.boot),
             tick: config.timing.election_timeout() / TICKS_PER_ELECTION as u32,
             tick_at: now,
@@ -332,6 +339,10 @@ impl Replica {
     fn step(&mut self, mut message: Message) -> bool {
         let (raft, from) = (&self.raw.raft, node_of(message.from));
         let (found, is_current) = (raft.raft_log.last_index(), message.term >= raft.term);
+        if message.msg_type == MessageType::MsgRequestPreVoteResponse {
+            let is_doubtful = std::mem::take(&mut message.log_term) == MAY_HAVE_LOST_POWER;
+            self.election.has_doubtful_voter |= is_doubtful || self.may_have_lost_power;
+        }
         match message.msg_type {
             _ if self.doom.is_some() => return true,
             _ if message.to != raft.id => {
@@ -632,9 +643,14 @@ impl Replica {
     fn send(&mut self, mut messages: Vec<Message>) {
         // Raft walks its followers in the order of a hash table.
         messages.sort_by_key(|message| message.to);
-        for message in messages {
+        for mut message in messages {
             if self.acknowledged.is_repeat(&message) {
                 continue;
+            }
+            if message.msg_type == MessageType::MsgRequestPreVoteResponse
+                && self.may_have_lost_power
+            {
+                message.log_term = MAY_HAVE_LOST_POWER;
             }
             if message.msg_type == MessageType::MsgSnapshot {
                 // The follower is told again after each heartbeat, until it has caught up.

@@ -280,6 +280,7 @@ pub fn check(
     access::check_what_came(&evidence, &mut findings);
     selection::check_retained_order(&evidence, &mut findings);
     removal::check_purges(&evidence, &mut findings);
+    removal::check_truncation_gaps(&evidence, &mut findings);
     removal::check_that_history_goes(&evidence, &mut findings);
     for reading in history.readings.iter().filter(|reading| !reading.wants.is_shared()) {
         order::check(&evidence, reading, &mut findings);

@@ -9,7 +9,7 @@ use tidings_node::WhenFull;
 
 use super::{Evidence, Findings, Rule, matches};
 use crate::history::{Fate, Purpose, Reading};
-use crate::scenario::{ActionKind, Policy};
+use crate::scenario::{ActionKind, Kind, Policy};
 
 /// More than a sample takes in a log besides its payload, in a batch by itself.
 const OVERHEAD_BYTES: u64 = 200;
@@ -129,6 +129,20 @@ impl<'a> Evidence<'a> {
         reasons.dedup();
         (!reasons.is_empty())
             .then(|| reasons.into_iter().any(|reason| self.may_be_gone(id, reason, at, pinned_at)))
+    }
+}
+
+/// Only a loss of power can take the end of a log unnoticed, so nothing else may cause a gap for that.
+pub(super) fn check_truncation_gaps(evidence: &Evidence<'_>, findings: &mut Findings) {
+    if evidence.scenario.faults.iter().any(|fault| fault.kind == Kind::PowerLoss) {
+        return;
+    }
+    for reading in &evidence.history.readings {
+        findings.require(
+            reading.gaps.iter().all(|gap| gap.reason != GapReason::Truncated),
+            Rule::Unwanted,
+            || format!("{} was told of a truncated log, though no node lost power", reading.name),
+        );
     }
 }
 

@@ -1,12 +1,13 @@
 //! Whatever was delivered should have been, once and in order.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use tidings_client::{After, Order, Reliability};
 
 use super::{Evidence, Findings, Rule, flow_of, order_of};
 use crate::history::{Fate, Granted, Purpose, Reading};
-use crate::scenario::ActionKind;
+use crate::scenario::{ActionKind, HttpClient};
 
 pub(super) fn check(evidence: &Evidence<'_>, findings: &mut Findings) {
     let mut owners = BTreeMap::new();
@@ -47,6 +48,9 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
         .iter()
         .filter(|other| other.wants.member.is_some() && title(other) == title(origin));
     let requested_at = namesakes.map(|other| other.wants.at.0).fold(origin.requested_at, Ord::min);
+    // A broker judges a lifespan as it writes an event, which a fault may then hold up in the socket.
+    let may_be_held_up = reading.is_over_http && !evidence.scenario.faults.is_empty();
+    let in_socket = if may_be_held_up { HttpClient::MAX_SILENCE } else { Duration::ZERO };
     for delivery in &reading.deliveries {
         let Some(id) = delivery.id else {
             findings.require(false, Rule::Unwanted, || {
@@ -68,7 +72,8 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
             Rule::Unwanted,
             "which was acknowledged before it subscribed",
         );
-        let is_older = |span| evidence.has_surely_passed(span, sample.last_at, delivery.at);
+        let is_older =
+            |span| evidence.has_surely_passed(span + in_socket, sample.last_at, delivery.at);
         require(!sample.lifespan.is_some_and(is_older), Rule::Expired, "whose lifespan had ended");
         let is_stale = reading.wants.freshness.is_some_and(|span| is_older(span.0));
         require(!is_stale, Rule::Stale, "which was no longer fresh");

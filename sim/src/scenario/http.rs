@@ -1,5 +1,7 @@
 //! HTTP clients. They share their topics with the native clients.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::parse_interest;
@@ -16,6 +18,11 @@ pub struct HttpClient {
     pub topics: Vec<String>,
     pub patterns: Vec<String>,
     pub retain: bool,
+}
+
+impl HttpClient {
+    /// A request that hears nothing for this long is given up. So a quiet stream resumes again and again.
+    pub const MAX_SILENCE: Duration = Duration::from_secs(2);
 }
 
 impl Default for HttpClient {

@@ -15,8 +15,7 @@ use super::sockets::{Request, Response};
 use crate::history::{Granted, History, Published};
 use crate::scenario::{self, Publisher, Scenario};
 
-/// A request that hears nothing for this long is given up. So a quiet stream resumes again and again.
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_SILENCE: Duration = scenario::HttpClient::MAX_SILENCE;
 const DIAL_AGAIN: Duration = Duration::from_millis(20);
 
 /// One request, on a connection of its own.
@@ -44,7 +43,7 @@ impl Exchange {
             NetEvent::Received { link, chunks, .. } if *link == self.link => {
                 self.input +=
                     str::from_utf8(&chunks.concat()).expect("a broker writes whole events");
-                self.due = now + PATIENCE;
+                self.due = now + MAX_SILENCE;
                 if self.response.is_none() {
                     let line = self.take_through("\n").expect("a response is written whole");
                     self.response = Some(serde_json::from_str(&line).expect("it is a response"));
@@ -154,7 +153,7 @@ impl HttpClient {
         let link = LinkId(self.last_link);
         self.actions
             .push(NetAction::Dial { link, address: address_of(self.broker % turn.scenario.nodes) });
-        let (input, due) = (String::new(), turn.now + PATIENCE);
+        let (input, due) = (String::new(), turn.now + MAX_SILENCE);
         Exchange { link, unsent: Some(request), input, response: None, is_closed: false, due }
     }
 
@@ -179,7 +178,7 @@ impl HttpClient {
             // A sample's age counts from when a broker has it. With no response, that may be once the faults end.
             turn.history.published[id].last_at = match outcome {
                 Err(Error::OutcomeUnknown(_)) => {
-                    turn.time().max(turn.scenario.duration.0 + PATIENCE)
+                    turn.time().max(turn.scenario.duration.0 + MAX_SILENCE)
                 }
                 _ => turn.time(),
             };

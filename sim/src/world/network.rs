@@ -14,6 +14,7 @@ use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream};
 use super::agenda::{Agenda, End, HostId, Packet};
 use super::paths::{Path, Paths};
 
+use super::sockets::HTTP;
 use crate::scenario::Fault;
 use crate::timeline::Traffic;
 
@@ -164,7 +165,11 @@ impl<'a> Network<'a> {
                 let end = *self.open_ends.get(&(host, link))?;
                 self.side(end).close_reason = Some(reason);
                 self.forget(end, agenda);
-                agenda.after(self.latency(end), Packet::Close(end));
+                // An HTTP response ends with its connection, so the close must not overtake it.
+                let sent = self.side(end).sent.values().filter_map(VecDeque::back);
+                let last_due = sent.map(|&(due, _)| due).max().filter(|_| link.0 & HTTP != 0);
+                let response_time = last_due.unwrap_or_default().saturating_sub(agenda.now);
+                agenda.after(self.latency(end).max(response_time), Packet::Close(end));
                 None
             }
         }

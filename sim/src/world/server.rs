@@ -137,6 +137,7 @@ impl Server {
             sizes: scenario.log_sizes(),
             effort_per_turn: EFFORT_PER_ENTRY * scenario.machine.slice as usize,
             boot: 0,
+            may_have_lost_power: false,
         };
         let skew = scenario.machine.clock_skew.0 * host as u32 / (scenario.nodes as u32 - 1).max(1);
         let room = Room::default();
@@ -235,7 +236,17 @@ impl Server {
         }
     }
 
+    /// As a real node notes its host's boot.
+    pub fn note_boot(&mut self) {
+        if self.config.may_have_lost_power
+            && self.node.as_mut().is_some_and(Node::knows_every_leader)
+        {
+            self.config.may_have_lost_power = false;
+        }
+    }
+
     pub fn lose_power(&mut self, random: &mut Rng) {
+        self.config.may_have_lost_power = true;
         self.disks.iter_mut().for_each(|disk| disk.lose_power(random));
     }
 

@@ -67,6 +67,7 @@ impl Engine<'_> {
         let (map, is_removed, has_handed_over) =
             (node.poll_map(), node.is_removed(), node.has_handed_over());
         let next = if inputs.is_empty() { server.clocks.when(node.deadline(), now) } else { now };
+        server.note_boot();
         server.start_disk_jobs(&mut self.agenda, &mut self.random);
         *busy_until = now + busy;
         if let Some(map) = map {

@@ -235,3 +235,17 @@ fn a_report_has_a_key_for_each_of_many_nodes() {
     let html = page("many", &[study(scenario, 1)]);
     assert_eq!(html.matches("<span class=key").count(), 12);
 }
+
+#[test]
+fn with_no_fault_every_post_is_acknowledged() {
+    let scenario = Scenario::parse("duration = '2s'\n[[publisher]]\n[[http]]").unwrap();
+    let run = simulate(&scenario, 1);
+    assert_eq!(run.violations, []);
+    assert!(run.history.speakers.len() > 30);
+    assert!(
+        run.history
+            .published
+            .iter()
+            .all(|sample| matches!(sample.fate, tidings_sim::history::Fate::Stored(_)))
+    );
+}

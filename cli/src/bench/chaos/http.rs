@@ -15,7 +15,7 @@ use crate::failure::{Failure, Outcome};
 const READER: &str = "event stream";
 const POST_EVERY: Duration = Duration::from_millis(20);
 /// A broker that is silent for this long is left for the next.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const MAX_SILENCE: Duration = Duration::from_millis(1500);
 const DIAL_AGAIN: Duration = Duration::from_millis(50);
 const OK: &str = "200";
 /// The broker did nothing, and says so.
@@ -27,8 +27,8 @@ struct Response(BufReader<TcpStream>);
 
 impl Response {
     /// `None` if the request was not sent.
-    async fn to(address: SocketAddr, request: &str) -> Option<Self> {
-        let mut stream = timeout(PATIENCE, TcpStream::connect(address)).await.ok()?.ok()?;
+    async fn request(address: SocketAddr, request: &str) -> Option<Self> {
+        let mut stream = timeout(MAX_SILENCE, TcpStream::connect(address)).await.ok()?.ok()?;
         stream.write_all(request.as_bytes()).await.ok()?;
         Some(Self(BufReader::new(stream)))
     }
@@ -36,7 +36,7 @@ impl Response {
     /// `None` unless a whole line comes in time.
     async fn line(&mut self) -> Option<String> {
         let mut line = String::new();
-        timeout(PATIENCE, self.0.read_line(&mut line)).await.ok()?.ok()?;
+        timeout(MAX_SILENCE, self.0.read_line(&mut line)).await.ok()?.ok()?;
         Some(line.strip_suffix('\n')?.trim_end().to_owned())
     }
 
@@ -54,7 +54,7 @@ pub async fn post(addresses: Vec<SocketAddr>, ledger: &Ledger) -> Outcome {
             let request = format!(
                 "POST /v1/publish/{topic} HTTP/1.0\r\nHost: {address}\r\nContent-Length: {length}\r\n\r\n{payload}"
             );
-            let Some(mut response) = Response::to(address, &request).await else { continue };
+            let Some(mut response) = Response::request(address, &request).await else { continue };
             match response.status().await.as_deref() {
                 Some(OK) => {}
                 Some(UNAVAILABLE) => continue,
@@ -80,7 +80,7 @@ pub async fn listen(addresses: Vec<SocketAddr>, ledger: &Ledger) -> Outcome {
         let request = format!(
             "GET /v1/subscribe?pattern={topic}&since=start HTTP/1.0\r\nHost: {address}\r\nLast-Event-ID: {last_id}\r\n\r\n"
         );
-        let Some(mut response) = Response::to(address, &request).await else { continue };
+        let Some(mut response) = Response::request(address, &request).await else { continue };
         match response.status().await.as_deref() {
             Some(OK) => read_events(response, &mut last_id, ledger).await?,
             Some(UNAVAILABLE) | None => {}

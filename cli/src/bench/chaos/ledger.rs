@@ -48,7 +48,7 @@ pub struct Account {
     pub findings: Findings,
     /// Samples that came again after their acknowledgement had been confirmed.
     pub undone: u64,
-    /// Whether that is all that was promised.
+    /// Whether the promise was kept: the account is not broken, and nothing that is owed is missing.
     pub holds: bool,
 }
 
@@ -131,7 +131,7 @@ impl Ledger {
             .or_insert_with(|| topics.into_iter().map(record).collect());
     }
 
-    /// Notes a delivery. It undoes an acknowledgement that was confirmed more than `in_transit` ago.
+    /// Notes a delivery. If the sample's acknowledgement was confirmed more than `in_transit` ago, that counts as undone.
     pub fn record(
         &self,
         reader: &str,

@@ -35,7 +35,7 @@ const MAX_SIZE: usize = 16 << 10;
 /// How long any one call may wait for the cluster to come back.
 const CALL_TIMEOUT: Duration = Duration::from_secs(180);
 /// How long the readers may take over the last samples.
-const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_DRAIN_TIME: Duration = Duration::from_secs(60);
 
 type Task<'a> = LocalBoxFuture<'a, Outcome>;
 
@@ -94,7 +94,8 @@ pub struct Chaos {
 }
 
 impl Chaos {
-    pub const COLUMNS: [&str; 6] = ["READER", "DELIVERED", "LOST", "REPEATED", "UNDONE", "PROMISE"];
+    pub const COLUMNS: [&str; 7] =
+        ["READER", "DELIVERED", "LOST", "REPEATED", "REORDERED", "UNDONE", "PROMISE"];
 
     pub async fn measure(
         parent: &Path,
@@ -127,7 +128,7 @@ impl Chaos {
             loop {
                 // This also gives a repeat of the last samples the time to show.
                 tokio::time::sleep(Duration::from_secs(1)).await;
-                if ledger.is_broken() || ledger.is_complete() || ended.elapsed() > PATIENCE {
+                if ledger.is_broken() || ledger.is_complete() || ended.elapsed() > MAX_DRAIN_TIME {
                     return replay_from_each_node(&mut cluster, ledger).await;
                 }
             }
@@ -146,7 +147,7 @@ impl Chaos {
     }
 
     /// One for each reader, over all of its topics.
-    pub fn rows(&self) -> impl Iterator<Item = [String; 6]> {
+    pub fn rows(&self) -> impl Iterator<Item = [String; 7]> {
         self.audits.chunk_by(|one, next| one.reader == next.reader).map(|accounts| {
             let sum =
                 |count: fn(&Account) -> u64| accounts.iter().map(count).sum::<u64>().to_string();
@@ -155,6 +156,7 @@ impl Chaos {
                 sum(|account| account.findings.delivered),
                 sum(|account| account.findings.lost),
                 sum(|account| account.findings.duplicated),
+                sum(|account| account.findings.out_of_order),
                 sum(|account| account.undone),
                 if accounts.iter().all(|account| account.holds) { "kept" } else { "BROKEN" }.into(),
             ]
@@ -171,7 +173,7 @@ impl Chaos {
 }
 
 /// The sources, which end when the ledger says so, and the readers, which end only if something is wrong.
-/// The library's readers have all subscribed.
+/// An MQTT client publishes too, but counts as a reader because it never ends. The plain readers have subscribed.
 async fn clients<'a>(
     cluster: &LocalCluster,
     ledger: &'a Ledger,

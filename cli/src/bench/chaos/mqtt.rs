@@ -16,7 +16,7 @@ use crate::failure::{Failure, Outcome};
 
 const PUBLISH_EVERY: Duration = Duration::from_millis(20);
 /// A broker that is silent for this long is left for the next. So an idle client keeps moving.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const MAX_SILENCE: Duration = Duration::from_millis(1500);
 const DIAL_AGAIN: Duration = Duration::from_millis(50);
 /// The same one serves every message, so a broker that remembers it for too long loses one.
 const PACKET_ID: NonZeroU16 = NonZeroU16::MIN;
@@ -74,7 +74,7 @@ async fn send(socket: &mut MqttSocket, packet: impl Into<Packet>) -> Result<(), 
 
 impl Session<'_> {
     async fn connect(&mut self, address: SocketAddr) -> Result<(), End> {
-        let mut socket = timeout(PATIENCE, MqttSocket::connect(address))
+        let mut socket = timeout(MAX_SILENCE, MqttSocket::connect(address))
             .await
             .or(Err(End::Lost))?
             .or(Err(End::Lost))?;
@@ -87,19 +87,20 @@ impl Session<'_> {
         let (mut heard_at, mut publish_at) = (Instant::now(), None);
         loop {
             let due = publish_at.filter(|_| self.is_subscribed && self.unfinished.is_none());
-            match timeout_at(due.unwrap_or(heard_at + PATIENCE), socket.receive()).await {
+            match timeout_at(due.unwrap_or(heard_at + MAX_SILENCE), socket.receive()).await {
                 Ok(packet) => {
                     heard_at = Instant::now();
                     publish_at.get_or_insert(heard_at);
                     self.handle(packet.or(Err(End::Lost))?, &mut socket).await?;
                 }
-                Err(_) if heard_at.elapsed() >= PATIENCE => return Err(End::Lost),
+                Err(_) if heard_at.elapsed() >= MAX_SILENCE => return Err(End::Lost),
                 Err(_) => {
                     publish_at = Some(Instant::now() + PUBLISH_EVERY);
                     if let Some((_, payload)) = self.ledger.next(self.topic) {
-                        send(&mut socket, self.message(&payload, false)).await?;
+                        let message = self.message(&payload, false);
                         self.unfinished = (self.qos != QoS::AtMostOnce)
                             .then_some(Unfinished::Unacknowledged(payload));
+                        send(&mut socket, message).await?;
                     }
                 }
             }
@@ -113,7 +114,7 @@ impl Session<'_> {
     }
 
     async fn handle(&mut self, packet: Packet, socket: &mut MqttSocket) -> Result<(), End> {
-        let second = |packet_id| PublishAck2 { packet_id, ..Default::default() };
+        let with_id = |packet_id| PublishAck2 { packet_id, ..Default::default() };
         match packet {
             Packet::ConnectAck(ack) if ack.reason_code == ConnectAckReason::Success => {
                 self.resume(ack.session_present, socket).await
@@ -126,11 +127,11 @@ impl Session<'_> {
             Packet::Publish(publish) => self.take(&publish, socket).await,
             Packet::PublishRelease(release) => {
                 self.received.remove(&release.packet_id);
-                send(socket, Packet::PublishComplete(second(release.packet_id))).await
+                send(socket, Packet::PublishComplete(with_id(release.packet_id))).await
             }
             Packet::PublishReceived(ack) if u8::from(ack.reason_code) < 0x80 => {
                 self.unfinished = Some(Unfinished::Released);
-                send(socket, Packet::PublishRelease(second(PACKET_ID))).await
+                send(socket, Packet::PublishRelease(with_id(PACKET_ID))).await
             }
             Packet::PublishAck(ack) if u8::from(ack.reason_code) < 0x80 => {
                 self.unfinished = None;
