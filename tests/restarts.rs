@@ -9,9 +9,9 @@ use crate::rig::{Cluster, Process, lines, segments, tidings, wait_for};
 
 #[test]
 fn stages_store_each_output_once_though_a_restarted_node_has_a_long_log_to_apply() {
-    const INPUTS: u32 = 6000;
+    const INPUTS: u32 = 15_000;
     let mut cluster = Cluster::start(1);
-    let outputs = Vec::from_iter((0..4).map(|stage| format!("out/{stage}")));
+    let outputs = Vec::from_iter((0..8).map(|stage| format!("out/{stage}")));
     let stage = |out: &String| {
         let name = out.replace('/', "-");
         cluster.spawn(&["run", &name, "--in", "in", "--since", "start", "--out", out, "--", "cat"])
@@ -20,7 +20,7 @@ fn stages_store_each_output_once_though_a_restarted_node_has_a_long_log_to_apply
     // At this rate each input is a log entry of its own, and so is each step.
     let publisher = cluster.spawn(&["pub", "in", "--lines", "--rate", "1000", "--timeout", "2m"]);
     let publisher = publisher.feed(lines(0..INPUTS).as_bytes());
-    for stored in (1..=10).map(|tenth| (tenth * INPUTS / 10).to_string()) {
+    for stored in (INPUTS / 2..INPUTS).step_by(500).map(|count| count.to_string()) {
         cluster.order(&format!("sub out/0 --since start --count {stored}"));
         cluster.kill_all();
         cluster.restart_all();

@@ -46,7 +46,7 @@ pub enum Content {
     Lost(Timestamp),
     /// Says what a named publisher is called, and which user it belongs to.
     Label { publisher: PublisherId, name: String, owner: String },
-    /// This term's leader was elected without hearing from every voter. See [`super::truncation`].
+    /// This term's leader was elected without hearing from every voter. See `lane/truncation.rs`.
     MissedVoters,
     /// As `Amend`, for a step whose outputs are of several flows. With no amendment, it is what compaction
     /// kept of one.
