@@ -51,6 +51,13 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
     // A broker judges a lifespan as it writes an event, which a fault may then hold up in the socket.
     let may_be_held_up = reading.is_over_http && !evidence.scenario.faults.is_empty();
     let in_socket = if may_be_held_up { HttpClient::MAX_SILENCE } else { Duration::ZERO };
+    // A backup whose stamps are ahead of the clocks goes on from its last stamp, which loses the time since then.
+    let uncounted = match reading.purpose {
+        Purpose::Restored { as_of } if !evidence.slip.gain.is_zero() => {
+            reading.requested_at - as_of
+        }
+        _ => Duration::ZERO,
+    };
     for delivery in &reading.deliveries {
         let Some(id) = delivery.id else {
             findings.require(false, Rule::Unwanted, || {
@@ -72,8 +79,9 @@ fn check_samples(evidence: &Evidence<'_>, reading: &Reading, findings: &mut Find
             Rule::Unwanted,
             "which was acknowledged before it subscribed",
         );
-        let is_older =
-            |span| evidence.has_surely_passed(span + in_socket, sample.last_at, delivery.at);
+        let is_older = |span| {
+            evidence.has_surely_passed(span + in_socket + uncounted, sample.last_at, delivery.at)
+        };
         require(!sample.lifespan.is_some_and(is_older), Rule::Expired, "whose lifespan had ended");
         let is_stale = reading.wants.freshness.is_some_and(|span| is_older(span.0));
         require(!is_stale, Rule::Stale, "which was no longer fresh");
