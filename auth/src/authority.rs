@@ -127,7 +127,7 @@ impl Authority {
         public_key: &[u8],
         now: Timestamp,
     ) -> Result<String, CredentialError> {
-        let CredentialSource::Issued(serial) = user.basis else {
+        let CredentialSource::Issued(serial) = user.source else {
             unreachable!("the cluster issues only its own credentials")
         };
         let key = SubjectPublicKeyInfo::from_der(public_key)

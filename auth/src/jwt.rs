@@ -136,7 +136,7 @@ impl UserTokens {
 
     /// Signs a token of the cluster's own. The credential's source must be [`CredentialSource::Issued`].
     pub fn issue(&self, credential: &VerifiedCredential) -> String {
-        let CredentialSource::Issued(serial) = credential.basis else {
+        let CredentialSource::Issued(serial) = credential.source else {
             unreachable!("the cluster issues only its own credentials")
         };
         let claims = serde_json::json!({
@@ -205,13 +205,13 @@ impl Claims {
     /// The credential that a verified token proves. `is_outside` says that an outside issuer signed it. Such
     /// a token is checked for revocation by its time of issue, and the cluster's own by its serial.
     fn into_credential(self, is_outside: bool) -> Result<VerifiedCredential, String> {
-        let basis = if is_outside {
+        let source = if is_outside {
             // A token with no time of issue counts only for a user name that was never revoked.
             CredentialSource::External(self.iat.map_or(Timestamp::START, from_unix_seconds))
         } else {
             let serial = self.serial.and_then(|text| u64::from_str_radix(&text, 16).ok());
             CredentialSource::Issued(serial.ok_or("the token has no serial")?)
         };
-        Ok(VerifiedCredential { user: self.sub, basis, expires: from_unix_seconds(self.exp) })
+        Ok(VerifiedCredential { user: self.sub, source, expires: from_unix_seconds(self.exp) })
     }
 }

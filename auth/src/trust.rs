@@ -83,9 +83,9 @@ impl Trust {
         let leaf = webpki::EndEntityCert::try_from(der).ok()?;
         let issued = timestamp_of(parsed.validity().not_before);
         let expires = timestamp_of(parsed.validity().not_after);
-        let user_with = |basis| {
+        let user_with = |source| {
             let user = parsed.subject().iter_common_name().next()?.as_str().ok()?.to_owned();
-            Some(Identity::User(VerifiedCredential { user, basis, expires }.into()))
+            Some(Identity::User(VerifiedCredential { user, source, expires }.into()))
         };
         let role_in = |name: &str| {
             if name == names::ADMINISTRATOR {

@@ -526,7 +526,7 @@ impl Broker {
 
     /// Reads the lanes from another source. Subscriptions go on from where they are.
     pub fn set_source(&mut self, source: Source, io: &mut dyn IoContext) {
-        self.lanes.switch_source(source, self.fanout.has_readers(), io);
+        self.lanes.switch_source(source, self.fanout.is_view_needed(), io);
         for lane in LaneId::all(self.lanes.count()) {
             self.announce_leader(lane, io);
         }
@@ -588,7 +588,7 @@ impl Broker {
     }
 
     /// The latest time that this broker has seen in any lane.
-    pub fn latest_stamp(&self) -> Timestamp {
+    pub fn latest_lane_time(&self) -> Timestamp {
         let heads = LaneId::all(self.lanes.count()).map(|lane| self.lanes.view().head(lane));
         heads.fold(Timestamp::START, Timestamp::max)
     }
@@ -599,12 +599,12 @@ impl Broker {
     }
 
     /// How many subscriptions there are, confirmed or not.
-    pub fn subscriptions(&self) -> usize {
+    pub fn subscription_count(&self) -> usize {
         self.fanout.delivery().subscription_count()
     }
 
     /// How many subscriptions the link has, confirmed or not.
-    pub fn subscriptions_of(&self, link: LinkId) -> usize {
+    pub fn subscription_count_of(&self, link: LinkId) -> usize {
         self.fanout.delivery().subscription_count_of(link)
     }
 

@@ -59,7 +59,7 @@ impl Fanout {
     }
 
     /// Whether any subscription or follower needs the view to go on without a break.
-    pub fn has_readers(&self) -> bool {
+    pub fn is_view_needed(&self) -> bool {
         self.delivery.subscription_count() > 0 || self.feed_server.followers().next().is_some()
     }
 

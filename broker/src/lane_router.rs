@@ -225,8 +225,8 @@ impl LaneRouter {
     }
 
     /// Changes where the view reads the lanes, as [`LaneView::switch`] does.
-    pub fn switch_source(&mut self, source: Source, has_readers: bool, io: &mut dyn IoContext) {
-        self.view.switch(source, has_readers, &self.lanes, io);
+    pub fn switch_source(&mut self, source: Source, is_view_needed: bool, io: &mut dyn IoContext) {
+        self.view.switch(source, is_view_needed, &self.lanes, io);
     }
 
     /// Queues a read of one page of the lane's history, on all topics, at a replica that is at least as

@@ -191,7 +191,7 @@ impl Core {
 
     /// Opens a subscription. Its confirmation comes later, from [`next`](Self::next).
     pub fn subscribe(&mut self, request: Request) -> Result<SubscriptionId, Error> {
-        let causal_past = request.cursor.as_ref().and_then(|cursor| cursor.past);
+        let causal_past = request.cursor.as_ref().and_then(|cursor| cursor.causal_past);
         let id = self.subscriptions.open(request, self.failover.welcome().expect(NOT_CONNECTED))?;
         self.publisher.observe(causal_past);
         Ok(id)
@@ -213,7 +213,7 @@ impl Core {
             Item::Sample(sample) => sample.stamp,
             // Whoever resumes from a saved cursor counts as having seen what that cursor covers.
             Item::Event(Event::Subscribed | Event::Active { .. }) => {
-                self.subscriptions.cursor(id).and_then(|cursor| cursor.past)
+                self.subscriptions.cursor(id).and_then(|cursor| cursor.causal_past)
             }
             _ => None,
         };

@@ -265,7 +265,7 @@ impl Coordinator {
                 }
                 self.next_request_at = now;
             }
-            Output::Ready { .. } | Output::Discarded(_) => {}
+            Output::ReadyToLead { .. } | Output::Discarded(_) => {}
             Output::ReadIndexReached(round) => self.reached_read_index = round,
             Output::Scanned { .. } => unreachable!("the coordinator never scans"),
         }
@@ -303,7 +303,7 @@ impl Coordinator {
     /// change.
     fn needed_entry(&self) -> Option<Entry> {
         let Some(Registry { map, .. }) = self.registry() else {
-            return Some(Entry::Found(self.initial_map.clone()));
+            return Some(Entry::Bootstrap(self.initial_map.clone()));
         };
         // A member's state is for the administrator to set, and not for the node itself.
         let is_outdated =

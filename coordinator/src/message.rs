@@ -32,7 +32,7 @@ impl CoordinatorMessage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
     /// The map that the founding nodes started with. Only the first such entry counts.
-    Found(ClusterMap),
+    Bootstrap(ClusterMap),
     /// A member's own description of itself, such as its address and release.
     Register(Member),
     /// A change to the settings or the members.

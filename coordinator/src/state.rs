@@ -19,7 +19,7 @@ use crate::settings::AppliedSettings;
 /// The state after some entry of the coordinator's log.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct State {
-    /// `None` until the first [`Entry::Found`].
+    /// `None` until the first [`Entry::Bootstrap`].
     pub registry: Option<Registry>,
     pub applied_settings: AppliedSettings,
     pub event_log: EventLog,
@@ -38,7 +38,7 @@ impl State {
     /// change and its outcome.
     pub fn apply(&mut self, entry: Entry) -> Option<(Change, Result<(), Refusal>)> {
         match (entry, &mut self.registry) {
-            (Entry::Found(map), registry @ None) => *registry = Some(Registry::new(map)),
+            (Entry::Bootstrap(map), registry @ None) => *registry = Some(Registry::new(map)),
             (Entry::Register(member), Some(registry)) => registry.update_member(&member),
             (Entry::Place(map_version, target), Some(registry))
                 if registry.map.version == map_version =>

@@ -12,7 +12,7 @@ use tidings_protocol::wire::Subscribe;
 /// The `[gateway]` table of a node's configuration file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct MqttConfig {
+pub struct GatewaySettings {
     /// The Receive Maximum in the CONNACK: how many QoS 1 and 2 messages an MQTT 5 client may have in flight.
     pub receive_maximum: u16,
     /// The longest Keep Alive that an MQTT 5 client may have, which a client that asks for none also gets.
@@ -24,13 +24,13 @@ pub struct MqttConfig {
     pub window: ByteSize,
 }
 
-impl Default for MqttConfig {
+impl Default for GatewaySettings {
     fn default() -> Self {
         Self { receive_maximum: 1024, keep_alive: None, window: ByteSize::mib(4) }
     }
 }
 
-impl MqttConfig {
+impl GatewaySettings {
     /// Checks each setting's range. The error names the setting that is wrong.
     pub fn validate(&self) -> Result<(), String> {
         let is_seconds =
@@ -52,7 +52,7 @@ impl MqttConfig {
 #[derive(Clone, Debug, Default)]
 pub struct GatewayConfig {
     /// The operator's settings. Their `window` also applies to HTTP event streams.
-    pub mqtt: MqttConfig,
+    pub mqtt: GatewaySettings,
     /// The public address of each of this node's listeners, to which other nodes may redirect clients.
     pub listeners: BTreeMap<ListenerKind, SocketAddr>,
 }

@@ -123,7 +123,7 @@ impl SharedState {
 }
 
 /// The shared state, together with the identity of the endpoint that is being called.
-pub struct Context<'a> {
+pub struct EndpointContext<'a> {
     pub shared: &'a mut SharedState,
     pub socket: SocketId,
     pub link: LinkId,
@@ -131,7 +131,7 @@ pub struct Context<'a> {
     pub grant: Arc<Grant>,
 }
 
-impl Context<'_> {
+impl EndpointContext<'_> {
     pub fn now(&self) -> Moment {
         self.shared.now
     }
@@ -193,7 +193,7 @@ impl Context<'_> {
 
     /// Counts one sample against the user's rate limit.
     pub fn charge_rate_limit(&mut self) {
-        self.shared.rate_limiters.take(&self.grant, 1, self.shared.now);
+        self.shared.rate_limiters.charge(&self.grant, 1, self.shared.now);
     }
 
     /// Sends the broker every batch that the outbox has ready. The broker takes them at once, so only the

@@ -19,7 +19,7 @@ use tidings_protocol::wire::{
 };
 use tidings_protocol::{LaneId, Moment, PublisherId, Rules, Settings, Timestamp};
 
-use crate::context::{Availability, Context, SharedState};
+use crate::context::{Availability, EndpointContext, SharedState};
 use crate::endpoint::Endpoint;
 use crate::http::{
     ControlCall, ControlRoute, EventStream, HttpPublisher, PendingRequests, check_ready,
@@ -239,7 +239,7 @@ impl Gateway {
         self.mark_dirty(socket);
         let mut entry = self.entries.get_mut(&socket);
         let grant = entry.as_ref().map_or(&self.shared.welcome.grant, |entry| &entry.grant).clone();
-        let cx = &mut Context { shared: &mut self.shared, socket, link, grant };
+        let cx = &mut EndpointContext { shared: &mut self.shared, socket, link, grant };
         if let (Some(entry), ToClient::Deliver { run, .. }) = (&mut entry, &message) {
             // Advancing the endpoint counts its memory afresh, but the broker may send more before that.
             entry.send_lease.set_roughly(entry.send_lease.bytes() + run.cost() as usize);
@@ -306,7 +306,7 @@ impl Gateway {
         for (socket, request, grant) in self.pending_requests.take_admitted() {
             self.serve_http_request(socket, *request, grant);
         }
-        self.http_publisher.advance(&mut Context {
+        self.http_publisher.advance(&mut EndpointContext {
             socket: HTTP_PUBLISHER_SOCKET,
             link: self.link_of(HTTP_PUBLISHER_SOCKET),
             grant: self.shared.welcome.grant.clone(),
@@ -335,10 +335,10 @@ impl Gateway {
     }
 
     /// A context for work on `socket` that does not depend on its user's rights.
-    fn context(&mut self, socket: SocketId) -> Context<'_> {
+    fn context(&mut self, socket: SocketId) -> EndpointContext<'_> {
         let link = self.link_of(socket);
         let grant = self.shared.welcome.grant.clone();
-        Context { shared: &mut self.shared, socket, link, grant }
+        EndpointContext { shared: &mut self.shared, socket, link, grant }
     }
 
     /// Queues the socket's endpoint to be advanced, and returns it. `None` if the socket has no endpoint.
@@ -398,7 +398,8 @@ impl Gateway {
     /// needs an endpoint. A publish needs none, since it goes on over the shared HTTP publisher's link.
     fn serve_http_request(&mut self, socket: SocketId, request: HttpRequest, grant: Arc<Grant>) {
         let link = self.link_of(socket);
-        let cx = &mut Context { shared: &mut self.shared, socket, link, grant: grant.clone() };
+        let cx =
+            &mut EndpointContext { shared: &mut self.shared, socket, link, grant: grant.clone() };
         match route_http_request(request, &mut self.http_publisher, cx) {
             Ok(Some(endpoint)) => return self.insert(socket, endpoint, grant),
             Ok(None) => {}
@@ -413,8 +414,12 @@ impl Gateway {
     fn advance_endpoint(&mut self, socket: SocketId) {
         let link = self.link_of(socket);
         let Some(entry) = self.entries.get_mut(&socket) else { return };
-        let cx =
-            &mut Context { shared: &mut self.shared, socket, link, grant: entry.grant.clone() };
+        let cx = &mut EndpointContext {
+            shared: &mut self.shared,
+            socket,
+            link,
+            grant: entry.grant.clone(),
+        };
         entry.is_dirty = false;
         let mut client_to_claim = None;
         let deadline = match &mut entry.endpoint {
@@ -423,7 +428,8 @@ impl Gateway {
             Endpoint::Mqtt(connection) => {
                 self.partial_connect_bytes -= connection.partial_connect_bytes();
                 let allows_large_connect = self.partial_connect_bytes < MAX_PARTIAL_CONNECT_BYTES;
-                let is_first = entry.claim.is_some_and(|claim| self.takeovers.is_first(claim));
+                let is_first =
+                    entry.claim.is_some_and(|claim| self.takeovers.may_open_session(claim));
                 let deadline = connection.advance(is_first, allows_large_connect, cx);
                 self.partial_connect_bytes += connection.partial_connect_bytes();
                 if let Some(client) = connection.waiting_client()
@@ -491,7 +497,7 @@ impl Gateway {
 fn route_http_request(
     request: HttpRequest,
     publisher: &mut HttpPublisher,
-    cx: &mut Context<'_>,
+    cx: &mut EndpointContext<'_>,
 ) -> Result<Option<Endpoint>, Rejection> {
     let endpoint = match request {
         HttpRequest::Ready => {

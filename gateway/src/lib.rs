@@ -17,7 +17,7 @@ mod socket;
 mod takeover;
 mod timers;
 
-pub use config::{GatewayConfig, MqttConfig};
+pub use config::{GatewayConfig, GatewaySettings};
 pub use gateway::{Gateway, TurnInputs};
 pub use mqtt::SavedSubscriptions;
 pub use request::{Request, SignIn, StreamKey};

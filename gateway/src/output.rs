@@ -3,7 +3,7 @@
 use bytes::BytesMut;
 
 use crate::SocketAction;
-use crate::context::Context;
+use crate::context::EndpointContext;
 
 /// A socket with this much unwritten is given no further sample.
 const HIGH_WATER_BYTES: usize = 256 << 10;
@@ -38,7 +38,7 @@ impl OutputBuffer {
     }
 
     /// Gives the output to the driver. No allocation is kept, so that an idle connection is small.
-    pub fn flush(&mut self, cx: &mut Context<'_>) {
+    pub fn flush(&mut self, cx: &mut EndpointContext<'_>) {
         if !self.unflushed.is_empty() {
             self.unwritten_bytes += self.unflushed.len();
             cx.act(SocketAction::Write(std::mem::take(&mut self.unflushed).freeze()));

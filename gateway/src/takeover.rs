@@ -40,7 +40,7 @@ impl TakeoverQueue {
     }
 
     /// Whether the client has no earlier connection left, so that this one may open the MQTT session.
-    pub fn is_first(&self, claim: Claim) -> bool {
+    pub fn may_open_session(&self, claim: Claim) -> bool {
         self.ahead_of(claim).next().is_none()
     }
 

@@ -59,7 +59,7 @@ impl Node {
         let mut replicas = Replicas::open(&config, coordinator_disk, lane_disks, now.moment)?;
         let last_logged = replicas.last_logged_time();
         let age_clock = AgeClock::open(coordinator_disk, last_logged, now.moment);
-        let last_running = age_clock.reading().map(|aged| aged.max(last_logged));
+        let last_running = age_clock.reading().map(|history_age| history_age.max(last_logged));
         let mut io = NodeIo::new(&config, age_clock, now);
         for lane in replicas.broker.lanes() {
             io.clock.observe_stamp(lane.last_time(), now.moment);
@@ -286,7 +286,7 @@ impl Node {
         if !stall.is_zero() {
             self.io.mesh.discount_stall(stall, now.moment);
         }
-        self.io.clock.observe_stamp(self.replicas.broker.latest_stamp(), now.moment);
+        self.io.clock.observe_stamp(self.replicas.broker.latest_lane_time(), now.moment);
         self.io.clock.set_now(now);
     }
 
@@ -350,7 +350,7 @@ impl Node {
         if self.membership.is_dirty() || is_heartbeat_due {
             let own = self.own_heartbeat(is_disk_stalled);
             self.membership.review(&own, &mut self.replicas, &mut self.maintenance, &mut self.io);
-            if self.io.mesh.has_majority() {
+            if self.io.mesh.has_store_majority() {
                 self.io.clock.note_majority();
             }
         }
@@ -392,7 +392,7 @@ impl Node {
             source: self.io.source_node(&self.replicas.broker),
             is_current: self.membership.lanes_are_current(),
             is_lagging: self.maintenance.is_lagging(&self.io),
-            aged: self.io.clock.aged(),
+            history_age: self.io.clock.history_age(),
             compacted_purges: self.maintenance.compacted_purges(&mut self.replicas),
             is_blank: !self.replicas.has_lane_files(),
         }

@@ -3,7 +3,7 @@
 //!
 //! A scenario and a seed decide everything, so any run can be repeated exactly.
 //!
-//! A run's `History` is the record of what its clients did and saw. It is not the cluster's history, which
+//! A run's `RunRecord` is the record of what its clients did and saw. It is not the cluster's history, which
 //! is the stored samples. A "live run" plays a scenario on real processes and is checked in the same way.
 
 pub mod check;

@@ -23,7 +23,7 @@ fn node(authority: &Authority, id: u32) -> Credential {
 fn user(authority: &Authority, expires: Timestamp) -> (VerifiedCredential, Credential) {
     let key = UserKey::generate();
     let proof =
-        VerifiedCredential { user: "ann".into(), basis: CredentialSource::Issued(9), expires };
+        VerifiedCredential { user: "ann".into(), source: CredentialSource::Issued(9), expires };
     let certificate = authority.certify_user(&proof, &key.public_der, Timestamp::START).unwrap();
     (
         proof,
@@ -105,7 +105,7 @@ async fn an_outside_authority_can_name_no_node_and_no_administrator() {
         let client = Credential { authority: ours.keys().certificate, ..issued.clone() };
         let seen = connect((&node(&ours, 7), Some(&issued.authority)), &client, VERSION).await;
         assert!(
-            matches!(&seen, Ok(Identity::User(proof)) if matches!(proof.basis, CredentialSource::External(_))),
+            matches!(&seen, Ok(Identity::User(proof)) if matches!(proof.source, CredentialSource::External(_))),
             "{seen:?}"
         );
     }

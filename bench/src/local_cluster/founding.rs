@@ -4,13 +4,9 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
-use tidings_node::runtime::{Directory, Identity};
+use tidings_node::runtime::{DEFAULT_PORT, Directory, Identity};
 use tidings_protocol::{Member, NodeId};
 
-/// How many lanes a cluster is founded with, unless its configuration says otherwise.
-pub const DEFAULT_LANES: u8 = 6;
-/// The UDP port of a node that is given none. Further local nodes take the ports above.
-pub const DEFAULT_PORT: u16 = 7400;
 const DEFAULT_MQTT_PORT: u16 = 1883;
 const DEFAULT_HTTP_PORT: u16 = 7480;
 

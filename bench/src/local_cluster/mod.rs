@@ -1,7 +1,7 @@
 //! Clusters of real `tidings serve` processes on loopback.
 //!
 //! Every workload starts Tidings this way, as do `tidings dev`, `demo` and `sim live`. A node never
-//! outlives the process that started it: see [`STOP_WITH_STDIN`].
+//! outlives the process that started it: see [`STOP_WITH_STDIN`](tidings_node::runtime::STOP_WITH_STDIN).
 
 mod cluster;
 mod founding;
@@ -9,6 +9,5 @@ mod node;
 mod testbed;
 
 pub use cluster::LocalCluster;
-pub use founding::{DEFAULT_LANES, DEFAULT_PORT};
-pub use node::{LocalNode, STOP_WITH_STDIN};
+pub use node::LocalNode;
 pub use testbed::Testbed;

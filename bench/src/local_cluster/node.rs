@@ -9,13 +9,10 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use anyhow::{Result, anyhow};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::Serialize;
+use tidings_node::runtime::STOP_WITH_STDIN;
 
 use super::founding::gateway_addresses;
 use crate::measure::{Memory, Usage, memory_bytes};
-
-/// With this environment variable set, `tidings` stops when its standard input closes. A child that
-/// is given a pipe there never outlives its parent.
-pub const STOP_WITH_STDIN: &str = "TIDINGS_STOP_WITH_STDIN";
 
 /// A node and the command that starts it. Serialized, it is an entry of `tidings dev`'s `nodes.json`.
 #[derive(Debug, Serialize)]

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use tidings_node::runtime::DEFAULT_LANES;
 
 use super::cluster::LocalCluster;
-use super::founding::DEFAULT_LANES;
 
 /// Which program temporary clusters run, and where they keep their data.
 pub struct Testbed {

@@ -14,7 +14,7 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::measurement::Measurement;
-use super::report::{self, Results, round};
+use super::report::{self, Results, three_figures};
 use super::rows::{self, Row};
 use super::workloads::{machine_limits, stages};
 use crate::measure::Distribution;
@@ -113,14 +113,14 @@ impl Comparison {
         println!(
             "\nA worker was killed at {} s, and the last latency was {} s.",
             scaling_run.killed_at,
-            round(scaling_run.last().latency)
+            three_figures(scaling_run.last().latency)
         );
         for breach in scaling_run.breaches() {
             println!(
                 "Over the SLA at {} s, for {} s, and {} s at worst.",
-                round(breach.began),
-                round(breach.lasted),
-                round(breach.worst_latency)
+                three_figures(breach.began),
+                three_figures(breach.lasted),
+                three_figures(breach.worst_latency)
             );
         }
         if let Some(dir) = &self.plot {
@@ -159,7 +159,8 @@ impl Comparison {
             let values = Distribution::of(rounds.iter().map(|figures| figures[index]))
                 .expect("there was a round");
             let [median, least, most] =
-                [values.interpolated_median(), values.percentile(0), values.max()].map(round);
+                [values.interpolated_median(), values.percentile(0), values.max()]
+                    .map(three_figures);
             println!("| {measure} | {median} | {least} to {most} |");
         }
         Ok(())
@@ -177,7 +178,7 @@ impl Comparison {
                     .context("a sample never came")
                     .flatten();
                 let run = run.with_context(|| format!("{}: {name}", row.key))?;
-                eprintln!("{}: {name}: {}{}", row.key, round(run.value), row.unit);
+                eprintln!("{}: {name}: {}{}", row.key, three_figures(run.value), row.unit);
                 runs[side].push(run);
             }
         }
@@ -201,9 +202,9 @@ fn print_peer_versions() -> Result<()> {
 /// scale.
 async fn print_machine_limits() -> Result<()> {
     let small_ms = machine_limits::append_and_sync(4 << 10, 1000)?;
-    println!("\nAppend 4 KiB and sync: {} ms", round(small_ms));
+    println!("\nAppend 4 KiB and sync: {} ms", three_figures(small_ms));
     let large_ms = machine_limits::append_and_sync(4 << 20, 200)?;
-    println!("Append 4 MiB and sync: {} MB/s", round(f64::from(4 << 20) / 1e3 / large_ms));
-    println!("One QUIC stream: {} MB/s", round(machine_limits::quic().await?));
+    println!("Append 4 MiB and sync: {} MB/s", three_figures(f64::from(4 << 20) / 1e3 / large_ms));
+    println!("One QUIC stream: {} MB/s", three_figures(machine_limits::quic().await?));
     Ok(())
 }

@@ -16,7 +16,7 @@ pub type Results = (Row, [Measurement; 2]);
 pub const HEADER: &str = "| Work | Tidings | Against | Its figure | Ratio | Target | Servers' µs | Clients' µs | Peak MiB |\n| --- | --- | --- | --- | --- | --- | --- | --- | --- |";
 
 /// Spells a value to three significant figures, with `k` or `M` for a large one.
-pub fn round(value: f64) -> String {
+pub fn three_figures(value: f64) -> String {
     let (value, suffix) = match value {
         1e6.. => (value / 1e6, "M"),
         1e4.. => (value / 1e3, "k"),
@@ -28,7 +28,7 @@ pub fn round(value: f64) -> String {
 /// One row of the Markdown table under [`HEADER`].
 pub fn line((row, results): &Results) -> String {
     let both = |field: fn(&Measurement) -> Option<f64>| {
-        Vec::from_iter(results.iter().filter_map(field).map(round)).join(", ")
+        Vec::from_iter(results.iter().filter_map(field).map(three_figures)).join(", ")
     };
     let targets = [
         row.min_ratio.map(|least| least.to_string()),
@@ -36,7 +36,7 @@ pub fn line((row, results): &Results) -> String {
     ];
     let target = Vec::from_iter(targets.into_iter().flatten()).join(", ")
         + if row.is_met(results) { "" } else { " **missed**" };
-    let [ours, theirs] = results.map(|side| round(side.value) + row.unit);
+    let [ours, theirs] = results.map(|side| three_figures(side.value) + row.unit);
     let costs = [
         both(|side| side.server_us),
         both(|side| side.client_us),
@@ -46,7 +46,7 @@ pub fn line((row, results): &Results) -> String {
         "| {} | {ours} | {} | {theirs} | {} | {target} | {} |",
         row.work,
         row.against,
-        round(row.ratio(results)),
+        three_figures(row.ratio(results)),
         costs.join(" | ")
     )
 }
@@ -83,7 +83,7 @@ pub fn plot(all: &[Results], file: &Path) -> Result<()> {
             PathElement::new([(least, y - 0.42), (least, y + 0.42)], BLACK.stroke_width(2))
         }))?;
         chart.draw_series([Text::new(
-            round(ratio),
+            three_figures(ratio),
             (1.08 * ratio.max(row.min_ratio.unwrap_or(0.0)).clamp(1.0, 70.0), y),
             style(HPos::Left),
         )])?;

@@ -106,7 +106,7 @@ impl Soak {
             loop {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 let audits =
-                    Vec::from_iter(readers.iter().flat_map(|reader| reader.accounts(&published)));
+                    Vec::from_iter(readers.iter().flat_map(|reader| reader.audits(&published)));
                 if audits.iter().all(|account| account.holds) || ended.elapsed() > DRAIN_TIMEOUT {
                     return Ok(Self { kills, audits, usage });
                 }
@@ -221,7 +221,7 @@ impl Reader {
     }
 
     /// The verdict on each flow, given how many samples each has `published`.
-    fn accounts(&self, published: &[u64]) -> Vec<FlowAudit> {
+    fn audits(&self, published: &[u64]) -> Vec<FlowAudit> {
         let account = |((audit, &published), (reliability, order, priority)): ((&Audit, _), _)| {
             let findings = audit.findings(published);
             let is_whole = findings.lost == 0 || reliability == Reliability::BestEffort;

@@ -243,7 +243,7 @@ impl Interest {
     /// Matches a batch from history. Returns the indexes of the wanted samples from `first` on, and the
     /// index at which to go on, since it stops early once the filter has spent `max_cpu_cost`. Samples
     /// for which `exists` is false, such as removed ones, are left out.
-    pub fn pick(
+    pub fn match_stored(
         &self,
         samples: &DecodedBatch<'_>,
         first: u32,

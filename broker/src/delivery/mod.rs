@@ -46,7 +46,7 @@ pub use self::lane_requests::LaneRequest;
 use self::lane_requests::LaneRequests;
 use self::live::{LiveMatching, Offered};
 use self::marks::Marks;
-use self::registry::Registry;
+use self::registry::SubscriptionCounts;
 use self::replay::{ReaderPool, RunOutcome, SelectionPool};
 pub use self::subscription::ActiveAdvert;
 use self::subscription::{ProgressStatus, Subscription};
@@ -62,7 +62,7 @@ const MAX_REMOVALS_PER_TURN: usize = 1024;
 
 /// All of this broker's subscriptions, and the work of serving them.
 pub struct Delivery {
-    registry: Registry,
+    registry: SubscriptionCounts,
     admission: Admission,
     table: SubscriptionTable,
     live: LiveMatching,
@@ -78,7 +78,7 @@ impl Delivery {
     /// `heads` has each lane's head, after which live delivery begins.
     pub fn new(config: &BrokerConfig, heads: Vec<Timestamp>) -> Self {
         Self {
-            registry: Registry::new(config.boot),
+            registry: SubscriptionCounts::new(config.boot),
             admission: Admission::new(heads.len(), config.limits),
             live: LiveMatching::new(&heads, config.cpu_cost_per_turn / 2),
             readers: ReaderPool::default(),

@@ -34,12 +34,12 @@ pub struct ProgressSchedule {
 }
 
 impl ProgressSchedule {
-    /// The subscription gets reports until [`mark_clean`](Self::mark_clean).
-    pub fn mark_dirty(&mut self, key: SubscriptionKey) {
+    /// The subscription gets reports until [`stop_reporting`](Self::stop_reporting).
+    pub fn start_reporting(&mut self, key: SubscriptionKey) {
         self.dirty.insert(key);
     }
 
-    pub fn mark_clean(&mut self, key: SubscriptionKey) {
+    pub fn stop_reporting(&mut self, key: SubscriptionKey) {
         self.dirty.remove(&key);
     }
 

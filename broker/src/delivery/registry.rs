@@ -12,7 +12,7 @@ use crate::routing::InterestSummary;
 
 /// The subscription count of each link, and each subscription's share of the interest summary.
 #[derive(Debug)]
-pub struct Registry {
+pub struct SubscriptionCounts {
     counts: BTreeMap<LinkId, usize>,
     /// The links that have closed, and may still have subscriptions to remove.
     closed_links: BTreeSet<LinkId>,
@@ -22,7 +22,7 @@ pub struct Registry {
     items: BTreeMap<SubscriptionKey, Vec<InterestItem>>,
 }
 
-impl Registry {
+impl SubscriptionCounts {
     /// `boot` differs each time the node starts, and sets the summary's first version.
     pub fn new(boot: u64) -> Self {
         Self {

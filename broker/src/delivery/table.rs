@@ -101,7 +101,7 @@ impl SubscriptionTable {
         let behind = subscription.positions().tracks_behind();
         self.catch_up.enqueue_all(key, behind);
         if subscription.positions().has_end() || !behind.is_empty() {
-            self.progress.mark_dirty(key);
+            self.progress.start_reporting(key);
         }
         self.subscriptions.insert(key, subscription.into());
     }
@@ -112,7 +112,7 @@ impl SubscriptionTable {
         let mut subscription = self.subscriptions.remove(&key)?;
         self.mismatches.extend(subscription.take_mismatches());
         self.ordered.remove(&key);
-        self.progress.mark_clean(key);
+        self.progress.stop_reporting(key);
         self.catch_up.set_costly(key, false);
         self.stalled.remove(&key);
         Some(subscription)
@@ -146,7 +146,7 @@ impl SubscriptionTable {
         if subscription.latest_ordered_time().is_some() {
             self.ordered.entry(key).or_default();
         }
-        self.progress.mark_dirty(key);
+        self.progress.start_reporting(key);
     }
 
     /// Offers the `picked` samples of a best-effort batch to a subscription.
@@ -160,7 +160,7 @@ impl SubscriptionTable {
         let subscription = self.subscriptions.get_mut(&key).expect(IS_CONFIRMED);
         subscription.offer_best_effort(samples, picked, io);
         if subscription.has_unreported_news() {
-            self.progress.mark_dirty(key);
+            self.progress.start_reporting(key);
         }
     }
 
@@ -176,7 +176,7 @@ impl SubscriptionTable {
         let subscription = self.subscriptions.get_mut(&key).expect(IS_CONFIRMED);
         subscription.positions_mut().fall_behind(lane, &self.heads, holds, new_head);
         self.catch_up.enqueue_all(key, subscription.positions().tracks_behind());
-        self.progress.mark_dirty(key);
+        self.progress.start_reporting(key);
     }
 
     /// Takes a subscription out of live matching, at cluster time `time`, and counts its filter as
@@ -190,7 +190,7 @@ impl SubscriptionTable {
     ) {
         self.get_mut(key).positions_mut().park(offered, holds, time);
         self.catch_up.set_costly(key, true);
-        self.progress.mark_dirty(key);
+        self.progress.start_reporting(key);
     }
 
     /// Returns a subscription to live matching. It stays costly until it has caught up. `last_stored`
@@ -201,7 +201,7 @@ impl SubscriptionTable {
         let behind = subscription.positions().tracks_behind();
         self.catch_up.set_costly(key, !behind.is_empty());
         self.catch_up.enqueue_all(key, behind);
-        self.progress.mark_dirty(key);
+        self.progress.start_reporting(key);
         self.is_ordered_dirty = true;
     }
 
@@ -366,7 +366,7 @@ impl SubscriptionTable {
         self.mismatches.extend(subscription.take_mismatches());
         let status = subscription.report_progress(&self.heads, holds, io);
         if status == ProgressStatus::Settled {
-            self.progress.mark_clean(key);
+            self.progress.stop_reporting(key);
         }
         status
     }

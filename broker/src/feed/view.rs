@@ -160,12 +160,12 @@ impl LaneView {
     }
 
     /// Changes the source, and has unfinished scans and read-index rounds repeated there. If
-    /// `has_readers`, which means subscriptions or followers, a new feed starts at the view's heads.
+    /// `is_view_needed`, which means subscriptions or followers, a new feed starts at the view's heads.
     /// Otherwise it skips to the source's heads.
     pub fn switch(
         &mut self,
         source: Source,
-        has_readers: bool,
+        is_view_needed: bool,
         lanes: &[Lane],
         io: &mut dyn IoContext,
     ) {
@@ -181,7 +181,7 @@ impl LaneView {
         self.leaders.fill(None);
         self.read_index.restart_rounds();
         let heads = LaneId::all(self.lane_count() as u8).map(|lane| self.head(lane));
-        self.send_request(FeedRequest::Follow(has_readers.then(|| heads.collect())), io);
+        self.send_request(FeedRequest::Follow(is_view_needed.then(|| heads.collect())), io);
         for (replica, lane) in lanes.iter().zip(LaneId::all(u8::MAX)) {
             self.handle_own_item(FeedItem::Skip { lane, head: replica.head() });
         }

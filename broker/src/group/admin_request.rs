@@ -60,7 +60,7 @@ pub fn decide(
         (GroupOperation::Join { spec, start, .. }, Some(expired)) if expired.is_expired => {
             let missed_from = expired.cursor.executed_through().time();
             let new = ConsumerGroup {
-                lapse: Some((missed_from, start.executed_through().time().max(missed_from))),
+                missed_span: Some((missed_from, start.executed_through().time().max(missed_from))),
                 dead_letters: expired.dead_letters,
                 ..ConsumerGroup::new(&expired.owner, spec.clone(), start.clone(), caller)
             };
@@ -128,7 +128,7 @@ fn join_existing(
         }
         new.spec = spec.clone();
         new.cursor = cursor_for_order(spec.order, &group.cursor);
-        new.edition = 0;
+        new.generation = 0;
     } else if spec.kind != GroupKind::Durable || group.holder == request.caller {
         return Decision::Granted;
     }
@@ -144,8 +144,8 @@ fn seek(
     context: &GroupContext<'_>,
 ) -> Result<ConsumerGroup, Refusal> {
     let cursor = cursor_for_order(group.spec.order, to);
-    let mut is_backward = group.cursor.past.is_some_and(|past| {
-        cursor.position.floor(past.lane()) < past.time() && cursor.past < Some(past)
+    let mut is_backward = group.cursor.causal_past.is_some_and(|past| {
+        cursor.position.floor(past.lane()) < past.time() && cursor.causal_past < Some(past)
     });
     for (id, lane) in LaneId::all(u8::MAX).zip(context.lanes) {
         let floor = cursor.position.floor(id);
@@ -164,7 +164,7 @@ fn seek(
     Ok(ConsumerGroup {
         began: cursor.position.floors(),
         cursor,
-        edition: 0,
+        generation: 0,
         attempts: Vec::new(),
         ..group
     })
@@ -178,7 +178,7 @@ fn cursor_for_order(order: Order, cursor: &Cursor) -> Cursor {
     }
     let mut new =
         Cursor::new(cursor.cluster, Position::from_floors(cursor.position.floors()), order);
-    new.past = cursor.past;
+    new.causal_past = cursor.causal_past;
     new.epoch = cursor.epoch;
     new
 }

@@ -196,7 +196,7 @@ impl Backlog {
         let key_hash = key.map(|key| PublisherId::named(&key).0);
         // A copy, so that one open sample does not keep its whole block in memory.
         let batch = Batch { body: Bytes::copy_from_slice(encoded), ..rest };
-        (Run { batch, stamp: run.stamp, picked: Some(vec![run.offset(index)]) }, key_hash)
+        (Run { batch, stamp: run.stamp, indexes: Some(vec![run.offset(index)]) }, key_hash)
     }
 
     /// Turns waiting runs into jobs while there is room. For each run that is used up, calls

@@ -31,14 +31,14 @@ use crate::log::{ConsumerGroup, GroupChange};
 /// The flow-control window of the group's subscription, for each priority.
 const WINDOW_BYTES: u32 = 1 << 20;
 
-/// Reads a shared group's samples and gives them out. It is replaced when the group's edition
+/// Reads a shared group's samples and gives them out. It is replaced when the group's generation
 /// changes, as after an update or a seek.
 #[derive(Debug)]
 pub struct Dispatcher {
     subscription_id: SubscriptionId,
     /// Whether the subscription is confirmed, so that best-effort samples reach it.
     is_subscribed: bool,
-    edition: u64,
+    generation: u64,
     options: SharedGroupOptions,
     backlog: Backlog,
     /// Charges the backlog to the memory budget.
@@ -66,7 +66,7 @@ impl Dispatcher {
         let id = context.next_subscription_id();
         let mut cursor = group.cursor.clone();
         let mut losses = Losses::default();
-        if let Some(span) = cursor.enter(context.epochs) {
+        if let Some(span) = cursor.adapt_to_epochs(context.epochs) {
             losses.add_gap(Gap::new(GapReason::Epoch, span));
         }
         context.outputs.push(GroupOutput::Subscribe(Box::new(Subscribe {
@@ -85,7 +85,7 @@ impl Dispatcher {
         Self {
             subscription_id: id,
             is_subscribed: false,
-            edition: group.edition,
+            generation: group.generation,
             options: options.clone(),
             backlog: Backlog::new(cursor, &group.attempts, key_field, options.max_attempts),
             lease: context.memory.lease((Holder::Group(id), Purpose::ReadAhead)),
@@ -104,9 +104,9 @@ impl Dispatcher {
         self.subscription_id
     }
 
-    /// The edition of the group that the dispatcher was started for.
-    pub fn edition(&self) -> u64 {
-        self.edition
+    /// The generation of the group that the dispatcher was started for.
+    pub fn generation(&self) -> u64 {
+        self.generation
     }
 
     /// Charges the backlog's present size to the node's memory budget.

@@ -142,7 +142,7 @@ fn validate(
             }
         }
         GroupOperation::Heartbeat(heartbeat) => {
-            require(heartbeat.lease.iter().all(|(.., cursor)| cursor.fits(lane_count)))?;
+            require(heartbeat.holder.iter().all(|report| report.cursor.fits(lane_count)))?;
             require(heartbeat.ticket < 1 << 63)?;
             require(heartbeat.outcomes.len() <= 2 * SharedGroupOptions::MAX_IN_FLIGHT as usize)?;
             require(heartbeat.outcomes.iter().all(|outcome| outcome.stamp.lane().0 < lane_count))?;

@@ -5,7 +5,7 @@
 //! steps that come meanwhile wait here. A member is known by its *caller* number, which its client
 //! draws at random.
 //!
-//! An *admin request* is a join, a seek or a deletion. A group's *edition* changes when it is made,
+//! An *admin request* is a join, a seek or a deletion. A group's *generation* changes when it is made,
 //! updated or moved by a seek, which ends its earlier members. A *snapshot* is the response that
 //! tells a member how the committed group stands.
 
@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{
-    GroupKind, GroupOperation, GroupRequest, GroupResponse, GroupSnapshot, MemberHeartbeat,
-    Refusal, Step, ToClient,
+    GroupKind, GroupOperation, GroupRequest, GroupResponse, GroupSnapshot, HolderReport,
+    MemberHeartbeat, Refusal, Step, ToClient,
 };
 use tidings_protocol::{Batch, Cursor, LaneId, Moment, NodeId, PublisherId, Stamp, SubscriptionId};
 
@@ -44,8 +44,8 @@ struct Member {
     heartbeat_number: u64,
     /// Rises each time that the member fails over to another broker.
     failovers: u32,
-    /// The edition of the group that the member joined.
-    edition: u64,
+    /// The generation of the group that the member joined.
+    generation: u64,
     /// The member's fencing number, if it believes that it is the holder.
     fence: Option<u64>,
     is_leaving: bool,
@@ -63,7 +63,7 @@ pub struct GroupState {
     members: BTreeMap<u64, Member>,
     /// The fencing number, serial and cursor from a holder's latest heartbeat, until they are
     /// saved.
-    unsaved_cursor: Option<(u64, u64, Cursor)>,
+    unsaved_cursor: Option<HolderReport>,
     /// The holder's latest step and the publisher of its outputs, until it is proposed.
     unsaved_step: Option<(Box<Step>, PublisherId)>,
     /// Only for a shared group.
@@ -203,13 +203,13 @@ impl GroupState {
         context: &GroupContext<'_>,
     ) -> GroupResponse {
         GroupResponse::Snapshot(Box::new(GroupSnapshot {
-            generation: group.edition,
+            generation: group.generation,
             fence: group.fence,
             holder: group.holder,
             saved_serial: group.saved_serial,
             cursor: with_cursor.then(|| group.cursor.clone()),
             state: if with_cursor { group.step_state.state.clone() } else { None },
-            missed_span: if group.holder == caller { group.lapse } else { None },
+            missed_span: if group.holder == caller { group.missed_span } else { None },
             min_valid_ticket: self
                 .dispatcher
                 .as_ref()
@@ -229,10 +229,10 @@ impl GroupState {
         respond(member.address, caller, snapshot, context);
     }
 
-    /// The committed group, or why a member with this edition and fencing number must stop.
+    /// The committed group, or why a member with this generation and fencing number must stop.
     fn check_not_fenced<'a>(
         &self,
-        edition: u64,
+        generation: u64,
         fence: Option<u64>,
         groups: &'a ConsumerGroups,
     ) -> Result<&'a ConsumerGroup, Refusal> {
@@ -240,7 +240,7 @@ impl GroupState {
         let Some(group) = groups.all.get(&self.name) else { return fenced("has been deleted") };
         if group.is_expired {
             fenced("has expired")
-        } else if group.edition != edition {
+        } else if group.generation != generation {
             fenced("has been updated, moved or made anew")
         } else if fence.is_some_and(|fence| fence != group.fence)
             && !Bug::NoHolderFencing.is_planted()
@@ -261,21 +261,21 @@ impl GroupState {
         context: &mut GroupContext<'_>,
     ) {
         let MemberHeartbeat {
-            generation: edition,
+            generation,
             sequence: number,
             connection_epoch: failovers,
             is_leaving,
             ..
         } = heartbeat;
-        let holder_cursor = heartbeat.lease.take();
-        let fence = holder_cursor.as_ref().map(|&(fence, ..)| fence);
-        if edition.max(fence.unwrap_or(0)) > groups.last_fence {
+        let holder_cursor = heartbeat.holder.take();
+        let fence = holder_cursor.as_ref().map(|report| report.fence);
+        if generation.max(fence.unwrap_or(0)) > groups.last_fence {
             // The member knows more than this coordinator, which must have been deposed.
             return;
         }
         let member_count = self.members.len() + usize::from(!self.members.contains_key(&caller));
         let within_limit = context.limits.check_members(member_count).map_err(Refusal::from);
-        let group = match within_limit.and(self.check_not_fenced(edition, fence, groups)) {
+        let group = match within_limit.and(self.check_not_fenced(generation, fence, groups)) {
             Ok(group) => group,
             Err(refusal) => {
                 respond(address, caller, GroupResponse::Ended(refusal), context);
@@ -293,7 +293,7 @@ impl GroupState {
                 heard_at: context.now,
                 heartbeat_number: number,
                 failovers,
-                edition,
+                generation,
                 fence,
                 is_leaving,
             };
@@ -322,7 +322,7 @@ impl GroupState {
     ) {
         self.has_pending_change = false;
         for (caller, member) in std::mem::take(&mut self.members) {
-            match self.check_not_fenced(member.edition, member.fence, groups) {
+            match self.check_not_fenced(member.generation, member.fence, groups) {
                 Ok(group) => {
                     self.members.insert(caller, member);
                     if group.holder == caller && self.dispatcher.is_none() {
@@ -336,7 +336,7 @@ impl GroupState {
         }
         match (&mut self.dispatcher, groups.all.get(&self.name)) {
             (Some(dispatcher), Some(group))
-                if dispatcher.edition() == group.edition && !group.is_expired =>
+                if dispatcher.generation() == group.generation && !group.is_expired =>
             {
                 dispatcher.handle_saved(group)
             }
@@ -461,7 +461,8 @@ impl GroupState {
         let is_credible = |past: Stamp| {
             past.time() <= context.time.max(context.lanes[past.lane().index()].head())
         };
-        let ready = self.unsaved_step.take_if(|(step, _)| step.cursor.past.is_none_or(is_credible));
+        let ready =
+            self.unsaved_step.take_if(|(step, _)| step.cursor.causal_past.is_none_or(is_credible));
         let Some((step, publisher)) = ready else { return };
         let is_new = step.serial > group.saved_serial || Bug::RepeatedStep.is_planted();
         let is_shared = matches!(group.spec.kind, GroupKind::Shared(_));
@@ -484,12 +485,13 @@ impl GroupState {
             }
             return;
         }
-        let from_holder = self.unsaved_cursor.take().filter(|&(fence, serial, _)| {
-            fence == group.fence && serial >= group.saved_serial
-                || Bug::NoHolderFencing.is_planted()
-        });
+        let from_holder =
+            self.unsaved_cursor.take().filter(|&HolderReport { fence, serial, .. }| {
+                fence == group.fence && serial >= group.saved_serial
+                    || Bug::NoHolderFencing.is_planted()
+            });
         let (serial, cursor) = match from_holder {
-            Some((_, serial, cursor))
+            Some(HolderReport { serial, cursor, .. })
                 if serial != group.saved_serial || is_routine_save_due(group, &cursor, context) =>
             {
                 (serial, cursor)

@@ -58,9 +58,9 @@ impl AgeLag {
 impl AgeClock {
     /// Goes on from what was saved on the disk. With nothing saved, the clock begins at the latest
     /// stamp in the node's logs.
-    pub fn open(disk: &mut dyn Disk, latest_stamp: Timestamp, now: Moment) -> Self {
+    pub fn open(disk: &mut dyn Disk, latest_lane_time: Timestamp, now: Moment) -> Self {
         let saved = disk.read(AGE_FILE, 0, 64).ok().and_then(|bytes| FORMAT.open(&bytes).ok());
-        let reading = saved.or(Some(latest_stamp).filter(|&stamp| stamp > Timestamp::START));
+        let reading = saved.or(Some(latest_lane_time).filter(|&stamp| stamp > Timestamp::START));
         Self { reading, advanced_at: now, lag: AgeLag::default() }
     }
 

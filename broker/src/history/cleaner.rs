@@ -193,7 +193,7 @@ impl Cleaner {
         let mut has_loss = false;
         for (_, data) in segment.read(block, layout, disk).map_err(unreadable)? {
             let entry = Entry::decode(&data).map_err(unreadable)?;
-            has_loss |= entry.loss().is_some();
+            has_loss |= entry.lost_span().is_some();
             batches.extend(entry.stored(lane));
         }
         Ok((batches, has_loss))

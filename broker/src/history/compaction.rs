@@ -169,7 +169,7 @@ impl Rewrite<'_> {
                 segment.read(block, &archive.layout, self.disk).map_err(unreadable)?
             {
                 let entry = Entry::decode(&data).map_err(unreadable)?;
-                if entry.loss().is_some() {
+                if entry.lost_span().is_some() {
                     draft.push(index, data);
                 } else if let Some(compacted) = self.compact_entry(&entry)? {
                     draft.push(index, compacted);

@@ -78,7 +78,7 @@ impl Leader {
     /// Queues a batch to be proposed. Returns the request if the queue is full, and otherwise
     /// `None`.
     pub fn enqueue_publish(&mut self, request: RoutedPublish) -> Option<RoutedPublish> {
-        self.publishes.push(request)
+        self.publishes.try_push(request)
     }
 
     /// Queues a claim to a named publisher. If too many wait it is dropped, and its client asks
@@ -266,7 +266,7 @@ impl Leader {
             return Some(Err(Refusal::Refused("that publisher is an MQTT session's".into())));
         }
         if holder != claim.replaces && holder != claim.holder {
-            return Some(Ok(ControlResponse::HeldBy(holder)));
+            return Some(Ok(ControlResponse::Conflict(holder)));
         }
         let is_new_name = holder == 0 && claim.holder != 0;
         let name_count = state.named_publishers.count() + self.proposed_claims + 1;

@@ -15,4 +15,4 @@ mod wills;
 
 pub use self::replica::Lane;
 pub(crate) use self::replica::{Committed, LaneOutput};
-pub use crate::log::{Content, Entry, LaneState, Page, StoredBatch, loss, summarize};
+pub use crate::log::{Content, Entry, LaneState, Page, StoredBatch, encode_lost_span, summarize};

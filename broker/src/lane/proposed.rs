@@ -94,7 +94,7 @@ impl ProposedPublishers {
             None if publish.settled_below > 1
                 || time - batch.origin >= Batch::DEDUPLICATION_WINDOW =>
             {
-                return Decision::Propose(Verdict::SessionExpired);
+                return Decision::Propose(Verdict::FlowUnknown);
             }
             None => 1,
         };
@@ -103,7 +103,7 @@ impl ProposedPublishers {
         } else if publish.settled_below > next && !Bug::NoGapCheck.is_planted() {
             // The log has lost batches that were acknowledged, so the publisher cannot fill the
             // hole.
-            Decision::Propose(Verdict::SessionExpired)
+            Decision::Propose(Verdict::FlowUnknown)
         } else if batch.sequence > next && !Bug::NoGapCheck.is_planted() {
             Decision::AskToResend
         } else {

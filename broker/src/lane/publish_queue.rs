@@ -25,7 +25,7 @@ pub struct PublishQueue {
 impl PublishQueue {
     /// Queues a batch under its priority. Returns the request if that queue is full, and otherwise
     /// `None`.
-    pub fn push(&mut self, request: RoutedPublish) -> Option<RoutedPublish> {
+    pub fn try_push(&mut self, request: RoutedPublish) -> Option<RoutedPublish> {
         let priority = request.publish.batch.flow.priority;
         if self.waiting_bytes[priority] >= MAX_WAITING_BYTES {
             return Some(request);

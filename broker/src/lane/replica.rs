@@ -290,7 +290,7 @@ impl Lane {
     /// `None` if the broker need not know of it.
     fn handle_replica_output(&mut self, output: Output, now: Moment) -> Option<LaneOutput> {
         Some(match output {
-            Output::Ready { missed_voters } => {
+            Output::ReadyToLead { missed_voters } => {
                 assert_eq!(self.led_by, Some(self.me), "a leader is announced before it is ready");
                 self.is_ready_leader = true;
                 self.leader.set_missed_voters(missed_voters);
@@ -360,7 +360,7 @@ impl Lane {
         let mut losses = Vec::new();
         for bytes in entries {
             let entry = Entry::decode(bytes)?;
-            losses.extend(entry.loss());
+            losses.extend(entry.lost_span());
             batches.extend(entry.stored(self.slots.lane));
         }
         Ok(Page { batches, through, losses, range_tombstones: self.state.range_tombstones.clone() })

@@ -28,8 +28,8 @@ pub struct ConsumerGroup {
     /// What has been acknowledged. History after this cursor is pinned.
     pub cursor: Cursor,
     /// The fencing number at which the group was made, or last updated or moved by a seek. Messages
-    /// to and from members call it `generation`, as Kafka does.
-    pub edition: u64,
+    /// to and from members carry it.
+    pub generation: u64,
     /// The current fencing number. A save or step under any other is rejected.
     pub fence: u64,
     /// The caller number of the client to which the fencing number was issued.
@@ -43,7 +43,7 @@ pub struct ConsumerGroup {
     pub is_expired: bool,
     /// If the holder's join brought the group back after it had expired, the start and end of the
     /// span of time that it missed.
-    pub lapse: Option<(Timestamp, Timestamp)>,
+    pub missed_span: Option<(Timestamp, Timestamp)>,
     /// How many dead letters the group has stored.
     pub dead_letters: u64,
     /// For a shared group, the number of failed attempts at each sample that is not done.
@@ -64,7 +64,7 @@ pub struct StepState {
 }
 
 impl ConsumerGroup {
-    /// A group that is not yet committed. Its edition, fencing number and time of last use are set
+    /// A group that is not yet committed. Its generation, fencing number and time of last use are set
     /// when its entry is applied.
     pub(crate) fn new(owner: &str, spec: GroupSpec, cursor: Cursor, holder: u64) -> Self {
         Self {
@@ -72,13 +72,13 @@ impl ConsumerGroup {
             began: cursor.position.floors(),
             spec,
             cursor,
-            edition: 0,
+            generation: 0,
             fence: 0,
             holder,
             saved_serial: 0,
             last_used: Timestamp::default(),
             is_expired: false,
-            lapse: None,
+            missed_span: None,
             dead_letters: 0,
             attempts: Vec::new(),
             step_state: StepState::default(),
@@ -101,7 +101,7 @@ impl ConsumerGroup {
     /// A copy of the group with `holder` as its new holder, ready to be proposed. What belonged to
     /// the old holder is reset: its serial number and its missed span.
     pub fn passed_to(&self, holder: u64) -> Self {
-        Self { holder, saved_serial: 0, lapse: None, is_expired: false, ..self.clone() }
+        Self { holder, saved_serial: 0, missed_span: None, is_expired: false, ..self.clone() }
     }
 
     /// The group as it is listed for operators.
@@ -125,7 +125,7 @@ impl ConsumerGroup {
 /// applies to exactly the state from which it was decided.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum GroupChange {
-    /// Creates or replaces the group under a new fencing number. An `edition` of 0 is replaced by
+    /// Creates or replaces the group under a new fencing number. An `generation` of 0 is replaced by
     /// that number.
     Put(Box<ConsumerGroup>),
     /// Saves a cursor. The entry's sample, if it has one, is a dead letter.
@@ -172,9 +172,13 @@ impl ConsumerGroups {
             (GroupChange::Put(new) | GroupChange::PutForMqtt(new), _) => {
                 self.last_fence += 1;
                 let fence = self.last_fence;
-                let edition = if new.edition == 0 { fence } else { new.edition };
-                let group =
-                    ConsumerGroup { fence, edition, last_used: time, ..ConsumerGroup::clone(new) };
+                let generation = if new.generation == 0 { fence } else { new.generation };
+                let group = ConsumerGroup {
+                    fence,
+                    generation,
+                    last_used: time,
+                    ..ConsumerGroup::clone(new)
+                };
                 self.all.insert(name.to_owned(), group);
             }
             (GroupChange::Save { serial, cursor, attempts }, Some(group)) => {

@@ -132,7 +132,7 @@ impl Content {
     /// stamped. `None` for any other content.
     pub(crate) fn causal_past(&self) -> Option<Stamp> {
         match self.group_change()? {
-            (_, GroupChange::Step { cursor, .. }) => cursor.past,
+            (_, GroupChange::Step { cursor, .. }) => cursor.causal_past,
             _ => None,
         }
     }
@@ -148,7 +148,7 @@ pub enum Verdict {
     /// The batch is not stored, for this reason.
     Refused(String),
     /// The lane no longer knows where the publisher's flow stands.
-    SessionExpired,
+    FlowUnknown,
     /// The publisher's name has passed to another holder.
     Superseded,
 }
@@ -165,7 +165,7 @@ impl Verdict {
         match self {
             Self::Stored => Outcome::Stored(time),
             Self::Refused(reason) => Outcome::Refused(reason.clone()),
-            Self::SessionExpired => Outcome::PublisherExpired,
+            Self::FlowUnknown => Outcome::PublisherExpired,
             Self::Superseded => Outcome::Superseded,
         }
     }
@@ -281,7 +281,7 @@ impl Entry {
     }
 
     /// For a [`Content::Lost`] entry, the first and last times of the lost span.
-    pub fn loss(&self) -> Option<(Timestamp, Timestamp)> {
+    pub fn lost_span(&self) -> Option<(Timestamp, Timestamp)> {
         if let Content::Lost(to) = self.content { Some((self.time, to)) } else { None }
     }
 
@@ -290,7 +290,7 @@ impl Entry {
     pub fn last_time(&self) -> Timestamp {
         let own =
             self.batches().last().map_or(self.time, |(time, batch)| time.plus(batch.count - 1));
-        self.loss().map_or(own, |(_, to)| to)
+        self.lost_span().map_or(own, |(_, to)| to)
     }
 
     /// The batches that the entry stores, stamped as samples of `lane`.
@@ -307,7 +307,7 @@ impl Entry {
 /// indexed so that every reader sees it. `None` if the entry cannot be decoded.
 pub fn summarize(bytes: &Bytes, keys: &mut Vec<u32>) -> Option<EntrySummary> {
     let entry = Entry::decode(bytes).ok()?;
-    let tracks = if entry.loss().is_some() {
+    let tracks = if entry.lost_span().is_some() {
         keys.extend([keys::ANY, keys::RETAINED]);
         Track::all().collect()
     } else {
@@ -323,6 +323,6 @@ pub fn summarize(bytes: &Bytes, keys: &mut Vec<u32>) -> Option<EntrySummary> {
 }
 
 /// Encodes the entry that stands for a span of which no replica has an intact copy.
-pub fn loss(from: Timestamp, to: Timestamp) -> Bytes {
+pub fn encode_lost_span(from: Timestamp, to: Timestamp) -> Bytes {
     Entry { time: from, content: Content::Lost(to) }.encode()
 }

@@ -15,7 +15,7 @@ mod state;
 mod stored;
 
 pub use self::consumer_groups::{ConsumerGroup, ConsumerGroups, GroupChange};
-pub use self::entry::{Content, Entry, Verdict, loss, summarize};
+pub use self::entry::{Content, Entry, Verdict, encode_lost_span, summarize};
 pub use self::mqtt_sessions::{
     ConnectionAddress, Incarnation, MqttSession, MqttSessionChange, MqttSessions,
 };

@@ -51,7 +51,7 @@ pub fn decide(
         (MqttSessionOperation::Delete, _) => return Decision::Ignore,
         (MqttSessionOperation::Open { .. }, Some(held)) => opened(&request.client, held, state),
         (MqttSessionOperation::Open { replaces: None, .. }, None) => {
-            MqttSessionResponse::HeldBy(session.map_or(0, |session| session.holder), state.head)
+            MqttSessionResponse::Conflict(session.map_or(0, |session| session.holder), state.head)
         }
         (MqttSessionOperation::Open { .. }, None) if own.is_none() => {
             match (session, limits.check_sessions(state.mqtt_sessions.0.len() + 1)) {

@@ -7,4 +7,4 @@ mod node;
 pub mod values;
 
 pub use node::{MAX_LANES, NodeConfig};
-pub use tidings_bench::local_cluster::{DEFAULT_LANES, DEFAULT_PORT};
+pub use tidings_node::runtime::{DEFAULT_LANES, DEFAULT_PORT};

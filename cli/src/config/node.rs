@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
-use tidings_gateway::MqttConfig;
+use tidings_gateway::GatewaySettings;
 use tidings_gateway::net::ListenerKind;
 use tidings_node::runtime::ListenerConfig;
 use tidings_node::{HistoryConfig, Timing};
@@ -97,7 +97,7 @@ pub struct NodeConfig {
     #[serde(skip)]
     pub keys: NodeKeys,
     #[arg(skip)]
-    pub gateway: MqttConfig,
+    pub gateway: GatewaySettings,
     #[arg(skip)]
     pub limits: Limits,
     #[arg(skip)]

@@ -5,7 +5,7 @@
 
 use std::io;
 
-use tidings_bench::local_cluster::STOP_WITH_STDIN;
+use tidings_node::runtime::STOP_WITH_STDIN;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure::{Failure, Outcome, Status};

@@ -61,7 +61,7 @@ enum StandbyChoice {
     Drawn(SocketAddr),
     /// The primary has asked the client to move to this broker. The client moves once it is connected
     /// and serving.
-    Successor(SocketAddr),
+    MoveTarget(SocketAddr),
     /// Any broker will do, because the one that was drawn has failed or there was none to draw.
     Any,
 }
@@ -69,7 +69,7 @@ enum StandbyChoice {
 impl StandbyChoice {
     fn address(self) -> Option<SocketAddr> {
         match self {
-            Self::Drawn(address) | Self::Successor(address) => Some(address),
+            Self::Drawn(address) | Self::MoveTarget(address) => Some(address),
             Self::Undrawn | Self::Any => None,
         }
     }
@@ -273,7 +273,7 @@ impl Failover {
             ToClient::Brokers(brokers) => self.handle_ranking(&brokers),
             ToClient::Move(broker) if is_primary => {
                 let address = self.address_of(&broker);
-                self.standby_choice = StandbyChoice::Successor(address);
+                self.standby_choice = StandbyChoice::MoveTarget(address);
                 self.addresses.prefer(&[address]);
             }
             other => return is_primary.then_some(other),
@@ -366,7 +366,7 @@ impl Failover {
             Some("it is stopping, drained or being removed")
         } else if !primary.is_serving() {
             Some("it could not follow the majority")
-        } else if self.standby_choice == StandbyChoice::Successor(standby.address()) {
+        } else if self.standby_choice == StandbyChoice::MoveTarget(standby.address()) {
             Some("it has more than its share of clients, or a broker in the client's zone is back")
         } else {
             None
@@ -452,7 +452,7 @@ impl Failover {
             self.standby_choice = StandbyChoice::Undrawn;
         }
         self.had_standby = has_standby;
-        let is_asked_to_move = matches!(self.standby_choice, StandbyChoice::Successor(_));
+        let is_asked_to_move = matches!(self.standby_choice, StandbyChoice::MoveTarget(_));
         if client_count.is_some() && now < self.redial_standby_at && !is_asked_to_move {
             return self.redial_standby_at;
         }

@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use tidings_protocol::wire::{GroupSnapshot, Step};
+use tidings_protocol::wire::{GroupSnapshot, HolderReport, Step};
 use tidings_protocol::{Cursor, Moment};
 
 use super::step::StepHeader;
@@ -84,16 +84,17 @@ impl Holder {
     /// The fencing number, serial and cursor for the next heartbeat, or `None` if there is no cursor
     /// yet. The serial rises if a save was requested. While a step is pending, the serial and cursor
     /// are those from before the step.
-    pub fn next_cursor_report(&mut self, inbox: Option<&Inbox>) -> Option<(u64, u64, Cursor)> {
+    pub fn next_cursor_report(&mut self, inbox: Option<&Inbox>) -> Option<HolderReport> {
         if let Some(pending) = &self.pending_step {
             debug_assert_eq!(pending.step.serial, self.serial, "a step has the newest serial");
-            return Some((self.fence, self.serial - 1, pending.cursor_before.clone()));
+            let cursor = pending.cursor_before.clone();
+            return Some(HolderReport { fence: self.fence, serial: self.serial - 1, cursor });
         }
         if self.is_dirty {
             self.is_dirty = false;
             self.serial += 1;
         }
-        Some((self.fence, self.serial, inbox?.cursor()?))
+        Some(HolderReport { fence: self.fence, serial: self.serial, cursor: inbox?.cursor()? })
     }
 
     /// Records the highest serial that the coordinator has saved, and forgets a pending step which that

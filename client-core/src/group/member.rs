@@ -238,7 +238,7 @@ impl GroupMember {
         match &mut self.phase {
             Phase::Joining(join) => return join.operation(&self.membership.intent, &self.request),
             Phase::Holding(holder) => {
-                heartbeat.lease = holder.next_cursor_report(self.inbox.as_ref())
+                heartbeat.holder = holder.next_cursor_report(self.inbox.as_ref())
             }
             Phase::Working(worker) => worker.fill_heartbeat(&mut heartbeat, repeat_all),
             Phase::Probing | Phase::Standby => {}

@@ -78,7 +78,7 @@ impl PendingBatch {
 
     /// Whether the batch can take no more samples, because of its size or age or because it has been
     /// sent.
-    fn is_full(&self) -> bool {
+    fn is_closed(&self) -> bool {
         self.is_closed || self.was_sent() || self.memory_bytes >= Batch::FULL_BYTES
     }
 
@@ -101,7 +101,7 @@ impl PendingBatch {
 
     /// Sets the batch's outcome, whose stamp is that of the first sample, or `None` for best-effort
     /// samples. Returns false, and changes nothing, if the batch already had an outcome.
-    pub fn settle(&self, outcome: Result<Option<Stamp>, Error>) -> bool {
+    pub fn set_outcome(&self, outcome: Result<Option<Stamp>, Error>) -> bool {
         self.outcome.set(outcome).is_ok()
     }
 }
@@ -233,7 +233,7 @@ impl FlowQueue {
             last.is_closed |= now - last.created_at >= Batch::MAX_LINGER;
         }
         let mut overhead_bytes = 0;
-        if self.batches.back().is_none_or(PendingBatch::is_full) {
+        if self.batches.back().is_none_or(PendingBatch::is_closed) {
             self.batches.push_back(PendingBatch::new(publisher, flow, now));
             overhead_bytes = BATCH_OVERHEAD_BYTES;
         }
@@ -291,7 +291,7 @@ impl FlowQueue {
     /// Settles every batch that was sent and has no outcome as `OutcomeUnknown`, for `reason`.
     pub fn abandon_sent(&mut self, reason: &str) {
         for pending in self.batches.iter().filter(|pending| pending.was_sent()) {
-            pending.settle(Err(Error::OutcomeUnknown(reason.to_owned())));
+            pending.set_outcome(Err(Error::OutcomeUnknown(reason.to_owned())));
         }
     }
 
@@ -327,7 +327,7 @@ impl FlowQueue {
     ) -> Option<(Batch, Vec<u16>)> {
         debug_assert!(self.in_flight <= WINDOW_BATCHES, "the flow is within its window");
         let pending = self.batches.get_mut(self.in_flight)?;
-        let max_in_flight = if pending.is_full() { WINDOW_BATCHES } else { EAGER_BATCHES };
+        let max_in_flight = if pending.is_closed() { WINDOW_BATCHES } else { EAGER_BATCHES };
         if self.in_flight >= max_in_flight || self.in_flight_bytes >= WINDOW_BYTES {
             return None;
         }

@@ -287,7 +287,7 @@ impl Outbox {
             }
             _ => None,
         };
-        let is_first_outcome = batch.settle(result);
+        let is_first_outcome = batch.set_outcome(result);
         self.last_progress_at = now;
         self.resend_backoff = Duration::ZERO;
         self.buffered_bytes[flow.priority] -= queue.drop_settled();

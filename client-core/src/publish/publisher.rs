@@ -119,7 +119,7 @@ impl Publisher {
             return None;
         }
         self.is_dirty = true;
-        self.rate_limiters.take(grant, 1, now);
+        self.rate_limiters.charge(grant, 1, now);
         Some(self.outbox.push(&draft, limits, now))
     }
 
@@ -173,7 +173,7 @@ impl Publisher {
         let replaces = match &self.name_claim {
             NameClaim::Unsent => 0,
             NameClaim::Pending(response) => match response.get() {
-                Some(Ok(ControlResponse::HeldBy(holder))) => *holder,
+                Some(Ok(ControlResponse::Conflict(holder))) => *holder,
                 Some(Ok(ControlResponse::Claimed(flows))) => {
                     self.outbox.inherit(flows);
                     self.name_claim = NameClaim::Done;

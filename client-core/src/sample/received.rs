@@ -163,7 +163,7 @@ impl Delivered {
     pub fn cursor(&self) -> Cursor {
         let mut cursor = Cursor::clone(&self.cursor_before);
         if let Some(stamp) = self.stamp {
-            cursor.past = cursor.past.max(self.stamp);
+            cursor.causal_past = cursor.causal_past.max(self.stamp);
             let after =
                 if self.is_next_in_track { Timestamp::START } else { stamp.time().previous() };
             cursor.finish(stamp.lane(), self.track, after, stamp.time());

@@ -139,7 +139,7 @@ impl Inbox {
             ));
         }
         let lost_span = match &mut cursor {
-            Some(cursor) => cursor.enter(&welcome.epochs),
+            Some(cursor) => cursor.adapt_to_epochs(&welcome.epochs),
             None => span_lost_to_rebuilds(&subscribe.start, welcome),
         };
         let default_max_unacked =

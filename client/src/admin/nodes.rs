@@ -84,7 +84,7 @@ impl Client {
             let change =
                 MembershipChange::SetState { name: node.clone(), state, expected_changes: after };
             match self.request(ControlRequest::ChangeMembership(change)).await? {
-                ControlResponse::HeldBy(changes) => after = changes,
+                ControlResponse::Conflict(changes) => after = changes,
                 _ => return Ok(()),
             }
         }

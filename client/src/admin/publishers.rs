@@ -78,7 +78,7 @@ impl Client {
         };
         match self.request(ControlRequest::Claim(claim)).await? {
             ControlResponse::Claimed(_) => Ok(()),
-            ControlResponse::HeldBy(_) => Err(Error::Refused(
+            ControlResponse::Conflict(_) => Err(Error::Refused(
                 "the publisher has connected again since it was listed; try again".into(),
             )),
             _ => Err(unexpected_response()),

@@ -111,7 +111,7 @@ impl SubscriptionFacts {
         // in this way.
         let (was_delivered, was_skipped) = match passed_by {
             Some(cursor) if self.shared_group.is_none() => {
-                (cursor.past == Some(sample.stamp), cursor.past < Some(sample.stamp))
+                (cursor.causal_past == Some(sample.stamp), cursor.causal_past < Some(sample.stamp))
             }
             _ => (false, false),
         };

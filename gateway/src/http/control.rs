@@ -11,7 +11,7 @@ use tidings_protocol::wire::{
 
 use super::metrics;
 use crate::SocketAction;
-use crate::context::Context;
+use crate::context::EndpointContext;
 
 const TOKEN_LIFETIME: Duration = Duration::from_secs(8 * 3600);
 
@@ -32,7 +32,7 @@ pub struct ControlCall {
 
 impl ControlCall {
     /// Sends the control request. Every route but the metrics is only for administrators.
-    pub fn start(route: ControlRoute, cx: &mut Context<'_>) -> Result<Self, Error> {
+    pub fn start(route: ControlRoute, cx: &mut EndpointContext<'_>) -> Result<Self, Error> {
         if route != ControlRoute::Metrics {
             cx.grant.require(Role::Administrator)?;
         }
@@ -58,7 +58,7 @@ impl ControlCall {
     }
 
     /// Sends the HTTP response and closes the socket, if `message` is the node's response.
-    pub fn handle_message(&mut self, message: ToClient, cx: &mut Context<'_>) {
+    pub fn handle_message(&mut self, message: ToClient, cx: &mut EndpointContext<'_>) {
         let ToClient::Response { response: result, .. } = message else { return };
         match result {
             Ok(response) => {

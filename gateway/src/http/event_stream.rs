@@ -15,7 +15,7 @@ use tidings_protocol::{Cursor, Moment, Pick, SubscriptionId, Timestamp, spelling
 use super::query::Query;
 use super::readiness::check_takes_clients;
 use crate::SocketAction;
-use crate::context::{Availability, Context};
+use crate::context::{Availability, EndpointContext};
 use crate::output::OutputBuffer;
 
 /// A quiet stream is sent its cursor this often, which also keeps proxies from closing it.
@@ -41,7 +41,7 @@ impl EventStream {
     pub fn open(
         query: &[(String, String)],
         last_event_id: Option<String>,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<Self, Error> {
         let request = parse_request(query, last_event_id, cx.shared.time)?;
         let reading = cx.open_reading(SubscriptionId(1), request)?;
@@ -78,13 +78,13 @@ impl EventStream {
         self.pending_error = Some(refusal.into());
     }
 
-    pub fn handle_message(&mut self, message: ToClient, cx: &Context<'_>) {
+    pub fn handle_message(&mut self, message: ToClient, cx: &EndpointContext<'_>) {
         cx.pass_to_reading(&mut self.reading, message);
     }
 
     /// Writes the events that the socket has room for. Returns when the stream must next be advanced, or
     /// `None` once it has ended.
-    pub fn advance(&mut self, cx: &mut Context<'_>) -> Option<Moment> {
+    pub fn advance(&mut self, cx: &mut EndpointContext<'_>) -> Option<Moment> {
         if let Some(error) = self.pending_error.take() {
             self.end(Err(error), cx);
         }
@@ -124,7 +124,7 @@ impl EventStream {
     }
 
     /// Writes a sample or a subscription event. The confirmation also begins the HTTP response.
-    fn write_event(&mut self, event: &Event, cx: &mut Context<'_>) {
+    fn write_event(&mut self, event: &Event, cx: &mut EndpointContext<'_>) {
         if matches!(event, Event::Subscribed) {
             self.is_confirmed = true;
             self.deadline = cx.now() + KEEP_ALIVE;
@@ -159,7 +159,7 @@ impl EventStream {
     }
 
     /// Ends the stream with an error status if the response has not begun, and otherwise with a last event.
-    fn end(&mut self, result: Result<(), Error>, cx: &mut Context<'_>) {
+    fn end(&mut self, result: Result<(), Error>, cx: &mut EndpointContext<'_>) {
         if self.has_ended {
             return;
         }

@@ -19,7 +19,7 @@ use tidings_protocol::{
 
 use super::query::Query;
 use super::readiness::check_takes_clients;
-use crate::context::Context;
+use crate::context::EndpointContext;
 use crate::{Rejection, SocketId};
 
 /// How long a request waits for its sample's outcome.
@@ -157,7 +157,7 @@ impl HttpPublisher {
         content_type: Option<String>,
         payload: Bytes,
         lease: Option<Lease>,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<(), Rejection> {
         let options = PostOptions::parse(query, content_type)?;
         check_takes_clients(cx)?;
@@ -181,7 +181,7 @@ impl HttpPublisher {
         Ok(())
     }
 
-    pub fn handle_message(&mut self, message: &ToClient, cx: &Context<'_>) {
+    pub fn handle_message(&mut self, message: &ToClient, cx: &EndpointContext<'_>) {
         if let Some(outbox) = &mut self.outbox {
             cx.pass_to_outbox(outbox, message);
         }
@@ -195,7 +195,7 @@ impl HttpPublisher {
     }
 
     /// Sends the outbox's batches, and responds to each POST that has an outcome or has timed out.
-    pub fn advance(&mut self, cx: &mut Context<'_>) {
+    pub fn advance(&mut self, cx: &mut EndpointContext<'_>) {
         let now = cx.now();
         if now < self.deadline() {
             return;
@@ -222,7 +222,7 @@ impl HttpPublisher {
 
     /// Times out the large POSTs that waited too long. Sends the next large POST once the previous one has
     /// its outcome and the pause after that is over.
-    fn advance_large_queue(&mut self, cx: &mut Context<'_>) {
+    fn advance_large_queue(&mut self, cx: &mut EndpointContext<'_>) {
         let now = cx.now();
         let overdue = self.large_queue.partition_point(|post| now >= post.times_out_at);
         for post in self.large_queue.drain(..overdue) {
@@ -254,7 +254,7 @@ impl HttpPublisher {
 
     /// Hands a POST's sample to the outbox, and keeps the request until the sample has an outcome. Fails if
     /// the outbox is full at that priority, or refuses the sample.
-    fn push_to_outbox(&mut self, post: Post, cx: &Context<'_>) -> Result<(), Error> {
+    fn push_to_outbox(&mut self, post: Post, cx: &EndpointContext<'_>) -> Result<(), Error> {
         let priority = post.options.flow.priority;
         let Some(outbox) = self.outbox.as_mut().filter(|outbox| outbox.has_room(priority)) else {
             let problem = "not stored: too many samples wait for their lane";
@@ -281,6 +281,6 @@ fn give_up(outbox: &mut Outbox, ticket: &Ticket) -> Error {
     }
 }
 
-fn respond(socket: SocketId, outcome: Result<Option<Stamp>, Error>, cx: &mut Context<'_>) {
+fn respond(socket: SocketId, outcome: Result<Option<Stamp>, Error>, cx: &mut EndpointContext<'_>) {
     cx.shared.respond_and_close(socket, outcome.map_err(Into::into));
 }

@@ -2,11 +2,11 @@
 
 use tidings_client_core::Error;
 
-use crate::context::{Availability, Context};
+use crate::context::{Availability, EndpointContext};
 
 /// Fails if the broker is sending clients elsewhere, or does not know cluster time yet. A short
 /// interruption is no failure, since requests wait it out.
-pub fn check_takes_clients(cx: &Context<'_>) -> Result<(), Error> {
+pub fn check_takes_clients(cx: &EndpointContext<'_>) -> Result<(), Error> {
     if cx.shared.availability == Availability::Closed || !cx.shared.welcome.status.knows_time {
         return Err(Error::Unreachable(
             "this broker takes no clients just now; try another".into(),
@@ -17,7 +17,7 @@ pub fn check_takes_clients(cx: &Context<'_>) -> Result<(), Error> {
 
 /// A node is ready once it takes clients and its replicas have caught up, so that another node may then
 /// be stopped.
-pub fn check_ready(cx: &Context<'_>) -> Result<(), Error> {
+pub fn check_ready(cx: &EndpointContext<'_>) -> Result<(), Error> {
     let problem = if cx.shared.availability != Availability::Serving {
         "not ready: it is starting, stopping, drained, only a coordinator, or cut off from the majority"
     } else if cx.shared.is_lagging {

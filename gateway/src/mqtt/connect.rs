@@ -15,7 +15,7 @@ use super::message::SampleOptions;
 use super::packet::{
     MqttError, ReasonCode, TOPIC_ALIAS_MAXIMUM, Version, check_strings, max_packet_bytes, require,
 };
-use crate::context::Context;
+use crate::context::EndpointContext;
 
 const MAX_CLIENT_ID_BYTES: usize = 1024;
 
@@ -59,7 +59,7 @@ impl ConnectRequest {
     pub fn new(
         connect: Connect,
         version: Version,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<Self, MqttError> {
         let Connect { client_id, auth_method, user_properties, .. } = &connect;
         let texts = user_properties.iter().flat_map(|(name, value)| [name, value]);
@@ -121,7 +121,7 @@ impl ConnectRequest {
     }
 
     /// Puts a random reply topic of the user's in the CONNACK, if the client asked for Response Information.
-    pub fn assign_response_topic(&mut self, cx: &mut Context<'_>) {
+    pub fn assign_response_topic(&mut self, cx: &mut EndpointContext<'_>) {
         if self.wants_response_info {
             let topic = cx.grant.reply_topic(cx.shared.random.u128(..));
             self.connack.response_info = Some(topic.into());
@@ -129,7 +129,10 @@ impl ConnectRequest {
     }
 
     /// Checks and encodes the will, if there is one. Call it once the user is known.
-    pub fn take_will(&mut self, cx: &Context<'_>) -> Result<Option<CheckedWill>, MqttError> {
+    pub fn take_will(
+        &mut self,
+        cx: &EndpointContext<'_>,
+    ) -> Result<Option<CheckedWill>, MqttError> {
         self.will.take().map(|will| check_will(will, cx)).transpose()
     }
 }
@@ -145,7 +148,7 @@ fn parse_secret(connect: &Connect) -> Result<Option<Secret>, MqttError> {
 
 /// Checks and encodes a will as if it were published now, since the client will have gone, and cannot be
 /// told of an error, when the will is really published.
-fn check_will(will: LastWill, cx: &Context<'_>) -> Result<CheckedWill, MqttError> {
+fn check_will(will: LastWill, cx: &EndpointContext<'_>) -> Result<CheckedWill, MqttError> {
     let delay = Duration::from_secs(will.will_delay_interval_sec.unwrap_or(0).into());
     let publish = will_as_publish(will);
     let limits = cx.limits();

@@ -27,8 +27,8 @@ use super::packet::{
     max_packet_bytes, require,
 };
 use super::session::MqttSession;
-use super::session_lease::SessionLease;
-use crate::context::{Availability, Context};
+use super::session_lease::SessionRequests;
+use crate::context::{Availability, EndpointContext};
 use crate::{Request, SignIn, SocketAction};
 
 /// The states of a connection, in the order in which it passes through them.
@@ -63,7 +63,7 @@ pub struct Connection {
     writer: PacketWriter,
     keep_alive: KeepAlive,
     /// Set once the connection has asked for its MQTT session.
-    session_lease: Option<SessionLease>,
+    session_lease: Option<SessionRequests>,
     /// Set once the lane has given the MQTT session to the connection.
     session: Option<Box<MqttSession>>,
     session_expiry: Duration,
@@ -185,7 +185,7 @@ impl Connection {
 
     /// Takes a message from the broker. A response about the MQTT session goes to the session lease, and
     /// anything else to the session.
-    pub fn handle_message(&mut self, message: ToClient, cx: &mut Context<'_>) {
+    pub fn handle_message(&mut self, message: ToClient, cx: &mut EndpointContext<'_>) {
         let Some(lease) = &mut self.session_lease else { return };
         if let ToClient::MqttSession { holder, response } = message {
             if holder == lease.holder()
@@ -204,7 +204,11 @@ impl Connection {
     }
 
     /// Acts on a response from the MQTT session's home lane.
-    fn handle_session_response(&mut self, response: MqttSessionResponse, cx: &mut Context<'_>) {
+    fn handle_session_response(
+        &mut self,
+        response: MqttSessionResponse,
+        cx: &mut EndpointContext<'_>,
+    ) {
         match response {
             MqttSessionResponse::Opened(opened) => {
                 let (State::OpeningSession(connect), Some(lease)) =
@@ -231,12 +235,12 @@ impl Connection {
                 let reason = "the session has passed to another connection, or was given up";
                 self.end_without_session(ReasonCode::SessionTakenOver.because(reason), cx);
             }
-            MqttSessionResponse::HeldBy(..) => {}
+            MqttSessionResponse::Conflict(..) => {}
         }
     }
 
     /// Ends at once, because the connection does not hold the MQTT session and has nothing to close.
-    fn end_without_session(&mut self, error: MqttError, cx: &mut Context<'_>) {
+    fn end_without_session(&mut self, error: MqttError, cx: &mut EndpointContext<'_>) {
         self.close(Some(error), cx);
         self.state = State::Ended;
     }
@@ -250,7 +254,7 @@ impl Connection {
         &mut self,
         is_first: bool,
         allows_large_connect: bool,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Option<Moment> {
         if self.is_open()
             && let Err(error) = self.exchange_packets(is_first, allows_large_connect, cx)
@@ -276,7 +280,7 @@ impl Connection {
     }
 
     /// Sends an open connection's requests and packets. Returns when its first timer fires.
-    fn flush(&mut self, cx: &mut Context<'_>) -> Moment {
+    fn flush(&mut self, cx: &mut EndpointContext<'_>) -> Moment {
         let mut deadline = self.keep_alive.deadline();
         if let Some(until) = self.rate_limited_until(cx) {
             deadline = deadline.min(until);
@@ -290,7 +294,7 @@ impl Connection {
 
     /// Goes on publishing the messages that the client left behind, and asks the home lane to close the
     /// MQTT session once they all have outcomes. Returns when to try again.
-    fn drain_and_close_session(&mut self, cx: &mut Context<'_>) -> Moment {
+    fn drain_and_close_session(&mut self, cx: &mut EndpointContext<'_>) -> Moment {
         if let Some(retry_at) = self.session.as_mut().and_then(|session| session.drain(cx)) {
             return retry_at;
         }
@@ -318,7 +322,7 @@ impl Connection {
         &mut self,
         is_first: bool,
         allows_large_connect: bool,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<(), MqttError> {
         if let Some(error) = self.pending_error.take() {
             return Err(*error);
@@ -358,7 +362,11 @@ impl Connection {
 
     /// Takes the CONNECT once it has arrived, and asks the node to authenticate the user. Without
     /// `allows_large`, a large CONNECT that has only partly arrived is refused.
-    fn read_connect(&mut self, allows_large: bool, cx: &mut Context<'_>) -> Result<(), MqttError> {
+    fn read_connect(
+        &mut self,
+        allows_large: bool,
+        cx: &mut EndpointContext<'_>,
+    ) -> Result<(), MqttError> {
         let State::AwaitingConnect { login, counted_bytes } = &mut self.state else {
             return Ok(());
         };
@@ -384,13 +392,17 @@ impl Connection {
     /// Asks the home lane for the MQTT session once the broker is serving and the connection `is_first`,
     /// with no earlier connection of its client left on this gateway. Sends the CONNACK once the session's
     /// subscriptions are running again.
-    fn open_session(&mut self, is_first: bool, cx: &mut Context<'_>) -> Result<(), MqttError> {
+    fn open_session(
+        &mut self,
+        is_first: bool,
+        cx: &mut EndpointContext<'_>,
+    ) -> Result<(), MqttError> {
         let may_open = is_first && cx.shared.availability == Availability::Serving;
         if may_open && let State::WaitingToOpen(connect) = &mut self.state {
             connect.assign_response_topic(cx);
             let (will, will_target) = connect.take_will(cx)?.unzip();
             self.will_target = will_target;
-            let lease = SessionLease::new(std::mem::take(&mut connect.client_id), cx);
+            let lease = SessionRequests::new(std::mem::take(&mut connect.client_id), cx);
             self.session_lease.insert(lease).start(MqttSessionOperation::Open {
                 replaces: None,
                 is_clean: connect.clean_start,
@@ -416,7 +428,7 @@ impl Connection {
 
     /// Handles packets for as long as the MQTT session takes them. Returns true if it stopped because no
     /// whole packet is left or at a DISCONNECT, and false if something holds the next packet up.
-    fn read_packets(&mut self, cx: &mut Context<'_>) -> Result<bool, MqttError> {
+    fn read_packets(&mut self, cx: &mut EndpointContext<'_>) -> Result<bool, MqttError> {
         let max_bytes = max_packet_bytes(cx.limits());
         // A client that reads none of its responses is not read either.
         while (self.writer.bytes() < 2 * max_bytes || self.is_closed_by_client)
@@ -442,7 +454,7 @@ impl Connection {
     }
 
     /// Whether the next packet must wait for the MQTT session, the rate limit or the Receive Maximum.
-    fn is_next_packet_blocked(&self, cx: &Context<'_>) -> bool {
+    fn is_next_packet_blocked(&self, cx: &EndpointContext<'_>) -> bool {
         let Some(session) = &self.session else { return false };
         // Some clients ignore the Receive Maximum, so their next PUBLISH waits. A QoS 2 message counts
         // only until its PUBREC, since its PUBREL may be queued behind that PUBLISH.
@@ -453,7 +465,7 @@ impl Connection {
     }
 
     /// When the next packet may be taken, if it is a PUBLISH and the user is over its rate limit.
-    fn rate_limited_until(&self, cx: &Context<'_>) -> Option<Moment> {
+    fn rate_limited_until(&self, cx: &EndpointContext<'_>) -> Option<Moment> {
         if self.reader.next_is_publish() { cx.rate_limited_until() } else { None }
     }
 
@@ -462,7 +474,7 @@ impl Connection {
     fn handle_disconnect(
         &mut self,
         disconnect: &Disconnect,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<(), MqttError> {
         let expiry = disconnect
             .session_expiry_interval_secs
@@ -489,7 +501,11 @@ impl Connection {
     /// Fails if the client has been silent for too long, or a step of the handshake has taken too long. A
     /// client whose packets the gateway itself holds up is not timed out, and has its pings answered.
     /// `needs_input` says that no whole packet waits to be handled.
-    fn check_keep_alive(&mut self, needs_input: bool, cx: &Context<'_>) -> Result<(), MqttError> {
+    fn check_keep_alive(
+        &mut self,
+        needs_input: bool,
+        cx: &EndpointContext<'_>,
+    ) -> Result<(), MqttError> {
         let now = cx.now();
         let is_ping_check_due = self.keep_alive.take_due_ping_check(now);
         if self.is_connected() {
@@ -531,20 +547,20 @@ impl Connection {
 
     /// Stops exchanging packets and starts draining. If there is an `error`, the client is told it first.
     /// Does nothing if the connection is closed already.
-    fn close(&mut self, error: Option<MqttError>, cx: &mut Context<'_>) {
+    fn close(&mut self, error: Option<MqttError>, cx: &mut EndpointContext<'_>) {
         if !self.is_open() {
             return;
         }
         self.writer.discard_held_packets();
         if let Some(error) = error {
-            log_close(self.session_lease.as_ref().map_or("", SessionLease::client_id), &error);
+            log_close(self.session_lease.as_ref().map_or("", SessionRequests::client_id), &error);
             send_close_reason(&error, self.is_connected(), self.listener, &mut self.writer, cx);
         }
         self.writer.flush(cx);
         if !self.defers_close {
             cx.act(SocketAction::Close);
         }
-        if self.session_lease.as_ref().is_some_and(SessionLease::has_only_asked_for_holder) {
+        if self.session_lease.as_ref().is_some_and(SessionRequests::has_only_asked_for_holder) {
             self.session_lease = None;
         }
         let last_update = match (&mut self.session, &mut self.session_lease) {

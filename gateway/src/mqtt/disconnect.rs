@@ -6,7 +6,7 @@ use rmqtt_codec::v5::{ConnectAck, Disconnect};
 use tidings_protocol::access::ListenerKind;
 
 use super::packet::{MqttError, PacketWriter, ReasonCode, SendWhen};
-use crate::context::Context;
+use crate::context::EndpointContext;
 
 /// Logs the error that ends a connection. Routine endings are logged only at the debug level.
 pub fn log_close(client: &str, MqttError { code, reason }: &MqttError) {
@@ -27,7 +27,7 @@ pub fn send_close_reason(
     is_connected: bool,
     listener: Option<ListenerKind>,
     writer: &mut PacketWriter,
-    cx: &Context<'_>,
+    cx: &EndpointContext<'_>,
 ) {
     let other_server =
         if *code == ReasonCode::UseAnotherServer { pick_other_server(listener, cx) } else { None };
@@ -45,7 +45,10 @@ pub fn send_close_reason(
 }
 
 /// Picks another broker's listener of the same kind. The socket's number spreads clients among them.
-fn pick_other_server(listener: Option<ListenerKind>, cx: &Context<'_>) -> Option<SocketAddr> {
+fn pick_other_server(
+    listener: Option<ListenerKind>,
+    cx: &EndpointContext<'_>,
+) -> Option<SocketAddr> {
     let same_kind = cx.shared.other_listeners.iter().filter(|&&(kind, _)| Some(kind) == listener);
     let addresses = Vec::from_iter(same_kind.map(|&(_, address)| address));
     let index = (cx.socket.0 as usize).checked_rem(addresses.len())?;

@@ -14,7 +14,7 @@ use tidings_protocol::wire::{
 use tidings_protocol::{Moment, Timestamp};
 
 use crate::Request;
-use crate::context::Context;
+use crate::context::EndpointContext;
 
 /// How long a request waits for its response before it is sent again. A lost request is usually repeated
 /// sooner, when the broker says that the route to the leader has changed.
@@ -30,7 +30,7 @@ struct Outstanding {
 
 /// The client side of the protocol that opens, saves and closes one MQTT session.
 #[derive(Debug)]
-pub struct SessionLease {
+pub struct SessionRequests {
     client_id: Box<str>,
     /// The random number by which the lane tells this connection from the session's other holders.
     holder: u64,
@@ -41,8 +41,8 @@ pub struct SessionLease {
     last_serial: u64,
 }
 
-impl SessionLease {
-    pub fn new(client_id: String, cx: &mut Context<'_>) -> Self {
+impl SessionRequests {
+    pub fn new(client_id: String, cx: &mut EndpointContext<'_>) -> Self {
         Self {
             client_id: client_id.into(),
             holder: cx.shared.random.u64(1..),
@@ -113,7 +113,7 @@ impl SessionLease {
         let Outstanding { operation, send_at } = self.outstanding.as_mut()?;
         match (&response, &mut **operation) {
             (
-                &MqttSessionResponse::HeldBy(holder, time),
+                &MqttSessionResponse::Conflict(holder, time),
                 MqttSessionOperation::Open { replaces: replaces @ None, .. },
             ) => {
                 // Now that the holder is known, ask again to replace just that holder.
@@ -144,7 +144,7 @@ impl SessionLease {
     }
 
     /// Sends or repeats the outstanding request if that is due. Returns when it is next due.
-    pub fn send_if_due(&mut self, cx: &mut Context<'_>) -> Moment {
+    pub fn send_if_due(&mut self, cx: &mut EndpointContext<'_>) -> Moment {
         let Some(outstanding) = &mut self.outstanding else { return Moment::NEVER };
         if cx.now() < outstanding.send_at {
             return outstanding.send_at;
@@ -157,7 +157,7 @@ impl SessionLease {
     }
 
     /// Sends `operation` now, without retrying it or replacing the outstanding request.
-    pub fn send_once(&self, operation: MqttSessionOperation, cx: &mut Context<'_>) {
+    pub fn send_once(&self, operation: MqttSessionOperation, cx: &mut EndpointContext<'_>) {
         cx.request(Request::MqttSession(Box::new(MqttSessionRequest {
             client: self.client_id.to_string(),
             holder: self.holder,

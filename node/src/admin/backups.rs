@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tidings_broker::history::RangeTombstones;
 use tidings_broker::history::keys::only_retained;
-use tidings_broker::lane::{Entry, Page, StoredBatch, loss};
+use tidings_broker::lane::{Entry, Page, StoredBatch, encode_lost_span};
 use tidings_broker::{Broker, FIRST_NODE_TOKEN, IoContext};
 use tidings_protocol::format::encode;
 use tidings_protocol::planted::Bug;
@@ -225,7 +225,7 @@ impl Backup {
             let from = from.max(after.plus(1));
             let to = to.min(head);
             if from <= to {
-                by_time.insert(from, loss(from, to));
+                by_time.insert(from, encode_lost_span(from, to));
             }
         }
         by_time.into_values().collect()

@@ -39,7 +39,7 @@ pub fn prepare_purge(
 ) -> Result<(), Refusal> {
     // The client chose `through`, by asking `ControlRequest::Now`. If this node chose it, a delayed copy
     // of the request could remove samples that were published after the purge had been confirmed.
-    if through - io.time().max(replicas.broker.latest_stamp()) > MAX_PURGE_LEAD {
+    if through - io.time().max(replicas.broker.latest_lane_time()) > MAX_PURGE_LEAD {
         return Err(Refusal::Failed("the purge ends in this broker's future; try again".into()));
     }
     let tombstones = || replicas.broker.lanes().iter().map(|lane| &lane.state().range_tombstones);
@@ -80,7 +80,7 @@ pub fn change_membership(
             && registry.state_change_count(member.id) > *after
         {
             let count = registry.state_change_count(member.id);
-            io.respond(requester, Ok(ControlResponse::HeldBy(count)));
+            io.respond(requester, Ok(ControlResponse::Conflict(count)));
             return Ok(());
         }
         check_enough_nodes_remain(name, *state, io)?;

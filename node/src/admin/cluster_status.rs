@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use tidings_coordinator::{Presence, plan_replica_set};
 use tidings_protocol::health::{ConditionKind, HealthState, Severity, merge_health};
 use tidings_protocol::reports::{empty_status, status_of_silent_node};
-use tidings_protocol::status::{ClusterStatus, GroupStatus};
+use tidings_protocol::status::{ClusterStatus, RaftGroupStatus};
 use tidings_protocol::{ClusterIdentity, ClusterMap, Member, MemberState, NodeId, ReplicaSet};
 
 use crate::base::RaftGroup;
@@ -31,7 +31,7 @@ type Reports = BTreeMap<NodeId, StatusReport>;
 /// What the reports say of one Raft group.
 struct GroupHealth {
     group: RaftGroup,
-    status: GroupStatus,
+    status: RaftGroupStatus,
     /// The nodes whose replicas have caught up and are not damaged.
     healthy: Vec<NodeId>,
 }
@@ -194,7 +194,7 @@ fn assess_group(
     let is_coordinator = group == RaftGroup::Coordinator;
     let target = &map.placement.target;
     let replicas = if is_coordinator { &target.coordinators } else { &target.stores };
-    let mut status = GroupStatus::default();
+    let mut status = RaftGroupStatus::default();
     let mut caught_up = Vec::new();
     let mut lagging = Vec::new();
     // Every node learns the coordinator's log, so every node can lag behind it.

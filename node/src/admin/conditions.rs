@@ -45,7 +45,7 @@ fn add_cluster_conditions(
         all.push(node_condition(ConditionKind::NodeDown, &name, "is down or out of reach"));
     }
     let voters = io.map().placement.target.lane_voters();
-    if !io.mesh.has_majority() {
+    if !io.mesh.has_store_majority() {
         let reached = voters.iter().filter(|&&id| liveness.is_up(id)).count();
         let text = format!(
             "the majority is lost: {} reaches {reached} of the {} nodes that vote on samples, so nothing can be stored",
@@ -73,7 +73,7 @@ fn add_cluster_conditions(
         if id == io.me() {
             !maintenance.is_lagging(io) && maintenance.space().fullness() != Fullness::DiskFull
         } else {
-            let heartbeat = io.mesh.reachable(id);
+            let heartbeat = io.mesh.heartbeat_if_reachable(id);
             heartbeat.is_some_and(|peer| !peer.is_lagging && peer.fullness != Fullness::DiskFull)
         }
     };
@@ -102,12 +102,12 @@ fn add_clock_conditions(all: &mut Vec<Condition>, io: &NodeIo) {
         );
         all.push(cluster_condition(ConditionKind::ClockSkew, text));
     }
-    if let Some(aged) = io.clock.aged()
-        && io.time() - aged >= NOTABLE_AGE_LAG
+    if let Some(history_age) = io.clock.history_age()
+        && io.time() - history_age >= NOTABLE_AGE_LAG
     {
         let text = format!(
             "history and names age by a clock that is {} behind, since the cluster was down or its clocks jumped; it catches up in as long again",
-            show_age(io.time() - aged)
+            show_age(io.time() - history_age)
         );
         all.push(cluster_condition(ConditionKind::AgeingLags, text));
     }
@@ -117,7 +117,7 @@ fn add_clock_conditions(all: &mut Vec<Condition>, io: &NodeIo) {
 fn add_own_conditions(all: &mut Vec<Condition>, maintenance: &Maintenance, io: &NodeIo) {
     let me = io.own_name();
     let mut add = |kind, text: String| all.push(node_condition(kind, &me, text));
-    if maintenance.is_lagging(io) && io.mesh.has_majority() {
+    if maintenance.is_lagging(io) && io.mesh.has_store_majority() {
         add(ConditionKind::ReplicaLagging, "has replicas that have not caught up".into());
     }
     for (peer, reason) in io.mesh.certificate_errors() {

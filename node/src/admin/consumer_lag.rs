@@ -61,7 +61,7 @@ struct LaneLag {
 struct GroupLag {
     /// The version of the consumer group that was measured. A seek or a change of options makes a new
     /// one.
-    edition: u64,
+    generation: u64,
     lanes: Vec<LaneLag>,
 }
 
@@ -105,7 +105,7 @@ impl ConsumerLag {
         self.measure_until = io.now() + MEASURE_FOR;
         let mut by_name = BTreeMap::new();
         self.by_name.retain(|name, lag| {
-            find_group(broker, name).is_some_and(|group| group.edition == lag.edition)
+            find_group(broker, name).is_some_and(|group| group.generation == lag.generation)
         });
         for (name, lag) in &self.by_name {
             if let Some(group) = find_group(broker, name)
@@ -151,7 +151,7 @@ impl ConsumerLag {
         let group = find_group(broker, &self.current_name)?;
         let lane_count = broker.lanes().len();
         let lag = self.by_name.entry(self.current_name.clone()).or_insert_with(|| GroupLag {
-            edition: group.edition,
+            generation: group.generation,
             lanes: vec![LaneLag::default(); lane_count],
         });
         for lane in (self.next_lane..lane_count as u8).map(LaneId) {

@@ -201,7 +201,7 @@ impl EventRecorder {
         } else if silence.is_some() {
             None
         } else {
-            Some(io.mesh.reachable(id)?.incarnation)
+            Some(io.mesh.heartbeat_if_reachable(id)?.incarnation)
         };
         let of = ObservationSubject::Node(id);
         let recorded = event_log.last_values.get(&of).copied();

@@ -55,7 +55,7 @@ pub fn collect_metrics(
     for (_, client) in clients.credentials().connections() {
         *vitals.connections.entry(client.protocol).or_default() += 1;
     }
-    vitals.subscriptions = broker.subscriptions() as u64;
+    vitals.subscriptions = broker.subscription_count() as u64;
     vitals.stages = stage_metrics(lags, broker);
     vitals.laggards = laggards(lags, broker, clients, io);
     vitals.lags_known = lags.is_complete;
@@ -88,7 +88,7 @@ fn link_metrics(member: &Member, io: &NodeIo) -> Option<LinkVitals> {
     let suspicions = io.mesh.liveness().suspicion_counts().find(|&(peer, _)| peer == id);
     let mut link = LinkVitals::default();
     link.to = member.name.clone();
-    link.up = io.mesh.reachable(id).is_some();
+    link.up = io.mesh.heartbeat_if_reachable(id).is_some();
     link.via = relayed.map(|(_, relay)| io.map().name(relay));
     link.round_trip_ms = io.mesh.session_cost(id, io.now()).map(|cost| cost.as_secs_f64() * 1e3);
     link.times_suspected = suspicions.map_or(0, |(_, count)| count);

@@ -23,7 +23,7 @@ pub fn outages(event_log: &EventLog, io: &NodeIo) -> Vec<Outage> {
         let name = io.map().name(id);
         if !all.iter().any(|outage| outage.to.is_none() && outage.node.as_ref() == Some(&name)) {
             let silence = io.mesh.liveness().suspected_for(id, io.now()).unwrap_or_default();
-            all.push(open_outage(Some(&name), io.time() - silence, io.mesh.has_majority()));
+            all.push(open_outage(Some(&name), io.time() - silence, io.mesh.has_store_majority()));
         }
     }
     all.retain(|outage| outage.to.is_none_or(|to| io.time() - to < MAX_AGE));

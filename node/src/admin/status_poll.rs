@@ -76,7 +76,7 @@ impl StatusPolls {
         io: &mut NodeIo,
     ) -> Result<(), Refusal> {
         if self.polls.len() >= MAX_POLLS {
-            return Err(Refusal::Refused(format!("{MAX_POLLS} surveys are in progress")));
+            return Err(Refusal::Refused(format!("{MAX_POLLS} status polls are in progress")));
         }
         self.last_id += 1;
         let id = self.last_id;
@@ -174,7 +174,7 @@ fn own_report(
     let caught_up = Vec::from_iter(replicas.reached_by_group(read_index));
     StatusReport {
         clients: client_count,
-        subscriptions: replicas.broker.subscriptions() as u64,
+        subscriptions: replicas.broker.subscription_count() as u64,
         stored_bytes: replicas.stored_bytes(),
         suspects: io.mesh.liveness().suspects().collect(),
         suspicion_counts: io.mesh.liveness().suspicion_counts().collect(),

@@ -81,7 +81,7 @@ pub struct Credentials {
     /// The name from which that pass goes on. `None` once the pass has ended.
     pass_resumes_at: Option<String>,
     /// The value of `Grant::may_be_stale` for the grants that are made from now on.
-    is_in_doubt: bool,
+    grants_may_be_stale: bool,
     /// What must be passed on to the connections. It has at most two changes for each link, since the
     /// caller takes them after each call.
     changes: Vec<(LinkId, CredentialChange)>,
@@ -118,10 +118,10 @@ impl Credentials {
         time: Timestamp,
         wall: Timestamp,
     ) -> Result<Arc<Grant>, Refusal> {
-        let VerifiedCredential { user, basis: source, expires } = credential;
+        let VerifiedCredential { user, source, expires } = credential;
         self.review_account(&user, users, wall);
         let account = self.accounts.entry(user).or_insert_with_key(|user| Account {
-            grant: make_grant(user, users, self.is_in_doubt),
+            grant: make_grant(user, users, self.grants_may_be_stale),
             users: users.clone(),
             links: BTreeSet::new(),
             connections: 0,
@@ -205,7 +205,7 @@ impl Credentials {
         if refusal.is_some() && grant.may_be_stale && batch.flow.is_stored() {
             return Ok(PublishDecision::Resend);
         }
-        self.rate_limiters.take(grant, batch.count, now);
+        self.rate_limiters.charge(grant, batch.count, now);
         Ok(match refusal {
             Some(refusal) => PublishDecision::Deny(refusal.into_reason()),
             None => PublishDecision::Accept,
@@ -219,7 +219,7 @@ impl Credentials {
         if self.rate_limiters.throttled_until(&grant, RateLimiters::BURST, now).is_some() {
             return false;
         }
-        self.rate_limiters.take(&grant, samples, now);
+        self.rate_limiters.charge(&grant, samples, now);
         true
     }
 
@@ -236,11 +236,13 @@ impl Credentials {
         Arc::ptr_eq(&account.users, users) && !account.grant.may_be_stale
     }
 
-    /// Ends expired credentials, and applies changed `users` to the next accounts. `is_in_doubt` says
+    /// Ends expired credentials, and applies changed `users` to the next accounts. `grants_may_be_stale` says
     /// that `users` may be out of date. Expiries need no deadline, since heartbeats give the node
     /// turns often enough.
-    pub fn review(&mut self, users: &Arc<Users>, is_in_doubt: bool, wall: Timestamp) {
-        if std::mem::replace(&mut self.is_in_doubt, is_in_doubt) != is_in_doubt {
+    pub fn review(&mut self, users: &Arc<Users>, grants_may_be_stale: bool, wall: Timestamp) {
+        if std::mem::replace(&mut self.grants_may_be_stale, grants_may_be_stale)
+            != grants_may_be_stale
+        {
             self.pass_resumes_at = Some(String::new());
         }
         while let Some(&(expires, link)) = self.expiries.first()
@@ -274,18 +276,18 @@ impl Credentials {
         let old_users = std::mem::replace(&mut account.users, users.clone());
         let user_is_same = Arc::ptr_eq(&old_users, users) || !old_users.differs_from(users, name);
         let doubt_is_same =
-            account.grant.is_unrestricted || account.grant.may_be_stale == self.is_in_doubt;
+            account.grant.is_unrestricted || account.grant.may_be_stale == self.grants_may_be_stale;
         if user_is_same && doubt_is_same {
             return;
         }
-        let grant = make_grant(name, users, self.is_in_doubt);
+        let grant = make_grant(name, users, self.grants_may_be_stale);
         let grant_has_changed = std::mem::replace(&mut account.grant, grant.clone()) != grant;
         for &link in &account.links {
             let client = self.by_link.get_mut(&link).expect("each link of an account is signed in");
             client.grant = grant.clone();
             let credential = VerifiedCredential {
                 user: name.to_owned(),
-                basis: client.source,
+                source: client.source,
                 expires: client.expires,
             };
             if let Err(reason) = users.check_credential(&credential, wall) {
@@ -337,8 +339,8 @@ impl Account {
 }
 
 /// The grant of `user`. An unrestricted grant is never in doubt, since it denies nothing.
-fn make_grant(user: &str, users: &Users, is_in_doubt: bool) -> Arc<Grant> {
+fn make_grant(user: &str, users: &Users, grants_may_be_stale: bool) -> Arc<Grant> {
     let mut grant = users.grant(user);
-    grant.may_be_stale = is_in_doubt && !grant.is_unrestricted;
+    grant.may_be_stale = grants_may_be_stale && !grant.is_unrestricted;
     grant.into()
 }

@@ -36,12 +36,15 @@ impl RaftGroup {
     pub fn layout(self, cluster: ClusterId, sizes: LogSizes) -> Layout {
         let salt = cluster.0.wrapping_add(self.index() as u32);
         match self {
-            Self::Lane(_) => {
-                Layout { salt, sizes, summarize: lane::summarize, loss_entry: lane::loss }
-            }
+            Self::Lane(_) => Layout {
+                salt,
+                sizes,
+                summarize: lane::summarize,
+                loss_entry: lane::encode_lost_span,
+            },
             // The coordinator's entries have no times, so no span of them is ever recorded as lost.
             Self::Coordinator => {
-                Layout { salt, sizes, summarize: |_, _| None, loss_entry: lane::loss }
+                Layout { salt, sizes, summarize: |_, _| None, loss_entry: lane::encode_lost_span }
             }
         }
     }

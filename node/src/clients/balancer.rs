@@ -152,7 +152,7 @@ fn serving_brokers<'a>(
         if id == io.me() {
             status.current().serving.then_some(connections.attached_count())
         } else {
-            let heartbeat = io.mesh.reachable(id)?;
+            let heartbeat = io.mesh.heartbeat_if_reachable(id)?;
             heartbeat.is_serving.then_some(heartbeat.clients)
         }
     };

@@ -113,8 +113,10 @@ impl Clients {
         io: &NodeIo,
     ) -> ClientInfo {
         let id = client.client_id.as_deref().unwrap_or_default();
-        let subscriptions =
-            self.gateway.subscription_count(link).unwrap_or_else(|| broker.subscriptions_of(link));
+        let subscriptions = self
+            .gateway
+            .subscription_count(link)
+            .unwrap_or_else(|| broker.subscription_count_of(link));
         client_info(
             [id, &client.grant.user, &io.own_name()],
             (client.protocol, client.address, client.since),

@@ -17,7 +17,10 @@ pub fn review_mqtt_sessions(config: &NodeConfig, replicas: &mut Replicas, io: &N
     }
     let is_running = |(node, incarnation): Incarnation| {
         (node, incarnation) == (config.me, config.short_incarnation())
-            || io.mesh.reachable(node).is_some_and(|peer| peer.incarnation == incarnation)
+            || io
+                .mesh
+                .heartbeat_if_reachable(node)
+                .is_some_and(|peer| peer.incarnation == incarnation)
     };
     let timeout = config.timing.election_timeout();
     let clocks = (io.now(), io.time(), io.age_lag());

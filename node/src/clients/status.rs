@@ -90,7 +90,7 @@ impl StatusTracker {
         }
         let knows_time = io.knows_time();
         let serving = !is_closed
-            && io.mesh.has_majority()
+            && io.mesh.has_store_majority()
             && knows_time
             && !is_disk_stalled
             && (lanes_have_leaders || now < leaderless_deadline);

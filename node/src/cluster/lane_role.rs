@@ -77,7 +77,7 @@ impl LaneRole {
             self.all_led_at = io.now();
         }
         let is_following = io.may_hold_lanes()
-            && io.mesh.has_majority()
+            && io.mesh.has_store_majority()
             && io.now() - self.all_led_at < self.timing.election_timeout()
             && replicas.broker.replicas().all(|replica| replica.is_member_with_history());
         if !is_following {
@@ -114,7 +114,7 @@ impl LaneRole {
     /// Whether a member is up, down, or down for so long that it should be replaced (`Away`). The
     /// coordinator's leader places replicas by this.
     fn presence(&self, id: NodeId, own: &Heartbeat, io: &NodeIo) -> Presence {
-        let heartbeat = if id == io.me() { Some(own) } else { io.mesh.reachable(id) };
+        let heartbeat = if id == io.me() { Some(own) } else { io.mesh.heartbeat_if_reachable(id) };
         if let Some(&Heartbeat { is_blank, clients, .. }) = heartbeat {
             return Presence::Up { is_blank, has_clients: clients > 0 };
         }

@@ -68,9 +68,10 @@ fn best_peer(io: &NodeIo) -> Option<(Drawbacks, NodeId)> {
 /// zone's forwarder and follows a node that does.
 fn drawbacks(id: NodeId, io: &NodeIo) -> Option<Drawbacks> {
     let map = io.map();
-    let peer = io.mesh.reachable(id)?;
+    let peer = io.mesh.heartbeat_if_reachable(id)?;
     let store = peer.source?;
-    let store_heartbeat = io.mesh.reachable(store).filter(|own| own.source == Some(store))?;
+    let store_heartbeat =
+        io.mesh.heartbeat_if_reachable(store).filter(|own| own.source == Some(store))?;
     let is_in_my_zone = |other| map.zone(other) == map.zone(io.me());
     let is_forwarder = store != id;
     let may_forward =

@@ -18,7 +18,7 @@ use super::lag_check::LagCheck;
 use super::mqtt_groups::end_abandoned_groups;
 use super::pins::{backlogs_to_measure, pins};
 use super::purges::PurgeProgress;
-use super::removals::PendingRemovals;
+use super::removals::WantedTombstones;
 use super::schedule::Schedule;
 use super::space::StorageSpace;
 use super::worker::{MaintenanceOutcome, MaintenanceTask};
@@ -48,7 +48,7 @@ pub struct Maintenance {
     space: StorageSpace,
     lag_check: LagCheck,
     purges: PurgeProgress,
-    removals: PendingRemovals,
+    removals: WantedTombstones,
     next_task: NextTask,
     /// A task that has begun, until the runtime takes it.
     untaken_task: Option<MaintenanceTask>,
@@ -73,7 +73,7 @@ impl Maintenance {
             space: StorageSpace::new(config.history),
             lag_check: LagCheck::default(),
             purges: PurgeProgress::default(),
-            removals: PendingRemovals::default(),
+            removals: WantedTombstones::default(),
             next_task: NextTask::default(),
             untaken_task: None,
             outcome: None,
@@ -135,7 +135,7 @@ impl Maintenance {
         self.cleaner_has_more = false;
         self.clean_through = Timestamp::default();
         self.lag_check = LagCheck::default();
-        self.removals = PendingRemovals::default();
+        self.removals = WantedTombstones::default();
         self.space.forget_measurements();
         self.purges.set_compacted(false);
         true
@@ -188,9 +188,11 @@ impl Maintenance {
         self.has_unhealthy_replica = write_found_no_room || replicas.any_needs_repair();
         let number = self.schedule.begin(io.now());
         self.purges.begin_task(replicas.broker.lanes());
-        let latest_stamp = replicas.broker.latest_stamp();
-        let age_to_save =
-            io.clock.aged().and_then(|aged| self.schedule.take_age_to_save(aged, latest_stamp));
+        let latest_lane_time = replicas.broker.latest_lane_time();
+        let age_to_save = io
+            .clock
+            .history_age()
+            .and_then(|history_age| self.schedule.take_age_to_save(history_age, latest_lane_time));
         let asked = std::mem::take(&mut self.next_task);
         self.untaken_task = Some(MaintenanceTask {
             archives: replicas.iter_mut().map(|replica| replica.archive().cloned()).collect(),
@@ -239,7 +241,7 @@ impl Maintenance {
             settings: replicas.coordinator.settings().clone(),
             lanes: lanes.iter().zip(replicas.lane_ids()).map(lane_input).collect::<Option<_>>()?,
             time: io.time(),
-            age_time: io.clock.aged().unwrap_or_default(),
+            age_time: io.clock.history_age().unwrap_or_default(),
             backlog_candidates: backlog_queries,
             up_to_date_at: self
                 .lag_check

@@ -19,12 +19,12 @@ const OVERDUE_INTERVALS: u32 = 3;
 
 /// The range tombstones that the cleaner wanted in its last round.
 #[derive(Default)]
-pub struct PendingRemovals {
+pub struct WantedTombstones {
     /// Keyed by each tombstone's lane, id and start. The time is reset whenever the leader is asked.
     wanted_since: BTreeMap<(LaneId, RangeTombstoneId, Timestamp), Moment>,
 }
 
-impl PendingRemovals {
+impl WantedTombstones {
     /// Proposes this round's range tombstones, and forgets those that are no longer wanted.
     pub fn propose(
         &mut self,

@@ -15,7 +15,7 @@ const SAVE_IDLE_AGE_EVERY: Duration = Duration::from_secs(600);
 /// What was true when the age clock was last saved.
 struct SavedAge {
     reading: Timestamp,
-    latest_stamp: Timestamp,
+    latest_lane_time: Timestamp,
 }
 
 /// Numbers the maintenance tasks, and says when the next is due.
@@ -87,21 +87,22 @@ impl Schedule {
     }
 
     /// Returns the age clock's `reading` if it is due to be saved, and counts it as saved. An unchanged
-    /// `latest_stamp`, the lanes' newest, shows that the node is idle and can save less often.
+    /// `latest_lane_time`, the lanes' newest, shows that the node is idle and can save less often.
     pub fn take_age_to_save(
         &mut self,
         reading: Timestamp,
-        latest_stamp: Timestamp,
+        latest_lane_time: Timestamp,
     ) -> Option<Timestamp> {
         if let Some(saved) = &self.saved_age {
-            let is_idle = saved.latest_stamp == latest_stamp && saved.reading >= latest_stamp;
+            let is_idle =
+                saved.latest_lane_time == latest_lane_time && saved.reading >= latest_lane_time;
             let pause =
                 if is_idle { SAVE_IDLE_AGE_EVERY } else { SAVE_AGE_INTERVALS * self.interval };
             if reading - saved.reading < pause {
                 return None;
             }
         }
-        self.saved_age = Some(SavedAge { reading, latest_stamp });
+        self.saved_age = Some(SavedAge { reading, latest_lane_time });
         Some(reading)
     }
 }

@@ -77,8 +77,8 @@ impl MaintenanceWorker {
             .inspect_err(|error| tracing::warn!("cannot keep room in reserve: {error}"))
             .unwrap_or(0);
         // If the reading is not saved, history merely ages later after the next start.
-        if let Some(aged) = task.age_to_save
-            && let Err(error) = AgeClock::save(aged, &mut disks[0])
+        if let Some(history_age) = task.age_to_save
+            && let Err(error) = AgeClock::save(history_age, &mut disks[0])
         {
             tracing::debug!("cannot save the clock by which history ages: {error}");
         }

@@ -93,7 +93,7 @@ pub struct Heartbeat {
     /// to have what was committed a few seconds ago.
     pub is_lagging: bool,
     /// The sender's reading of the clock by which history ages.
-    pub aged: Option<Timestamp>,
+    pub history_age: Option<Timestamp>,
     /// A hash of the lanes' purges. It is set only while purges are many, and once none of their samples
     /// is left in the sender's files. When all stores report the same hash, the oldest purges can be
     /// merged.

@@ -93,13 +93,13 @@ impl Mesh {
     }
 
     /// A peer's last heartbeat, if the peer is trusted and has a peer session with this node.
-    pub fn reachable(&self, id: NodeId) -> Option<&Heartbeat> {
+    pub fn heartbeat_if_reachable(&self, id: NodeId) -> Option<&Heartbeat> {
         self.sessions.route_to(id)?;
         self.liveness.trusted_heartbeat(id)
     }
 
     /// Whether enough of the stores are up, as this node sees them, for the lanes to commit.
-    pub fn has_majority(&self) -> bool {
+    pub fn has_store_majority(&self) -> bool {
         let is_up = |id| self.liveness.is_up(id);
         let replica_sets = self.map.placement.replica_sets();
         replica_sets.iter().any(|replica_set| is_majority(replica_set.lane_voters(), is_up))

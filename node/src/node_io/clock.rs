@@ -69,8 +69,8 @@ impl NodeClock {
 
     /// Moves the age clock on. It follows cluster time only while cluster time is known and the node has
     /// a majority. `furthest_peer` is the highest age clock reading of any peer that is up.
-    pub fn advance_age(&mut self, has_majority: bool, furthest_peer: Option<Timestamp>) {
-        let time = (self.is_known() && has_majority).then_some(self.cluster_time);
+    pub fn advance_age(&mut self, has_store_majority: bool, furthest_peer: Option<Timestamp>) {
+        let time = (self.is_known() && has_store_majority).then_some(self.cluster_time);
         self.age.advance(self.now.moment, time, furthest_peer);
     }
 
@@ -110,7 +110,7 @@ impl NodeClock {
     }
 
     /// The reading of the clock by which history ages. `None` until that clock has started.
-    pub fn aged(&self) -> Option<Timestamp> {
+    pub fn history_age(&self) -> Option<Timestamp> {
         self.age.reading()
     }
 

@@ -96,8 +96,9 @@ impl NodeIo {
 
     /// Moves on the clock by which history ages. Called at each heartbeat.
     pub fn advance_age_clock(&mut self) {
-        let readings = self.mesh.liveness().trusted().filter_map(|(_, heartbeat)| heartbeat.aged);
-        self.clock.advance_age(self.mesh.has_majority(), readings.max());
+        let readings =
+            self.mesh.liveness().trusted().filter_map(|(_, heartbeat)| heartbeat.history_age);
+        self.clock.advance_age(self.mesh.has_store_majority(), readings.max());
     }
 
     /// Whether an event is waiting that the node should handle without delay.

@@ -6,7 +6,7 @@
 use std::io;
 
 use bytes::Bytes;
-use tidings_broker::lane::{Entry, LaneState, loss};
+use tidings_broker::lane::{Entry, LaneState, encode_lost_span};
 use tidings_coordinator::founding_state;
 use tidings_protocol::format::encode;
 use tidings_protocol::{ClusterId, ClusterMap, LaneId, Rules, Settings, Timestamp};
@@ -69,7 +69,7 @@ impl<D: Disk> LaneWriter<D> {
         if entry.time <= self.log.last().time {
             return Err(io::Error::other("the entries for a lane are out of order"));
         }
-        self.summary.losses.extend(entry.loss());
+        self.summary.losses.extend(entry.lost_span());
         // The lane's id goes only into the stamps, of which just the times are used here.
         for stored in entry.stored(LaneId(0)) {
             let kept = stored.samples().filter(|(stamp, record, _)| {
@@ -88,7 +88,7 @@ impl<D: Disk> LaneWriter<D> {
         if from > to {
             return Ok(());
         }
-        let data = loss(from, to);
+        let data = encode_lost_span(from, to);
         self.append(&Entry::decode(&data).expect("the entry was just encoded"), data)
     }
 

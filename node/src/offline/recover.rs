@@ -169,7 +169,7 @@ fn copy_entries(
             }
             read_through = entry.last_time();
             lane.replay(&entry);
-            if entry.count() > 0 || entry.loss().is_some() {
+            if entry.count() > 0 || entry.lost_span().is_some() {
                 lane.append(&entry, data).map_err(write_error)?;
             }
         }

@@ -335,9 +335,11 @@ impl RequestRouter {
         let store = if source == me {
             Some(me)
         } else {
-            cx.io.mesh.reachable(source).and_then(|heartbeat| heartbeat.source)
+            cx.io.mesh.heartbeat_if_reachable(source).and_then(|heartbeat| heartbeat.source)
         };
-        let Some(store) = store.filter(|&id| id == me || cx.io.mesh.reachable(id).is_some()) else {
+        let Some(store) =
+            store.filter(|&id| id == me || cx.io.mesh.heartbeat_if_reachable(id).is_some())
+        else {
             return;
         };
         for (requester, request, grant) in self.proxied.assign_unsent(store) {

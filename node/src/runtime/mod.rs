@@ -5,6 +5,7 @@
 
 mod certificate_reloader;
 mod crypto_pool;
+mod defaults;
 mod disk_threads;
 mod host_boot;
 mod join;
@@ -13,8 +14,9 @@ mod maintenance_thread;
 mod memory_limit;
 mod server;
 
+pub use self::defaults::{DEFAULT_LANES, DEFAULT_PORT, STOP_WITH_STDIN};
 pub use self::join::join;
-pub use self::server::{Server, Settings};
+pub use self::server::{RuntimeSettings, Server};
 pub use crate::data_dir::{Directory, Error, Identity, KeyFiles, ListenerConfig, write_private};
 pub use crate::offline::{
     CheckReport, LaneSummary, Passwords, Rebuilt, check, is_backup, recover, repair, restore,

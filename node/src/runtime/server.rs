@@ -38,7 +38,7 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What an operator may change from one start of a node to the next.
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct RuntimeSettings {
     /// The QUIC address to bind, for clients and nodes. Port 0 takes any free port.
     pub listen: SocketAddr,
     /// Where clients and other nodes reach the node, if not at the address that it listens on.
@@ -88,7 +88,7 @@ impl Server {
     pub fn start(
         directory: Directory,
         mut identity: Identity,
-        mut settings: Settings,
+        mut settings: RuntimeSettings,
     ) -> Result<Self, Error> {
         // If the disk is full, free some of the reserve file, which is beside the coordinator's log. An
         // error is ignored, since the writes that follow will report the cause.
@@ -291,7 +291,7 @@ fn remember_settings(
     directory: &Directory,
     identity: &mut Identity,
     bound: SocketAddr,
-    settings: &Settings,
+    settings: &RuntimeSettings,
 ) -> Result<(), Error> {
     let is_unchanged = identity.listen == bound
         && identity.advertise == settings.advertise
@@ -311,7 +311,7 @@ fn remember_settings(
 /// the node.
 fn node_config(
     identity: &Identity,
-    settings: Settings,
+    settings: RuntimeSettings,
     address: SocketAddr,
     sockets: &Sockets,
     memory: MemoryBudget,

@@ -122,7 +122,7 @@ pub struct VerifiedCredential {
     /// The user that the credential stands for.
     pub user: String,
     /// Where the credential came from, which decides how it is revoked.
-    pub basis: CredentialSource,
+    pub source: CredentialSource,
     /// [`Timestamp::END`] if the credential never expires.
     pub expires: Timestamp,
 }
@@ -145,8 +145,8 @@ pub enum CredentialSource {
 
 impl VerifiedCredential {
     /// A credential that is valid until it is revoked.
-    pub fn non_expiring(user: impl Into<String>, basis: CredentialSource) -> Self {
-        Self { user: user.into(), basis, expires: Timestamp::END }
+    pub fn non_expiring(user: impl Into<String>, source: CredentialSource) -> Self {
+        Self { user: user.into(), source, expires: Timestamp::END }
     }
 
     /// The credential of a client whose password matched `hash`. A new password revokes it.

@@ -29,7 +29,7 @@ impl RateLimiters {
     }
 
     /// Charges `count` published samples to the user's rate.
-    pub fn take(&mut self, grant: &Grant, count: u32, now: Moment) {
+    pub fn charge(&mut self, grant: &Grant, count: u32, now: Moment) {
         if let Some(rate) = grant.quotas.rate {
             let due = self.0.entry(grant.user.clone()).or_default();
             *due = now.max(*due) + Duration::from_secs(count.into()) / rate;

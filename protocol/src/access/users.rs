@@ -185,7 +185,7 @@ impl Users {
         };
         Ok(VerifiedCredential {
             user: name.to_owned(),
-            basis: CredentialSource::Issued(serial),
+            source: CredentialSource::Issued(serial),
             expires,
         })
     }
@@ -196,11 +196,11 @@ impl Users {
         credential: &VerifiedCredential,
         time: Timestamp,
     ) -> Result<(), String> {
-        let VerifiedCredential { user: name, basis, expires } = credential;
-        let is_built_in = *basis == CredentialSource::BuiltIn
-            || (name == ADMINISTRATOR && *basis == CredentialSource::Issued(0));
+        let VerifiedCredential { user: name, source, expires } = credential;
+        let is_built_in = *source == CredentialSource::BuiltIn
+            || (name == ADMINISTRATOR && *source == CredentialSource::Issued(0));
         if !is_built_in {
-            self.check_not_revoked(name, *basis)?;
+            self.check_not_revoked(name, *source)?;
         }
         if time >= *expires {
             return Err(format!("this credential of {name:?} expired at {expires}"));

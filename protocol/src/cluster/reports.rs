@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use super::Member;
 use super::health::HealthState;
-use super::status::{ClusterStatus, GroupStatus, NodeStatus};
+use super::status::{ClusterStatus, NodeStatus, RaftGroupStatus};
 use super::vitals::{ClientInfo, ClusterEvent, EventKind, NodeOverview, Vitals};
 use crate::Timestamp;
 use crate::access::Protocol;
@@ -19,7 +19,7 @@ pub fn empty_status(cluster: String, reported_by: String) -> ClusterStatus {
         cluster,
         reported_by,
         nodes: Vec::new(),
-        coordinator: GroupStatus::default(),
+        coordinator: RaftGroupStatus::default(),
         lanes: Vec::new(),
         failures_tolerated: 0,
         problems: Vec::new(),

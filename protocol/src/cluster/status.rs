@@ -21,9 +21,9 @@ pub struct ClusterStatus {
     /// Every member, up or not.
     pub nodes: Vec<NodeStatus>,
     /// The coordinator's replicas.
-    pub coordinator: GroupStatus,
+    pub coordinator: RaftGroupStatus,
     /// Each lane's replicas, by lane number.
-    pub lanes: Vec<GroupStatus>,
+    pub lanes: Vec<RaftGroupStatus>,
     /// How many more nodes may fail before the cluster stops acknowledging.
     pub failures_tolerated: u32,
     /// What is wrong. The cluster is healthy when this is empty.
@@ -71,7 +71,7 @@ pub struct NodeStatus {
 /// One Raft group: a lane or the coordinator.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct GroupStatus {
+pub struct RaftGroupStatus {
     /// The node that leads the group, if any does.
     pub leader: Option<String>,
     /// The nodes that should have a replica. For the coordinator, those that should vote.

@@ -158,7 +158,7 @@ impl AckTracker {
             None => *last_opened,
         };
         let executed = Arc::make_mut(&mut self.executed);
-        executed.past = executed.past.max(Some(stamp));
+        executed.causal_past = executed.causal_past.max(Some(stamp));
         executed.finish(lane, track, after, through);
     }
 }

@@ -113,13 +113,13 @@ pub struct Run {
     /// Best-effort samples have none.
     pub stamp: Option<Stamp>,
     /// The index in the whole batch of each of the run's samples. `None` if the run is the whole batch.
-    pub picked: Option<Vec<u32>>,
+    pub indexes: Option<Vec<u32>>,
 }
 
 impl Run {
     /// The number of samples in the run.
     pub fn len(&self) -> u32 {
-        self.picked.as_ref().map_or(self.batch.count, |picked| picked.len() as u32)
+        self.indexes.as_ref().map_or(self.batch.count, |picked| picked.len() as u32)
     }
 
     /// Whether the run holds no sample.
@@ -129,7 +129,7 @@ impl Run {
 
     /// The offset in the whole batch of the run's `nth` sample.
     pub fn offset(&self, nth: u32) -> u32 {
-        self.picked.as_ref().map_or(nth, |picked| picked[nth as usize])
+        self.indexes.as_ref().map_or(nth, |picked| picked[nth as usize])
     }
 
     /// The stamp of the run's `nth` sample. `None` for best-effort samples.
@@ -140,6 +140,6 @@ impl Run {
     /// The bytes that the run takes from its subscription's flow-control window: about the memory that
     /// the run occupies, with 256 bytes for its header.
     pub fn cost(&self) -> u32 {
-        (256 + self.batch.body.len() + 4 * self.picked.as_ref().map_or(0, Vec::len)) as u32
+        (256 + self.batch.body.len() + 4 * self.indexes.as_ref().map_or(0, Vec::len)) as u32
     }
 }

@@ -39,7 +39,7 @@ pub struct Cursor {
     pub order: Order,
     /// The highest stamp executed. For causal order, a client that resumes from this cursor counts as
     /// having seen that stamp.
-    pub past: Option<Stamp>,
+    pub causal_past: Option<Stamp>,
     /// The start of the epoch in which the cursor was made.
     pub epoch: Timestamp,
 }
@@ -55,7 +55,7 @@ impl Cursor {
             position,
             done_early: Vec::new(),
             order,
-            past: None,
+            causal_past: None,
             epoch: Timestamp::START,
         }
     }
@@ -66,14 +66,14 @@ impl Cursor {
         let is_ordered = ranges.is_sorted_by(|a, b| (a.track, a.through) <= (b.track, b.after))
             && ranges.iter().all(|range| range.after <= range.through);
         let mut lanes_used =
-            ranges.iter().map(|range| range.track.0).chain(self.past.map(Stamp::lane));
+            ranges.iter().map(|range| range.track.0).chain(self.causal_past.map(Stamp::lane));
         is_ordered && self.position.lanes() == lanes && lanes_used.all(|lane| lane.0 < lanes)
     }
 
     /// Adapts the cursor to a cluster that may have been rebuilt since the cursor was made. `epochs` lists
     /// the rebuilds, oldest first. Returns the start and end of the span in which samples may have been
     /// lost, or `None` if there has been no rebuild since.
-    pub fn enter(&mut self, epochs: &[Epoch]) -> Option<(Timestamp, Timestamp)> {
+    pub fn adapt_to_epochs(&mut self, epochs: &[Epoch]) -> Option<(Timestamp, Timestamp)> {
         let began = epochs.last().map_or(Timestamp::START, |epoch| epoch.began);
         let own_epoch = std::mem::replace(&mut self.epoch, began);
         // A cursor from an epoch that this cluster never had counts as from the first epoch.
@@ -82,7 +82,7 @@ impl Cursor {
         // The old cluster may have run on, and given out times that the rebuilt cluster now uses.
         self.position.rewind_to(next.began);
         self.done_early.retain(|range| range.through <= next.began);
-        self.past = self.past.filter(|past| past.time() <= next.began);
+        self.causal_past = self.causal_past.filter(|past| past.time() <= next.began);
         Some((next.intact_through, began))
     }
 

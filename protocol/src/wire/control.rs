@@ -46,7 +46,7 @@ pub enum ControlRequest {
         /// A topic, with no wildcards.
         topic: String,
     },
-    /// Takes or deletes a publisher's name. The response is `Claimed` or `HeldBy`.
+    /// Takes or deletes a publisher's name. The response is `Claimed` or `Conflict`.
     Claim(PublisherClaim),
     /// Lists a page of the users. The response is `Users`.
     Users {
@@ -144,7 +144,7 @@ pub enum ControlResponse {
     Claimed(Vec<FlowSequences>),
     /// A compare-and-set request failed, and may be repeated with this present value. After `Claim` it is
     /// the name's holder, for `replaces`. After `SetState` it is the count for `expected_changes`.
-    HeldBy(u64),
+    Conflict(u64),
     /// One page, and the name at which the next page starts, if there is one.
     Users(Vec<User>, Option<String>),
     /// The certificate in PEM, or the token.

@@ -96,9 +96,8 @@ pub struct MemberHeartbeat {
     pub generation: u64,
     /// Rises with each heartbeat, so that a late heartbeat is ignored.
     pub sequence: u64,
-    /// Sent only by the holder: its fencing number, the serial of its cursor, and the cursor. The
-    /// cursor is saved at once if its serial is new.
-    pub lease: Option<(u64, u64, Cursor)>,
+    /// Sent only by the holder of a durable subscription.
+    pub holder: Option<HolderReport>,
     /// Rises with each failover, after which work that was on its way must be sent again.
     pub connection_epoch: u32,
     /// How many samples a member of a shared group takes at once.
@@ -198,4 +197,15 @@ pub struct GroupSnapshot {
     pub min_valid_ticket: u64,
     /// How often members must send a heartbeat.
     pub heartbeat_interval: Duration,
+}
+
+/// The holder's cursor, in a heartbeat. The coordinator saves the cursor at once if its serial is new.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HolderReport {
+    /// The fencing number under which the sender holds the durable subscription.
+    pub fence: u64,
+    /// Rises each time the holder asks for its cursor to be saved.
+    pub serial: u64,
+    /// What the holder has executed.
+    pub cursor: Cursor,
 }

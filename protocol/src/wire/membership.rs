@@ -27,7 +27,7 @@ pub enum MembershipChange {
         /// The state to put the member in.
         state: MemberState,
         /// The change works only if the member's state has changed this many times, so that a
-        /// delayed request cannot undo a later one. Otherwise the response is `HeldBy` with the
+        /// delayed request cannot undo a later one. Otherwise the response is `Conflict` with the
         /// true count.
         expected_changes: u64,
     },

@@ -23,8 +23,8 @@ mod subscribe;
 pub use control::{BackupPart, ControlRequest, ControlResponse, RequestId};
 pub use frame::{Deframer, FrameError, Message, Outgoing, decode, encode};
 pub use group::{
-    GroupOperation, GroupRequest, GroupResponse, GroupSnapshot, Loss, MemberHeartbeat, SavedState,
-    WorkOutcome,
+    GroupOperation, GroupRequest, GroupResponse, GroupSnapshot, HolderReport, Loss,
+    MemberHeartbeat, SavedState, WorkOutcome,
 };
 pub use group_spec::{GroupKind, GroupSpec, SharedGroupOptions};
 pub use handshake::{BrokerStatus, Hello, VERSION, Welcome};

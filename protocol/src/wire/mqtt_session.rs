@@ -31,7 +31,7 @@ pub struct MqttSessionRequest {
     /// Drawn at random for each MQTT connection. It also fences the session's publisher.
     pub holder: u64,
     /// The lane's time at which the session passed to this holder. Until the session is open, the time
-    /// from the `HeldBy` response instead. A leader whose lane has not reached this time has been deposed.
+    /// from the `Conflict` response instead. A leader whose lane has not reached this time has been deposed.
     pub opened: Timestamp,
     /// What the holder asks for.
     pub operation: MqttSessionOperation,
@@ -46,7 +46,7 @@ pub enum MqttSessionOperation {
     Open {
         /// The request works only against this holder, so that a delayed request can neither
         /// displace a newer holder nor take the session a second time. `None` only asks who the
-        /// holder is, and gets `HeldBy`.
+        /// holder is, and gets `Conflict`.
         replaces: Option<u64>,
         /// MQTT's clean start: whether to discard the session's earlier state.
         is_clean: bool,
@@ -129,7 +129,7 @@ pub enum MqttSessionResponse {
     /// The holder now has the session.
     Opened(Box<OpenedMqttSession>),
     /// The present holder, or 0 if there is no session, and the lane's time at which that was so.
-    HeldBy(u64, Timestamp),
+    Conflict(u64, Timestamp),
     /// The session cannot be opened, for this reason.
     Refused(String),
     /// The session belongs to another user.

@@ -40,7 +40,7 @@ pub struct Checkpoint {
     pub terms: Terms,
     /// The index of the entry that must be applied before history may be read, since the segments may
     /// already lack samples whose removal that entry records.
-    pub trusted_from: u64,
+    pub readable_from: u64,
     pub snapshot: Snapshot,
 }
 

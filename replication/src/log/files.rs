@@ -36,7 +36,7 @@ pub fn log_file(first_index: u64) -> String {
 }
 
 /// The name of a segment that is written in one go. `nonce` tells it from other files for the same entries.
-pub fn history_file(first_index: u64, nonce: u64) -> String {
+pub fn rewritten_segment_file(first_index: u64, nonce: u64) -> String {
     format!("{first_index:020}-{nonce:016x}.history")
 }
 
@@ -46,7 +46,7 @@ pub fn index_file(segment: &str) -> String {
 }
 
 /// Whether this is the name of a segment that was written in one go, and so may lack entries.
-pub fn is_history(file: &str) -> bool {
+pub fn is_rewritten_segment(file: &str) -> bool {
     file.ends_with(".history")
 }
 
@@ -56,7 +56,7 @@ pub fn is_segment_or_index(file: &str) -> bool {
 
 /// The first entry that a log file or history file may hold, or `None` for any other file.
 pub fn first_index(file: &str) -> Option<u64> {
-    if !is_history(file) && !file.ends_with(".log") {
+    if !is_rewritten_segment(file) && !file.ends_with(".log") {
         return None;
     }
     file.get(..20)?.parse().ok()

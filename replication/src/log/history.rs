@@ -28,19 +28,19 @@ pub struct History {
     damaged_files: BTreeSet<String>,
     /// History may not be read until this entry is applied. Some segment was rewritten by a replica
     /// that had applied the entry, and so may lack samples whose removal the entry records.
-    trusted_from: u64,
+    readable_from: u64,
 }
 
 impl History {
     /// The history of a log that has been opened as far as its sealed segments.
-    pub fn new(archive: Archive, damaged_files: BTreeSet<String>, trusted_from: u64) -> Self {
+    pub fn new(archive: Archive, damaged_files: BTreeSet<String>, readable_from: u64) -> Self {
         Self {
             growing_block_keys: Vec::new(),
             base: archive.base(),
             sealed_bytes: archive.stored_bytes(),
             archive,
             damaged_files,
-            trusted_from,
+            readable_from,
         }
     }
 
@@ -65,19 +65,19 @@ impl History {
     }
 
     /// The entry that must be applied before history may be read.
-    pub fn trusted_from(&self) -> u64 {
-        self.trusted_from
+    pub fn readable_from(&self) -> u64 {
+        self.readable_from
     }
 
     /// Whether history may be read. Until the state machine has applied every removal that the segments may
     /// reflect, a reader could miss samples without being told of a gap.
     pub fn is_trusted(&self) -> bool {
-        self.applied() >= self.trusted_from
+        self.applied() >= self.readable_from
     }
 
     /// Keeps history from being read until entry `index` is applied.
     pub fn distrust_until(&mut self, index: u64) {
-        self.trusted_from = self.trusted_from.max(index);
+        self.readable_from = self.readable_from.max(index);
     }
 
     /// The segment files that wait for repair.

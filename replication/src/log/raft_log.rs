@@ -226,7 +226,7 @@ impl Log {
         let checkpoint = Checkpoint {
             sealed,
             terms: self.terms.through(sealed_through),
-            trusted_from: self.history.trusted_from(),
+            readable_from: self.history.readable_from(),
             snapshot: self.snapshot.clone(),
         };
         self.tail.queue(checkpoint.save());

@@ -53,7 +53,7 @@ pub fn read_log(
     let mut log = read_sealed_part(disk, listing, layout)?;
     let promised = log.last_snapshot().applied.max(directory::read_promise(disk));
 
-    let log_files = listing.keys().filter(|file| !files::is_history(file));
+    let log_files = listing.keys().filter(|file| !files::is_rewritten_segment(file));
     let first_indexes = log_files.filter_map(|file| files::first_index(file));
     let unsealed: Vec<u64> = first_indexes.filter(|&first| first > log.applied()).collect();
     let mut repairs = Vec::new();
@@ -90,7 +90,7 @@ fn read_sealed_part(
         Err(error) if !error.is_damage() => return Err(error),
         vote => vote,
     };
-    let Checkpoint { sealed, terms, trusted_from, snapshot } = checkpoint?;
+    let Checkpoint { sealed, terms, readable_from, snapshot } = checkpoint?;
     let vote = vote?;
 
     let mut segments = Vec::new();
@@ -104,7 +104,7 @@ fn read_sealed_part(
         segments.push(Arc::new(segment));
     }
     let archive = Archive { layout, sealed: segments.len(), segments };
-    Ok(Log::new(History::new(archive, damaged_files, trusted_from), terms, snapshot, vote))
+    Ok(Log::new(History::new(archive, damaged_files, readable_from), terms, snapshot, vote))
 }
 
 /// Loads a sealed segment from its index alone. Also returns whether the index and the file's length are right.

@@ -115,7 +115,7 @@ impl Salvage {
             && through > self.read_through
         {
             // An intact history file may end early, since its last entries may have been removed.
-            if is_short || ends_in_damage || !files::is_history(&file) {
+            if is_short || ends_in_damage || !files::is_rewritten_segment(&file) {
                 items.push(SalvagedItem::Hole { through });
             }
             self.read_through = through;
@@ -127,7 +127,7 @@ impl Salvage {
     fn items_of(&mut self, file: &str, entries: Vec<SalvagedEntry>) -> Vec<SalvagedItem> {
         // A log file holds consecutive entries from the index in its name, so a skipped index is a
         // loss. A history file skips removed entries, so only unreadable bytes show a loss.
-        let is_consecutive = !files::is_history(file);
+        let is_consecutive = !files::is_rewritten_segment(file);
         let mut expected = files::first_index(file).unwrap_or(0).max(self.read_through + 1);
         let mut items = Vec::new();
         for SalvagedEntry { entry, follows_damage } in entries {
@@ -166,7 +166,7 @@ fn find_sources(checkpoint: Option<&Checkpoint>, listing: &Listing) -> VecDeque<
     }
     for file in listing.keys() {
         let follows_sealed = files::first_index(file).is_some_and(|first| first > sealed_through);
-        if follows_sealed && (checkpoint.is_none() || !files::is_history(file)) {
+        if follows_sealed && (checkpoint.is_none() || !files::is_rewritten_segment(file)) {
             sources.push_back(Source { file: file.clone(), extent: None });
         }
     }

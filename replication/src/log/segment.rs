@@ -183,7 +183,7 @@ impl Segment {
 
     /// Whether a [`SegmentBuilder`](crate::SegmentBuilder) wrote the segment, so that it may lack entries.
     pub fn is_rewritten(&self) -> bool {
-        files::is_history(&self.extent.file)
+        files::is_rewritten_segment(&self.extent.file)
     }
 
     /// The changes that remove the segment's file and its index.

@@ -36,7 +36,7 @@ impl SegmentBuilder {
 
     /// Queues the creation of a file with its header, for the entries that follow `after`.
     fn start_segment(&mut self, after: LogPosition) {
-        let file = files::history_file(after.index + 1, self.nonce);
+        let file = files::rewritten_segment_file(after.index + 1, self.nonce);
         let header =
             FileChange::Write { file: file.clone(), offset: 0, bytes: files::SEGMENT.seal(&()) };
         self.changes.extend([FileChange::Create { file: file.clone() }, header]);

@@ -29,7 +29,7 @@ pub fn create_log(
     let members = Members::founding(founders);
     let snapshot = Snapshot { applied, term, last_time, members, state: state.into() };
     let terms = Terms::starting_at(applied, term);
-    let checkpoint = Checkpoint { sealed, terms, trusted_from: 0, snapshot };
+    let checkpoint = Checkpoint { sealed, terms, readable_from: 0, snapshot };
     write_initial_files(disk, &checkpoint, Vote { term, ..Vote::default() })
 }
 

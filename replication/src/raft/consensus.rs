@@ -56,7 +56,7 @@ pub struct Consensus {
     announced: (Option<NodeId>, u64),
     /// The term of the last committed entry that was queued for the state machine.
     applied_term: u64,
-    /// Whether the state machine has taken [`Output::Ready`], and no [`Output::Leader`] since.
+    /// Whether the state machine has taken [`Output::ReadyToLead`], and no [`Output::Leader`] since.
     is_state_machine_ready: bool,
     /// The commit index at the last tick. A follower that has that much counts as caught up.
     committed_at_last_tick: u64,
@@ -164,11 +164,11 @@ impl Consensus {
     }
 
     /// Notes that the state machine is taking this output. It is ready to lead from when it takes
-    /// `Output::Ready` until it takes the next `Output::Leader`.
+    /// `Output::ReadyToLead` until it takes the next `Output::Leader`.
     pub fn note_delivered(&mut self, output: &Output) {
         match output {
             Output::Leader(_) => self.is_state_machine_ready = false,
-            Output::Ready { .. } => self.is_state_machine_ready = true,
+            Output::ReadyToLead { .. } => self.is_state_machine_ready = true,
             _ => {}
         }
     }
@@ -402,7 +402,7 @@ impl Consensus {
                 // Every earlier entry is queued by now, and a term's first entry is never a command.
                 let missed_voters = self.election.take_missed_voters();
                 if self.is_leader() {
-                    outputs.push_back(Output::Ready { missed_voters });
+                    outputs.push_back(Output::ReadyToLead { missed_voters });
                 }
             }
             if entry.data.is_empty() {

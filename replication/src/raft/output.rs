@@ -35,7 +35,7 @@ pub enum Output {
     Leader(Option<NodeId>),
     /// This replica leads, and every command of earlier terms has been output. Only now is the state
     /// machine up to date, so that it may decide what to propose.
-    Ready {
+    ReadyToLead {
         /// The replica was elected after a restart without hearing from every voter, so an absent voter
         /// may hold acknowledged entries that this log lacks.
         missed_voters: bool,

@@ -44,8 +44,8 @@ pub enum PullResponse {
         bytes: Bytes,
     },
     /// All commands that the responder keeps through entry `reached`. They may reflect any removal through
-    /// entry `trusted_from`, so the requester must apply that entry before it reads them.
-    History { commands: Vec<PulledCommand>, reached: u64, trusted_from: u64 },
+    /// entry `readable_from`, so the requester must apply that entry before it reads them.
+    History { commands: Vec<PulledCommand>, reached: u64, readable_from: u64 },
     /// The responder's own copy of the next requested entry is damaged.
     Unavailable,
 }
@@ -111,7 +111,7 @@ impl PullResponse {
 
     /// The response that `commands` are all that the log keeps of the requested entries through `reached`.
     pub fn history(commands: Vec<PulledCommand>, reached: u64, log: &Log) -> Self {
-        let trusted_from = log.applied().max(log.history().trusted_from());
-        Self::History { commands, reached, trusted_from }
+        let readable_from = log.applied().max(log.history().readable_from());
+        Self::History { commands, reached, readable_from }
     }
 }

@@ -55,7 +55,7 @@ pub struct Transfer {
     reached: u64,
     /// The entry that must be applied before the new segments may be read, since they may lack samples
     /// whose removal it records. It is the highest that any response has named.
-    trusted_from: u64,
+    readable_from: u64,
     /// The peers that may be asked. The next one to ask comes first.
     peers: Vec<NodeId>,
     /// The peers whose copy of the next entry is damaged too.
@@ -84,7 +84,7 @@ impl Transfer {
             builder,
             starts_after,
             reached: starts_after,
-            trusted_from: 0,
+            readable_from: 0,
             peers,
             damaged_peers: Vec::new(),
             outstanding: None,
@@ -182,8 +182,8 @@ impl Transfer {
             }
             (
                 PullRequest::History { through, .. },
-                PullResponse::History { commands, reached, trusted_from },
-            ) => reached <= through && self.add_history(commands, reached, trusted_from),
+                PullResponse::History { commands, reached, readable_from },
+            ) => reached <= through && self.add_history(commands, reached, readable_from),
             (PullRequest::History { .. }, PullResponse::Unavailable) => {
                 // A peer that says this a second time is left alone until the request times out.
                 if !self.damaged_peers.contains(&peer) {
@@ -229,7 +229,7 @@ impl Transfer {
         &mut self,
         commands: Vec<PulledCommand>,
         reached: u64,
-        trusted_from: u64,
+        readable_from: u64,
     ) -> bool {
         let indexes = commands.iter().map(|command| command.index);
         let with_bounds = [self.reached].into_iter().chain(indexes).chain([reached + 1]);
@@ -240,7 +240,7 @@ impl Transfer {
             self.builder.push(index, data);
         }
         self.reached = reached;
-        self.trusted_from = self.trusted_from.max(trusted_from);
+        self.readable_from = self.readable_from.max(readable_from);
         self.damaged_peers.clear();
         true
     }
@@ -325,7 +325,7 @@ impl Transfer {
         };
         let (segments, changes) = self.builder.finish(end);
         log.queue_changes(changes);
-        log.distrust_history_until(self.trusted_from);
+        log.distrust_history_until(self.readable_from);
         if let Goal::HistoryBefore(snapshot) = self.goal {
             log.install_snapshot(snapshot, segments);
         } else if let Goal::Repair { file, has_holes, .. } = self.goal {

@@ -90,7 +90,7 @@ fn check_subscription(
         *passed_at = arrivals[id].unwrap_or(*passed_at);
         let is_stored = match subscription.purpose {
             Purpose::Restored { as_of } => evidence.was_acknowledged_by(id, as_of),
-            _ => evidence.is_audited(id),
+            _ => evidence.is_stored_before_audit(id),
         };
         let is_in_span =
             origin.subscriber.since_start || origin.confirmed_at.is_some_and(|at| sample.at > at);

@@ -2,7 +2,7 @@
 //! follow from them. A `may_` method errs towards yes, and a `surely` method towards no, so that
 //! doubt never yields a violation.
 //!
-//! A sample's `id` is its index in `History::published`. Times are true times: those of the run's own
+//! A sample's `id` is its index in `RunRecord::published`. Times are true times: those of the run's own
 //! clock, which no fault affects, counted from when publishing begins.
 
 use std::time::Duration;
@@ -11,12 +11,12 @@ use tidings_protocol::Stamp;
 
 use super::clocks::ClockSlip;
 use super::qos::{matches_topic, shortfalls};
-use crate::history::{History, PublishOutcome, PublishedSample, SubscriptionLog};
+use crate::history::{PublishOutcome, PublishedSample, RunRecord, SubscriptionLog};
 use crate::scenario::{FaultKind, Scenario};
 
 /// A finished or unfinished run. This is plain data, which nothing changes once it is built.
 pub(super) struct Evidence<'a> {
-    pub history: &'a History,
+    pub history: &'a RunRecord,
     pub scenario: &'a Scenario,
     /// By id, the stamp of each sample that was acknowledged or that anyone received.
     pub stamps: Vec<Option<Stamp>>,
@@ -42,7 +42,7 @@ pub(super) struct Evidence<'a> {
 
 impl<'a> Evidence<'a> {
     /// Derives the samples' stamps, and the tolerances that the scenario's delays and faults call for.
-    pub fn new(history: &'a History, scenario: &'a Scenario) -> Self {
+    pub fn new(history: &'a RunRecord, scenario: &'a Scenario) -> Self {
         let one_way = slowest_one_way_delay(scenario);
         let sync_time = scenario.machine.sync.0;
         let clock_error = Duration::from_millis(100) + 4 * one_way + scenario.machine.clock_skew.0;
@@ -143,7 +143,7 @@ impl<'a> Evidence<'a> {
 
     /// Whether the sample is known to have been stored before the audits (the replays at the end of a run)
     /// began. Subscribers must get every such sample that they match.
-    pub fn is_audited(&self, id: usize) -> bool {
+    pub fn is_stored_before_audit(&self, id: usize) -> bool {
         match self.stamps[id] {
             Some(stamp) => Some(stamp) <= self.history.audited_through,
             None => self.history.published[id].outcome == PublishOutcome::StoredBefore,
@@ -152,7 +152,7 @@ impl<'a> Evidence<'a> {
 }
 
 /// By id, the stamp from each sample's acknowledgement, or else from a delivery.
-fn known_stamps(history: &History) -> Vec<Option<Stamp>> {
+fn known_stamps(history: &RunRecord) -> Vec<Option<Stamp>> {
     let mut stamps: Vec<_> =
         history.published.iter().map(|sample| sample.outcome.stamp()).collect();
     for (delivery, id) in history.subscriptions.iter().flat_map(SubscriptionLog::samples) {

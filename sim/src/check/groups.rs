@@ -1,6 +1,6 @@
 //! Checks durable subscriptions, shared groups, standby groups and stages. "Consumer group" here means any
 //! of these, and each is judged over all the subscribers that used its name. A checker's comment states
-//! what it requires. A sample's `id` is its index in `History::published`.
+//! what it requires. A sample's `id` is its index in `RunRecord::published`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -254,7 +254,7 @@ impl ConsumerGroup<'_> {
         let is_from_start = self.seek.map_or(first.subscriber.since_start, |seek| seek.is_to_start);
         let is_owed = move |&id: &usize| {
             let sample = &evidence.history.published[id];
-            evidence.is_audited(id)
+            evidence.is_stored_before_audit(id)
                 && evidence.is_matched(first, id)
                 && (is_from_start || sample.at > pinned_at)
         };

@@ -1,11 +1,11 @@
-//! The guarantees, as tests on a [`History`]. The checkers see only what clients saw, and use none
+//! The guarantees, as tests on a [`RunRecord`]. The checkers see only what clients saw, and use none
 //! of the broker's logic, not even its pattern matching.
 //!
 //! Most modules check one guarantee. A `check_deliveries` function judges what did arrive, and holds
 //! at any moment. A `check_completeness` function judges what is missing, once a run has ended.
 //!
-//! A `History` is the record of a run, while plain "history" is the cluster's stored samples. A sample's
-//! `id` is its index in `History::published`. A checker's comment states what the checker requires, and
+//! A `RunRecord` is the record of a run, while plain "history" is the cluster's stored samples. A sample's
+//! `id` is its index in `RunRecord::published`. A checker's comment states what the checker requires, and
 //! each breach goes into `Findings`.
 
 mod access;
@@ -33,13 +33,13 @@ mod violation;
 use self::evidence::Evidence;
 use self::violation::Findings;
 pub use self::violation::{Rule, Violation};
-use crate::history::History;
+use crate::history::RunRecord;
 use crate::scenario::Scenario;
 
 /// Checks a run, and returns the first breach of each rule. If the run was `cut_short` by a
 /// violation, that is reported too, and missing samples are not.
 pub fn check(
-    history: &History,
+    history: &RunRecord,
     scenario: &Scenario,
     cut_short: Option<Violation>,
 ) -> Vec<Violation> {
@@ -80,7 +80,7 @@ pub fn check(
 }
 
 /// Whether a run still has something to wait for: a subscriber that lacks a sample or an event.
-pub fn is_incomplete(history: &History, scenario: &Scenario) -> bool {
+pub fn is_incomplete(history: &RunRecord, scenario: &Scenario) -> bool {
     let mut findings = Findings::default();
     completeness::check(&Evidence::new(history, scenario), &mut findings);
     mqtt::check_completeness(history, &mut findings);

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::named_publishers::may_lack_room;
 use super::violation::{Findings, Rule};
-use crate::history::{DeviceLog, History, MqttPayload, ReceivedMessage, SentMessage};
+use crate::history::{DeviceLog, MqttPayload, ReceivedMessage, RunRecord, SentMessage};
 use crate::scenario::Scenario;
 
 /// Checks that no broker broke the MQTT standard, and that no device got a message that was unwanted,
 /// repeated or out of order.
-pub(super) fn check_deliveries(history: &History, scenario: &Scenario, findings: &mut Findings) {
+pub(super) fn check_deliveries(history: &RunRecord, scenario: &Scenario, findings: &mut Findings) {
     for (index, device) in history.devices.iter().enumerate() {
         let name = format!("MQTT client {}", index + 1);
         findings.require(device.protocol_errors.is_empty(), Rule::Mqtt, || {
@@ -85,7 +85,7 @@ fn may_be_reordered(
     sent: SentMessage,
     sender: &DeviceLog,
     subscriber: &DeviceLog,
-    history: &History,
+    history: &RunRecord,
     scenario: &Scenario,
 ) -> bool {
     let is_early =
@@ -96,7 +96,7 @@ fn may_be_reordered(
 
 /// Checks that each device got every accepted message that was sent after it subscribed, and the will of
 /// every later connection that ended with no DISCONNECT.
-pub(super) fn check_completeness(history: &History, findings: &mut Findings) {
+pub(super) fn check_completeness(history: &RunRecord, findings: &mut Findings) {
     for (index, device) in history.devices.iter().enumerate() {
         let Some(since) = device.subscribed_at else { continue };
         let got = BTreeSet::from_iter(device.received.iter().map(|receipt| receipt.payload));

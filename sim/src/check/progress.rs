@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use super::violation::{Findings, Rule};
-use crate::history::{History, PublishOutcome, Purpose};
+use crate::history::{PublishOutcome, Purpose, RunRecord};
 use crate::scenario::Scenario;
 
 /// Reports each publish outcome and each delivery that took longer than `Scenario::recovery_bound`, not
 /// counting the time before the last fault ended.
-pub(super) fn check(history: &History, scenario: &Scenario, findings: &mut Findings) {
+pub(super) fn check(history: &RunRecord, scenario: &Scenario, findings: &mut Findings) {
     let bound = scenario.recovery_bound();
     let faults_end = scenario.faults_end();
     for (id, sample) in history.published.iter().enumerate() {

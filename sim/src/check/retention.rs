@@ -2,7 +2,7 @@
 //! limit or a truncated log. Other checkers ask here whether a missing sample has an excuse.
 //!
 //! Throughout, `pinned_at` is the time from which a durable subscription or group has needed the sample, so
-//! that history must keep it. A sample's `id` is its index in `History::published`.
+//! that history must keep it. A sample's `id` is its index in `RunRecord::published`.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
 //! Checks that a subscription which begins with retained values or the last samples gets exactly those.
-//! Those first samples are its selection. A sample's `id` is its index in `History::published`.
+//! Those first samples are its selection. A sample's `id` is its index in `RunRecord::published`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -22,11 +22,11 @@ pub(super) fn may_be_retained_value(
     };
     subscription.subscriber.starts_with_selection()
         && published[id].is_retained
-        && !successors(evidence, subscription, id).any(replaces)
+        && !later_samples_of_topic(evidence, subscription, id).any(replaces)
 }
 
 /// The later samples of the same topic that may push the sample `id` out of the subscription's selection.
-fn successors(
+fn later_samples_of_topic(
     evidence: &Evidence<'_>,
     subscription: &SubscriptionLog,
     id: usize,
@@ -79,7 +79,8 @@ pub(super) fn check_deliveries(
     let is_old = |id: usize| evidence.was_acknowledged_by(id, subscription.requested_at);
     for (delivery, id) in subscription.samples().filter(|&(_, id)| is_old(id)) {
         let sample = &evidence.history.published[id];
-        let newer = successors(evidence, subscription, id).filter(|&other| is_old(other));
+        let newer =
+            later_samples_of_topic(evidence, subscription, id).filter(|&other| is_old(other));
         // A newer sample that has been removed or has expired does not count.
         let stays = |&other: &usize| {
             !may_be_gone(evidence, other, delivery.at, Duration::MAX)
@@ -129,12 +130,12 @@ pub(super) fn check_completeness(
         {
             continue;
         }
-        let is_pushed_out = successors(evidence, subscription, id)
+        let is_pushed_out = later_samples_of_topic(evidence, subscription, id)
             .filter(|&other| history.published[other].at <= picked_by)
             .nth(subscriber.last.unwrap_or(1) as usize - 1)
             .is_some();
         let is_gone = || {
-            !(is_value && successors(evidence, subscription, id).next().is_none())
+            !(is_value && later_samples_of_topic(evidence, subscription, id).next().is_none())
                 && may_be_gone(evidence, id, ended_at, Duration::MAX)
         };
         findings.require(is_pushed_out || is_gone(), Rule::Selection, || {

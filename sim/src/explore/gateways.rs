@@ -2,7 +2,7 @@
 
 use super::base::{PATTERNS, TOPICS};
 use super::random::ScenarioRng;
-use crate::scenario::{Device, HttpClient, MqttVersion, Scenario, Span};
+use crate::scenario::{HttpClient, MqttClientSpec, MqttVersion, Scenario, Span};
 
 /// Whether MQTT and HTTP clients can get through the warm-up, in which all clients connect before any
 /// fault. A node that is only a coordinator never serves them, so one of the first nodes must be a broker.
@@ -17,19 +17,19 @@ pub fn add_mqtt(random: &mut ScenarioRng, scenario: &mut Scenario) {
         return;
     }
     scenario.devices = (0..random.usize(2..=3)).map(|_| draw_device(random)).collect();
-    scenario.devices.push(Device { count: 2, once: true, ..Device::default() });
+    scenario.devices.push(MqttClientSpec { count: 2, once: true, ..MqttClientSpec::default() });
     for device in &mut scenario.devices {
         device.version = random.pick(&[MqttVersion::V3, MqttVersion::V5, MqttVersion::V5]);
     }
 }
 
-fn draw_device(random: &mut ScenarioRng) -> Device {
-    Device {
+fn draw_device(random: &mut ScenarioRng) -> MqttClientSpec {
+    MqttClientSpec {
         qos: random.pick(&[1, 2, 2, 2]),
         rate: random.pick(&[10.0, 60.0]),
         receive_maximum: random.pick(&[2, 20, 1000]),
         roams: random.maybe(2, &[150, 600].map(Span::millis)),
-        ..Device::default()
+        ..MqttClientSpec::default()
     }
 }
 

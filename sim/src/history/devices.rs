@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::scenario::Device;
+use crate::scenario::MqttClientSpec;
 
 /// The payload of an MQTT message, as JSON. The first number is the sender's index among the
 /// devices.
@@ -56,7 +56,7 @@ pub struct MqttConnection {
 #[derive(Debug, Default)]
 pub struct DeviceLog {
     /// The device's table in the scenario.
-    pub spec: Device,
+    pub spec: MqttClientSpec,
     /// When the first SUBACK came.
     pub subscribed_at: Option<Duration>,
     /// The device's own messages, in the order published.

@@ -1,6 +1,6 @@
 //! What the clients did and saw, which is all that the checkers are given.
 //!
-//! Simulated and live runs record a [`History`] alike. Records are only ever appended, and refer to
+//! Simulated and live runs record a [`RunRecord`] alike. Records are only ever appended, and refer to
 //! each other by index. Times count from the scenario's time zero, unless a type says otherwise.
 //!
 //! Time zero is when publishing begins. A live run is one on real processes rather than in the simulator.
@@ -14,7 +14,7 @@ mod subscriptions;
 pub use self::actions::ActionLog;
 pub use self::devices::{DeviceLog, MqttConnection, MqttPayload, ReceivedMessage, SentMessage};
 pub use self::publishers::{PublishOutcome, PublishedSample, PublisherLog};
-pub use self::recorder::History;
+pub use self::recorder::RunRecord;
 pub use self::subscriptions::{
     Acknowledgement, DeadLetter, DeadlineEvent, Delivery, Granted, Incarnation, Purpose,
     SubscriptionLog,

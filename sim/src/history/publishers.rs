@@ -62,10 +62,10 @@ impl PublisherLog {
     }
 }
 
-/// One sample. Its index in `History::published` is its id, which its payload carries.
+/// One sample. Its index in `RunRecord::published` is its id, which its payload carries.
 #[derive(Clone, Debug)]
 pub struct PublishedSample {
-    /// The publisher's index in `History::publishers`.
+    /// The publisher's index in `RunRecord::publishers`.
     pub publisher: usize,
     /// The topic that was drawn from the publisher's list.
     pub topic: String,

@@ -26,7 +26,7 @@ const DEAD_LETTERS: &str = "$dead/+";
 
 /// Everything that the clients of one run did and saw.
 #[derive(Debug, Default)]
-pub struct History {
+pub struct RunRecord {
     /// The scenario's QoS rule, which publishers set before they begin.
     pub rule: Option<QosRule>,
     /// The scenario's policies, and one that keeps dead letters if they could otherwise be removed.
@@ -53,7 +53,7 @@ pub struct History {
     pub imprecision: Duration,
 }
 
-impl History {
+impl RunRecord {
     /// The history of a run of the scenario that has yet to begin.
     pub fn new(scenario: &Scenario) -> Self {
         let mut policies = scenario.policies.clone();
@@ -119,7 +119,7 @@ impl History {
 }
 
 // Publishing.
-impl History {
+impl RunRecord {
     /// Adds a publisher identity and returns its index. `subscription` is the index of the client's own
     /// subscription, if it has one.
     pub fn add_publisher(
@@ -197,7 +197,7 @@ impl History {
 }
 
 // Subscribing.
-impl History {
+impl RunRecord {
     /// Adds a subscription that has yet to be requested, and returns its index.
     pub fn add_subscription(
         &mut self,
@@ -255,7 +255,7 @@ impl History {
 }
 
 // The audits, which are the subscriptions that read history again at the end of a run.
-impl History {
+impl RunRecord {
     /// Sets `audited_through` to the highest stamp that any client has seen. The checkers then require
     /// subscribers to get every matching sample up to that stamp.
     pub(crate) fn mark_audit_point(&mut self) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::Run;
-use crate::history::{History, Purpose, SubscriptionLog};
+use crate::history::{Purpose, RunRecord, SubscriptionLog};
 use crate::scenario::{FaultKind, Scenario};
 use crate::timeline::{ClusterEvent, Leadership};
 
@@ -117,7 +117,7 @@ fn stops_a_client(scenario: &Scenario, from: Duration, to: Duration) -> bool {
 /// if it was published after the outage began, and so cannot have been on its way already. `None` if no new
 /// sample ever came.
 fn resumed_at(
-    history: &History,
+    history: &RunRecord,
     subscription: &SubscriptionLog,
     began_at: Duration,
 ) -> Option<Duration> {

@@ -12,8 +12,8 @@ use tidings_node::LogSizes;
 use tidings_protocol::{REPLICAS, Roles};
 
 use super::{
-    Action, ClientSettings, Device, FaultKind, HttpClient, Link, Machine, Network, NodeSettings,
-    Policy, Publisher, QosRule, Span, Subscriber, Variant,
+    Action, ClientSettings, FaultKind, HttpClient, Link, Machine, MqttClientSpec, Network,
+    NodeSettings, Policy, Publisher, QosRule, Span, Subscriber, Variant,
 };
 
 /// The sizes that `small-logs` selects.
@@ -71,7 +71,7 @@ pub struct Scenario {
     pub subscribers: Vec<Subscriber>,
     /// The tables of MQTT clients.
     #[serde(rename = "mqtt")]
-    pub devices: Vec<Device>,
+    pub devices: Vec<MqttClientSpec>,
     /// The tables of HTTP clients.
     #[serde(rename = "http")]
     pub http_clients: Vec<HttpClient>,
@@ -204,7 +204,7 @@ impl Scenario {
     }
 
     /// The table of each MQTT client, repeated `count` times.
-    pub fn each_device(&self) -> impl Iterator<Item = &Device> {
+    pub fn each_device(&self) -> impl Iterator<Item = &MqttClientSpec> {
         self.devices.iter().flat_map(|device| std::iter::repeat_n(device, device.count))
     }
 

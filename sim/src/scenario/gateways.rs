@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::span::Span;
 
-/// The protocol version that a [`Device`] speaks.
+/// The protocol version that a [`MqttClientSpec`] speaks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MqttVersion {
     /// MQTT 3.1.1.
@@ -25,7 +25,7 @@ pub enum MqttVersion {
 /// subscribes to what all devices publish.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Device {
+pub struct MqttClientSpec {
     /// How many devices the table stands for.
     pub count: usize,
     /// The version that every connection uses.
@@ -42,7 +42,7 @@ pub struct Device {
     pub once: bool,
 }
 
-impl Default for Device {
+impl Default for MqttClientSpec {
     fn default() -> Self {
         Self {
             count: 1,

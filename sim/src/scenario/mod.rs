@@ -22,7 +22,7 @@ pub use self::clients::{ClientSettings, Membership, Publisher, Subscriber};
 pub use self::cluster::{Link, Machine, Network, NodeSettings};
 pub use self::definition::{Expectations, Fault, Scenario};
 pub use self::fault_kind::FaultKind;
-pub use self::gateways::{Device, HttpClient, MqttVersion};
+pub use self::gateways::{HttpClient, MqttClientSpec, MqttVersion};
 pub use self::settings::{Policy, QosRule};
 pub use self::span::Span;
 pub(crate) use self::validate::has_valid_membership;

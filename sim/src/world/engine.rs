@@ -23,7 +23,7 @@ use super::server::{Server, first_map};
 use super::setup::{CLIENT_SPACING, NewHost, initial_hosts};
 use super::turn::{Input, TurnOutcome};
 use crate::check::{Rule, Violation};
-use crate::history::History;
+use crate::history::RunRecord;
 use crate::scenario::{Fault, FaultKind, Scenario};
 use crate::timeline::{ClusterEvent, Timeline};
 
@@ -53,7 +53,7 @@ impl<'a> Engine<'a> {
             scheduler: Scheduler::starting_at(start),
             network: Network::new(scenario, random.fork()),
             random,
-            history: History::new(scenario),
+            history: RunRecord::new(scenario),
             observer: Observer::new(scenario.nodes, first_map(scenario)),
             time_zero: if scenario.warm_up { FAR_FUTURE } else { Duration::ZERO },
         };
@@ -174,7 +174,7 @@ impl<'a> Engine<'a> {
     }
 
     /// Ends the run, and returns its records and the hash of all its events.
-    pub fn finish(self) -> (History, Timeline, u64) {
+    pub fn finish(self) -> (RunRecord, Timeline, u64) {
         let (timeline, trace_hash) = self.env.observer.finish();
         (self.env.history, timeline, trace_hash)
     }
@@ -187,11 +187,11 @@ impl Engine<'_> {
         self.env.scenario_time()
     }
 
-    pub fn history(&self) -> &History {
+    pub fn history(&self) -> &RunRecord {
         &self.env.history
     }
 
-    pub fn history_mut(&mut self) -> &mut History {
+    pub fn history_mut(&mut self) -> &mut RunRecord {
         &mut self.env.history
     }
 

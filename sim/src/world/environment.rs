@@ -10,7 +10,7 @@ use tidings_protocol::wire::{NetAction, NetEvent};
 use super::network::Network;
 use super::observer::Observer;
 use super::scheduler::{HostId, Scheduler};
-use crate::history::History;
+use crate::history::RunRecord;
 use crate::scenario::Scenario;
 
 /// The time, network, randomness and records that all hosts of a run share.
@@ -20,7 +20,7 @@ pub struct Environment<'a> {
     pub network: Network<'a>,
     /// The source of every draw but the network's.
     pub random: Rng,
-    pub history: History,
+    pub history: RunRecord,
     pub observer: Observer,
     /// The true time of the scenario's time zero. It is far in the future until the warm-up ends.
     pub time_zero: Duration,

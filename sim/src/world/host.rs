@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::clients::{Device, HttpClient, NativeClient, Operator};
+use super::clients::{HttpClient, MqttClient, NativeClient, Operator};
 use super::environment::Environment;
 use super::network::{HTTP_LINK, HostFaults, MQTT_LINK};
 use super::scheduler::{Event, HostId, Scheduler};
@@ -16,7 +16,7 @@ use crate::check::{Rule, Violation};
 pub enum Role {
     Server(Box<Server>),
     Native(Box<NativeClient>),
-    Mqtt(Box<Device>),
+    Mqtt(Box<MqttClient>),
     Http(Box<HttpClient>),
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::engine::Engine;
 use super::restore::replay_backup;
 use crate::check::{Rule, Violation, check, is_incomplete};
-use crate::history::History;
+use crate::history::RunRecord;
 use crate::scenario::{ActionKind, Scenario};
 use crate::timeline::Timeline;
 
@@ -27,7 +27,7 @@ pub struct Run {
     /// The seed that repeats this run.
     pub seed: u64,
     /// What the clients did and saw.
-    pub history: History,
+    pub history: RunRecord,
     /// What happened inside the cluster.
     pub timeline: Timeline,
     /// The first breach of each rule that was broken. Empty if the run passed.

@@ -5,11 +5,11 @@
 
 use std::time::Duration;
 
-use super::clients::{Device, HttpClient, NativeClient, Operator, operator_settings};
+use super::clients::{HttpClient, MqttClient, NativeClient, Operator, operator_settings};
 use super::environment::Environment;
 use super::host::Role;
 use super::server::Server;
-use crate::history::{History, Purpose};
+use crate::history::{Purpose, RunRecord};
 use crate::scenario::{Scenario, Subscriber};
 
 /// During a warm-up, clients start this far apart. With more than three nodes they start closer.
@@ -40,7 +40,7 @@ impl NewHost {
     /// A client that only runs the subscription with this index in the history.
     pub fn subscriber(
         subscription: usize,
-        history: &History,
+        history: &RunRecord,
         scenario: &Scenario,
         boot_at: Duration,
     ) -> Self {
@@ -86,7 +86,7 @@ pub fn initial_hosts(env: &mut Environment<'_>) -> Vec<NewHost> {
 fn add_native_clients(
     hosts: &mut Vec<NewHost>,
     scenario: &Scenario,
-    history: &mut History,
+    history: &mut RunRecord,
     first_at: Duration,
 ) {
     let spacing = if scenario.warm_up {
@@ -111,13 +111,13 @@ fn add_native_clients(
 fn add_gateway_clients(
     hosts: &mut Vec<NewHost>,
     scenario: &Scenario,
-    history: &mut History,
+    history: &mut RunRecord,
     first_at: Duration,
 ) {
     for (index, spec) in scenario.each_device().enumerate() {
         // A device with only a will starts late, so that the others have usually subscribed by then.
         let boot_at = first_at + CLIENT_SPACING * if spec.once { 250 } else { 1 };
-        let device = Device::new(index, spec.version, scenario.nodes);
+        let device = MqttClient::new(index, spec.version, scenario.nodes);
         hosts.push(NewHost::new(
             format!("MQTT client {}", index + 1),
             Role::Mqtt(device.into()),

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use tidings_protocol::wire::SkipReason;
 use tidings_protocol::{Order, Priority, Reliability};
 use tidings_sim::check::{Rule, check};
-use tidings_sim::history::{DeadLetter, History, PublishOutcome, Purpose};
+use tidings_sim::history::{DeadLetter, PublishOutcome, Purpose, RunRecord};
 use tidings_sim::scenario::{Policy, Scenario, Span, Subscriber};
 use tidings_sim::simulate;
 
@@ -17,7 +17,7 @@ const SLOW: &str = "work = '40ms'";
 /// Runs a publisher and a subscriber with the given keys, and asserts that the run passes but
 /// breaks the rule once `alter` has changed its history.
 #[track_caller]
-fn catches(rule: Rule, (publisher, subscriber): (&str, &str), alter: impl FnOnce(&mut History)) {
+fn catches(rule: Rule, (publisher, subscriber): (&str, &str), alter: impl FnOnce(&mut RunRecord)) {
     let text = format!("duration = '4s'\n[[publisher]]\n{publisher}\n[[subscriber]]\n{subscriber}");
     let scenario = Scenario::parse(&text).unwrap();
     let mut run = simulate(&scenario, 1);
@@ -28,7 +28,7 @@ fn catches(rule: Rule, (publisher, subscriber): (&str, &str), alter: impl FnOnce
 }
 
 /// An alteration that changes what the first subscriber is recorded as having requested.
-fn requests(option: impl FnOnce(&mut Subscriber)) -> impl FnOnce(&mut History) {
+fn requests(option: impl FnOnce(&mut Subscriber)) -> impl FnOnce(&mut RunRecord) {
     |history| option(&mut history.subscriptions[0].subscriber)
 }
 
@@ -101,7 +101,7 @@ fn a_mismatch_that_either_end_misses_or_that_is_false_is_caught() {
 fn ignoring_priority_or_starving_the_low_one_is_caught() {
     let mixed = ("priorities = [0, 9]", SLOW);
     let serve_by = |key: fn(usize, Priority) -> Reverse<usize>| {
-        move |history: &mut History| {
+        move |history: &mut RunRecord| {
             let deliveries = &mut history.subscriptions[0].deliveries;
             let mut ids = Vec::from_iter(deliveries.iter().flat_map(|delivery| delivery.id));
             ids.sort_by_key(|&id| key(id, history.published[id].priority));

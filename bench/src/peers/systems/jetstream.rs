@@ -142,7 +142,7 @@ impl Replicated for JetStream {
 
     /// The clients use another server than the leader, and the consumer runs there too. So all that
     /// fails is the stream's leader.
-    async fn survivors(&self) -> Result<(Writer, Reader, usize)> {
+    async fn failover_clients(&self) -> Result<(Writer, Reader, usize)> {
         let other = (self.leader + 1) % 3;
         let subscriber = Self {
             servers: ChildProcesses::new()?,

@@ -7,9 +7,10 @@ use anyhow::{Context as _, Result, bail};
 use rustix::process::Signal;
 use tidings_client::status::ClusterStatus;
 use tidings_client::{Client, Event, Receipt, Reliability, Subscription, Timestamp};
+use tidings_node::runtime::DEFAULT_LANES;
 
 use super::traits::{Publisher, Replicated, Start, Subscriber, System, TOPIC};
-use crate::local_cluster::{DEFAULT_LANES, LocalCluster};
+use crate::local_cluster::LocalCluster;
 use crate::measure::ProcessSet;
 
 /// A local cluster with anonymous gateways, whose publishers all offer one reliability.
@@ -82,7 +83,7 @@ impl Replicated for Tidings {
     }
 
     /// Both clients use the very node that will fail.
-    async fn survivors(&self) -> Result<(Writer, Reader, usize)> {
+    async fn failover_clients(&self) -> Result<(Writer, Reader, usize)> {
         let publisher = self.connect_to_first().await?;
         let subscriber = self.connect_to_first().await?;
         while !(publisher.has_standby() && subscriber.has_standby()) {

@@ -33,7 +33,7 @@ pub trait System {
 pub trait Replicated: System {
     /// A publisher and a subscriber for a failover test, and the index of the server to make fail. That
     /// server is a leader, and both clients are meant to go on without it.
-    async fn survivors(&self) -> Result<(Self::Publisher, Self::Subscriber, usize)>;
+    async fn failover_clients(&self) -> Result<(Self::Publisher, Self::Subscriber, usize)>;
     /// Sends a signal to the server with this index.
     fn signal(&self, server: usize, signal: Signal) -> Result<()>;
 }

@@ -98,7 +98,7 @@ pub async fn latency(system: impl System) -> Result<Measurement> {
 /// The longest pause in deliveries when the leader gets `signal`. The longest pause in
 /// acknowledgements is printed too.
 pub async fn failover(system: impl Replicated, signal: Signal) -> Result<Measurement> {
-    let (mut publisher, subscriber, leader) = system.survivors().await?;
+    let (mut publisher, subscriber, leader) = system.failover_clients().await?;
     let arrivals = arrivals(subscriber, 2 * SAMPLES_AROUND_FAULT);
     let mut acknowledged = Vec::new();
     let mut ticker = PreciseTicker::start()?;

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use tidings_client::{Event, Reliability, Subscription};
+use tidings_node::runtime::STOP_WITH_STDIN;
 use tokio::time::interval;
 
 use super::SIZE;
 use super::latency::longest_gap_ms;
-use crate::local_cluster::STOP_WITH_STDIN;
 use crate::peers::child_processes::ChildProcesses;
 use crate::peers::systems::{Publisher, Tidings};
 

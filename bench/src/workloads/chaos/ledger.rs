@@ -170,9 +170,9 @@ impl Ledger {
     }
 
     /// The verdict so far for each reader and topic, sorted by reader.
-    pub fn accounts(&self) -> Vec<ReaderAudit> {
+    pub fn audits(&self) -> Vec<ReaderAudit> {
         let sources = self.sources.borrow();
-        let mut accounts = Vec::new();
+        let mut audits = Vec::new();
         for (reader, records) in self.records.borrow().iter() {
             for (topic, Record { topic: key, guarantee, audit, undone, .. }) in records {
                 let source = &sources[&key.source()];
@@ -191,20 +191,20 @@ impl Ledger {
                 };
                 let is_whole = findings.lost == 0 || *guarantee == Guarantee::AtMostOnce;
                 account.holds = is_whole && findings.delivered > 0 && !account.is_broken();
-                accounts.push(account);
+                audits.push(account);
             }
         }
-        accounts
+        audits
     }
 
     /// Whether any reader has seen a violation that no later delivery can mend.
     pub fn is_broken(&self) -> bool {
-        self.accounts().iter().any(ReaderAudit::is_broken)
+        self.audits().iter().any(ReaderAudit::is_broken)
     }
 
     /// Whether every reader has all that it is owed.
     pub fn is_complete(&self) -> bool {
-        self.accounts().iter().all(|account| account.holds)
+        self.audits().iter().all(|account| account.holds)
     }
 }
 

@@ -102,24 +102,23 @@ impl Chaos {
             seed,
             seconds: started.elapsed().as_secs(),
             faults,
-            audits: ledger.accounts(),
+            audits: ledger.audits(),
         })
     }
 
     /// A table row for each reader, summed over all of its topics.
     pub fn rows(&self) -> impl Iterator<Item = [String; 7]> {
-        self.audits.chunk_by(|one, next| one.reader == next.reader).map(|accounts| {
-            let sum = |count: fn(&ReaderAudit) -> u64| {
-                accounts.iter().map(count).sum::<u64>().to_string()
-            };
+        self.audits.chunk_by(|one, next| one.reader == next.reader).map(|audits| {
+            let sum =
+                |count: fn(&ReaderAudit) -> u64| audits.iter().map(count).sum::<u64>().to_string();
             [
-                accounts[0].reader.clone(),
+                audits[0].reader.clone(),
                 sum(|account| account.findings.delivered),
                 sum(|account| account.findings.lost),
                 sum(|account| account.findings.duplicated),
                 sum(|account| account.findings.out_of_order),
                 sum(|account| account.undone),
-                if accounts.iter().all(|account| account.holds) { "kept" } else { "BROKEN" }.into(),
+                if audits.iter().all(|account| account.holds) { "kept" } else { "BROKEN" }.into(),
             ]
         })
     }

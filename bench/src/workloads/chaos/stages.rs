@@ -6,10 +6,11 @@ use std::process::Stdio;
 
 use anyhow::{Result, bail};
 use futures_util::future::select_all;
+use tidings_node::runtime::STOP_WITH_STDIN;
 use tokio::process::{Child, Command};
 
 use super::topic::{STAGES, Topic};
-use crate::local_cluster::{LocalCluster, STOP_WITH_STDIN};
+use crate::local_cluster::LocalCluster;
 
 /// The running stages. Dropping this kills their processes.
 pub struct Stages {

@@ -190,7 +190,7 @@ impl Neighbours {
     }
 
     /// The first bound that the run broke, or `None` if it passed.
-    fn fault(&self) -> Option<String> {
+    fn broken_bound(&self) -> Option<String> {
         if self.suspicions > 0 {
             Some("a node was suspected".into())
         } else if self.p99_ms >= MAX_P99_MS {
@@ -213,13 +213,13 @@ impl Neighbours {
             format!("{} ms", self.worst_ms),
             self.suspicions.to_string(),
             ByteSize(self.peak_node_bytes).to_string(),
-            self.fault().unwrap_or_else(|| "passed".into()),
+            self.broken_bound().unwrap_or_else(|| "passed".into()),
         ]
     }
 
     /// Fails if the bystander or a node suffered, or the case itself did not work.
     pub fn check(&self) -> Result<()> {
-        match self.fault() {
+        match self.broken_bound() {
             Some(fault) => bail!("{}: {fault}", self.case.name()),
             None => Ok(()),
         }

@@ -5,7 +5,7 @@
 //! would take more, the costliest are *parked*: left out of live matching for a while, so that the
 //! tail keeps moving for the rest.
 //!
-//! That allowance is a token bucket, called the *credit*. Credit and CPU costs are in estimated
+//! That allowance is a token bucket, the *CPU budget*. It and CPU costs are in estimated
 //! nanoseconds.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -40,7 +40,7 @@ struct SharedInterest {
     subscriptions: Vec<SubscriptionKey>,
     /// The indexes of the wanted samples in the batch that is being matched.
     picked: Result<Vec<u32>, TooCostly>,
-    /// What the filter has cost since the credit was last full.
+    /// What the filter has cost since the budget was last full.
     spent: usize,
     parked_until: Option<Moment>,
 }
@@ -64,16 +64,16 @@ pub struct Matcher {
     trie: Trie<usize>,
     /// The parked interests, by when each is due back.
     parked: BTreeSet<(Moment, usize)>,
-    /// The interests that have spent anything since the credit was last full.
+    /// The interests that have spent anything since the budget was last full.
     spenders: Vec<usize>,
-    /// The CPU cost that filters may still spend, as of `credited_at`. Time refills it up to
-    /// `max_credit`.
-    credit: usize,
-    max_credit: usize,
-    credited_at: Moment,
+    /// The CPU cost that filters may still spend, as of `refilled_at`. Time refills it up to
+    /// `max_cpu_budget`.
+    cpu_budget: usize,
+    max_cpu_budget: usize,
+    refilled_at: Moment,
 }
 
-/// The filters' credit ran out in the middle of a batch.
+/// The filters' budget ran out in the middle of a batch.
 struct OutOfCredit {
     /// The sample that was being matched.
     index: u32,
@@ -82,9 +82,9 @@ struct OutOfCredit {
 }
 
 impl Matcher {
-    /// `max_credit` is the most CPU cost that filters can save up and spend in a burst.
-    pub fn new(max_credit: usize) -> Self {
-        Self { credit: max_credit, max_credit, ..Self::default() }
+    /// `max_cpu_budget` is the most CPU cost that filters can save up and spend in a burst.
+    pub fn new(max_cpu_budget: usize) -> Self {
+        Self { cpu_budget: max_cpu_budget, max_cpu_budget, ..Self::default() }
     }
 
     /// Adds a subscription. Returns the copy of its interest that it shares with others that ask
@@ -168,14 +168,14 @@ impl Matcher {
 
     /// Calls `on_match` for each subscription that wants some of the samples, with their indexes, or
     /// with an error if its filter went over the budget for one sample. Parks the costliest interests
-    /// whenever the credit runs out.
+    /// whenever the budget runs out.
     pub fn match_batch(
         &mut self,
         samples: &DecodedBatch<'_>,
         now: Moment,
         mut on_match: impl FnMut(SubscriptionKey, Result<&[u32], TooCostly>),
     ) -> Matched {
-        self.add_credit(samples, now);
+        self.refill_budget(samples, now);
         let mut matched = Matched { cpu_cost: samples.cpu_cost(), parked: Vec::new() };
         let mut touched = Vec::new();
         let mut first = 0;
@@ -198,25 +198,26 @@ impl Matcher {
         matched
     }
 
-    /// Refills the credit with half of the time that has passed, and with the batch's own allowance. If
-    /// time alone has filled the credit, what each filter has spent is forgotten.
-    fn add_credit(&mut self, samples: &DecodedBatch<'_>, now: Moment) {
-        let earned = (now - self.credited_at).as_nanos() / 2;
-        self.credited_at = now;
-        self.credit = (self.credit as u128 + earned).min(self.max_credit as u128) as usize;
-        if self.credit == self.max_credit {
+    /// Refills the budget with half of the time that has passed, and with the batch's own allowance. If
+    /// time alone has filled the budget, what each filter has spent is forgotten.
+    fn refill_budget(&mut self, samples: &DecodedBatch<'_>, now: Moment) {
+        let earned = (now - self.refilled_at).as_nanos() / 2;
+        self.refilled_at = now;
+        self.cpu_budget =
+            (self.cpu_budget as u128 + earned).min(self.max_cpu_budget as u128) as usize;
+        if self.cpu_budget == self.max_cpu_budget {
             for slot in self.spenders.drain(..) {
                 if let Some(shared) = &mut self.slots[slot] {
                     shared.spent = 0;
                 }
             }
         }
-        self.credit +=
+        self.cpu_budget +=
             CREDIT_PER_SAMPLE * samples.records.len() + CREDIT_PER_BYTE * samples.batch.body.len();
     }
 
     /// Matches the samples from index `first` on. Records each wanted index in its interest's `picked`,
-    /// and adds that interest's slot to `touched`. Fails when the credit runs out: park some interests,
+    /// and adds that interest's slot to `touched`. Fails when the budget runs out: park some interests,
     /// then call it again from the sample that the error names.
     fn pick(
         &mut self,
@@ -236,7 +237,7 @@ impl Matcher {
                 let shared = self.slots[slot].as_mut().expect("the slot is in use");
                 let Ok(picked) = &mut shared.picked else { continue };
                 if picked.last() == Some(&index) {
-                    // This sample was picked before the credit ran out.
+                    // This sample was picked before the budget ran out.
                     continue;
                 }
                 let mut cost = 0;
@@ -260,10 +261,10 @@ impl Matcher {
                     self.spenders.push(slot);
                 }
                 shared.spent += cost;
-                if cost > self.credit {
+                if cost > self.cpu_budget {
                     return Err(OutOfCredit { index, candidates: candidates.to_vec() });
                 }
-                self.credit -= cost;
+                self.cpu_budget -= cost;
             }
         }
         Ok(())
@@ -290,7 +291,7 @@ impl Matcher {
             }
         }
         let mut to_shed = (costs.values().sum::<usize>() * 3).div_ceil(4);
-        assert!(to_shed > 0, "only a filter uses up credit");
+        assert!(to_shed > 0, "only a filter uses up the budget");
         let mut ranking = Vec::from_iter(costs.into_iter().map(|(slot, cost)| (cost, slot)));
         ranking.sort_unstable();
         while to_shed > 0
@@ -303,7 +304,7 @@ impl Matcher {
             self.parked.insert((now + PARKING_TIME, slot));
             parked.extend(&shared.subscriptions);
         }
-        self.credit = self.max_credit / 2;
+        self.cpu_budget = self.max_cpu_budget / 2;
     }
 }
 

@@ -27,7 +27,7 @@ use super::decoded_batch::DecodedBatch;
 use super::interest::Interest;
 use super::key::SubscriptionKey;
 use super::lane_requests::LaneRequests;
-use super::registry::Registry;
+use super::registry::SubscriptionCounts;
 use super::subscription::Subscription;
 use super::table::SubscriptionTable;
 use crate::io_context::IoContext;
@@ -73,10 +73,10 @@ pub struct LiveMatching {
 }
 
 impl LiveMatching {
-    /// `max_filter_credit` is the most CPU cost that filters may spend in a burst.
-    pub fn new(heads: &[Timestamp], max_filter_credit: usize) -> Self {
+    /// `max_filter_budget` is the most CPU cost that filters may spend in a burst.
+    pub fn new(heads: &[Timestamp], max_filter_budget: usize) -> Self {
         Self {
-            matcher: Matcher::new(max_filter_credit),
+            matcher: Matcher::new(max_filter_budget),
             shared: SharedCatchUps::new(heads.len()),
             last_stored: Position::from_floors(heads.iter().copied()),
             last_best_effort: Timestamp::START,
@@ -89,7 +89,7 @@ impl LiveMatching {
         stored: &StoredBatch,
         head: Timestamp,
         table: &mut SubscriptionTable,
-        registry: &Registry,
+        registry: &SubscriptionCounts,
         io: &mut dyn IoContext,
     ) -> Offered {
         // A batch's track depends on the order that a subscription asks for.
@@ -108,7 +108,7 @@ impl LiveMatching {
         &mut self,
         batch: &Batch,
         table: &mut SubscriptionTable,
-        registry: &Registry,
+        registry: &SubscriptionCounts,
         io: &mut dyn IoContext,
     ) -> Offered {
         self.last_best_effort = io.time();
@@ -125,7 +125,7 @@ impl LiveMatching {
         batch: &Batch,
         origin: Origin,
         table: &mut SubscriptionTable,
-        registry: &Registry,
+        registry: &SubscriptionCounts,
         io: &mut dyn IoContext,
     ) -> Offered {
         let samples = DecodedBatch::of(batch);
@@ -276,7 +276,7 @@ impl LiveMatching {
         &mut self,
         link: LinkId,
         subscription: &mut Subscription,
-        registry: &Registry,
+        registry: &SubscriptionCounts,
         time: Timestamp,
     ) {
         if registry.count_of(link) >= MIN_SUBSCRIPTIONS {
@@ -322,7 +322,7 @@ impl LiveMatching {
         &mut self,
         token: u64,
         table: &mut SubscriptionTable,
-        registry: &Registry,
+        registry: &SubscriptionCounts,
         io: &mut dyn IoContext,
     ) -> Option<Offered> {
         match self.shared.next_batch(token, table.heads())? {

@@ -14,7 +14,7 @@ use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{LinkId, Stream};
 use tidings_protocol::{LaneId, Order, Position, PriorityScheduler, Stamp, Timestamp, Track};
 
-use crate::delivery::registry::Registry;
+use crate::delivery::registry::SubscriptionCounts;
 use crate::io_context::IoContext;
 use crate::log::{Page, StoredBatch};
 
@@ -97,7 +97,7 @@ impl SharedCatchUps {
         &mut self,
         id: LinkTrack,
         stamp: Stamp,
-        registry: &Registry,
+        registry: &SubscriptionCounts,
         io: &dyn IoContext,
     ) -> bool {
         if self.held_at(id).is_some() {

@@ -179,9 +179,9 @@ impl Reader {
         let first_index = first_unsent.0.saturating_sub(stamp.time().0) as u32;
         let exists = |record: &Record<'_>, index| {
             let stamp = Stamp::new(stamp.time().plus(index), lane);
-            subscription.positions().may_read(record, stamp, track, &page.range_tombstones)
+            subscription.positions().exists_for_replay(record, stamp, track, &page.range_tombstones)
         };
-        let result = subscription.interest().pick(
+        let result = subscription.interest().match_stored(
             &samples,
             first_index,
             exists,

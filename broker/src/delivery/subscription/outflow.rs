@@ -136,11 +136,11 @@ impl Outflow {
         }
         let Some(&last) = unexpired.last() else { return };
         let run = if unexpired.len() == batch.count as usize {
-            Run { batch: batch.clone(), stamp, picked: None }
+            Run { batch: batch.clone(), stamp, indexes: None }
         } else {
             let encoded = unexpired.iter().map(|&index| samples.records[index as usize].1);
             let batch = Batch { body: Vec::from_iter(encoded).concat().into(), ..*batch };
-            Run { batch, stamp, picked: Some(unexpired.into_owned()) }
+            Run { batch, stamp, indexes: Some(unexpired.into_owned()) }
         };
         if let Some(stamp) = stamp {
             self.last_delivery = self.last_delivery.max(stamp.time().plus(last));

@@ -269,7 +269,7 @@ impl TrackPositions {
 
     /// Whether a sample in history exists for this subscription: it was picked or, beyond the
     /// selection, has not been removed.
-    pub fn may_read(
+    pub fn exists_for_replay(
         &self,
         record: &Record<'_>,
         stamp: Stamp,

@@ -1,7 +1,7 @@
 //! The output of `tidings cluster status`, as tables.
 
 use bytesize::ByteSize;
-use tidings_client::status::{ClusterStatus, GroupStatus, MemberState, NodeStatus};
+use tidings_client::status::{ClusterStatus, MemberState, NodeStatus, RaftGroupStatus};
 
 use crate::failure::Outcome;
 use crate::output::{escape, or_dash, print, print_table};
@@ -40,7 +40,7 @@ pub fn show(status: &ClusterStatus) -> Outcome {
         .map(|node| Vec::from_iter(node.formats.keys().cloned()))
         .max_by_key(Vec::len);
     print(escape(&format!("formats: {}", formats.unwrap_or_default().join(", "))) + "\n")?;
-    let group_row = |name, group: &GroupStatus| {
+    let group_row = |name, group: &RaftGroupStatus| {
         [name, or_dash(group.leader.clone()), group.replicas.join(" "), group.caught_up.join(" ")]
     };
     let lanes =

@@ -117,7 +117,7 @@ fn governing<'a>(policies: &'a [(Pattern, Policy)], topic: &str) -> Option<&'a P
 impl Preview {
     /// Records the next stored sample, and marks it or older samples as removed if the new policies would
     /// remove them. Skips a sample that the change cannot affect.
-    fn take(&mut self, sample: &Sample) {
+    fn record(&mut self, sample: &Sample) {
         let Some(stamp) = sample.stamp() else { return };
         let topic = sample.topic();
         let policy = governing(&self.after, topic);
@@ -216,7 +216,7 @@ pub async fn preview(client: &Client, policy: &Policy) -> Outcome<Option<Loss>> 
         let mut history = replay.await?;
         while let Some(event) = history.next().await.transpose()? {
             if let Event::Sample(sample) = event {
-                preview.take(&sample);
+                preview.record(&sample);
             }
         }
         Ok::<_, Failure>(())

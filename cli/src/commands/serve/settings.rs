@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use tidings_auth::JoinToken;
 use tidings_gateway::GatewayConfig;
-use tidings_node::runtime::{Identity, Settings};
+use tidings_node::runtime::{Identity, RuntimeSettings};
 use tidings_protocol::Member;
 
 use crate::config::{DEFAULT_PORT, NodeConfig};
@@ -25,7 +25,7 @@ pub fn resolve_settings(
     config: &NodeConfig,
     config_file: Option<PathBuf>,
     token: Option<&JoinToken>,
-) -> Result<Settings, String> {
+) -> Result<RuntimeSettings, String> {
     check_fixed_settings(identity, member, config, token)?;
     let remembers = config_file.is_none();
     let (listen, advertise) = resolve_addresses(identity, member, config, remembers)?;
@@ -43,7 +43,7 @@ pub fn resolve_settings(
             "listeners, keys or a zone of the last start are in neither the config file nor the flags, so they are off"
         );
     }
-    Ok(Settings {
+    Ok(RuntimeSettings {
         listen,
         advertise,
         config_file,

@@ -1,6 +1,6 @@
 //! A scenario's publishers and subscribers, on the real client library.
 //!
-//! They record what they do in the simulator's `History`, so that its checkers can judge a live
+//! They record what they do in the simulator's `RunRecord`, so that its checkers can judge a live
 //! run. A `publisher_index` or `subscription_index` is an index into that history.
 
 use std::collections::VecDeque;
@@ -13,7 +13,7 @@ use tidings_client::{
     Advertise, Client, Connect, Context, Error, Event, Receipt, Sample, Subscribe, Subscription,
     Timestamp,
 };
-use tidings_sim::history::{Granted, History, Purpose};
+use tidings_sim::history::{Granted, Purpose, RunRecord};
 use tidings_sim::scenario::{ClientSettings, Publisher, Scenario};
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -31,12 +31,12 @@ pub struct LiveRun {
     seed: u64,
     /// The instant from which the scenario's times count.
     time_zero: SetOnce<Instant>,
-    history: Mutex<History>,
+    history: Mutex<RunRecord>,
 }
 
 impl LiveRun {
     pub fn new(context: Context, scenario: &Scenario, seed: u64) -> Self {
-        let mut history = History::new(scenario);
+        let mut history = RunRecord::new(scenario);
         history.imprecision = TIMING_TOLERANCE;
         let time_zero = SetOnce::new();
         let history = Mutex::new(history);
@@ -68,7 +68,7 @@ impl LiveRun {
     }
 
     /// Locks the record of the run, and sets the time at which it ends to now.
-    pub fn history(&self) -> MutexGuard<'_, History> {
+    pub fn history(&self) -> MutexGuard<'_, RunRecord> {
         let mut history = self.history.lock().expect("no client panics");
         history.ended_at = self.now();
         history

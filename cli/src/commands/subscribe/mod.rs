@@ -274,7 +274,7 @@ impl Sub {
         let mut has_missed = false;
         while let Some(event) = sink.next_event(subscription).await? {
             match event {
-                Event::Sample(sample) => sink.take(sample).await?,
+                Event::Sample(sample) => sink.handle_sample(sample).await?,
                 Event::Subscribed => {
                     sink.save(subscription)?;
                     self.note_subscribed(client, subscription);

@@ -102,7 +102,7 @@ impl Sink {
     }
 
     /// Prints a sample or runs the command on it, and moves the position past it when that is due.
-    pub async fn take(&mut self, sample: Sample) -> Outcome {
+    pub async fn handle_sample(&mut self, sample: Sample) -> Outcome {
         let counts = !sample.is_standby();
         if let Some(command) = &self.command {
             self.output.flush()?;

@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 use serde::Serialize;
-use tidings_client::status::GroupStatus;
+use tidings_client::status::RaftGroupStatus;
 use tidings_client::vitals::{LaneVitals, Overview};
 use tidings_client::{Client, Timestamp};
 
@@ -23,7 +23,7 @@ pub struct Lanes {
 struct Lane {
     lane: usize,
     #[serde(flatten)]
-    group: GroupStatus,
+    group: RaftGroupStatus,
     stored_bytes: Option<u64>,
     stored_per_second: Option<u64>,
     head: Option<String>,

@@ -12,7 +12,7 @@ use super::codec::{Dialect, PINGREQ, Version, detect_version, packet_length};
 use super::error::{MqttError, ReasonCode, require};
 use super::writer::PacketWriter;
 use crate::SocketAction;
-use crate::context::Context;
+use crate::context::EndpointContext;
 
 /// The packet type of a PUBLISH, in the upper half of its first byte.
 const PUBLISH_TYPE: u8 = 3;
@@ -207,7 +207,7 @@ impl PacketReader {
 
     /// Pauses or resumes the socket. A connection that `needs_input` to finish a packet is never paused.
     /// An empty buffer is freed, so that an idle connection is small.
-    pub fn update_backpressure(&mut self, needs_input: bool, cx: &mut Context<'_>) {
+    pub fn update_backpressure(&mut self, needs_input: bool, cx: &mut EndpointContext<'_>) {
         if self.input.is_empty() {
             self.input = BytesMut::new();
         }

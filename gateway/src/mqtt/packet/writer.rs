@@ -13,7 +13,7 @@ use rmqtt_codec::v5::{Connect, Packet};
 use tidings_protocol::planted::Bug;
 
 use super::codec::Version;
-use crate::context::Context;
+use crate::context::EndpointContext;
 use crate::output::OutputBuffer;
 
 /// The most topic aliases in each direction. Outgoing aliases go to the first topics that are sent.
@@ -128,7 +128,7 @@ impl PacketWriter {
     }
 
     /// Gives the driver every packet that does not wait for a save.
-    pub fn flush(&mut self, cx: &mut Context<'_>) {
+    pub fn flush(&mut self, cx: &mut EndpointContext<'_>) {
         self.output.flush(cx);
     }
 

@@ -13,7 +13,7 @@ use tidings_protocol::{Cursor, Order, Pick, Position, Selection, Timestamp};
 
 use super::readings::{ReadingKind, Readings};
 use super::table::{Source, SubscriptionTable};
-use crate::context::Context;
+use crate::context::EndpointContext;
 use crate::mqtt::packet::{MqttError, ReasonCode, require};
 
 /// A topic filter of a SUBSCRIBE that is in the table, and has had no SUBACK yet.
@@ -38,7 +38,7 @@ pub fn start_delivery(
     live_from: &[Timestamp],
     table: &mut SubscriptionTable,
     readings: &mut Readings,
-    cx: &mut Context<'_>,
+    cx: &mut EndpointContext<'_>,
 ) -> Result<(), MqttError> {
     let Some(&latest) = live_from.iter().max() else {
         return require(

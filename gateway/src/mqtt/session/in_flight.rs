@@ -80,7 +80,7 @@ impl InFlight {
 
     /// Finds the message in which an earlier connection was sent `sample`, and counts it as sent on this
     /// one. `None` if the sample is not waiting to be sent again.
-    pub fn resend(&mut self, sample: SampleRef) -> Option<InFlightMessage> {
+    pub fn take_for_resend(&mut self, sample: SampleRef) -> Option<InFlightMessage> {
         if self.resend_count == 0 {
             return None;
         }

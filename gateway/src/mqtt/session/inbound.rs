@@ -16,7 +16,7 @@ use tidings_protocol::topic::{TopicError, check_topic};
 use tidings_protocol::wire::{FlowSequences, OpenedMqttSession, ToClient};
 use tidings_protocol::{Limits, Moment, Priority, PublisherId, Stamp};
 
-use crate::context::Context;
+use crate::context::EndpointContext;
 use crate::mqtt::message::SampleOptions;
 use crate::mqtt::packet::{
     MqttError, PacketWriter, ReasonCode, SendWhen, TOPIC_ALIAS_MAXIMUM, Version, ack, qos2_ack,
@@ -81,7 +81,7 @@ impl Inbound {
             holder,
             outbox: None,
             sequences: opened.flows.clone(),
-            causal_past: opened.progress.cursor.as_ref().and_then(|cursor| cursor.past),
+            causal_past: opened.progress.cursor.as_ref().and_then(|cursor| cursor.causal_past),
             pending: VecDeque::new(),
             unacknowledged_count: 0,
             qos2_states: opened
@@ -138,7 +138,7 @@ impl Inbound {
         &mut self,
         publish: &Publish,
         is_persistent: bool,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<Option<Event>, MqttError> {
         debug_assert!(
             self.pending.len() < MAX_PENDING,
@@ -189,7 +189,7 @@ impl Inbound {
         mut draft: Draft<'_>,
         packet_id: Option<u16>,
         event: &mut Option<Event>,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<Ticket, MqttError> {
         let authorized = cx.apply_rules_and_authorize(&mut draft, |rule| {
             if !self.has_reported_override {
@@ -232,7 +232,7 @@ impl Inbound {
 
     /// The outbox, which is created if there is none. A new outbox writes to the session's home lane, and
     /// goes on from the last one's sequence numbers.
-    fn ensure_outbox(&mut self, cx: &Context<'_>) -> &mut Outbox {
+    fn ensure_outbox(&mut self, cx: &EndpointContext<'_>) -> &mut Outbox {
         self.outbox.get_or_insert_with(|| {
             let mut outbox = Outbox::new(self.publisher, self.holder, OUTBOX_BYTES, cx.now());
             outbox.inherit(&self.sequences);
@@ -263,14 +263,14 @@ impl Inbound {
         Ok(())
     }
 
-    pub fn handle_message(&mut self, message: &ToClient, cx: &Context<'_>) {
+    pub fn handle_message(&mut self, message: &ToClient, cx: &EndpointContext<'_>) {
         if let Some(outbox) = &mut self.outbox {
             cx.pass_to_outbox(outbox, message);
         }
     }
 
     /// Sends the outbox's batches, and drops the outbox once it is empty. Returns when to flush again.
-    pub fn flush(&mut self, cx: &mut Context<'_>) -> Moment {
+    pub fn flush(&mut self, cx: &mut EndpointContext<'_>) -> Moment {
         let Some(outbox) = &mut self.outbox else { return Moment::NEVER };
         outbox.causal_past = self.causal_past;
         cx.flush_outbox(outbox);

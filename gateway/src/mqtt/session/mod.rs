@@ -6,7 +6,7 @@
 //! - `readings` holds the native subscriptions that feed them, and `outbound` sends their samples.
 //! - `saved` encodes and restores the state that the lane keeps.
 //!
-//! A `SessionLease` is the connection's channel for asking the home lane to open, save and close the
+//! A `SessionRequests` is the connection's channel for asking the home lane to open, save and close the
 //! session.
 
 mod backfill;
@@ -37,8 +37,8 @@ pub use self::saved::SavedSubscriptions;
 use self::subscription_change::SubscriptionChange;
 use self::table::{Denied, Source, SubscriptionTable};
 use super::packet::{MqttError, PacketWriter, ReasonCode, SendWhen};
-use super::session_lease::SessionLease;
-use crate::context::Context;
+use super::session_lease::SessionRequests;
+use crate::context::EndpointContext;
 
 /// Progress that no packet waits for is saved this long after it is made. So if a broker dies, or the
 /// client connects elsewhere without disconnecting, about this much time's worth of QoS 0 and 1 messages is
@@ -70,9 +70,9 @@ impl MqttSession {
     /// Takes up the session where the lane has saved it. A new session has an empty state.
     pub fn resume(
         opened: OpenedMqttSession,
-        lease: &SessionLease,
+        lease: &SessionRequests,
         receive_maximum: u16,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<Self, MqttError> {
         let publisher = mqtt_session_publisher(lease.client_id());
         let inbound = Inbound::new(publisher, lease.holder(), &opened);
@@ -160,7 +160,7 @@ impl MqttSession {
         &mut self,
         packet: Packet,
         writer: &mut PacketWriter,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<(), MqttError> {
         debug_assert!(self.change.is_none(), "no packet is read during a subscription change");
         match packet {
@@ -205,7 +205,7 @@ impl MqttSession {
         &mut self,
         message: ToClient,
         writer: &mut PacketWriter,
-        cx: &Context<'_>,
+        cx: &EndpointContext<'_>,
     ) {
         match message {
             ToClient::Outcome { .. } | ToClient::Resend { .. } => {
@@ -232,7 +232,7 @@ impl MqttSession {
         &mut self,
         may_deliver: bool,
         writer: &mut PacketWriter,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<(), MqttError> {
         self.inbound.flush(cx);
         self.inbound.send_acks(writer)?;
@@ -257,7 +257,7 @@ impl MqttSession {
     }
 
     /// Builds the next save, from all that has changed since the last.
-    fn take_update(&mut self, lease: &mut SessionLease) -> MqttSessionUpdate {
+    fn take_update(&mut self, lease: &mut SessionRequests) -> MqttSessionUpdate {
         debug_assert!(self.is_consistent(), "a half-applied subscription change is never saved");
         let is_table_dirty = std::mem::take(&mut self.is_table_dirty);
         MqttSessionUpdate {
@@ -272,9 +272,9 @@ impl MqttSession {
     /// due. Returns when it must next be called.
     pub fn send_requests(
         &mut self,
-        lease: &mut SessionLease,
+        lease: &mut SessionRequests,
         writer: &mut PacketWriter,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Moment {
         let publish_deadline = self.inbound.flush(cx);
         let deadline = publish_deadline.min(self.readings.send_requests(&self.table, cx));
@@ -297,9 +297,9 @@ impl MqttSession {
     /// should keep the state that it has.
     pub fn stop(
         &mut self,
-        lease: &mut SessionLease,
+        lease: &mut SessionRequests,
         is_persistent: bool,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Option<MqttSessionUpdate> {
         let must_save = is_persistent && self.is_consistent();
         let last_update = if must_save { Some(self.take_update(lease)) } else { None };
@@ -310,7 +310,7 @@ impl MqttSession {
 
     /// Sends the messages that the client published before it left. Returns when to call again, or `None`
     /// once they all have outcomes.
-    pub fn drain(&mut self, cx: &mut Context<'_>) -> Option<Moment> {
+    pub fn drain(&mut self, cx: &mut EndpointContext<'_>) -> Option<Moment> {
         let retry_at = self.inbound.flush(cx);
         self.is_publishing().then_some(retry_at)
     }

@@ -19,7 +19,7 @@ use tidings_protocol::{PublisherId, Record, Stamp, Timestamp};
 use super::in_flight::{InFlight, InFlightMessage, SampleRef};
 use super::readings::Readings;
 use super::table::{SendOptions, SubscriptionTable};
-use crate::context::Context;
+use crate::context::EndpointContext;
 use crate::mqtt::message::{publish_properties, published_qos};
 use crate::mqtt::packet::{
     MqttError, PacketWriter, ReasonCode, SendWhen, Version, qos2_ack, require, sanitize,
@@ -143,7 +143,7 @@ impl Outbound {
         table: &SubscriptionTable,
         readings: &mut Readings,
         writer: &mut PacketWriter,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<(), MqttError> {
         let mut index = 0;
         let mut idle_in_a_row = 0;
@@ -176,7 +176,7 @@ impl Outbound {
         table: &SubscriptionTable,
         readings: &mut Readings,
         writer: &mut PacketWriter,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<bool, MqttError> {
         match readings.next_item_at(index, cx) {
             None => return Ok(false),
@@ -199,7 +199,7 @@ impl Outbound {
         table: &SubscriptionTable,
         readings: &mut Readings,
         writer: &mut PacketWriter,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<bool, MqttError> {
         let (reading_id, route) = readings.route_at(index);
         let record = sample.record();
@@ -222,7 +222,7 @@ impl Outbound {
         )?;
         cx.spend_budget_on_filters(cost_ns);
         // A message that was in flight on an earlier connection is sent again in any case.
-        let resent = sample_ref.and_then(|sample_ref| self.in_flight.resend(sample_ref));
+        let resent = sample_ref.and_then(|sample_ref| self.in_flight.take_for_resend(sample_ref));
         let options = match (matched, resent) {
             (Some(options), None) if options.waits_for_backfill => {
                 readings.put_back_at(index, sample);

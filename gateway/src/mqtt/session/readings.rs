@@ -16,7 +16,7 @@ use tidings_protocol::{Cursor, Moment, Order, SubscriptionId, Timestamp};
 
 use super::in_flight::SampleRef;
 use super::table::{Route, SubscriptionTable};
-use crate::context::Context;
+use crate::context::EndpointContext;
 use crate::mqtt::packet::MqttError;
 
 /// How many backfills a session runs at once. The rest wait, since each may fill its flow-control window
@@ -163,7 +163,7 @@ impl Readings {
         id: u64,
         kind: ReadingKind,
         cursor: Option<Cursor>,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<(), MqttError> {
         // The pattern is a placeholder. `send_requests` takes the real scopes from the table.
         let mut request = Request::new(vec!["#".into()]);
@@ -181,7 +181,7 @@ impl Readings {
         &mut self,
         id: u64,
         request: Request,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<(), MqttError> {
         self.insert(id, ReadingKind::Shared, request, cx)
     }
@@ -192,7 +192,7 @@ impl Readings {
         id: u64,
         kind: ReadingKind,
         request: Request,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<(), MqttError> {
         let reading = cx.open_reading(SubscriptionId(id), request)?;
         self.entries.reserve_exact(1);
@@ -207,12 +207,12 @@ impl Readings {
         Ok(())
     }
 
-    pub fn stop_all(&mut self, cx: &mut Context<'_>) {
+    pub fn stop_all(&mut self, cx: &mut EndpointContext<'_>) {
         self.stop_where(|_| true, cx);
     }
 
     /// Stops the readings that no subscription in `table` uses.
-    pub fn stop_unused(&mut self, table: &SubscriptionTable, cx: &mut Context<'_>) {
+    pub fn stop_unused(&mut self, table: &SubscriptionTable, cx: &mut EndpointContext<'_>) {
         let is_unused = |entry: &Entry| match entry.kind {
             ReadingKind::Live => table.live_patterns().is_empty(),
             _ => !table.uses_reading(entry.id),
@@ -224,7 +224,7 @@ impl Readings {
     pub fn stop_finished(
         &mut self,
         has_in_flight: impl Fn(u64) -> bool,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> bool {
         let is_finished = |entry: &Entry| entry.has_ended && !has_in_flight(entry.id);
         let any_finished = self.entries.iter().any(is_finished);
@@ -236,7 +236,7 @@ impl Readings {
 
     /// Removes each reading for which `must_stop` is true, and unsubscribes it at the broker. A shared
     /// reading first leaves its group.
-    fn stop_where(&mut self, must_stop: impl Fn(&Entry) -> bool, cx: &mut Context<'_>) {
+    fn stop_where(&mut self, must_stop: impl Fn(&Entry) -> bool, cx: &mut EndpointContext<'_>) {
         for Entry { id, reading, .. } in self.entries.extract_if(.., |entry| must_stop(entry)) {
             if let SubscriptionReader::Member(member) = reading {
                 member.close(&mut |message| cx.send(message));
@@ -247,7 +247,7 @@ impl Readings {
     }
 
     /// Gives a message from the broker to the reading that it is for, if that still exists.
-    pub fn handle_message(&mut self, message: ToClient, cx: &Context<'_>) {
+    pub fn handle_message(&mut self, message: ToClient, cx: &EndpointContext<'_>) {
         if let Some(SubscriptionId(id)) = message.subscription().map(SubscriptionReader::owner)
             && let Some(entry) = self.get_mut(id)
         {
@@ -260,7 +260,11 @@ impl Readings {
     /// Sends the broker what each reading has due: its subscribe request, flow-control credit for more
     /// samples, or a heartbeat. A backfill beyond `MAX_ACTIVE_BACKFILLS` sends nothing yet. Returns when it
     /// must next be called.
-    pub fn send_requests(&mut self, table: &SubscriptionTable, cx: &mut Context<'_>) -> Moment {
+    pub fn send_requests(
+        &mut self,
+        table: &SubscriptionTable,
+        cx: &mut EndpointContext<'_>,
+    ) -> Moment {
         let mut deadline = Moment::NEVER;
         let mut running_backfills = 0;
         for Entry { id, reading, kind, has_ended, .. } in &mut self.entries {
@@ -296,7 +300,7 @@ impl Readings {
     }
 
     /// Takes the next item of the reading at `index`, beginning with a sample that was put back.
-    pub fn next_item_at(&mut self, index: usize, cx: &Context<'_>) -> Option<Item> {
+    pub fn next_item_at(&mut self, index: usize, cx: &EndpointContext<'_>) -> Option<Item> {
         let entry = &mut self.entries[index];
         if let Some(sample) = entry.held_sample.take() {
             return Some(Item::Sample(*sample));
@@ -317,7 +321,7 @@ impl Readings {
     }
 
     /// Takes the next item of a shared reading that is still joining its group.
-    pub fn next_item_while_joining(&mut self, id: u64, cx: &Context<'_>) -> Option<Item> {
+    pub fn next_item_while_joining(&mut self, id: u64, cx: &EndpointContext<'_>) -> Option<Item> {
         cx.next_item(&mut self.get_mut(id)?.reading)
     }
 

@@ -16,7 +16,7 @@ use tidings_protocol::{Cursor, Limits, Order};
 use super::in_flight::InFlight;
 use super::readings::{ReadingKind, Readings, shared_group_request};
 use super::table::{Denied, Source, SubscriptionTable};
-use crate::context::Context;
+use crate::context::EndpointContext;
 use crate::mqtt::packet::{MqttError, ReasonCode};
 
 const FORMAT: Format = Format { magic: b"", version: 1 };
@@ -94,7 +94,7 @@ pub fn restore(
     subscriptions: &MqttSessionSubscriptions,
     progress: MqttSessionProgress,
     receive_maximum: u16,
-    cx: &mut Context<'_>,
+    cx: &mut EndpointContext<'_>,
 ) -> Result<Restored, MqttError> {
     let mut table: SubscriptionTable = decode_or_default(&subscriptions.encoded)?;
     let deliveries: SavedDeliveries<InFlight> = decode_or_default(&progress.deliveries)?;

@@ -19,7 +19,7 @@ use super::backfill::{AcceptedFilter, start_delivery};
 use super::readings::{ReadingKind, Readings, shared_group_request};
 use super::table::{Source, Subscription, SubscriptionTable};
 use super::topic_filter::{SubscribeProperties, names_unknown_channel, parse_subscription};
-use crate::context::Context;
+use crate::context::EndpointContext;
 use crate::mqtt::packet::{MqttError, PacketWriter, ReasonCode, SendWhen, check_strings, require};
 
 /// What became of one topic filter of a SUBSCRIBE. An error is reported in the SUBACK.
@@ -91,7 +91,7 @@ impl SubscriptionChange {
         packet: v5::Unsubscribe,
         table: &mut SubscriptionTable,
         readings: &mut Readings,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<Self, MqttError> {
         let filters = &packet.topic_filters;
         check_strings(filters)?;
@@ -148,7 +148,7 @@ impl SubscriptionChange {
         table: &mut SubscriptionTable,
         readings: &mut Readings,
         writer: &mut PacketWriter,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<bool, MqttError> {
         match &self.state {
             State::Queued(_) if is_publishing => return Ok(false),
@@ -206,7 +206,7 @@ impl SubscribeRequest {
         fetched_settings: Option<&Settings>,
         table: &mut SubscriptionTable,
         readings: &mut Readings,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> Result<State, MqttError> {
         let packet = &self.packet;
         let properties = match SubscribeProperties::parse(&packet.user_properties, cx.shared.time) {
@@ -246,7 +246,7 @@ impl SubscribeRequest {
         properties: &SubscribeProperties,
         table: &mut SubscriptionTable,
         readings: &mut Readings,
-        cx: &mut Context<'_>,
+        cx: &mut EndpointContext<'_>,
     ) -> FilterResult {
         let unsupported = ReasonCode::ImplementationSpecificError;
         let replaced = table.get(&subscription.topic_filter);
@@ -311,7 +311,7 @@ impl SubscribeRequest {
 fn update_live_reading(
     table: &SubscriptionTable,
     readings: &mut Readings,
-    cx: &mut Context<'_>,
+    cx: &mut EndpointContext<'_>,
 ) -> Result<Option<Unconfirmed>, MqttError> {
     readings.stop_unused(table, cx);
     let mut scopes = table.scopes(None).into_iter();
@@ -346,7 +346,7 @@ fn poll_group_join(
     result: &mut FilterResult,
     table: &mut SubscriptionTable,
     readings: &mut Readings,
-    cx: &Context<'_>,
+    cx: &EndpointContext<'_>,
 ) {
     while let Ok(filter) = result
         && let Some(id) = filter.joining_reading

@@ -11,7 +11,7 @@ use tidings_protocol::wire::{Refusal, Scope, check_name};
 use tidings_protocol::{Order, PublisherId, Settings, Timestamp, Value, bind_channel, spelling};
 
 use super::table::{Source, Subscription};
-use crate::context::Context;
+use crate::context::EndpointContext;
 use crate::mqtt::packet::{MqttError, ReasonCode, require};
 
 /// What a SUBSCRIBE's `tidings-` user properties ask for all its topic filters.
@@ -69,7 +69,7 @@ pub fn parse_subscription(
     id: Option<NonZeroU32>,
     properties: &SubscribeProperties,
     settings: &Settings,
-    cx: &Context<'_>,
+    cx: &EndpointContext<'_>,
 ) -> Result<Subscription, MqttError> {
     let (share_name, filter) = split_share_name(topic_filter)?;
     let scope = if let Some((name, values)) = split_channel(filter) {

@@ -10,7 +10,7 @@ use tidings_protocol::access::UserChange;
 use tidings_protocol::wire::{BackupPart, ControlRequest, ControlResponse, Start};
 use tidings_protocol::{Moment, Setting, SubscriptionId, Timestamp};
 
-use crate::history::History;
+use crate::history::RunRecord;
 use crate::scenario::{Action, ActionKind, Scenario};
 
 /// How long the operator waits before it repeats a request that failed.
@@ -52,7 +52,7 @@ impl ActionRunner {
         &mut self,
         core: &mut Core,
         scenario: &Scenario,
-        history: &mut History,
+        history: &mut RunRecord,
         now: Duration,
         moment: Moment,
     ) -> Option<Duration> {
@@ -121,7 +121,7 @@ impl ActionRunner {
 
 /// Whether the action can begin. A durable subscription can be moved or deleted only once its
 /// subscriber has created it.
-fn is_possible(action: &Action, history: &History) -> bool {
+fn is_possible(action: &Action, history: &RunRecord) -> bool {
     let mut made =
         history.subscriptions.iter().filter(|subscription| subscription.confirmed_at.is_some());
     !action.kind.is_on_durable()

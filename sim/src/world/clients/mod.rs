@@ -15,6 +15,6 @@ mod stage;
 mod subscriber;
 
 pub use self::http::HttpClient;
-pub use self::mqtt::Device;
+pub use self::mqtt::MqttClient;
 pub use self::native::NativeClient;
 pub use self::operator::{Operator, credential_of, operator_settings};

@@ -54,7 +54,7 @@ struct InFlight {
 
 /// One MQTT client, which the simulator calls a device. Its times are by the simulator's own clock, which
 /// counts from the start of the run.
-pub struct Device {
+pub struct MqttClient {
     /// The device's index in the history.
     index: usize,
     version: MqttVersion,
@@ -84,8 +84,8 @@ pub struct Device {
     is_ready: bool,
 }
 
-impl Device {
-    /// `index` is the device's index in `History::devices`, and `nodes` is how many nodes it can dial.
+impl MqttClient {
+    /// `index` is the device's index in `RunRecord::devices`, and `nodes` is how many nodes it can dial.
     pub fn new(index: usize, version: MqttVersion, nodes: usize) -> Self {
         Self {
             index,

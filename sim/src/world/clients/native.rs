@@ -13,7 +13,7 @@ use tidings_protocol::Moment;
 use super::operator::Operator;
 use super::publisher::PublisherProgram;
 use super::subscriber::SubscriberProgram;
-use crate::history::{History, Purpose, SubscriptionLog};
+use crate::history::{Purpose, RunRecord, SubscriptionLog};
 use crate::scenario::Publisher;
 use crate::world::environment::Environment;
 use crate::world::network::address_of;
@@ -41,7 +41,7 @@ pub struct NativeClient {
 
 impl NativeClient {
     /// A publisher. If its table has a subscription, this adds that to the history.
-    pub fn publisher(name: String, spec: &Publisher, history: &mut History) -> Self {
+    pub fn publisher(name: String, spec: &Publisher, history: &mut RunRecord) -> Self {
         let mut subscribing = None;
         if let Some(subscriber) = &spec.subscription {
             let subscription =
@@ -59,7 +59,7 @@ impl NativeClient {
     }
 
     /// A client that only runs the subscription with this index in the history.
-    pub fn subscriber(subscription: usize, history: &History) -> Self {
+    pub fn subscriber(subscription: usize, history: &RunRecord) -> Self {
         let SubscriptionLog { name, subscriber, .. } = &history.subscriptions[subscription];
         Self {
             name: name.clone(),
@@ -140,7 +140,7 @@ impl NativeClient {
     }
 
     /// Kills the process. Only what its programs have saved survives.
-    pub fn stop(&mut self, history: &mut History) {
+    pub fn stop(&mut self, history: &mut RunRecord) {
         self.core = None;
         if let Some(subscribing) = &mut self.subscribing {
             subscribing.restart(history);

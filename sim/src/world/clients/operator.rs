@@ -12,7 +12,7 @@ use tidings_protocol::wire::{ControlRequest, ControlResponse, MembershipChange};
 use tidings_protocol::{MemberState, Moment, Setting};
 
 use super::actions::{ActionRunner, RETRY_DELAY};
-use crate::history::History;
+use crate::history::RunRecord;
 use crate::scenario::{Policy, Scenario};
 use crate::world::network::join_secret_of;
 use crate::world::scheduler::HostId;
@@ -82,7 +82,7 @@ impl MembershipQueue {
             // A change of state must name the count of earlier changes, so the request is repeated
             // with the count that the coordinator gives.
             (
-                Ok(ControlResponse::HeldBy(changes)),
+                Ok(ControlResponse::Conflict(changes)),
                 MembershipChange::SetState { expected_changes: after, .. },
             ) => {
                 *after = *changes;
@@ -218,7 +218,7 @@ impl Operator {
         &mut self,
         core: &mut Core,
         scenario: &Scenario,
-        history: &mut History,
+        history: &mut RunRecord,
         now: Duration,
         moment: Moment,
     ) -> Option<Duration> {

@@ -9,7 +9,7 @@ use tidings_client_core::{Core, Draft, Error, ResponseSlot, Ticket};
 use tidings_protocol::wire::ControlRequest;
 use tidings_protocol::{Advert, Attributes, Flow, Moment, Priority, Retention, Setting};
 
-use crate::history::{History, PublishOutcome, PublishedSample};
+use crate::history::{PublishOutcome, PublishedSample, RunRecord};
 
 /// The publishing program of one client. Its times count from when publishing began, except for each
 /// `moment`, which is the client core's monotonic clock.
@@ -48,7 +48,7 @@ impl PublisherProgram {
     }
 
     /// Whether the publisher alone claims its name, and so can resume after a crash.
-    pub fn owns_name(&self, history: &History) -> bool {
+    pub fn owns_name(&self, history: &RunRecord) -> bool {
         history.publishers[self.identity].owns_name
     }
 
@@ -61,7 +61,7 @@ impl PublisherProgram {
     pub fn act(
         &mut self,
         core: &mut Core,
-        history: &mut History,
+        history: &mut RunRecord,
         random: &mut Rng,
         now: Duration,
         moment: Moment,
@@ -89,7 +89,7 @@ impl PublisherProgram {
     fn publish_burst(
         &mut self,
         core: &mut Core,
-        history: &mut History,
+        history: &mut RunRecord,
         random: &mut Rng,
         now: Duration,
         moment: Moment,
@@ -113,7 +113,7 @@ impl PublisherProgram {
     fn collect_outcomes(
         &mut self,
         core: &mut Core,
-        history: &mut History,
+        history: &mut RunRecord,
         now: Duration,
     ) -> Option<Duration> {
         let timeout = history.publishers[self.identity].spec.timeout.0;
@@ -139,7 +139,7 @@ impl PublisherProgram {
 
     /// Sets the scenario's QoS rule, again after each failure. Returns true once the library has the
     /// rule, or if there is none.
-    fn poll_rule(&mut self, core: &mut Core, history: &History) -> bool {
+    fn poll_rule(&mut self, core: &mut Core, history: &RunRecord) -> bool {
         let Some(rule) = &history.rule else { return true };
         if !core.rules().is_empty() {
             return true;
@@ -152,7 +152,7 @@ impl PublisherProgram {
     }
 
     /// Sets the scenario's policies, all again after any failure. Returns true once all are committed.
-    fn poll_policies(&mut self, core: &mut Core, history: &History) -> bool {
+    fn poll_policies(&mut self, core: &mut Core, history: &RunRecord) -> bool {
         if self.policy_replies.is_empty() || self.policy_replies.iter().any(has_failed) {
             self.policy_replies.clear();
             for policy in &history.policies {
@@ -165,7 +165,7 @@ impl PublisherProgram {
 
     /// Sends the advertisement, if the publisher has a period. Then publishes again each numbered sample
     /// that had failed or had no sure outcome before a crash.
-    fn begin(&mut self, core: &mut Core, history: &mut History, now: Duration, moment: Moment) {
+    fn begin(&mut self, core: &mut Core, history: &mut RunRecord, now: Duration, moment: Moment) {
         self.has_begun = true;
         let spec = &history.publishers[self.identity].spec;
         if let Some(period) = spec.period {
@@ -199,7 +199,7 @@ impl PublisherProgram {
     fn publish(
         &mut self,
         core: &mut Core,
-        history: &mut History,
+        history: &mut RunRecord,
         (id, sequence): (usize, Option<u64>),
         now: Duration,
         moment: Moment,

@@ -14,7 +14,7 @@ use tidings_protocol::{Cursor, Moment, Pick, SubscriptionId, Timestamp, Value, d
 
 use super::acknowledgements::UnconfirmedAcks;
 use super::stage::{COUNT_ATTRIBUTE, Stage};
-use crate::history::{Granted, History, Incarnation, PublishedSample, Purpose, SubscriptionLog};
+use crate::history::{Granted, Incarnation, PublishedSample, Purpose, RunRecord, SubscriptionLog};
 use crate::scenario::Membership;
 
 /// The subscribing program of one client. Its times count from when publishing began, except for each
@@ -53,7 +53,7 @@ impl SubscriberProgram {
     }
 
     /// Begins a new incarnation, which knows only the saved cursor.
-    pub fn restart(&mut self, history: &mut History) {
+    pub fn restart(&mut self, history: &mut RunRecord) {
         *self = Self { saved_cursor: self.saved_cursor.take(), ..Self::new(self.log_index) };
         let subscription = &mut history.subscriptions[self.log_index];
         subscription.incarnation += 1;
@@ -66,7 +66,7 @@ impl SubscriberProgram {
     pub fn act(
         &mut self,
         core: &mut Core,
-        history: &mut History,
+        history: &mut RunRecord,
         random: &mut Rng,
         now: Duration,
         moment: Moment,
@@ -168,7 +168,7 @@ impl SubscriberProgram {
 
     /// Whether a member's subscription has ended in a way after which the member joins again: its
     /// step found no room, another standby replaced it, or the operator moved or deleted its cursor.
-    fn must_rejoin(&self, history: &History) -> bool {
+    fn must_rejoin(&self, history: &RunRecord) -> bool {
         let subscription = &history.subscriptions[self.log_index];
         let Some(member) = &subscription.subscriber.member else { return false };
         match &subscription.ended {
@@ -186,7 +186,7 @@ impl SubscriberProgram {
         &mut self,
         core: &mut Core,
         id: SubscriptionId,
-        history: &mut History,
+        history: &mut RunRecord,
         random: &mut Rng,
         now: Duration,
     ) {
@@ -228,7 +228,7 @@ impl SubscriberProgram {
     }
 
     /// Records a sample, an event or the subscription's end. A sample also begins to be executed.
-    fn handle_item(&mut self, item: Item, core: &Core, history: &mut History, now: Duration) {
+    fn handle_item(&mut self, item: Item, core: &Core, history: &mut RunRecord, now: Duration) {
         match item {
             Item::Sample(delivered) => {
                 let sample = self.record_sample(&delivered, history, now);
@@ -257,7 +257,7 @@ impl SubscriberProgram {
     fn record_sample(
         &self,
         delivered: &Delivered,
-        history: &mut History,
+        history: &mut RunRecord,
         now: Duration,
     ) -> Option<usize> {
         let record = delivered.record();
