@@ -30,7 +30,7 @@ pub struct AddressBook {
 }
 
 impl AddressBook {
-    /// Starts with the configured addresses in random order.
+    /// Starts with the configured addresses in random order, so that clients do not all dial one broker first.
     pub fn new(mut configured: Vec<SocketAddr>, random: &mut fastrand::Rng) -> Self {
         random.shuffle(&mut configured);
         let mut book = Self { known: Vec::new(), configured: configured.clone() };

@@ -219,7 +219,8 @@ impl<'a> Subscribe<'a> {
         self
     }
 
-    /// How long a member of a shared group may take over one sample. The default is 30 s.
+    /// How long a member of a shared group may spend on one sample before the group takes it back.
+    /// The default is 30 s.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.group_options.ack_timeout = Some(timeout);
         self

@@ -75,7 +75,7 @@ pub struct Welcome {
 pub struct BrokerStatus {
     /// False while the broker is cut off from the majority, cannot follow its lanes, or is closed.
     pub serving: bool,
-    /// True if the node takes no clients, because it is drained or is only a coordinator.
+    /// True if the node takes no clients, because it is stopping, drained, removed or only a coordinator.
     pub is_closed: bool,
     /// False until the broker has heard enough clocks to know the cluster's time.
     pub knows_time: bool,

@@ -10,7 +10,7 @@ use crate::members::is_membership;
 /// gigabytes in production.
 #[derive(Clone, Copy, Debug)]
 pub struct LogSizes {
-    /// A segment file ends once it is this long.
+    /// A segment is sealed, and the next begun, once it is this long.
     pub segment_bytes: u64,
     /// A block, the unit of indexing and of reading, ends once it is this long.
     pub block_bytes: usize,

@@ -65,7 +65,8 @@ impl FaultKind {
         matches!(self, Partition | OneWayPartition | Delay | Jitter | Loss | Reset)
     }
 
-    /// Whether the rest of the cluster must do without the fault's targets.
+    /// Whether the rest of the cluster must do without the fault's targets. A change of membership does not
+    /// count, and neither does the loss of the coordinator alone.
     pub fn is_outage(self) -> bool {
         use FaultKind::*;
         matches!(
