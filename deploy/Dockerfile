@@ -11,6 +11,7 @@ RUN useradd --uid 7400 --home-dir /var/lib/tidings tidings \
 USER 7400
 VOLUME /var/lib/tidings
 ENV TIDINGS_CONTEXT=/var/lib/tidings/node/context.toml
-EXPOSE 7400/udp 7443 8883
+# Nodes and library clients use port 7400, by UDP or else by TCP. HTTPS is on 7443, and MQTT over TLS on 8883.
+EXPOSE 7400/udp 7400/tcp 7443 8883
 ENTRYPOINT ["tidings"]
 CMD ["serve", "--dir", "/var/lib/tidings/node"]

@@ -146,7 +146,7 @@ fn a_backup_or_a_context_overwrites_only_a_file_of_its_own_kind() {
     assert_eq!(fs::read_to_string(&notes).unwrap(), "precious");
     cluster.run(&["user", "add", "ann", "--out", &ann]).succeeded();
     cluster.run(&["user", "add", "bob", "--out", &ann]).exited_with(2, "another user's context");
-    assert_eq!(cluster.json(&["user", "list"]).as_array().unwrap().len(), 1);
+    assert!(!cluster.run_line("user list").contains("bob"));
     cluster.run(&["user", "certificate", "ann", "--out", &ann]).succeeded();
     cluster.run(&["backup", &backup]).succeeded();
     cluster.run(&["backup", &backup]).succeeded();

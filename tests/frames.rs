@@ -1,13 +1,16 @@
 //! What a broker does with frames that the library would never send.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
+use tidings_auth::NodeKey;
 use tidings_client::Context;
 use tidings_protocol::wire::{
-    JoinRequest, JoinResponse, LinkEvent, LinkId, Links, NetAction, Refusal, Scope, Start, Stream,
-    Subscribe, ToBroker, ToClient, Until, decode,
+    Candidate, JoinRequest, JoinResponse, LinkEvent, LinkId, Links, NetAction, Refusal, Scope,
+    Start, Stream, Subscribe, ToBroker, ToClient, Until, decode,
 };
-use tidings_protocol::{Limits, Priority, SubscriptionId};
-use tidings_transport::Network;
+use tidings_protocol::{Limits, Priority, SubscriptionId, TransportChoice};
+use tidings_transport::{Network, SharedTls, TlsSettings};
 
 use crate::rig::{Cluster, TIMEOUT, next_sample};
 
@@ -22,8 +25,10 @@ impl RawConnection {
     /// Opens the connection, but sends no `Hello`.
     async fn dial(cluster: &Cluster, context: &Context) -> Self {
         let mut links = Links::new(&Limits::default());
-        let link = links.dial(cluster.nodes[0].address);
-        let mut raw = Self { network: Network::new(context.credential()).unwrap(), links, link };
+        let link = links.dial(cluster.nodes[0].address.into());
+        let tls = TlsSettings::for_client(context.credential(), Arc::default()).unwrap();
+        let network = Network::new(&SharedTls::new(tls), TransportChoice::Auto);
+        let mut raw = Self { network, links, link };
         assert!(matches!(raw.next_event().await, LinkEvent::Opened { .. }));
         raw
     }
@@ -123,10 +128,17 @@ async fn a_users_certificate_cannot_act_as_a_peer_node_or_join_the_cluster() {
     assert!(matches!(raw.next_event().await, LinkEvent::Closed { .. }));
 
     let mut raw = RawConnection::dial(&cluster, &ann).await;
-    let address = ([127, 0, 0, 1], 1).into();
-    let wall = std::time::SystemTime::now().into();
-    let join_request =
-        JoinRequest { secret: 1, name: None, address, zone: None, roles: Default::default(), wall };
+    let candidate = Candidate {
+        name: None,
+        key: Some(NodeKey::generate().public()),
+        address: ([127, 0, 0, 1], 1).into(),
+        zone: None,
+        roles: Default::default(),
+        feature_levels: Default::default(),
+        has_certificate: false,
+        wall: std::time::SystemTime::now().into(),
+    };
+    let join_request = JoinRequest { secret: 1, candidate };
     raw.links.send(raw.link, Stream::Control, ToBroker::Join(join_request.into()));
     let LinkEvent::Frame { frame, .. } = raw.next_event().await else { panic!("no response came") };
     assert!(

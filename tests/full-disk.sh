@@ -3,21 +3,16 @@
 # refused, reads go on, nodes start again, and the cluster recovers by itself. The disk is a small file system in a
 # mount namespace of its own.
 #
-# Usage: tests/full-disk.sh [TIDINGS]    (needs unshare)
-set -euo pipefail
-
-tidings=$(realpath "${1:-target/release/tidings}")
-if [[ ${2:-} != --inside ]]; then
-    exec unshare --map-root-user --mount "$BASH" "$0" "$tidings" --inside
-fi
+# Usage: tests/full-disk.sh [TIDINGS]    (needs unshare and ip)
+# shellcheck source=tests/namespaces.sh
+source "$(dirname "$0")/namespaces.sh"
 
 disk=$(mktemp -d)
 mount -t tmpfs -o size=256m tmpfs "$disk"
 export TIDINGS_CONTEXT=$disk/context.toml
 "$tidings" dev --dir "$disk" --any-port 2>/dev/null &
 dev=$!
-trap 'jobs -p | xargs -r kill; wait; umount "$disk"; rmdir "$disk"' EXIT
-timeout 60 "$BASH" -c "until [[ -e $disk/nodes.json ]]; do sleep 0.1; done"
+await test -e "$disk/nodes.json"
 
 mapfile -t nodes < <(grep -oP '"pid": *\K\d+' "$disk/nodes.json")
 

@@ -74,9 +74,14 @@ fn a_token_for_another_cluster_is_an_error_however_it_is_given() {
 }
 
 #[test]
-fn a_clock_that_is_off_by_more_than_a_certificates_lifetime_is_named() {
+fn a_node_whose_clock_is_off_by_more_than_a_certificates_lifetime_still_links_and_is_named() {
     let mut cluster = Cluster::start(3);
     cluster.kill(2);
     cluster.clock = Some(Clock::ahead_by(400 * 86_400));
-    assert!(cluster.serve(2).next_stderr_line_with("cannot link").contains("the clock"));
+    cluster.restart(2);
+    cluster.clock = None;
+    wait_for("n3 to be up, and its clock to be named", || {
+        let status = cluster.json(&["cluster", "status"]);
+        status["nodes"][2]["up"] == true && status.to_string().contains("n3 has a clock that is")
+    });
 }

@@ -1,14 +1,17 @@
 //! Part of the test rig: a cluster that a test grows and shrinks node by node, as an operator would.
 
 use std::collections::BTreeMap;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
+use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
+use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
-use tidings_client::{Client, Context};
+use tidings_client::{Client, Context, TransportChoice};
 
 use crate::rig::{Process, ProcessOutput, next_sample, numbered_lines, tidings_command};
 
@@ -19,12 +22,17 @@ pub struct ManualCluster {
     pub home: TempDir,
 }
 
-/// A free UDP address on loopback. Its port is below the ephemeral range, so that the system does not give the port
-/// to another socket while its node is down.
+/// An address on loopback that is free for UDP and TCP. Its port is below the ephemeral range, so that the system does
+/// not give the port to another socket while its node is down. No two tests get the same port, and `tidings dev` draws from
+/// a higher range.
 pub fn free_address() -> SocketAddr {
-    let bind =
-        |_| UdpSocket::bind(("127.0.0.1", 10_000 + (tidings_auth::random() % 22_000) as u16)).ok();
-    (0..100).find_map(bind).unwrap().local_addr().unwrap()
+    static NEXT: LazyLock<AtomicU32> =
+        LazyLock::new(|| u32::from(tidings_auth::random() as u16).into());
+    let try_port = |_| {
+        let port = 7_600 + (NEXT.fetch_add(1, Ordering::Relaxed) % 2_400) as u16;
+        tidings_transport::find_port(([127, 0, 0, 1], port).into(), TransportChoice::Auto).ok()
+    };
+    (0..100).find_map(try_port).unwrap()
 }
 
 impl ManualCluster {
@@ -84,6 +92,25 @@ impl ManualCluster {
         self.spawn(arguments).wait()
     }
 
+    /// Splits `line` at spaces, and runs it as a command.
+    pub fn try_line(&self, line: &str) -> ProcessOutput {
+        self.run(&Vec::from_iter(line.split(' ')))
+    }
+
+    /// Like [`Self::try_line`] for a command that must succeed. Returns its standard output, trimmed.
+    #[track_caller]
+    pub fn run_line(&self, line: &str) -> String {
+        self.try_line(line).succeeded().trim().to_owned()
+    }
+
+    /// Copies the data directory of the running node `name` to `copy`, while the node is paused.
+    pub fn copy_directory(&self, name: &str, copy: &str) {
+        self.running[name].signal(Signal::STOP);
+        let copied = Command::new("cp").args(["-r", &self.path(name), &self.path(copy)]).status();
+        self.running[name].signal(Signal::CONT);
+        assert!(copied.unwrap().success());
+    }
+
     pub fn status(&self) -> Value {
         serde_json::from_str(&self.run(&["cluster", "status", "--json"]).succeeded()).unwrap()
     }
@@ -110,7 +137,12 @@ impl ManualCluster {
     /// Publishes and receives numbers on another thread until the returned function is called. That function panics
     /// unless each number arrived once and in order.
     pub fn start_traffic(&self) -> impl FnOnce() + use<> {
-        let context = Context::from_file(self.context_file()).unwrap();
+        // A node's own context would stop working if that node were removed.
+        let file = self.path("traffic.toml");
+        self.run_line(&format!(
+            "user add traffic --publish traffic --subscribe traffic --out {file}"
+        ));
+        let context = Context::from_file(file).unwrap();
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

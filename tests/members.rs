@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
+use tidings_auth::{JoinToken, NodeKey};
 use tidings_client::{Client, Context};
 
 use crate::manual_cluster::{ManualCluster, free_address};
@@ -70,13 +71,18 @@ fn a_bad_token_another_cluster_and_a_taken_name_are_refused_with_the_reason() {
     attempt(&cluster, &token, &["--name", "n1"]).exited_with(4, "already has a node named n1");
     attempt(&cluster, &token, &["--advertise", "192.0.2.1:7400"]).exited_with(4, "is on loopback");
 
-    let (mut guessed, mut foreign): (tidings_auth::JoinToken, tidings_auth::JoinToken) =
-        (token.parse().unwrap(), other.invite(&[]).parse().unwrap());
+    let [mut guessed, foreign] =
+        [&token, &other.invite(&[])].map(|text| text.parse::<JoinToken>().unwrap());
     guessed.secret ^= 1;
-    foreign.addresses = guessed.addresses.clone();
     attempt(&cluster, &guessed.to_string(), &[]).exited_with(4, "does not know this token");
-    attempt(&cluster, &foreign.to_string(), &[])
-        .exited_with(3, "its certificate is from another cluster");
+    let stranger = vec![(guessed.addresses().remove(0), NodeKey::generate().public())];
+    for (claimed, cause) in [
+        (foreign.cluster, "another cluster"),
+        (guessed.cluster, "none of the nodes that the token names"),
+    ] {
+        let misled = JoinToken::new(foreign.secret, claimed, stranger.clone());
+        attempt(&cluster, &misled.to_string(), &[]).exited_with(3, cause);
+    }
 
     // The refused attempts have not used up the token.
     cluster.start("n2", &["--join", &token, "--listen", "127.0.0.1:0"]);
@@ -259,12 +265,7 @@ fn an_unreachable_advertised_address_and_a_copy_of_a_running_node_are_reported()
     wait_for("a warning", || {
         cluster.status()["warnings"].to_string().contains("no answer from n2")
     });
-    let mut copy = std::process::Command::new("cp");
-    cluster.running["n2"].signal(Signal::STOP);
-    assert!(
-        copy.args(["-r", &cluster.path("n2"), &cluster.path("twin")]).status().unwrap().success()
-    );
-    cluster.running["n2"].signal(Signal::CONT);
+    cluster.copy_directory("n2", "twin");
     cluster.status_once_healthy();
     let twin = cluster.serve("twin", &["--listen", &free_address().to_string()]);
     twin.wait_for_stderr("another process is running as n2");

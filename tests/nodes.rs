@@ -97,11 +97,9 @@ fn a_file_of_an_unknown_version_is_refused_untouched() {
         fs::write(&file, original).unwrap();
     }
     let identity = cluster.nodes[0].dir.join("node.toml");
-    fs::write(
-        &identity,
-        fs::read_to_string(&identity).unwrap().replace("format = 2", "format = 9"),
-    )
-    .unwrap();
+    let mut newer: toml::Table = fs::read_to_string(&identity).unwrap().parse().unwrap();
+    newer["format"] = 9.into();
+    fs::write(&identity, newer.to_string()).unwrap();
     cluster.serve(0).wait().exited_with(1, "format 9");
 }
 

@@ -6,22 +6,19 @@
 # Usage: tests/operations.sh [TIDINGS]
 # Needs root, unshare, ip, systemd-analyze, socat, curl, prometheus and mosquitto_pub.
 # shellcheck disable=SC2016,SC2029  # Each string is expanded on the side that it is meant to be.
-set -euo pipefail
+# shellcheck source=tests/namespaces.sh
+source "$(dirname "$0")/namespaces.sh"
 
-tidings=$(realpath "${1:-target/release/tidings}")
-if [[ ${2:-} != --inside ]]; then
-    exec unshare --net --mount --pid --fork --kill-child --mount-proc "$BASH" "$0" "$tidings" --inside
-fi
 project=$(realpath "$(dirname "$0")/..")
-mount -t tmpfs tmpfs /run
 mkdir -p /run/{bin,blocks,checkout/target/release}
 cp -r "$project/deploy" /run/checkout
 cp "$tidings" /run/checkout/target/release/tidings
 
 cat >/run/bin/ssh <<'END'
 #!/usr/bin/env bash
-exec nsenter --target "$(<"/run/$1/pid")" --net --mount env --ignore-environment --chdir=/run/checkout \
-    HOME=/root PATH=/run/bin:/usr/local/bin:/usr/sbin:/usr/bin HOST="$1" bash -euo pipefail -c "${*:2}"
+host=${1%.example.org}
+exec nsenter --target "$(<"/run/$host/pid")" --net --mount --uts env --ignore-environment --chdir=/run/checkout \
+    HOME=/root PATH=/run/bin:/usr/local/bin:/usr/sbin:/usr/bin HOST="$host" bash -euo pipefail -c "${*:2}"
 END
 cat >/run/bin/systemctl <<'END'
 #!/usr/bin/env bash
@@ -44,48 +41,75 @@ else
 fi
 timeout 60 socat -u "UNIX-RECVFROM:$state.notify,mode=777" "CREATE:$state.told" & listener=$!
 until [[ -S $state.notify ]]; do sleep 0.01; done
-NOTIFY_SOCKET=$state.notify setpriv --reuid "$user" --regid "$user" --clear-groups $command &>>"$state.log" &
+NOTIFY_SOCKET=$state.notify setpriv --reuid "$user" --regid "$user" --clear-groups $command \
+    </dev/null &>>"/run/test/$HOST-$unit.log" &
 echo $! >"$state.pid"
 if [[ $unit == tidings ]]; then wait $listener && grep -q READY=1 "$state.told"; else kill $listener; fi
 END
 chmod +x /run/bin/*
 PATH=/run/bin:$PATH
-trap '(($? == 0)) || tail -n 5 /run/10.*/*.log' EXIT
 
-hosts=(10.0.0.{1,2,3})
-ip link add name switch up type bridge
+hosts=(admin n1 n2 n3)
+n=0
 for host in "${hosts[@]}"; do
-    unshare --net --mount sleep 900 &
+    add_host "$host"
+    set_address "$host" "10.0.0.$((++n))" "$host.example.org"
+    ip netns exec "$host" unshare --uts sleep 1800 &
     mkdir "/run/$host" && echo $! >"/run/$host/pid"
-    until [[ $(<"/proc/$!/comm") == sleep ]]; do sleep 0.01; done
-    ip link add name "to$host" up master switch type veth peer name eth0 netns $!
-    ssh "$host" "ip address add $host/24 dev eth0; ip link set eth0 up; ip link set lo up
+    await grep -qx sleep "/proc/$!/comm"
+    ssh "$host" "hostname $host.example.org
         mkdir /run/$host/{etc,work}
         mount -t overlay -o lowerdir=/etc,upperdir=/run/$host/etc,workdir=/run/$host/work overlay /etc
+        for file in hosts nsswitch.conf; do mount --bind $dir/\$file /etc/\$file; done
         for dir in /usr/local/bin /var/{lib,log,backups} /root; do mount -t tmpfs -o mode=755 tmpfs \$dir; done"
 done
 
 awk '/^```sh/ { file = sprintf("/run/blocks/%02d", ++n); next } /^```/ { file = "" } file { print >file }' \
     "$project/docs/operations.md"
 
-await() { timeout 60 "$BASH" -c 'until ssh 10.0.0.1 "$0" 2>/dev/null; do sleep 0.5; done' "$1"; }
+is_scraped() {
+    ssh admin "curl -sG 127.0.0.1:9090/api/v1/query \
+        --data-urlencode 'query=count(tidings_ready == 1 and time() - timestamp(tidings_ready) < 6)'" | grep -q '"3"'
+}
+
+# keep_context HOST FILE: keeps a copy of a context that works now, and that a later step must void.
+keep_context() { ssh "$1" "cp $2 /run/old.toml && tidings --context /run/old.toml sub sensors/x --until now 2>/dev/null"; }
+check_kept_context_is_void() {
+    refused 'certificate|credential|authority' ssh admin tidings --context /run/old.toml sub sensors/x --until now
+}
+
+check_no_node_has_a_root_key() {
+    local host key
+    for host in n1 n2 n3; do
+        for key in /run/checkout/root-key*.pem; do
+            ssh "$host" "! grep -rlF -- '$(sed -n 3p "$key")' /var/lib/tidings /etc/tidings" || fail "$host has $key"
+        done
+    done
+}
 
 for block in /run/blocks/*; do
-    where=$(head -n 1 "$block")
+    text=$(<"$block") has_run=
+    case $text in
+    '# On n3'*'rm -rf'*) keep_context n3 /var/lib/tidings/context.toml ;;
+    *'rotate-authority --root-key'* | *'tidings backup'*) keep_context admin pager.toml ;;
+    esac
     for host in "${hosts[@]}"; do
-        [[ $where == *"each host"* || $where == *"$host"* ]] || continue
+        head -n 1 "$block" | grep -qw "$host" || continue
         echo "== $host: $(sed -n 2p "$block") …"
         ssh "$host" "source $block" </dev/null
+        has_run=yes
     done
+    [[ $has_run ]] || fail "this block names no host: $text"
+
     # After any step, the published sample must still be stored, and Prometheus must see all three nodes.
-    if grep -q 'health\|recover\|restore' "$block" && [[ -e /run/checkout/pager.toml ]]; then
-        [[ $(ssh 10.0.0.1 "tidings sub 'sensors/#' --since start --until now 2>/dev/null") == 21.5 ]]
+    if [[ $text =~ health|recover|restore|finalize|--finish && -e /run/checkout/pager.toml ]]; then
+        [[ $(ssh n1 "tidings sub 'sensors/#' --since start --until now 2>/dev/null") == 21.5 ]]
     fi
-    if grep -q 'restart prometheus' "$block"; then
-        await "curl -sG 127.0.0.1:9090/api/v1/query --data-urlencode 'query=count(tidings_ready == 1 and time() - timestamp(tidings_ready) < 6)' | grep -q '\"3\"'"
-    fi
+    if [[ $text =~ 'restart prometheus'|--finish ]]; then await is_scraped; fi
+    if [[ $text =~ shred|--finish ]]; then check_no_node_has_a_root_key; fi
+    if [[ $text =~ 'cluster remove'|--finish|root-key-3 ]]; then check_kept_context_is_void; fi
 done
 
-ssh 10.0.0.1 "mosquitto_pub -h 10.0.0.3 -p 8883 --cafile authority.pem -u roof -P 'a long secret' -q 1 -t sensors/roof/celsius -m 22"
-[[ $(ssh 10.0.0.1 "tidings --context pager.toml sub 'sensors/#' --durable pager --until now --allow-gaps") == 22 ]]
+ssh admin "mosquitto_pub -h n3.example.org -p 8883 --cafile authority.pem -u roof -P 'a long secret' -q 1 -t sensors/roof/celsius -m 22"
+[[ $(ssh admin "tidings --context pager.toml sub 'sensors/#' --durable pager --until now --allow-gaps") == 22 ]]
 echo "every step worked, in $SECONDS s"

@@ -52,6 +52,17 @@ fn a_scenario_takes_the_operators_own_node_config_and_its_expectations_set_the_s
 }
 
 #[test]
+fn a_sweep_compares_a_network_that_blocks_udp_with_one_that_does_not() {
+    let home = TempDir::new().unwrap();
+    let arguments =
+        ["run", "udp-blocked", "--runs", "1", "--sweep", "network.udp-blocked=false,true"];
+    let sweep = json(&home, &arguments);
+    let [by_udp, by_tcp] = [0, 1].map(|n| &sweep["variants"][n]);
+    assert!(by_udp["passed"] == true && by_tcp["passed"] == true, "{sweep}");
+    assert_ne!(by_udp["trace_hash"], by_tcp["trace_hash"]);
+}
+
+#[test]
 fn live_runs_the_same_checkers_on_real_processes_and_refuses_what_it_cannot_inject() {
     let home = TempDir::new().unwrap();
     sim(&home, &["live", "power-loss"]).exited_with(2, "cannot inject \"power-loss n1 n2 n3\"");

@@ -5,17 +5,16 @@ use std::fmt;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::{Deserialize, Serialize};
-use tidings_protocol::Timestamp;
 
 use crate::error::CredentialError;
-use crate::x509::{parse_certificates, timestamp_of};
+use crate::x509::parse_certificates;
 
 /// What a node or client needs for TLS: the authority that it trusts, and its own certificate and key.
 /// Every field is in PEM.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Credential {
-    /// The certificate of the authority that must have signed any node's certificate.
+    /// The certificates of the roots, one of which must vouch for any broker.
     pub authority: String,
     /// The holder's certificate, then any intermediates. Empty for a client that signs in with a password or token.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -45,13 +44,5 @@ impl Credential {
         let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
             .map_err(CredentialError::of("key"))?;
         Ok((parse_certificates(&self.certificate, "certificate")?, key))
-    }
-
-    /// When the holder's certificate stops being valid.
-    pub fn expires(&self) -> Result<Timestamp, CredentialError> {
-        let chain = parse_certificates(&self.certificate, "certificate")?;
-        let (_, leaf) = x509_parser::parse_x509_certificate(&chain[0])
-            .map_err(CredentialError::of("certificate"))?;
-        Ok(timestamp_of(leaf.validity().not_after))
     }
 }

@@ -11,11 +11,15 @@ use jsonwebtoken::jwk::{AlgorithmParameters, EllipticCurve, Jwk, KeyOperations, 
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use ring::hmac;
 use serde::Deserialize;
-use tidings_protocol::Timestamp;
-use tidings_protocol::access::{CredentialSource, VerifiedCredential};
-use tidings_protocol::wire::AuthorityKeys;
+use tidings_protocol::access::{CredentialSource, Issuer, VerifiedCredential};
+use tidings_protocol::{AuthorityKeys, ClusterId, NodePublicKey, Timestamp, digest};
 
 use crate::error::CredentialError;
+use crate::node_key::{NodeKey, format_1_hmac_key};
+use crate::random::random;
+
+/// The `kid` of the cluster's own tokens is this, and then the public key of the node that signed.
+const NODE_KEY_PREFIX: &str = "tidings-node:";
 
 /// The claims that are read from a token. Times are Unix seconds, which RFC 7519 lets have a fraction.
 #[derive(Deserialize)]
@@ -28,12 +32,16 @@ struct Claims {
     iat: Option<f64>,
     /// In the cluster's own tokens, the random number (in hex) that tells apart successive users of one name.
     serial: Option<String>,
+    /// In the cluster's own tokens, an id. Only a token that the cluster has recorded has one.
+    jti: Option<serde_json::Value>,
 }
 
-/// Issues and verifies users' tokens. The cluster signs its own with HS256, under a secret that is derived
-/// from its authority's key, so every node has the same secret.
+/// Issues and verifies users' tokens. A node signs the cluster's own with its key, by EdDSA.
 pub struct UserTokens {
-    secret: hmac::Tag,
+    cluster: ClusterId,
+    node: NodeKey,
+    /// The secret under which format 1 signed tokens by HS256, if the node has the authority of that time.
+    format_1_secret: Option<hmac::Tag>,
     /// The issuer whose tokens are also accepted. The node sets it from its config, and again when the keys change.
     pub outside: Option<OutsideIssuer>,
 }
@@ -128,24 +136,32 @@ fn from_unix_seconds(seconds: f64) -> Timestamp {
 
 impl UserTokens {
     /// Accepts only the cluster's own tokens, until `outside` is set.
-    pub fn new(authority: &AuthorityKeys) -> Self {
-        let secret =
-            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, authority.key.as_bytes()), b"tokens");
-        Self { secret, outside: None }
+    pub fn new(cluster: ClusterId, node: NodeKey, format_1: Option<&AuthorityKeys>) -> Self {
+        let format_1_secret = format_1.map(|keys| hmac::sign(&format_1_hmac_key(keys), b"tokens"));
+        Self { cluster, node, format_1_secret, outside: None }
     }
 
-    /// Signs a token of the cluster's own. The credential's source must be [`CredentialSource::Issued`].
-    pub fn issue(&self, credential: &VerifiedCredential) -> String {
-        let CredentialSource::Issued(serial) = credential.source else {
-            unreachable!("the cluster issues only its own credentials")
-        };
-        let claims = serde_json::json!({
-            "sub": credential.user,
-            "exp": unix_seconds(credential.expires).ceil() as u64,
+    /// Signs a token for the user of this name and serial. One that `is_recorded` works only once the
+    /// cluster has recorded its digest. Any other works at once, for as long as this node is a member.
+    pub fn issue(
+        &self,
+        (user, serial): (&str, u64),
+        expires: Timestamp,
+        is_recorded: bool,
+    ) -> String {
+        let mut claims = serde_json::json!({
+            "sub": user,
+            "aud": self.cluster.to_string(),
+            "exp": unix_seconds(expires).ceil() as u64,
             "serial": format!("{serial:x}"),
         });
-        let key = EncodingKey::from_secret(self.secret.as_ref());
-        jsonwebtoken::encode(&Header::default(), &claims, &key)
+        if is_recorded {
+            // Without the random id, a copy of this node's key and log could sign the same token again.
+            claims["jti"] = format!("{:x}", random()).into();
+        }
+        let kid = Some(NODE_KEY_PREFIX.to_owned() + &String::from(self.node.public()));
+        let header = Header { kid, ..Header::new(Algorithm::EdDSA) };
+        jsonwebtoken::encode(&header, &claims, &EncodingKey::from_ed_der(&self.node.pkcs8()))
             .expect("the key suits the algorithm")
     }
 
@@ -159,18 +175,28 @@ impl UserTokens {
         let mut validation = Validation::new(header.alg);
         validation.validate_exp = false;
         validation.validate_nbf = true;
-        let outside = self.outside.as_ref().filter(|_| header.alg != Algorithm::HS256);
-        let keys = match outside {
-            Some(outside) => {
+        let node = header.kid.as_ref().and_then(|kid| kid.strip_prefix(NODE_KEY_PREFIX));
+        let node = node.and_then(|key| NodePublicKey::try_from(key.to_owned()).ok());
+        let (signer, keys) = match (header.alg, node, &self.outside) {
+            (Algorithm::EdDSA, Some(key), _) => {
+                validation.set_audience(&[self.cluster]);
+                validation.set_required_spec_claims(&["exp", "aud", "sub"]);
+                (Signer::Node(key), vec![DecodingKey::from_ed_der(&key.0)])
+            }
+            (Algorithm::HS256, ..) => {
+                let secrets = self.format_1_secret.iter();
+                (
+                    Signer::Format1,
+                    secrets.map(|tag| DecodingKey::from_secret(tag.as_ref())).collect(),
+                )
+            }
+            (_, _, Some(outside)) => {
                 validation.set_issuer(&[&outside.issuer]);
                 validation.set_audience(&[&outside.audience]);
                 validation.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
-                outside.keys_for(&header)
+                (Signer::Outside, outside.keys_for(&header))
             }
-            None if header.alg == Algorithm::HS256 => {
-                vec![DecodingKey::from_secret(self.secret.as_ref())]
-            }
-            None => Vec::new(),
+            (_, _, None) => (Signer::Outside, Vec::new()),
         };
         let mut problem =
             "the token is not signed by this cluster, nor by an issuer that it trusts";
@@ -178,7 +204,8 @@ impl UserTokens {
             match jsonwebtoken::decode::<Claims>(token, &key, &validation)
                 .map_err(|error| error.into_kind())
             {
-                Ok(data) => return data.claims.into_credential(outside.is_some()),
+                Ok(data) => return data.claims.into_credential(signer, token),
+                Err(ErrorKind::InvalidAudience) if matches!(signer, Signer::Node(_)) => {}
                 Err(ErrorKind::InvalidIssuer | ErrorKind::InvalidAudience) => {
                     problem = "the token names another issuer or audience"
                 }
@@ -201,16 +228,32 @@ fn has_critical_extensions(token: &str) -> bool {
         .is_ok_and(|header| header.get("crit").is_some())
 }
 
+/// Whose key a token is verified with.
+#[derive(Clone, Copy)]
+enum Signer {
+    Node(NodePublicKey),
+    Format1,
+    Outside,
+}
+
 impl Claims {
-    /// The credential that a verified token proves. `is_outside` says that an outside issuer signed it. Such
-    /// a token is checked for revocation by its time of issue, and the cluster's own by its serial.
-    fn into_credential(self, is_outside: bool) -> Result<VerifiedCredential, String> {
-        let source = if is_outside {
+    /// The credential that a verified token proves. An outside issuer's token is checked for revocation by
+    /// its time of issue, and the cluster's own by its serial.
+    fn into_credential(self, signer: Signer, token: &str) -> Result<VerifiedCredential, String> {
+        let issued_by = |issuer| {
+            let serial = self.serial.as_ref().and_then(|text| u64::from_str_radix(text, 16).ok());
+            serial
+                .map(|serial| CredentialSource::Issued { serial, issuer })
+                .ok_or("the token has no serial")
+        };
+        let source = match signer {
+            Signer::Node(_) if self.jti.is_some() => issued_by(Issuer::Recorded(digest(token)))?,
+            Signer::Node(key) => issued_by(Issuer::Node(key))?,
+            Signer::Format1 => issued_by(Issuer::Format1)?,
             // A token with no time of issue counts only for a user name that was never revoked.
-            CredentialSource::External(self.iat.map_or(Timestamp::START, from_unix_seconds))
-        } else {
-            let serial = self.serial.and_then(|text| u64::from_str_radix(&text, 16).ok());
-            CredentialSource::Issued(serial.ok_or("the token has no serial")?)
+            Signer::Outside => {
+                CredentialSource::External(self.iat.map_or(Timestamp::START, from_unix_seconds))
+            }
         };
         Ok(VerifiedCredential { user: self.sub, source, expires: from_unix_seconds(self.exp) })
     }

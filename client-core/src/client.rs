@@ -4,6 +4,8 @@
 //! between failover, control requests, the publisher and the subscriptions. It reads no clock and
 //! draws randomness only from the configured seed, so a run can be replayed exactly.
 
+use std::sync::Arc;
+
 use tidings_protocol::access::{Grant, Secret};
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{
@@ -66,6 +68,11 @@ impl Core {
     /// The welcome of the broker in use. `None` between brokers.
     fn primary_welcome(failover: &Failover) -> Option<&Welcome> {
         failover.primary().and(failover.welcome())
+    }
+
+    /// The roots by which to verify brokers, in PEM, as any broker last told them. `None` until one has.
+    pub fn authorities(&self) -> Option<&Arc<str>> {
+        self.failover.authorities()
     }
 
     /// The cluster's limits, as the last broker told them.
@@ -205,6 +212,11 @@ impl Core {
     /// A subscription's next item, if it has one. `now` is called only if the time matters. The item's
     /// stamp is noted, so that later publishes in causal order come after it.
     pub fn next(&mut self, id: SubscriptionId, now: impl Fn() -> Moment) -> Option<Item> {
+        // Lifespans cannot be judged without the cluster time, which is only a round trip away.
+        if self.failover.awaits_time() {
+            self.subscriptions.wait_for_time(id);
+            return None;
+        }
         let item = self.subscriptions.next(id, &|| {
             let now = now();
             (now, self.failover.time(now).unwrap_or_default())
@@ -315,6 +327,9 @@ impl Core {
             self.handle_link_event(event, now);
         }
         self.failover.advance(self.publisher.outbox().waiting_since(), now, &mut self.links);
+        if !self.failover.awaits_time() {
+            self.subscriptions.note_time_known();
+        }
         if let Some(change) = self.failover.take_change() {
             self.handle_broker_change(change, now);
         }

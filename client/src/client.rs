@@ -7,8 +7,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use tidings_client_core::{Error, Event};
-use tidings_protocol::wire::{ControlRequest, ControlResponse};
-use tidings_protocol::{Attributes, Priority, Setting, Timestamp, encode_attributes};
+use tidings_protocol::wire::{ClusterChange, ControlRequest, ControlResponse};
+use tidings_protocol::{Attributes, ClusterId, Priority, Setting, Timestamp, encode_attributes};
 
 use crate::context::Context;
 use crate::driver::{Handle, PendingRequest};
@@ -55,6 +55,23 @@ impl Client {
         Ok(())
     }
 
+    /// Has the coordinator commit a change of the cluster itself.
+    pub(crate) async fn change_cluster(&self, change: ClusterChange) -> Result<(), Error> {
+        self.request(ControlRequest::ChangeCluster(change)).await?;
+        Ok(())
+    }
+
+    /// Like [`change_cluster`](Self::change_cluster), but then polls every node's status, so that the nodes
+    /// which answer have caught up with the change.
+    pub(crate) async fn change_cluster_everywhere(
+        &self,
+        change: ClusterChange,
+    ) -> Result<(), Error> {
+        self.change_cluster(change).await?;
+        self.status().await?;
+        Ok(())
+    }
+
     /// How many lanes the cluster has.
     pub(crate) fn lanes(&self) -> u8 {
         self.handle.with_core(|core| core.welcome().expect("the client has connected").lanes)
@@ -86,6 +103,17 @@ impl Client {
     /// The name of the broker in use. `None` between brokers.
     pub fn broker(&self) -> Option<String> {
         self.handle.with_core(|core| core.broker().map(str::to_owned))
+    }
+
+    /// The id of the cluster that the client is connected to.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; fn example(client: Client) {
+    /// println!("connected to cluster {}", client.cluster_id());
+    /// # }
+    /// ```
+    pub fn cluster_id(&self) -> ClusterId {
+        self.handle.with_core(|core| core.welcome().expect("the client has connected").cluster)
     }
 
     /// The id that operators know this client by: the publisher's name, or else a random number.

@@ -4,11 +4,12 @@ use std::future::IntoFuture;
 use std::time::Duration;
 
 use tidings_client_core::{Config, Error, Timing};
-use tidings_transport::Network;
+use tidings_transport::{Network, transport_from_environment};
 
 use crate::client::{BoxFuture, Client};
 use crate::context::Context;
 use crate::driver::Handle;
+use crate::tls::ClientTls;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 const DEFAULT_BUFFER_BYTES: usize = 32 << 20;
@@ -25,6 +26,8 @@ impl Client {
         let config = Config {
             is_inspecting: false,
             addresses: context.addresses().to_vec(),
+            fixed_addresses: context.has_fixed_addresses(),
+            cluster: context.cluster(),
             zone: context.preferred_zone().map(str::to_owned),
             broker: None,
             name: None,
@@ -48,7 +51,8 @@ pub struct Connect {
 }
 
 impl Connect {
-    /// Uses this broker first, if it is up. Failover still applies.
+    /// Uses this broker first, if it is up. Failover still applies. A context with
+    /// [fixed addresses](Context::fixed_addresses) uses whichever broker answers first.
     pub fn broker(mut self, name: impl Into<String>) -> Self {
         self.config.broker = Some(name.into());
         self
@@ -99,13 +103,11 @@ impl Connect {
     async fn connect(self) -> Result<Client, Error> {
         let Self { context, config, timeout } = self;
         check_config(&config)?;
-        let mut network = Network::new(context.credential())
-            .map_err(|error| Error::Invalid(format!("bad context: {error}")))?;
-        if let Some(cluster) = context.cluster() {
-            network.expect_cluster(cluster);
-        }
+        let transport = transport_from_environment().map_err(Error::Invalid)?;
+        let tls = ClientTls::new(context.clone())?;
+        let network = Network::new(tls.shared(), transport.unwrap_or(context.transport_choice()));
         let wanted_broker = config.broker.clone();
-        let handle = Handle::start(config, context.clone(), network);
+        let handle = Handle::start(config, tls, network);
         // A welcome lists the cluster's brokers only if the one that was asked for is not among
         // them.
         let ready = handle.wait_for(|core| match core.welcome() {

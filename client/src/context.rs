@@ -1,13 +1,12 @@
 //! [`Context`]: where a cluster is and how to sign in to it, and the file that holds this.
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tidings_auth::Credential;
 use tidings_client_core::Error;
-use tidings_protocol::ClusterId;
 use tidings_protocol::access::Secret;
+use tidings_protocol::{Address, ClusterId, TransportChoice};
 
 /// The version of the file's format.
 const FORMAT: u32 = 1;
@@ -17,12 +16,16 @@ const FORMAT: u32 = 1;
 /// `tidings serve` and `tidings dev` write a context as `context.toml`, and `tidings user` writes
 /// one for each user. The file holds a private key, a password or a token.
 #[derive(Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Context {
     format: u32,
     /// The cluster's id in hexadecimal, which tells it from others under the same authority.
     cluster: Option<String>,
-    addresses: Vec<SocketAddr>,
+    addresses: Vec<Address>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    fixed_addresses: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    transport: TransportChoice,
     zone: Option<String>,
     user: Option<String>,
     password: Option<String>,
@@ -31,6 +34,10 @@ pub struct Context {
     /// The file that the context was read from, unless its credential has since been replaced.
     #[serde(skip)]
     path: Option<PathBuf>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl std::fmt::Debug for Context {
@@ -45,11 +52,13 @@ impl std::fmt::Debug for Context {
 impl Context {
     /// Makes a context without a file, from the brokers' addresses and a credential in PEM. The command line uses it
     /// to write contexts, and applications [load](Self::load) one.
-    pub fn new(addresses: Vec<SocketAddr>, credential: Credential) -> Self {
+    pub fn new(addresses: Vec<Address>, credential: Credential) -> Self {
         Self {
             format: FORMAT,
             cluster: None,
             addresses,
+            fixed_addresses: false,
+            transport: TransportChoice::Auto,
             zone: None,
             user: None,
             password: None,
@@ -74,8 +83,8 @@ impl Context {
         }
     }
 
-    /// Reads a context file. A client reads it again whenever it dials, so a credential that is
-    /// renewed there takes effect without a restart.
+    /// Reads a context file. A client reads it again whenever it dials, so a credential or an
+    /// authority that is renewed there takes effect without a restart.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let parsed = match tidings_auth::read_text(path) {
@@ -148,6 +157,8 @@ impl Context {
         Self {
             zone: self.zone,
             cluster: self.cluster,
+            fixed_addresses: self.fixed_addresses,
+            transport: self.transport,
             ..Self::new(self.addresses, Credential::without_certificate(&self.credential.authority))
         }
     }
@@ -163,9 +174,25 @@ impl Context {
         u32::from_str_radix(self.cluster.as_ref()?, 16).ok().map(ClusterId)
     }
 
+    /// False only if the context names one cluster, and `cluster` is another.
+    fn is_compatible_with(&self, cluster: Option<ClusterId>) -> bool {
+        self.cluster().zip(cluster).is_none_or(|(own, other)| own == other)
+    }
+
     /// Sets the user's name, and leaves the credential as it is.
     pub(crate) fn of_user(self, user: String) -> Self {
         Self { user: Some(user), ..self }
+    }
+
+    /// Trusts these roots, in PEM, in place of the context's own.
+    pub(crate) fn with_authority(mut self, roots: &str) -> Self {
+        roots.clone_into(&mut self.credential.authority);
+        self
+    }
+
+    /// Dials these addresses first, in place of the context's own.
+    pub(crate) fn with_addresses(self, addresses: Vec<Address>) -> Self {
+        Self { addresses, ..self }
     }
 
     /// Signs in with this certificate and its private key, both in PEM.
@@ -184,18 +211,52 @@ impl Context {
         self.token.clone().map(Secret::Token)
     }
 
-    /// Reads the context's file again. Returns the new context if it has a different credential for the
-    /// same user and authority, and `None` if not or if the file cannot be read.
-    pub(crate) fn renewed(&self) -> Option<Self> {
+    /// Reads the context's file again. Returns the new context if it has a different credential or
+    /// authority for the same user, and names no cluster other than `cluster`. Returns `None` if not, or if
+    /// the file cannot be read.
+    pub(crate) fn renewed(&self, cluster: Option<ClusterId>) -> Option<Self> {
         let new = Self::from_file(self.path.as_ref()?).ok()?;
-        let is_same_user = new.user == self.user && new.authority() == self.authority();
         let has_changed = new.credential != self.credential || new.secret() != self.secret();
-        (is_same_user && has_changed).then_some(new)
+        (new.user == self.user && new.is_compatible_with(cluster) && has_changed).then_some(new)
     }
 
     /// The addresses that a client dials first. It learns the rest of the cluster from them.
-    pub fn addresses(&self) -> &[SocketAddr] {
+    pub fn addresses(&self) -> &[Address] {
         &self.addresses
+    }
+
+    /// Whether to dial only the context's own addresses, and never those that the brokers advertise. Use
+    /// it behind a load balancer or a forwarded port. The default is `false`.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example() -> Result<(), Error> {
+    /// let client = Client::connect(Context::load()?.fixed_addresses(true)).await?;
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn fixed_addresses(self, are_fixed: bool) -> Self {
+        Self { fixed_addresses: are_fixed, ..self }
+    }
+
+    pub(crate) fn has_fixed_addresses(&self) -> bool {
+        self.fixed_addresses
+    }
+
+    /// Dials by this transport, unless `TIDINGS_TRANSPORT` names another. The default is UDP, or TCP where
+    /// UDP gets no answer.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example() -> Result<(), Error> {
+    /// let client = Client::connect(Context::load()?.transport(TransportChoice::Tcp)).await?;
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn transport(self, choice: TransportChoice) -> Self {
+        Self { transport: choice, ..self }
+    }
+
+    pub(crate) fn transport_choice(&self) -> TransportChoice {
+        self.transport
     }
 
     /// The user whose credential the context holds, if it names one.
@@ -203,8 +264,7 @@ impl Context {
         self.user.as_deref()
     }
 
-    /// The certificate of the cluster's authority in PEM, which MQTT and HTTP clients need to
-    /// trust.
+    /// The certificates of the cluster's roots in PEM, which MQTT and HTTP clients need to trust.
     pub fn authority(&self) -> &str {
         &self.credential.authority
     }
@@ -222,9 +282,21 @@ impl Context {
 
     /// A copy to save in place of `earlier`, which keeps that context's preferred zone. The copy
     /// has no zone if `earlier` is `None` or has none.
+    ///
+    /// The copy also keeps any transport that `earlier` has chosen. If `earlier` has fixed addresses for the
+    /// same cluster, the copy keeps those.
     #[must_use]
     pub fn in_zone_of(&self, earlier: Option<Self>) -> Self {
-        Self { zone: earlier.and_then(|earlier| earlier.zone), ..self.clone() }
+        let Some(earlier) = earlier else { return Self { zone: None, ..self.clone() } };
+        let mut copy = self.clone();
+        if earlier.transport != TransportChoice::Auto {
+            copy.transport = earlier.transport;
+        }
+        if earlier.fixed_addresses && earlier.is_compatible_with(self.cluster()) {
+            copy.fixed_addresses = true;
+            copy.addresses = earlier.addresses;
+        }
+        Self { zone: earlier.zone, ..copy }
     }
 
     /// Prefers the brokers of this zone.
@@ -243,5 +315,33 @@ impl Context {
     /// The text of the context's file. That holds the credential, so keep it private.
     pub fn to_toml(&self) -> String {
         toml::to_string(self).expect("a context is a TOML table")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn context(address: &str, cluster: u32) -> Context {
+        Context::new(vec![address.parse().unwrap()], Credential::without_certificate("roots"))
+            .of_cluster(ClusterId(cluster))
+    }
+
+    #[test]
+    fn the_transport_and_fixed_addresses_are_written_only_when_they_are_set() {
+        let plain = context("n1.example.org:7400", 1);
+        assert!(!plain.to_toml().contains("transport") && !plain.to_toml().contains("fixed"));
+        let text = plain.fixed_addresses(true).transport(TransportChoice::Tcp).to_toml();
+        assert!(text.contains("fixed-addresses = true") && text.contains("transport = \"tcp\""));
+        assert_eq!(Context::parse(&text).unwrap().to_toml(), text);
+    }
+
+    #[test]
+    fn a_rewritten_context_keeps_the_fixed_addresses_of_its_own_cluster_only() {
+        let earlier = context("balancer:7400", 1).fixed_addresses(true);
+        let same = context("n1:7400", 1).in_zone_of(Some(earlier.clone()));
+        assert!(same.fixed_addresses && same.addresses == earlier.addresses);
+        let other = context("n1:7400", 2).in_zone_of(Some(earlier.clone()));
+        assert!(!other.fixed_addresses && other.addresses != earlier.addresses);
     }
 }

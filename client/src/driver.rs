@@ -15,7 +15,7 @@ use tidings_protocol::{Moment, Stamp, SubscriptionId, Timestamp, Track};
 use tidings_transport::{Clock, Network};
 use tokio::sync::{Notify, SetOnce};
 
-use crate::context::Context;
+use crate::tls::ClientTls;
 
 /// The most network events that the core is given in one turn.
 const MAX_EVENTS_PER_TURN: usize = 32;
@@ -74,7 +74,7 @@ pub struct Handle {
 
 impl Handle {
     /// Spawns the driver, which begins to dial at once.
-    pub fn start(config: Config, context: Context, network: Network) -> Arc<Self> {
+    pub fn start(config: Config, tls: ClientTls, network: Network) -> Arc<Self> {
         let clock = Clock::start();
         let core = Core::new(config, clock.moment());
         let shared = Arc::new(Shared {
@@ -86,7 +86,7 @@ impl Handle {
         });
         let driver = Driver {
             shared: shared.clone(),
-            context,
+            tls,
             network,
             events: Vec::new(),
             actions: Vec::new(),
@@ -299,8 +299,7 @@ impl Drop for PendingRequest {
 /// The task that moves events and actions between the network and the core.
 struct Driver {
     shared: Arc<Shared>,
-    /// The context whose credential the network now dials with.
-    context: Context,
+    tls: ClientTls,
     network: Network,
     /// What the network has reported and the core has not yet been given.
     events: Vec<NetEvent>,
@@ -315,7 +314,7 @@ impl Driver {
         let start = self.shared.clock.instant(Moment(0));
         let mut timer = std::pin::pin!(tokio::time::sleep_until(start));
         while let Some(mut deadline) = self.advance_core() {
-            self.reload_credential_before_dial();
+            self.refresh_tls_before_dial();
             if self.perform_actions() {
                 deadline = Moment(0);
             }
@@ -365,14 +364,12 @@ impl Driver {
         Some(if state.is_closed { Moment(0) } else { state.core.deadline() })
     }
 
-    /// If the core is about to dial, takes up any renewed credential from the context's file.
-    fn reload_credential_before_dial(&mut self) {
-        if self.actions.iter().any(|action| matches!(action, NetAction::Dial { .. }))
-            && let Some(renewed) = self.context.renewed()
-            && self.network.credentials.replace(renewed.credential(), None).is_ok()
-        {
-            self.shared.lock().core.set_secret(renewed.secret());
-            self.context = renewed;
+    /// If the core is about to dial, takes up the brokers' latest roots and any change to the context's file.
+    fn refresh_tls_before_dial(&mut self) {
+        if self.actions.iter().any(|action| matches!(action, NetAction::Dial { .. })) {
+            let brokers_roots = self.shared.lock().core.authorities().cloned();
+            self.tls.refresh(brokers_roots);
+            self.shared.lock().core.set_secret(self.tls.secret());
         }
     }
 

@@ -39,9 +39,11 @@ mod driver;
 mod explain;
 mod publish;
 mod subscribe;
+mod tls;
 
 pub use admin::{
-    Backup, Clients, MqttSessionInfo, PublisherInfo, SeekTo, SubscriptionInfo, SubscriptionKind,
+    Backup, Clients, MqttSessionInfo, PublisherInfo, Rotation, SeekTo, SubscriptionInfo,
+    SubscriptionKind, invitation_id,
 };
 pub use client::Client;
 pub use connect::Connect;
@@ -51,9 +53,10 @@ pub use publish::{Advertise, Advertisement, Publish, Receipt};
 pub use subscribe::{Step, Subscribe, Subscription, matches};
 pub use tidings_client_core::{After, Error, Event, Sample, Timing};
 pub use tidings_protocol::access::{Protocol, Quota, Quotas, Rights, Role, User};
-pub use tidings_protocol::wire::{Gap, GapReason, SavedState, SkipReason};
+pub use tidings_protocol::wire::{Gap, GapReason, Invitation, SavedState, SkipReason};
 pub use tidings_protocol::{
-    Attributes, Channel, CursorError, CursorToken as Cursor, LaneId, Mismatch, Order, Policy,
-    Priority, PublisherId, QosError, QosRule, Reliability, Shortfall, Stamp, StampError, Timestamp,
-    Value, status, vitals,
+    Address, Attributes, Channel, ClusterId, CursorError, CursorToken as Cursor, FeatureLevels,
+    IssuingAuthority, LaneId, Mismatch, Order, Policy, Priority, PublisherId, QosError, QosRule,
+    Reliability, Shortfall, Stamp, StampError, Timestamp, Transport, TransportChoice, Value,
+    status, vitals,
 };

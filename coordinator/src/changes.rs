@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 use tidings_protocol::vitals::ClusterEvent;
-use tidings_protocol::wire::{LinkId, MembershipChange, RequestId};
+use tidings_protocol::wire::{ClusterChange, LinkId, RequestId};
 use tidings_protocol::{NodeId, Setting, Timestamp};
 
 /// Further changes are refused while this many wait on one node.
@@ -18,8 +18,8 @@ const MAX_WAITING: usize = 64;
 pub enum ConfigRequest {
     /// A change to a QoS rule, policy, channel, user or other setting.
     Setting(Setting),
-    /// A change to the members, with the time at which it was asked for, by the members' wall clocks.
-    Membership(MembershipChange, Timestamp),
+    /// A change to the cluster itself, with the time at which it was asked for, by the members' wall clocks.
+    Cluster(ClusterChange, Timestamp),
     /// No change. Only the event that comes with the request is recorded.
     RecordEvent,
 }

@@ -11,11 +11,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidings_protocol::format::encode;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::vitals::ClusterEvent;
 use tidings_protocol::wire::{LinkId, Refusal, RequestId};
-use tidings_protocol::{ClusterMap, Member, Moment, NodeId, Rules, Settings};
+use tidings_protocol::{ClusterMap, FeatureLevels, Member, Moment, NodeId, Rules, Settings};
 use tidings_replication::{
     Disk, DiskJob, Output, ReadIndexRound, Replica, ReplicaConfig, StorageError,
 };
@@ -26,13 +25,14 @@ use crate::message::{CoordinatorMessage, Entry};
 use crate::placement::{Presence, plan_replica_set};
 use crate::registry::Registry;
 use crate::state::State;
+use crate::stored::{decode_entry, decode_state, encode_entry, encode_state};
 
 /// How often a node repeats a request to the leader, until it has applied the entry.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// An action for the node to carry out, or an event for it to act on.
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "most are messages, and each is taken at once")]
+
 pub enum CoordinatorOutput {
     /// A message for another node's coordinator. It may be lost, since it is repeated if needed.
     Send {
@@ -62,6 +62,8 @@ pub struct Coordinator {
     state: State,
     /// This node as it describes itself.
     own_member: Member,
+    /// The feature levels that this node knows.
+    feature_levels: FeatureLevels,
     /// The map that this node started with.
     initial_map: ClusterMap,
     /// The version of the placement that this node has seen every lane reach.
@@ -86,9 +88,12 @@ impl Coordinator {
         now: Moment,
     ) -> Result<Self, StorageError> {
         let (replica, state) = Replica::open(disk, config, now)?;
+        let feature_levels =
+            own_member.build.as_ref().map(|build| build.feature_levels).unwrap_or_default();
         Ok(Self {
             replica,
-            state: State::decode(&state)?,
+            state: decode_state(&state, feature_levels)?,
+            feature_levels,
             own_member,
             initial_map,
             lanes_placement_version: None,
@@ -150,7 +155,7 @@ impl Coordinator {
     pub fn propose_observations(&mut self, observations: Vec<Observation>) -> bool {
         let can_propose = self.replica.can_propose() && self.replica.has_delivered_all_outputs();
         if can_propose {
-            self.replica.propose(vec![Entry::Observe(observations).encode()]);
+            self.replica.propose(vec![encode_entry(&Entry::Observe(observations))]);
         }
         can_propose
     }
@@ -203,7 +208,7 @@ impl Coordinator {
             CoordinatorMessage::Propose(entry) => {
                 // An entry kept for a later term could undo a newer change. Its sender repeats it instead.
                 if self.replica.leader() == Some(self.own_member.id) {
-                    self.requested_entries.insert(from, entry);
+                    self.requested_entries.insert(from, *entry);
                 }
                 true
             }
@@ -223,7 +228,7 @@ impl Coordinator {
             } else if now >= self.next_request_at {
                 self.fail_change_with_missed_outcome().or_else(|| self.request_needed_entry(now))
             } else if self.propose_waiting_entries()
-                || self.replica.checkpoint_if_due(|| encode(&self.state))
+                || self.replica.checkpoint_if_due(|| encode_state(&self.state))
             {
                 // The replica now has more to do.
                 continue;
@@ -252,7 +257,7 @@ impl Coordinator {
                 }
                 return output;
             }
-            Output::Restored(state) => match State::decode(&state) {
+            Output::Restored(state) => match decode_state(&state, self.feature_levels) {
                 Ok(state) => {
                     self.state = state;
                     self.next_request_at = now;
@@ -274,11 +279,17 @@ impl Coordinator {
 
     /// Applies a committed entry. If it is a change that was asked for on this node, returns the response.
     fn apply(&mut self, entry: &[u8]) -> Option<CoordinatorOutput> {
-        let entry = match Entry::decode(entry) {
+        let entry = match decode_entry(entry) {
             Ok(entry) => entry,
             Err(error) => return Some(CoordinatorOutput::Failed(error)),
         };
-        let (applied, result) = self.state.apply(entry)?;
+        let applied = self.state.apply(entry);
+        // The entries that follow a finalization may be of kinds that this release cannot read.
+        let level = self.state.feature_level().max(self.feature_levels.oldest);
+        if let Err(advice) = self.feature_levels.check(level) {
+            return Some(CoordinatorOutput::Failed(StorageError::FeatureLevel(advice)));
+        }
+        let (applied, result) = applied?;
         let Requester { link, id } =
             self.pending_changes.pop_oldest_if(|change| *change == applied)?;
         Some(CoordinatorOutput::Configured { link, id, result })
@@ -305,9 +316,7 @@ impl Coordinator {
         let Some(Registry { map, .. }) = self.registry() else {
             return Some(Entry::Bootstrap(self.initial_map.clone()));
         };
-        // A member's state is for the administrator to set, and not for the node itself.
-        let is_outdated =
-            |known: &Member| *known != Member { state: known.state, ..self.own_member.clone() };
+        let is_outdated = |known: &Member| *known != known.updated_by(&self.own_member);
         if map.member(self.own_member.id).is_some_and(is_outdated) {
             return Some(Entry::Register(self.own_member.clone()));
         }
@@ -335,7 +344,10 @@ impl Coordinator {
             self.requested_entries.insert(leader, entry);
             return None;
         }
-        Some(CoordinatorOutput::Send { to: leader, message: CoordinatorMessage::Propose(entry) })
+        Some(CoordinatorOutput::Send {
+            to: leader,
+            message: CoordinatorMessage::Propose(entry.into()),
+        })
     }
 
     /// Has a ready leader propose every entry that waits. Returns whether it proposed any.
@@ -346,7 +358,7 @@ impl Coordinator {
         }
         let requested = std::mem::take(&mut self.requested_entries).into_values();
         let entries = self.placement_entry.take().into_iter().chain(requested);
-        self.replica.propose(entries.map(|entry| entry.encode()).collect());
+        self.replica.propose(entries.map(|entry| encode_entry(&entry)).collect());
         true
     }
 }

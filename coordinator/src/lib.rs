@@ -7,12 +7,16 @@ mod assignment;
 mod changes;
 mod coordinator;
 mod event_log;
+mod format1;
+mod invitations;
 mod message;
 mod placement;
 mod registry;
+mod rotation;
 mod settings;
 mod state;
 mod stop_checks;
+mod stored;
 
 pub use crate::assignment::{Assignment, hand_offs};
 pub use crate::changes::ConfigRequest;
@@ -23,5 +27,5 @@ pub use crate::placement::{
     Presence, coordinator_target_members, founding_map, lane_target_members, plan_replica_set,
 };
 pub use crate::registry::{MAX_MEMBERS, Registry};
-pub use crate::state::{founding_state, replay_settings};
 pub use crate::stop_checks::{check_enough_replicas_remain, check_majority};
+pub use crate::stored::{founding_state, replay_settings};

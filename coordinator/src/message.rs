@@ -1,11 +1,10 @@
-//! The entries of the coordinator's log, and the messages between its replicas. The order of variants
-//! and fields is part of the format, on disk and on the wire.
+//! The entries of the coordinator's log, and the messages between its replicas. Entries describe
+//! themselves, so their names are part of the format, on disk and on the wire.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidings_protocol::format::encode;
-use tidings_protocol::{ClusterMap, Member, NodeId, ReplicaSet};
-use tidings_replication::{RaftMessage, StorageError};
+use tidings_protocol::{ClusterMap, Member, NodeId, ReplicaSet, described};
+use tidings_replication::RaftMessage;
 
 use crate::changes::Change;
 use crate::event_log::Observation;
@@ -16,7 +15,7 @@ pub enum CoordinatorMessage {
     /// A message of the Raft group itself.
     Raft(RaftMessage),
     /// Asks the leader to propose an entry. The sender repeats this until its own replica has applied the entry.
-    Propose(Entry),
+    Propose(#[serde(with = "described")] Box<Entry>),
 }
 
 impl CoordinatorMessage {
@@ -45,14 +44,4 @@ pub enum Entry {
     Forget(NodeId),
     /// What the leader has seen of nodes and lanes, for the event log.
     Observe(Vec<Observation>),
-}
-
-impl Entry {
-    pub(crate) fn encode(&self) -> Bytes {
-        encode(self).into()
-    }
-
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, StorageError> {
-        postcard::from_bytes(bytes).map_err(|_| StorageError::damaged("an entry"))
-    }
 }

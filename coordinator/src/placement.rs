@@ -38,7 +38,14 @@ pub fn founding_map(members: Vec<Member>) -> ClusterMap {
     let first = vec![members[0].id];
     let placement =
         Placement::settled_at(0, ReplicaSet { stores: first.clone(), coordinators: first });
-    let mut map = ClusterMap { version: 0, last_id, placement, members };
+    let mut map = ClusterMap {
+        version: 0,
+        feature_level: tidings_protocol::FeatureLevels::OWN.newest,
+        last_id,
+        placement,
+        members,
+        authorities: Default::default(),
+    };
     // Each round makes one improvement at least, and there are few to make.
     for _ in 0..2 * REPLICAS {
         let replica_set = choose_replica_set(&map, |_| false, |_| true, |_| true);
@@ -244,7 +251,11 @@ mod tests {
     fn map(zones: &str) -> ClusterMap {
         let member = |(zone, id): (char, u32)| Member {
             zone: Some(zone.into()),
-            build: Some(Build { release: String::new(), formats: Default::default() }),
+            build: Some(Build {
+                release: String::new(),
+                formats: Default::default(),
+                feature_levels: Default::default(),
+            }),
             ..Member::new(NodeId(id), format!("n{id}"), ([127, 0, 0, 1], 1).into())
         };
         founding_map(zones.chars().zip(1..).map(member).collect())

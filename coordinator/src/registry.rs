@@ -6,47 +6,52 @@
 //! The *map* lists the members and the *placement*: which nodes store the lanes, and which vote in
 //! the coordinator. A *group* here is a Raft group.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::wire::{JoinRequest, MembershipChange, check_label};
+use tidings_protocol::wire::{self, Candidate, ClusterChange, check_label};
 use tidings_protocol::{
-    ClusterMap, Member, MemberState, NodeId, Placement, ReplicaSet, Roles, Timestamp,
+    Address, ClusterMap, CurrentAuthority, Member, MemberState, NodeId, Placement, ReplicaSet,
+    Roles, Timestamp,
 };
 
+use crate::invitations::Invitations;
+use crate::rotation;
 use crate::stop_checks::check_majority;
 
 /// The most nodes in a cluster. There is a limit because every pair of nodes exchanges heartbeats.
 pub const MAX_MEMBERS: usize = 128;
-/// With this many invitations, the oldest that is used or expired is forgotten to make room.
-const MAX_INVITATIONS: usize = 256;
-const MAX_INVITATION_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
+
 /// A joining node's clock must be this close to the cluster's, since with two nodes either clock may decide the time.
 const MAX_CLOCK_ERROR: Duration = Duration::from_secs(60);
-
-/// The cluster's record of a join token, which admits one node.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Invitation {
-    secret: u128,
-    expires: Timestamp,
-    used_by: Option<NodeId>,
-}
 
 /// The cluster's members and placement, and the invitations by which new members join.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Registry {
     /// The map as of the last applied entry.
     pub map: ClusterMap,
-    /// Oldest first, and at most [`MAX_INVITATIONS`].
-    invitations: VecDeque<Invitation>,
+    invitations: Invitations,
     /// How often each node's state has been set, by which a delayed request is recognised.
     state_change_counts: BTreeMap<NodeId, u64>,
 }
 
 impl Registry {
     pub(crate) fn new(map: ClusterMap) -> Self {
-        Self { map, invitations: VecDeque::new(), state_change_counts: BTreeMap::new() }
+        Self::from_parts(map, Invitations::default(), BTreeMap::new())
+    }
+
+    pub(crate) fn from_parts(
+        map: ClusterMap,
+        invitations: Invitations,
+        state_change_counts: BTreeMap<NodeId, u64>,
+    ) -> Self {
+        Self { map, invitations, state_change_counts }
+    }
+
+    /// The invitations that would admit a node at `time`.
+    pub fn invitations_at(&self, time: Timestamp) -> Vec<wire::Invitation> {
+        self.invitations.working_at(time)
     }
 
     /// How often the node's state has been set. A request to set it quotes this count, so that a
@@ -63,7 +68,7 @@ impl Registry {
     pub(crate) fn update_member(&mut self, described: &Member) {
         self.change_map(|registry| {
             if let Some(member) = registry.member_mut(described.id) {
-                *member = Member { state: member.state, ..described.clone() };
+                *member = member.updated_by(described);
             }
         });
     }
@@ -118,57 +123,68 @@ impl Registry {
         result
     }
 
-    /// Makes a change to the members, or says why it is refused. `time` is when the change was asked for,
+    /// Makes a change to the cluster, or says why it is refused. `time` is when the change was asked for,
     /// by the members' wall clocks. Cluster time may be ahead of those.
     ///
     /// A node may try a change on a clone of the registry, to refuse it without a commit.
-    pub fn apply(&mut self, change: &MembershipChange, time: Timestamp) -> Result<(), String> {
+    pub fn apply(&mut self, change: &ClusterChange, time: Timestamp) -> Result<(), String> {
         self.change_map(|registry| match change {
-            &MembershipChange::Invite { secret, valid_for } => {
-                registry.invite(secret, valid_for, time)
+            &ClusterChange::Invite { invitation, valid_for } => {
+                registry.invitations.add(invitation, valid_for, time)
             }
-            MembershipChange::Admit(request) => registry.admit(request, time),
-            MembershipChange::SetState { name, state, expected_changes: after } => {
+            ClusterChange::CancelInvitation(id) => registry.invitations.cancel(id),
+            ClusterChange::Admit { invitation, candidate } => {
+                registry.admit(*invitation, candidate, time)
+            }
+            &ClusterChange::Finalize(level) => registry.finalize(level),
+            ClusterChange::RevokeAdministrator(name) => registry.revoke_administrator(name),
+            ClusterChange::BeginRotation(next) => rotation::begin(&mut registry.map, next),
+            &ClusterChange::FinishRotation(id) => rotation::finish(&mut registry.map, id),
+            &ClusterChange::CancelRotation(id) => rotation::cancel(&mut registry.map, id),
+            ClusterChange::SetState { name, state, expected_changes: after } => {
                 registry.set_state(name, *state, *after)
             }
         })
     }
 
-    fn invitation(&self, secret: u128) -> Option<&Invitation> {
-        self.invitations.iter().find(|invitation| invitation.secret == secret)
-    }
-
-    /// The member that joined with this token's secret, unless it has since been removed.
-    pub fn member_admitted_with(&self, secret: u128) -> Option<&Member> {
-        self.map.member(self.invitation(secret)?.used_by?)
-    }
-
-    /// Records a join token's secret, valid from `time`. A repeat changes nothing. If the list is
-    /// full, the oldest used or expired invitation makes room.
-    fn invite(&mut self, secret: u128, valid_for: Duration, time: Timestamp) -> Result<(), String> {
-        if valid_for.is_zero() || valid_for > MAX_INVITATION_LIFETIME {
-            return Err("a token lasts from a moment to 30 days".into());
-        }
-        if self.invitation(secret).is_some() {
+    /// Raises the feature level, if every member has registered a release that knows it.
+    fn finalize(&mut self, level: u8) -> Result<(), String> {
+        if level <= self.map.feature_level {
             return Ok(());
         }
-        if self.invitations.len() >= MAX_INVITATIONS {
-            let is_spent = |old: &Invitation| old.used_by.is_some() || old.expires <= time;
-            let Some(oldest_spent) = self.invitations.iter().position(is_spent) else {
-                return Err(format!("{MAX_INVITATIONS} tokens are unused and have not expired"));
-            };
-            self.invitations.remove(oldest_spent);
+        for Member { name, build, .. } in &self.map.members {
+            if !build.as_ref().is_some_and(|build| build.feature_levels.contains(level)) {
+                return Err(format!(
+                    "{name} has not run a release that knows feature level {level}; upgrade it or remove it"
+                ));
+            }
         }
-        self.invitations.push_back(Invitation { secret, expires: time + valid_for, used_by: None });
+        self.map.feature_level = level;
         Ok(())
     }
 
+    /// Voids every administrator's credential that the node of this name has issued so far.
+    fn revoke_administrator(&mut self, name: &str) -> Result<(), String> {
+        let member = self.map.members.iter_mut().find(|member| member.name == name);
+        let member = member.ok_or_else(|| format!("the cluster has no node named {name:?}"))?;
+        member.revoked_administrator = member.next_administrator().max(member.administrator);
+        Ok(())
+    }
+
+    /// The member that joined by the invitation with this digest, unless it has since been removed.
+    pub fn member_admitted_with(&self, digest: u128) -> Option<&Member> {
+        self.map.member(self.invitations.find(digest)?.used_by?)
+    }
+
     /// Adds the node that presents an unused token to the map, under the next id.
-    fn admit(&mut self, request: &JoinRequest, time: Timestamp) -> Result<(), String> {
-        let secret = request.secret;
-        let invitation = self.invitation(secret).ok_or("the cluster does not know this token")?;
+    fn admit(&mut self, digest: u128, request: &Candidate, time: Timestamp) -> Result<(), String> {
+        let invitation =
+            self.invitations.find(digest).ok_or("the cluster does not know this token")?;
         if invitation.used_by.is_some() {
-            return self.check_repeated_join(request);
+            return self.admit_again(digest, request);
+        }
+        if invitation.expires == Timestamp::START {
+            return Err("the token has been cancelled".into());
         }
         if time >= invitation.expires {
             return Err(format!("the token expired at {}", invitation.expires));
@@ -181,27 +197,27 @@ impl Registry {
         self.map.members.push(Member {
             zone: request.zone.clone(),
             roles: request.roles,
-            ..Member::new(id, name, request.address)
+            key: request.key,
+            ..Member::new(id, name, request.address.clone())
         });
         self.map.last_id = id;
-        for invitation in &mut self.invitations {
-            if invitation.secret == secret {
-                invitation.used_by = Some(id);
-            }
-        }
+        self.invitations.mark_used(digest, id);
         Ok(())
     }
 
     /// Accepts a used token only from the node that used it, if that node has never run. A node asks
-    /// again when it stopped before it could save its identity.
-    fn check_repeated_join(&self, request: &JoinRequest) -> Result<(), String> {
+    /// again when it stopped before it could save its identity, and then has a new key.
+    fn admit_again(&mut self, digest: u128, request: &Candidate) -> Result<(), String> {
         let is_same_node = |member: &Member| {
             member.build.is_none()
                 && member.address == request.address
                 && request.name.as_ref().is_none_or(|name| *name == member.name)
         };
-        match self.member_admitted_with(request.secret) {
-            Some(member) if is_same_node(member) => Ok(()),
+        match self.member_admitted_with(digest) {
+            Some(member) if is_same_node(member) => {
+                self.member_mut(member.id).expect("the member was found").key = request.key;
+                Ok(())
+            }
             Some(member) => Err(format!("the token has been used, by {}", member.name)),
             None => Err("the token has been used, by a node that is since removed".into()),
         }
@@ -217,22 +233,29 @@ impl Registry {
     fn check_new_member(
         &self,
         name: &str,
-        request: &JoinRequest,
+        request: &Candidate,
         time: Timestamp,
     ) -> Result<(), String> {
-        let JoinRequest { address, wall, .. } = *request;
+        let Candidate { ref address, wall, .. } = *request;
+        request.feature_levels.check(self.map.feature_level)?;
+        if self.map.authorities.current == CurrentAuthority::External && !request.has_certificate {
+            return Err("the cluster has no authority of its own, so each node needs --node-certificate, --node-key and --node-authority".into());
+        }
         let members = &self.map.members;
         if self.map.member_named(name).is_some() {
             return Err(format!(
                 "the cluster already has a node named {name}; to replace it, first run `tidings cluster remove {name}`"
             ));
         }
-        if let Some(other) = members.iter().find(|member| member.address == address) {
+        if let Some(other) = members.iter().find(|member| member.address == *address) {
             return Err(format!("{} already has the address {address}", other.name));
         }
+        // A name other than `localhost` may stand for either kind of address.
+        let is_known = |address: &Address| address.socket_addr().is_some() || address.is_loopback();
         if let Some(other) = members
             .iter()
-            .find(|other| other.address.ip().is_loopback() != address.ip().is_loopback())
+            .filter(|other| is_known(&other.address) && is_known(address))
+            .find(|other| other.address.is_loopback() != address.is_loopback())
         {
             return Err(format!(
                 "of {address} and {}'s {}, one is on loopback, where other hosts cannot reach it; see --listen and --advertise",

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::wire::Refusal;
-use tidings_protocol::{NodeId, Rules, Setting, Settings};
+use tidings_protocol::wire::{ClusterChange, Refusal};
+use tidings_protocol::{NodeId, Rules, Setting, Settings, Timestamp};
 
 use crate::changes::{Change, ChangeId, ConfigRequest};
 use crate::registry::Registry;
@@ -21,8 +21,12 @@ pub struct AppliedSettings {
 }
 
 impl AppliedSettings {
-    pub fn new(rules: Rules, settings: Arc<Settings>) -> Self {
-        Self { rules, settings, last_changes: BTreeMap::new() }
+    pub fn new(
+        rules: Rules,
+        settings: Arc<Settings>,
+        last_changes: BTreeMap<NodeId, (u64, u64)>,
+    ) -> Self {
+        Self { rules, settings, last_changes }
     }
 
     /// Whether the change has been applied. Only each node's last applied change is remembered, so
@@ -49,10 +53,29 @@ impl AppliedSettings {
             ConfigRequest::RecordEvent => Ok(()),
             ConfigRequest::Setting(Setting::Rule(rule)) => self.rules.set(rule),
             ConfigRequest::Setting(setting) => Arc::make_mut(&mut self.settings).apply(setting),
-            ConfigRequest::Membership(change, time) => match registry {
-                Some(registry) => registry.apply(&change, time).map_err(Refusal::Refused),
+            ConfigRequest::Cluster(change, time) => match registry {
+                Some(registry) => {
+                    self.change_cluster(&change, time, registry).map_err(Refusal::Refused)
+                }
                 None => Ok(()),
             },
         })
+    }
+
+    /// Applies a change to `registry`. If that drops an authority, the certificates that it signed are void.
+    fn change_cluster(
+        &mut self,
+        change: &ClusterChange,
+        time: Timestamp,
+        registry: &mut Registry,
+    ) -> Result<(), String> {
+        registry.apply(change, time)?;
+        if let ClusterChange::FinishRotation(_) | ClusterChange::CancelRotation(_) = change {
+            let authorities = &registry.map.authorities;
+            let trusted = [authorities.current_id(), authorities.newest_id(), None];
+            let users = Arc::make_mut(&mut Arc::make_mut(&mut self.settings).users);
+            users.void_credentials(|record| !trusted.contains(&record.authority));
+        }
+        Ok(())
     }
 }

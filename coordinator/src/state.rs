@@ -1,14 +1,9 @@
 //! The coordinator's replicated state. It follows from the log's entries alone, so it is the same on
-//! every node. A checkpoint holds it, which makes the order of its fields part of the format.
+//! every node. A checkpoint holds it, which makes the names of its fields part of the format.
 
-use std::sync::Arc;
-
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidings_protocol::format::encode;
+use tidings_protocol::FIRST_FEATURE_LEVEL;
 use tidings_protocol::wire::Refusal;
-use tidings_protocol::{Rules, Settings};
-use tidings_replication::StorageError;
 
 use crate::changes::Change;
 use crate::event_log::EventLog;
@@ -26,12 +21,9 @@ pub struct State {
 }
 
 impl State {
-    /// Decodes a checkpoint's state. Empty bytes stand for the state before the first entry.
-    pub fn decode(bytes: &[u8]) -> Result<Self, StorageError> {
-        if bytes.is_empty() {
-            return Ok(Self::default());
-        }
-        postcard::from_bytes(bytes).map_err(|_| StorageError::damaged("the checkpoint"))
+    /// The cluster's feature level as of this state.
+    pub fn feature_level(&self) -> u8 {
+        self.registry.as_ref().map_or(FIRST_FEATURE_LEVEL, |registry| registry.map.feature_level)
     }
 
     /// Applies a committed entry. If it holds a change that was not applied before, returns that
@@ -66,22 +58,4 @@ impl State {
         }
         None
     }
-}
-
-/// The encoded state with which the coordinator of a rebuilt cluster is founded.
-pub fn founding_state(rules: Rules, settings: Settings) -> Vec<u8> {
-    let applied_settings = AppliedSettings::new(rules, settings.into());
-    encode(&State { applied_settings, ..State::default() })
-}
-
-/// The rules and settings after a checkpoint's state and the entries that follow it. Changes to the
-/// members are skipped.
-pub fn replay_settings(state: &[u8], entries: &[Bytes]) -> Result<(Rules, Settings), StorageError> {
-    let mut applied = State::decode(state)?.applied_settings;
-    for entry in entries {
-        if let Entry::Configure(change) = Entry::decode(entry)? {
-            applied.apply(&change, None);
-        }
-    }
-    Ok((applied.rules, Arc::unwrap_or_clone(applied.settings)))
 }

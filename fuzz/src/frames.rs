@@ -4,18 +4,36 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use tidings_node::PeerFrame;
-use tidings_protocol::wire::{Deframer, JoinResponse, Message, ToBroker, ToClient, decode, encode};
+use tidings_protocol::wire::{
+    ControlRequest, Deframer, JoinResponse, Message, ToBroker, ToClient, decode, encode,
+};
 use tidings_protocol::{Batch, Limits, decode_attributes};
+use tidings_sim::sample_frames;
+use tidings_sim::scenario::Scenario;
 
 use crate::fixtures::project_text;
 
-/// The recorded frames of format 1 that the present protocol still has.
+/// A short run in which nodes and clients send many kinds of frame.
+const VARIED_TRAFFIC: &str = "
+    duration = '2s'
+    nodes = 4
+    host-names = true
+    policy = [{ pattern = '#', last = 10 }]
+    publisher = [{ name = 'importer', retain = true, rate = 20 }, { order = 'total', rate = 20 }]
+    subscriber = [{ percent = 50, denied = ['secret'] }, { member = { group = 'g' } }, { member = { durable = 'd' } }]
+    fault = [{ at = '100ms', kind = 'join', targets = ['n4'] }, { at = '1s', kind = 'stop', targets = ['n1'], for = '300ms' }]
+    action = [{ at = '500ms', kind = 'purge', target = '#' }, { at = '600ms', kind = 'backup' }, { at = '700ms', kind = 'revoke', target = 's1' }]
+";
+
+/// The frames of a simulated run, and the recorded frames of format 1 that the present protocol still has.
 pub fn seeds() -> Vec<Vec<u8>> {
+    let scenario = Scenario::parse(VARIED_TRAFFIC).expect("the scenario is valid");
+    let mut seeds = sample_frames(&scenario, 1);
     let recorded = project_text("tests/released/1/frames.txt");
     let frames = recorded.lines().filter_map(|line| line.split('\t').nth(1));
     let frames = frames.map(|frame| BASE64_STANDARD.decode(frame).expect("the fixture is base64"));
-    let seeds = Vec::from_iter(frames.filter(|frame| try_input(frame)));
-    assert!(2 * seeds.len() > recorded.lines().count(), "record frames of today's protocol");
+    assert!(2 * seeds.len() > recorded.lines().count(), "the run has too few kinds of frame");
+    seeds.extend(frames.filter(|frame| try_input(frame)));
     seeds
 }
 
@@ -26,10 +44,9 @@ pub fn try_input(input: &[u8]) -> bool {
     let frame = Bytes::copy_from_slice(input);
     match decode(&frame) {
         Ok(ToBroker::Publish(publish)) => examine(&publish.batch),
-        Ok(ToBroker::Request {
-            request: tidings_protocol::wire::ControlRequest::Configure(setting),
-            ..
-        }) => _ = setting.validate(&Limits::default()),
+        Ok(ToBroker::Request { request: ControlRequest::Configure(setting), .. }) => {
+            _ = setting.validate(&Limits::default())
+        }
         _ => {}
     }
     let kinds = [is_a::<ToBroker>, is_a::<ToClient>, is_a::<PeerFrame>, is_a::<JoinResponse>];

@@ -1,11 +1,11 @@
 //! A node's settings for its gateway.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
+use tidings_protocol::Address;
 use tidings_protocol::access::ListenerKind;
 use tidings_protocol::wire::Subscribe;
 
@@ -54,5 +54,5 @@ pub struct GatewayConfig {
     /// The operator's settings. Their `window` also applies to HTTP event streams.
     pub mqtt: GatewaySettings,
     /// The public address of each of this node's listeners, to which other nodes may redirect clients.
-    pub listeners: BTreeMap<ListenerKind, SocketAddr>,
+    pub listeners: BTreeMap<ListenerKind, Address>,
 }

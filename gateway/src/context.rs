@@ -7,7 +7,6 @@
 //! library's queue of batches that have no outcome yet, and subscribes through a `SubscriptionReader`.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +17,9 @@ use tidings_client_core::{
 use tidings_protocol::access::{Grant, ListenerKind, RateLimiters};
 use tidings_protocol::memory::{Holder, Lease, MemoryBudget, Purpose};
 use tidings_protocol::wire::{LinkId, ToBroker, ToClient, Welcome};
-use tidings_protocol::{Limits, Moment, QosRule, Settings, Stamp, SubscriptionId, Timestamp};
+use tidings_protocol::{
+    Address, Limits, Moment, QosRule, Settings, Stamp, SubscriptionId, Timestamp,
+};
 
 use crate::{GatewayConfig, Rejection, Request, SocketAction, SocketId};
 
@@ -51,7 +52,7 @@ pub struct SharedState {
     /// Whether the node's replicas are behind or damaged.
     pub is_lagging: bool,
     /// The listeners of other brokers that take clients. Current only while this broker is closed.
-    pub other_listeners: Vec<(ListenerKind, SocketAddr)>,
+    pub other_listeners: Vec<(ListenerKind, Address)>,
     /// The monotonic clock.
     pub now: Moment,
     /// Cluster time.

@@ -7,7 +7,6 @@
 //! in-process link to the node's broker, and is "admitted" once the node has accepted its sign-in.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +16,7 @@ use tidings_protocol::memory::{Lease, MemoryBudget, Purpose};
 use tidings_protocol::wire::{
     BrokerStatus, LinkId, Refusal, SubscriptionReport, ToBroker, ToClient, Welcome,
 };
-use tidings_protocol::{LaneId, Moment, PublisherId, Rules, Settings, Timestamp};
+use tidings_protocol::{Address, LaneId, Moment, PublisherId, Rules, Settings, Timestamp};
 
 use crate::context::{Availability, EndpointContext, SharedState};
 use crate::endpoint::Endpoint;
@@ -63,7 +62,7 @@ pub struct TurnInputs<'a> {
     /// Returns the lane that a new publisher should take.
     pub suggest_lane: &'a mut dyn FnMut() -> LaneId,
     /// Returns the listeners of other brokers that take clients.
-    pub other_listeners: &'a dyn Fn() -> Vec<(ListenerKind, SocketAddr)>,
+    pub other_listeners: &'a dyn Fn() -> Vec<(ListenerKind, Address)>,
 }
 
 /// An endpoint, with what the gateway tracks about it.

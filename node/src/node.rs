@@ -16,9 +16,10 @@ use tidings_protocol::wire::{
     decode,
 };
 use tidings_protocol::{ClusterMap, Moment, NodeId, Now, Timestamp};
-use tidings_replication::{Disk, DiskDone, DiskJob};
+use tidings_replication::{Disk, DiskDone, DiskJob, StorageError};
 
 use crate::admin::{EventRecorder, InspectionId, Monitoring};
+use crate::auth::UnrecordedCredentials;
 use crate::base::{NodeConfig, RaftGroup, ReplicaFailure, Replicas, Requester};
 use crate::clients::{Clients, review_mqtt_sessions};
 use crate::cluster::{JoinRequests, Membership};
@@ -39,6 +40,7 @@ pub struct Node {
     join_requests: JoinRequests,
     maintenance: Maintenance,
     clients: Clients,
+    unrecorded: UnrecordedCredentials,
     requests: RequestRouter,
     monitoring: Monitoring,
     events: EventRecorder,
@@ -68,6 +70,7 @@ impl Node {
             clients: Clients::new(&config, now.moment),
             membership: Membership::start(&config, &mut replicas, &mut io),
             join_requests: JoinRequests::default(),
+            unrecorded: UnrecordedCredentials::default(),
             maintenance: Maintenance::new(&config, now.moment),
             requests: RequestRouter::new(&config),
             monitoring: Monitoring::new(config.clone()),
@@ -79,7 +82,7 @@ impl Node {
         })
     }
 
-    /// Takes an event of a QUIC link, to a client or to another node.
+    /// Takes an event of a link, to a client or to another node.
     pub fn handle_net(&mut self, event: NetEvent) {
         self.io.links.handle(event);
     }
@@ -106,18 +109,23 @@ impl Node {
     pub(crate) fn handle_crypto_outcome(&mut self, outcome: CryptoOutcome) {
         match outcome {
             CryptoOutcome::Verified(link, result) => self.clients.handle_verified(link, result),
-            CryptoOutcome::Issued(requester, text) => {
-                self.io.respond(requester, text.map(ControlResponse::Credential))
-            }
+            CryptoOutcome::Issued(requester, signed) => self.unrecorded.handle_signed(
+                requester,
+                signed,
+                &mut self.replicas.coordinator,
+                &mut self.io,
+            ),
         }
     }
 
-    /// Tells the node when the first of its certificates expires, for its metrics.
-    pub(crate) fn set_certificate_expiry(&mut self, expires: Timestamp) {
+    /// Tells the node when the first of its certificates expires, for its metrics, and which roots the
+    /// operator has given it, for its clients.
+    pub(crate) fn set_certificates(&mut self, expires: Timestamp, external_roots: Option<String>) {
         self.monitoring.set_certificate_expiry(expires);
+        self.clients.set_external_roots(external_roots);
     }
 
-    /// The next dial, write or close of a QUIC link.
+    /// The next dial, write or close of a link.
     pub fn poll_net(&mut self) -> Option<NetAction> {
         self.io.links.poll_action()
     }
@@ -172,7 +180,7 @@ impl Node {
 
     /// Whether the node has been removed from the cluster, after which it has nothing more to do.
     pub fn is_removed(&self) -> bool {
-        self.io.map().has_removed(self.config.me)
+        self.io.map().has_removed(self.config.me) || self.io.mesh.was_told_removed()
     }
 
     /// The leader that this node knows for each group, in the order of [`RaftGroup::all`].
@@ -240,6 +248,7 @@ impl Node {
             self.handle_link_event(event);
             self.handle_mesh_events();
         }
+        self.check_feature_level()?;
         let is_disk_stalled =
             now.moment - self.io.disk.oldest_write_began() >= self.config.timing.disk_stall;
         self.handle_suspicions();
@@ -263,6 +272,17 @@ impl Node {
         self.monitoring.advance(&mut self.replicas, &self.maintenance, &self.clients, &mut self.io);
         self.clients.review_status(is_disk_stalled, &self.replicas.broker, &mut self.io);
         Ok(())
+    }
+
+    /// Fails if the cluster is at a level that this release does not know, before the node acts on anything
+    /// that it might misread.
+    fn check_feature_level(&self) -> Result<(), ReplicaFailure> {
+        self.config.feature_levels.check(self.io.map().feature_level).map_err(|advice| {
+            ReplicaFailure {
+                group: RaftGroup::Coordinator,
+                error: StorageError::FeatureLevel(advice),
+            }
+        })
     }
 
     /// Calls the request router, and lends it the parts that serve requests.
@@ -331,6 +351,8 @@ impl Node {
         let (link, _) = requester;
         if link == LinkId::Own {
             self.events.handle_decision(replicas);
+        } else if let Some(text) = self.unrecorded.take(requester) {
+            io.respond(requester, decision.map(|()| ControlResponse::Credential(text)));
         } else if self.join_requests.owns(link) {
             let decision = decision.map_err(Refusal::into_reason);
             self.join_requests.handle_decision(link, decision, config, replicas, io);
@@ -434,16 +456,16 @@ impl Node {
         had_requests
     }
 
-    /// Routes an event of a QUIC link: to the mesh if the other end is a node, and otherwise to the parts
+    /// Routes an event of a link: to the mesh if the other end is a node, and otherwise to the parts
     /// that serve clients and joining nodes.
     fn handle_link_event(&mut self, event: LinkEvent) {
         let now = self.io.now();
         match event {
-            LinkEvent::Opened { link, identity: Identity::Node(peer), .. } => {
-                self.io.mesh.handle_opened(link, peer, now, &mut self.io.links)
+            LinkEvent::Opened { link, identity: Identity::Node(claim), transport, .. } => {
+                self.io.mesh.handle_opened((link, transport), &claim, now, &mut self.io.links)
             }
-            LinkEvent::Opened { link, identity, address } => {
-                self.clients.handle_opened(link, identity, address, now)
+            LinkEvent::Opened { link, identity, address, transport } => {
+                self.clients.handle_opened(link, identity, (transport, address), now)
             }
             LinkEvent::Frame { link, frame } => {
                 if let Err(violation) = self.handle_frame(link, &frame) {
@@ -458,6 +480,9 @@ impl Node {
                 self.clients.remove_pending(link);
                 self.join_requests.handle_closed(link);
                 self.io.mesh.handle_closed(link, &reason, now, &mut self.io.links);
+                if self.io.mesh.was_told_removed() {
+                    self.membership.note_own_removal(self.config.me, self.io.map());
+                }
             }
         }
     }
@@ -555,7 +580,7 @@ impl Node {
                 monitoring.handle_status_request(from, id, replicas, maintenance, io)
             }
             PeerMessage::StatusReport { id, report } => {
-                monitoring.handle_status_report(from, id, report)
+                monitoring.handle_status_report(from, id, *report)
             }
             PeerMessage::ProxiedRequest((link, id), request, grant) => {
                 // Only native clients make the requests that need every lane.

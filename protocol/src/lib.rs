@@ -4,27 +4,30 @@
 //!
 //! Each folder uses only those before it: `model` (samples, topics, QoS, stamps and cursors),
 //! [`access`] (users and their rights), `cluster` (members, settings and health) and [`wire`]
-//! (messages and their framing). [`memory`] is a node's memory budget, and [`planted`] lists the
+//! (messages and their framing). [`format1`] reads what the first format stored, [`memory`] is a node's memory budget, and [`planted`] lists the
 //! bugs that tests can switch on.
 
 pub mod access;
 mod cluster;
+pub mod format1;
 pub mod memory;
 mod model;
 pub mod planted;
 pub mod wire;
 
 pub use cluster::{
-    BrokerInfo, Build, Channel, ClusterIdentity, ClusterMap, Member, MemberState, Placement,
-    Policy, QosRule, REPLICAS, ReplicaSet, Roles, Rules, Setting, Settings, apply_rule,
-    bind_channel, health, reports, status, vitals,
+    Authorities, AuthorityKeys, BrokerInfo, Build, Channel, ClusterIdentity, ClusterMap,
+    CurrentAuthority, IssuingAuthority, Member, MemberState, NODE_ADMINISTRATOR_PREFIX, Placement,
+    Policy, QosRule, REMOVED, REPLICAS, ReplicaSet, Roles, Rules, Setting, Settings, Signers,
+    apply_rule, bind_channel, health, reports, status, vitals,
 };
 pub use model::{
-    AckTracker, Advert, Attributes, Batch, ClusterId, Cursor, CursorError, CursorToken, Epoch,
-    Flow, LaneId, LimitError, Limits, Mismatch, Moment, NodeId, Now, Order, PerPriority, PerTrack,
-    Pick, Position, Priority, PriorityScheduler, PrioritySet, PublisherId, QosError, Record,
-    Records, Reliability, Requested, Retention, Run, Selection, Shortfall, Stamp, StampError,
-    SubscriptionId, Timestamp, Track, TrackSet, decode_attributes, digest, encode_attributes,
-    format, spelling, topic,
+    AckTracker, Address, Advert, Attributes, AuthorityId, Batch, ClusterId, Cursor, CursorError,
+    CursorToken, Epoch, FIRST_FEATURE_LEVEL, FeatureLevels, Flow, LaneId, LimitError, Limits,
+    LogLimiter, Mismatch, Moment, NodeId, NodePublicKey, Now, Order, PerPriority, PerTrack, Pick,
+    Position, Priority, PriorityScheduler, PrioritySet, PublisherId, QosError, Record, Records,
+    Reliability, Requested, Retention, Run, Selection, Shortfall, Stamp, StampError,
+    SubscriptionId, Timestamp, Track, TrackSet, Transport, TransportChoice, decode_attributes,
+    described, digest, encode_attributes, format, spelling, topic,
 };
 pub use tidings_filter::{Params, Value};

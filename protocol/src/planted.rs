@@ -99,10 +99,11 @@ pub enum Bug {
     NoMaintenancePause,
     /// A delayed heartbeat sets cluster time back.
     LateHeartbeat,
+    /// A small rise of the wall clocks' median leaves cluster time's lead whole, so that time jumps ahead.
+    LeadOutlivesRise,
     /// A new store asks nobody for history until its log names its peers.
     NoRepairPeers,
-    /// A frame from a node that has been removed causes a panic.
-    RemovedPeerPanics,
+
     /// A subscription that waited for memory is never told that there is some.
     NoMemoryWakeUp,
     /// A subscription that was left out of live matching rejoins it without reading what it missed.
@@ -113,6 +114,10 @@ pub enum Bug {
     EvictsAwaited,
     /// History's age is measured in cluster time, so a forward jump of the clocks removes samples early.
     AgeFollowsJumps,
+    /// A node links to any peer, whether or not the cluster map lists the peer's key.
+    AnyNodeKey,
+    /// A node goes on dialling a peer at its old address.
+    StaleAddress,
 }
 
 #[cfg(debug_assertions)]

@@ -54,6 +54,9 @@ pub struct ClusterClock {
     last: Option<(Timestamp, Moment)>,
     /// How far cluster time is ahead of the median.
     lead: Duration,
+    /// The furthest that the lead may take cluster time, as of the last reading. While there is a lead, this
+    /// keeps its pace when the median dips, so that cluster time can make up for a late heartbeat.
+    ceiling: Timestamp,
     /// The latest time that a stamp or a peer shows the cluster to have reached, and when that was learned.
     /// Once cluster time is known, the next reading raises `lead` so as not to fall short of this time.
     reached: Option<(Timestamp, Moment)>,
@@ -69,6 +72,7 @@ impl ClusterClock {
             known_from: Moment::NEVER,
             last: None,
             lead: Duration::ZERO,
+            ceiling: Timestamp::START,
             reached: None,
         };
         clock.observe(me, now.wall, now.moment);
@@ -175,13 +179,19 @@ impl ClusterClock {
         let mut floor = Timestamp::START;
         if let Some((last, then)) = self.last {
             let expected = last + (moment - then);
-            self.lead = self.lead.saturating_sub((moment - then) / SLEW_DIVISOR);
+            let slew = (moment - then) / SLEW_DIVISOR;
+            self.lead = self.lead.saturating_sub(slew);
+            self.ceiling = self.ceiling + (moment - then - slew);
             let time = wall + self.lead;
             if (last - time > STEP_THRESHOLD || time - expected > STEP_THRESHOLD)
                 && !Bug::StalledClock.is_planted()
             {
                 // The clocks have stepped. A step back adds to the lead, and a step forward uses it up.
                 self.lead = expected - wall;
+            } else if !Bug::LeadOutlivesRise.is_planted() {
+                // A smaller rise uses the lead up too. It may undo part of the fall that the lead makes up
+                // for, as when a returning node outvotes a slow clock, and must not count twice.
+                self.lead = self.lead.min(self.ceiling - wall);
             }
             floor = last;
         }
@@ -194,6 +204,7 @@ impl ClusterClock {
         }
         let time = floor.max(wall + self.lead);
         self.last = Some((time, moment));
+        self.ceiling = if self.lead.is_zero() { time } else { self.ceiling.max(time) };
         time
     }
 }
@@ -258,6 +269,50 @@ mod tests {
         read(&mut clock, 0);
         hear(&mut clock, 510, 10);
         assert_eq!((read(&mut clock, 10), clock.lead()), (seconds(510), Duration::ZERO));
+    }
+
+    /// Node 1's clock, once it has heard only node 3, and both wall clocks have read 500 s.
+    fn clock_without_node_2() -> ClusterClock {
+        let wall = Timestamp::START + seconds(500);
+        let mut clock = ClusterClock::new(NodeId(1), 3, Now { moment: Moment(0), wall });
+        clock.observe(NodeId(3), wall, Moment(0));
+        assert_eq!(read(&mut clock, 0), seconds(500));
+        clock
+    }
+
+    #[test]
+    fn a_node_that_outvotes_a_slow_clock_does_not_hurry_the_time() {
+        let mut clock = clock_without_node_2();
+        for (id, millis) in [(3, 100_000), (3, 499_700), (2, 500_000)] {
+            clock.observe(NodeId(id), Timestamp::START + Duration::from_millis(millis), Moment(0));
+            assert_eq!(read(&mut clock, 0), seconds(500), "node {id} at {millis} ms");
+        }
+        assert_eq!(clock.lead(), Duration::ZERO);
+    }
+
+    #[test]
+    fn clocks_that_return_in_small_steps_use_up_a_lead_taken_from_a_peer() {
+        let mut clock = clock([497; 3]);
+        read(&mut clock, 0);
+        clock.observe_peer_time(Timestamp::START + seconds(500), Moment(0));
+        for wall in 497..=500 {
+            hear(&mut clock, wall, 0);
+            assert_eq!((read(&mut clock, 0), clock.lead()), (seconds(500), seconds(500 - wall)));
+        }
+    }
+
+    #[test]
+    fn late_heartbeats_do_not_wear_the_lead_down() {
+        let mut clock = clock([500; 3]);
+        read(&mut clock, 0);
+        hear(&mut clock, 100, 0);
+        read(&mut clock, 0);
+        for moment in 1..=100 {
+            let delay = moment % 2;
+            hear(&mut clock, 100 + moment - delay, moment);
+            read(&mut clock, moment);
+        }
+        assert_eq!(read(&mut clock, 100), seconds(599));
     }
 
     #[test]

@@ -15,4 +15,4 @@ pub mod scenario;
 pub mod timeline;
 mod world;
 
-pub use world::{Run, play_packets, simulate};
+pub use world::{Run, play_packets, sample_frames, simulate};

@@ -46,6 +46,8 @@ pub struct Timeline {
     pub traffic: Traffic,
     /// How many times a newly committed sample was sent in a feed, from one broker to another.
     pub fed_samples: u64,
+    /// How many links the copies of removed nodes opened to members.
+    pub impostor_links: u64,
     /// How many clients each node had when the publishing ended.
     pub clients: Vec<u32>,
 }

@@ -38,7 +38,7 @@ caught! {
     resuming_one_sample_late_breaks_cursors: ResumeLate breaks Cursor at 1,
     an_unfenced_replica_delivers_from_before_the_request: NoReadFencing breaks Unwanted at 81,
     believing_progress_early_breaks_cursors: EarlyProgress breaks Cursor at 1,
-    a_cursor_that_runs_ahead_breaks_execution_timestamps: CursorAhead breaks ExecutionTimestamp at 179,
+    a_cursor_that_runs_ahead_breaks_execution_timestamps: CursorAhead breaks ExecutionTimestamp at 196,
     withdrawing_a_sent_sample_delivers_what_was_not_stored: WithdrawSent breaks Unwanted at 11,
     ignoring_lifespans_delivers_expired_samples: NoExpiry breaks Expired at 1,
     an_unfiltered_replay_delivers_what_was_not_asked_for: UnfilteredReplay breaks Unwanted at 3,
@@ -52,8 +52,8 @@ caught! {
     dropping_a_tombstone_early_brings_an_older_value_back: EarlyTombstone breaks Selection at 24,
     working_on_one_key_at_once_breaks_its_order: NoKeyOrder breaks KeyOrder at 59,
     an_unfenced_holder_is_never_told: NoHolderFencing breaks Fencing at 24,
-    unchecked_history_serves_damage: NoChecksums breaks Unwanted at 61,
-    a_feed_that_is_thinned_by_old_interest_loses_samples: StaleInterest breaks Lost at 98,
+    unchecked_history_serves_damage: NoChecksums breaks Unwanted at 161,
+    a_feed_that_is_thinned_by_old_interest_loses_samples: StaleInterest breaks Lost at 142,
     an_unfenced_publisher_name_has_two_holders: NoNameFencing breaks Fencing at 2,
     unrecorded_packet_ids_store_qos_2_twice: NoPacketIds breaks Repeated at 8,
     sending_before_the_mqtt_session_is_saved_repeats_qos_2: SendBeforeSave breaks Repeated at 8,
@@ -86,7 +86,6 @@ macro_rules! regressions {
 }
 
 regressions! {
-    expecting_a_peer_for_each_link_panics: "frame-from-removed-node" with RemovedPeerPanics breaks Crashed,
     without_a_unanimous_pre_vote_a_short_log_wins: "truncated-log-in-election" with NoUnanimousPreVote breaks Lost,
     a_truncation_that_is_not_told_is_a_loss: "truncated-log-after-roll-call" with SilentTruncation breaks Lost,
     doubting_a_log_after_a_mere_kill_gives_a_false_gap: "late-leader-after-kill" with EveryRestartInDoubt breaks Unwanted,
@@ -95,7 +94,8 @@ regressions! {
     forgetting_a_voter_costs_the_majority: "removal-of-unsettled-voter" with ForgottenVoter breaks Stalled,
     a_segment_that_is_never_sealed_is_never_repaired: "repair-after-replaced-tail" with LostSegmentRoll breaks Stalled,
     maintenance_that_never_pauses_keeps_old_replicas: "former-store-on-slow-disk" with NoMaintenancePause breaks Stalled,
-    following_late_heartbeats_loses_samples: "late-heartbeats" with LateHeartbeat breaks Lost,
+    following_late_heartbeats_loses_samples: "late-heartbeat-then-silence" with LateHeartbeat breaks Lost,
+    a_lead_that_outlives_its_cause_expires_samples_early: "lead-from-one-wrong-clock" with LeadOutlivesRise breaks Lost,
     a_new_store_that_asks_nobody_gives_history_up: "damage-on-new-store" with NoRepairPeers breaks RemovedEarly,
     replaying_from_a_lagging_replica_gives_purged_samples: "replay-before-a-purge" with UnfencedReplay breaks Purged,
 }
@@ -107,6 +107,17 @@ fn with_publisher(rest: &str) -> String {
 
 fn action(kind: &str, target: &str) -> String {
     format!("[[action]]\nat = '1s'\nkind = '{kind}'\ntarget = '{target}'\n")
+}
+
+#[test]
+fn a_member_that_links_to_a_copy_of_a_removed_node_is_caught() {
+    catch_in(include_str!("../scenarios/impostor.toml"), Bug::AnyNodeKey, Rule::Impostor);
+}
+
+#[test]
+fn a_node_that_goes_on_dialling_an_old_address_is_caught() {
+    let moves = "[[fault]]\nat = '500ms'\nkind = 'move'\ntargets = ['n1', 'n2']\nfor = '200ms'";
+    catch_in(&with_publisher(moves), Bug::StaleAddress, Rule::Stalled);
 }
 
 #[test]

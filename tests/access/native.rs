@@ -71,7 +71,7 @@ fn an_expired_revoked_or_foreign_certificate_is_refused() {
     credential.authority = cluster.context().authority().to_owned();
     std::fs::write(
         cluster.file("foreign"),
-        Context::new(vec![cluster.nodes[0].address], credential).to_toml(),
+        Context::new(vec![cluster.nodes[0].address.into()], credential).to_toml(),
     )
     .unwrap();
     publish("foreign").exited_with(4, "certificate");

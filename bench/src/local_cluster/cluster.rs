@@ -1,7 +1,7 @@
 //! The nodes of a local cluster together: opening it, waiting for its health, and stopping it.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
 use rustix::process::Signal;
@@ -9,12 +9,16 @@ use tempfile::TempDir;
 use tidings_client::status::ClusterStatus;
 use tidings_client::{Client, Context};
 use tidings_node::runtime::{Identity, write_private};
+use tidings_protocol::{ClusterMap, Member, MemberState, NodeId};
 
 use super::founding::found_cluster;
 use super::node::LocalNode;
 use crate::error::{InvalidInput, error_message};
 use crate::measure::{Memory, ProcessSet};
 
+/// The most nodes that a local cluster is founded with.
+const MAX_FOUNDERS: u8 = 9;
+const CONTEXT_FILE: &str = "context.toml";
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// A node that has not stopped this long after SIGINT is killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,8 +29,11 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct LocalCluster {
     /// The founding nodes that are still members, in the order of their names.
     pub nodes: Vec<LocalNode>,
-    /// Connects to the cluster as its administrator.
+    /// Connects to the cluster as its administrator. Its credential is from one node, and ends when that
+    /// node is removed: see [`Self::refresh_context`].
     pub context: Context,
+    /// When each node's own files were last written, as of the latest refresh of `context`.
+    files_written: Vec<Option<SystemTime>>,
     program: PathBuf,
     dir: PathBuf,
     _temporary_dir: Option<TempDir>,
@@ -46,30 +53,73 @@ impl LocalCluster {
         any_port: bool,
     ) -> Result<Self> {
         let dir = std::path::absolute(dir)?;
-        let first = match Identity::read(&dir.join("n1"))? {
-            Some(first) => first,
+        let newest = match newest_identity(&dir)? {
+            Some(newest) => newest,
             None => found_cluster(&dir, brokers.unwrap_or(3), lanes, any_port)?,
         };
-        let founders = first.cluster_identity.founders;
+        let founders = newest.cluster_identity.founders;
         if brokers.is_some_and(|brokers| u32::from(brokers) != founders) {
             let problem = format!("{}: the cluster here has {founders} brokers", dir.display());
             bail!(InvalidInput(problem));
         }
         let mut nodes = Vec::new();
-        for member in first.map.members.iter().filter(|member| member.id.0 <= founders) {
+        let mut credential = None;
+        for member in by_preference(&newest.map).filter(|member| member.id.0 <= founders) {
             let node_dir = dir.join(&member.name);
             // In an empty folder, `serve` would found a cluster of its own.
             let Some(identity) = Identity::read(&node_dir)? else {
                 bail!("{}: the node's data is missing", node_dir.display());
             };
-            if identity.member().is_some() {
-                nodes.push(LocalNode::new(program, member.name.clone(), node_dir, member.address));
+            let Some(address) = identity.listen.socket_addr() else {
+                bail!("{} has moved to {}, so it is not local", member.name, identity.listen);
+            };
+            if credential.is_none() {
+                credential = Some(identity.administrator_credential()?);
             }
+            nodes.push(LocalNode::new(program, member.name.clone(), node_dir, address));
         }
-        let addresses = first.map.members.iter().map(|member| member.address).collect();
-        let context = Context::new(addresses, first.administrator.clone())
-            .of_cluster(first.cluster_identity.cluster);
-        Ok(Self { nodes, context, program: program.to_owned(), dir, _temporary_dir: None })
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        let Some(credential) = credential else {
+            bail!("{}: every node that was founded here has been removed", dir.display());
+        };
+        let addresses = newest.map.members.iter().map(Member::address_for_clients).cloned();
+        let context = Context::new(addresses.collect(), credential)
+            .of_cluster(newest.cluster_identity.cluster);
+        Ok(Self {
+            nodes,
+            context,
+            files_written: Vec::new(),
+            program: program.to_owned(),
+            dir,
+            _temporary_dir: None,
+        })
+    }
+
+    /// Takes `context` from the directory of the first node that is staying in the cluster, so that it works
+    /// after a removal or a rotation of the authority. Returns whether the context has changed.
+    pub fn refresh_context(&mut self) -> bool {
+        // A node rewrites `node.toml` when its map changes. Both files are replaced whole.
+        let files = self
+            .nodes
+            .iter()
+            .flat_map(|node| ["node.toml", CONTEXT_FILE].map(|name| node.dir.join(name)));
+        let written = Vec::from_iter(files.map(|file| file.metadata().ok()?.modified().ok()));
+        if written == self.files_written {
+            return false;
+        }
+        self.files_written = written;
+        let Ok(Some(newest)) = newest_identity(&self.dir) else { return false };
+        let context = by_preference(&newest.map).find_map(|member| {
+            let node = self.nodes.iter().find(|node| node.name == member.name)?;
+            Context::from_file(node.dir.join(CONTEXT_FILE)).ok()
+        });
+        let Some(context) = context else { return false };
+        // A context that is tied to the node's file would have clients read that at each dial.
+        let context = Context::new(context.addresses().to_vec(), context.credential().clone())
+            .of_cluster(newest.cluster_identity.cluster);
+        let has_changed = context.to_toml() != self.context.to_toml();
+        self.context = context;
+        has_changed
     }
 
     /// Founds a cluster on free ports, in a new folder within `parent_dir`. Its nodes are not yet
@@ -98,7 +148,7 @@ impl LocalCluster {
 
     /// Writes the administrator's context for other processes to use, and returns the file's path.
     pub(crate) fn write_context(&self) -> Result<PathBuf> {
-        let file = self.dir.join("context.toml");
+        let file = self.dir.join(CONTEXT_FILE);
         write_private(&file, &self.context.to_toml())?;
         Ok(file)
     }
@@ -139,10 +189,14 @@ impl LocalCluster {
     ) -> Result<ClusterStatus> {
         let started = Instant::now();
         loop {
+            self.refresh_context();
             let status = self.poll_status().await;
             self.check_running()?;
             let problem = match status {
                 Ok(status) if status.problems.is_empty() && test(&status) => return Ok(status),
+                Ok(status) if status.problems.is_empty() => {
+                    "it is healthy, but not in the awaited state".to_owned()
+                }
                 Ok(status) => status.problems.join("; "),
                 Err(error) => error_message(&error),
             };
@@ -194,6 +248,28 @@ impl LocalCluster {
         }
         Ok(peak)
     }
+}
+
+/// Of the founders' identities in `dir`, the one with the newest map. `None` if no cluster has been
+/// founded there.
+fn newest_identity(dir: &Path) -> Result<Option<Identity>> {
+    let mut identities = Vec::new();
+    for number in 1..=MAX_FOUNDERS {
+        identities.extend(Identity::read(&dir.join(format!("n{number}")))?);
+    }
+    // A founding writes the first node's directory last. That may be deleted once the node is removed.
+    let first = NodeId(1);
+    if !identities.iter().any(|identity| identity.id == first || identity.map.has_removed(first)) {
+        return Ok(None);
+    }
+    Ok(identities.into_iter().rev().max_by_key(|identity| identity.map.version))
+}
+
+/// The members in the order in which to take a credential from them, which puts those that are leaving last.
+fn by_preference(map: &ClusterMap) -> impl Iterator<Item = &Member> {
+    let mut members = Vec::from_iter(&map.members);
+    members.sort_by_key(|member| member.state == MemberState::Leaving);
+    members.into_iter()
 }
 
 impl Drop for LocalCluster {

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
-use tidings_node::runtime::{DEFAULT_PORT, Directory, Identity};
+use tidings_node::runtime::{DEFAULT_PORT, Directory, Founding, Identity};
 use tidings_protocol::{Member, NodeId};
 
 const DEFAULT_MQTT_PORT: u16 = 1883;
@@ -15,18 +15,26 @@ const DEFAULT_HTTP_PORT: u16 = 7480;
 pub fn gateway_addresses(address: SocketAddr) -> [SocketAddr; 2] {
     let ports = match address.port().checked_sub(DEFAULT_PORT) {
         Some(offset) if offset < 100 => [DEFAULT_MQTT_PORT + offset, DEFAULT_HTTP_PORT + offset],
-        _ => [address.port(), address.port() + 1],
+        _ => [address.port() + 1, address.port() + 2],
     };
     ports.map(|port| SocketAddr::new(address.ip(), port))
 }
 
+/// The sockets that hold a node's ports while those of the other nodes are chosen.
+struct Reservation {
+    address: SocketAddr,
+    _udp: UdpSocket,
+    _tcp: Vec<TcpListener>,
+}
+
 /// Writes the directory of each founding node within `dir`, and returns the first node's identity. With
-/// `any_port` the nodes get free ports at random, instead of those from `DEFAULT_PORT` up.
+/// `any_port` the nodes get free ports at random, instead of those from `DEFAULT_PORT` up. The key of
+/// the cluster's root is not kept.
 pub fn found_cluster(dir: &Path, nodes: u8, lanes: u8, any_port: bool) -> Result<Identity> {
     // The sockets stay open to the end, so that no two nodes are given the same port.
-    let mut sockets = Vec::new();
+    let mut reservations = Vec::new();
     for offset in 0..u16::from(nodes) {
-        sockets.push(if any_port {
+        reservations.push(if any_port {
             reserve_free_port()?
         } else {
             reserve_port(DEFAULT_PORT + offset)
@@ -34,10 +42,10 @@ pub fn found_cluster(dir: &Path, nodes: u8, lanes: u8, any_port: bool) -> Result
         });
     }
     let mut members = Vec::new();
-    for (socket, number) in sockets.iter().zip(1..) {
-        members.push(Member::new(NodeId(number), format!("n{number}"), socket.local_addr()?));
+    for (reservation, number) in reservations.iter().zip(1..) {
+        members.push(Member::new(NodeId(number), format!("n{number}"), reservation.address.into()));
     }
-    let mut identities = Identity::found_cluster(members, lanes, None);
+    let (mut identities, _root) = Identity::found_cluster(members, lanes, Founding::NewRoot);
     // The first node is written last, since its directory is the sign that the cluster exists.
     for identity in identities.iter().rev() {
         Directory::lock(&dir.join(identity.map.name(identity.id)))?.initialise(identity)?;
@@ -45,21 +53,24 @@ pub fn found_cluster(dir: &Path, nodes: u8, lanes: u8, any_port: bool) -> Result
     Ok(identities.remove(0))
 }
 
-/// Binds a node's UDP port, after checking that the gateway ports that go with it are free too.
-fn reserve_port(port: u16) -> Result<UdpSocket, String> {
+/// Binds a node's port for UDP and TCP, and the gateway ports that go with it.
+fn reserve_port(port: u16) -> Result<Reservation, String> {
     let address = SocketAddr::from(([127, 0, 0, 1], port));
-    for gateway in gateway_addresses(address) {
-        TcpListener::bind(gateway).map_err(|error| format!("port {}: {error}", gateway.port()))?;
+    let udp = UdpSocket::bind(address).map_err(|error| format!("port {port}: {error}"))?;
+    let mut tcp = Vec::new();
+    for own in gateway_addresses(address).into_iter().chain([address]) {
+        tcp.push(TcpListener::bind(own).map_err(|error| format!("port {}: {error}", own.port()))?);
     }
-    UdpSocket::bind(address).map_err(|error| format!("port {port}: {error}"))
+    Ok(Reservation { address, _udp: udp, _tcp: tcp })
 }
 
 /// Picks a port below the system's ephemeral range, so that nothing takes it while its node is down.
-fn reserve_free_port() -> Result<UdpSocket> {
+fn reserve_free_port() -> Result<Reservation> {
     for _ in 0..100 {
-        let port = 10_000 + 2 * (tidings_auth::random() % 11_000) as u16;
-        if let Ok(socket) = reserve_port(port) {
-            return Ok(socket);
+        // Each node takes three ports in a row.
+        let port = 10_000 + 3 * (tidings_auth::random() % 7_300) as u16;
+        if let Ok(reservation) = reserve_port(port) {
+            return Ok(reservation);
         }
     }
     bail!("no free port was found")

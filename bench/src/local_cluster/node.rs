@@ -5,14 +5,18 @@ use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::Serialize;
 use tidings_node::runtime::STOP_WITH_STDIN;
 
 use super::founding::gateway_addresses;
 use crate::measure::{Memory, Usage, memory_bytes};
+
+/// How long a node may take to hand over its work and stop, after SIGTERM.
+const TERMINATE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A node and the command that starts it. Serialized, it is an entry of `tidings dev`'s `nodes.json`.
 #[derive(Debug, Serialize)]
@@ -23,7 +27,7 @@ pub struct LocalNode {
     pub pid: u32,
     /// The node's data directory. Its log and config file lie beside that.
     pub dir: PathBuf,
-    /// The UDP address for native clients and other nodes.
+    /// The address for native clients and other nodes, by UDP and TCP.
     pub address: SocketAddr,
     /// Where MQTT clients connect, after [`Self::enable_gateways`].
     pub mqtt: SocketAddr,
@@ -53,6 +57,11 @@ impl LocalNode {
     /// Passes `--config` from the next start on.
     pub fn set_config_file(&mut self, file: PathBuf) {
         self.command.extend(["--config".into(), file]);
+    }
+
+    /// From the next start on, runs another `tidings` binary. The command must not have been wrapped.
+    pub(crate) fn set_program(&mut self, program: &Path) {
+        self.command[0] = program.to_owned();
     }
 
     /// From the next start on, runs `wrapper` with the node's own command as further arguments.
@@ -101,6 +110,20 @@ impl LocalNode {
             child.wait()?;
         }
         Ok(())
+    }
+
+    /// Sends SIGTERM, and waits until the node has handed over its work and stopped without an error.
+    pub(crate) async fn terminate(&mut self) -> Result<()> {
+        self.signal(Signal::TERM)?;
+        let started = Instant::now();
+        while started.elapsed() < TERMINATE_TIMEOUT {
+            match self.reap() {
+                Some(status) if status.success() => return Ok(()),
+                Some(status) => bail!("{} did not stop cleanly ({status})", self.name),
+                None => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+        bail!("{} did not stop after SIGTERM", self.name)
     }
 
     /// Returns the exit status if the process has ended, and only on the first call after that.

@@ -20,7 +20,7 @@ mod soak;
 mod throughput;
 
 pub use backlog::Backlog;
-pub use chaos::{Chaos, Faults};
+pub use chaos::{Chaos, Disruption, Faults, UpgradeStep};
 pub use endurance::Endurance;
 pub use failover::{FailoverTrial, FaultKind, GapSummary};
 pub use filters::Filters;

@@ -29,7 +29,6 @@ use crate::read_index::ReadIndex;
 
 /// What a lane needs the broker to do, or to know.
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "most are messages, and each is taken at once")]
 pub enum LaneOutput {
     /// A Raft message for another replica.
     Send {

@@ -125,7 +125,7 @@ impl ConsumerGroup {
 /// applies to exactly the state from which it was decided.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum GroupChange {
-    /// Creates or replaces the group under a new fencing number. An `generation` of 0 is replaced by
+    /// Creates or replaces the group under a new fencing number. A `generation` of 0 is replaced by
     /// that number.
     Put(Box<ConsumerGroup>),
     /// Saves a cursor. The entry's sample, if it has one, is a dead letter.

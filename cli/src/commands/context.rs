@@ -1,4 +1,4 @@
-//! `tidings context`: shows contexts, and chooses the default.
+//! `tidings context`: shows and updates contexts, and chooses the default.
 
 use std::path::PathBuf;
 
@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 use tidings_client::Context;
 use tidings_protocol::access::Secret;
 
+use crate::connection::{Connection, with_request_timeout};
 use crate::failure::{Failure, Outcome};
 use crate::local::SavedContexts;
-use crate::local::context_file::{load_context, path_from_environment};
-use crate::output::{ListFormat, or_dash, print, print_json, print_table};
+use crate::local::context_file::{load_context, path_from_environment, write_secret};
+use crate::output::{ListFormat, note, or_dash, print, print_json, print_table};
 
 /// Choose which cluster, and which user, the other commands take by default
 #[derive(clap::Subcommand)]
@@ -37,11 +38,20 @@ pub enum Contexts {
         #[arg(long)]
         json: bool,
     },
+    /// Rewrite a context with the authorities and addresses that its cluster has now
+    #[command(
+        after_help = "Run it for each context between the beginning and the end of `cluster rotate-authority`. \
+                      The credential stays as it is; `user certificate` issues a new one."
+    )]
+    Update {
+        /// The context to rewrite [default: the one that commands would use]
+        file: Option<PathBuf>,
+    },
 }
 
 impl Contexts {
-    /// `given` is the value of `--context`, which only `show` takes.
-    pub fn run(self, given: Option<PathBuf>) -> Outcome {
+    /// `given` is the value of `--context`, which only `show` and `update` take.
+    pub async fn run(self, given: Option<PathBuf>) -> Outcome {
         match self {
             Self::Show { authority: true, .. } => {
                 Ok(print(load_context(given)?.authority().trim_end())?)
@@ -60,6 +70,10 @@ impl Contexts {
                 }
                 Ok(())
             }
+            Self::Update { file: Some(_) } if given.is_some() => {
+                Err(Failure::invalid("give either FILE or --context"))
+            }
+            Self::Update { file } => update(file.or(given)).await,
             _ if given.is_some() => Err(Failure::invalid(
                 "this command works on saved contexts, and takes no --context",
             )),
@@ -67,6 +81,31 @@ impl Contexts {
             Self::Use { which, name } => SavedContexts::load()?.make_default(&which, name),
         }
     }
+}
+
+/// Rewrites `file`, or the context that commands would use, with what its cluster says of itself.
+async fn update(file: Option<PathBuf>) -> Outcome {
+    let signing_in = load_context(file.clone())?;
+    let path = file.or_else(path_from_environment).or_else(Context::default_path);
+    let path = path.ok_or_else(|| Failure::invalid("there is no home folder"))?;
+    let old = Context::from_file(&path)?;
+    // A credential from the environment serves only a file that has none, and is never written to it.
+    let has_credential = old.secret().is_some() || !old.credential().key.is_empty();
+    let signing_in = if has_credential { old.clone() } else { signing_in };
+    let client = Connection::default().open(signing_in, None).await?;
+    let updated = with_request_timeout(client.updated_context()).await;
+    client.close().await;
+    let updated = if has_credential { updated? } else { updated?.without_credential() };
+    if updated.to_toml() == old.to_toml() {
+        note(format_args!("{} is up to date", path.display()));
+        return Ok(());
+    }
+    if Context::default_path().as_ref() == Some(&path) {
+        SavedContexts::load()?.update_copies_of_default(&updated)?;
+    }
+    write_secret(&path, &updated.to_toml())?;
+    note(format_args!("updated {}", path.display()));
+    Ok(())
 }
 
 /// A context as JSON, with the kind of its credential but no secret.

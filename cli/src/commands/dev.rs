@@ -55,7 +55,7 @@ impl Dev {
     }
 
     /// Starts the cluster, writes its `context.toml` and `nodes.json`, and then reports each node
-    /// that stops. Returns only with an error.
+    /// that stops, and keeps the context working. Returns only with an error.
     async fn supervise(&self) -> Outcome {
         let dir = self.dir.clone().map_or_else(|| default_dir("dev"), Ok)?;
         let _lock = Directory::lock(&dir)?;
@@ -88,6 +88,11 @@ impl Dev {
         note(format_args!("the cluster in {} is ready; {advice}", dir.display()));
         loop {
             tokio::time::sleep(Duration::from_millis(20)).await;
+            if cluster.refresh_context()
+                && let Err(failure) = save_context(&cluster.context, &dir, self.dir.is_none())
+            {
+                note(format_args!("warning: {}", failure.message));
+            }
             for node in &mut cluster.nodes {
                 if let Some(status) = node.reap() {
                     note(format_args!(

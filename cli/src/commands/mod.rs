@@ -143,7 +143,7 @@ impl Arguments {
             Command::User(users) => {
                 with_admin_client(context, async |client| users.run(client).await).await
             }
-            Command::Context(contexts) => contexts.run(context),
+            Command::Context(contexts) => contexts.run(context).await,
             Command::Cluster(cluster) => cluster.run(context).await,
             Command::Clients(clients) => {
                 with_admin_client(context, async |client| clients.run(client).await).await
@@ -204,7 +204,7 @@ mod tests {
         while let Some(command) = commands.pop() {
             let help = command.get_after_help().unwrap().to_string();
             assert!(help.contains("Examples:\n  tidings "), "{}", command.get_name());
-            commands.extend(command.get_subcommands().cloned());
+            commands.extend(command.get_subcommands().filter(|sub| !sub.is_hide_set()).cloned());
         }
     }
 

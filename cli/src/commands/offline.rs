@@ -1,16 +1,19 @@
 //! `tidings restore`, `check` and `recover`, which work on the directory of a node that is not running.
 
 use std::io::{self, IsTerminal};
-use std::net::SocketAddr;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use tidings_node::RaftGroup;
-use tidings_node::runtime::{self, Directory, Identity, LaneSummary, Passwords, Rebuilt};
+use tidings_node::runtime::{
+    self, Directory, Identity, LaneSummary, Passwords, Rebuilt, RebuiltAuthority,
+};
 use tidings_protocol::access::EVERYONE;
 
-use crate::config::DEFAULT_PORT;
+use crate::config::{DEFAULT_PORT, read_root};
 use crate::failure::{Failure, Outcome};
+use crate::local::root_key::root_key_advice;
 use crate::output::{byte_progress, escape, note, or_dash, print, print_json, print_table};
 
 /// Make a new cluster of one node from a backup
@@ -23,6 +26,12 @@ pub struct Restore {
     /// What becomes of the backup's passwords, some of which may have been changed or revoked since [default: ask]
     #[arg(long)]
     passwords: Option<PasswordChoice>,
+    /// Your own authority, in PEM, for the new cluster to be under [default: a new one, whose key goes to root-key.pem in --dir]
+    #[arg(long, value_name = "FILE", requires = "authority_key")]
+    authority_certificate: Option<PathBuf>,
+    /// That authority's key, in unencrypted PKCS#8. The node does not store it
+    #[arg(long, value_name = "FILE", requires = "authority_certificate")]
+    authority_key: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -66,13 +75,19 @@ impl Restore {
     }
 
     pub fn run(self) -> Outcome {
+        let files = self.authority_certificate.as_ref().zip(self.authority_key.as_ref());
+        let root = files.map(|(certificate, key)| read_root(certificate, key)).transpose()?;
         let passwords = self.passwords()?;
-        let node = ("n1".into(), SocketAddr::from(([127, 0, 0, 1], DEFAULT_PORT)));
+        let node = ("n1".into(), ([127, 0, 0, 1], DEFAULT_PORT).into());
         let progress = byte_progress();
-        let rebuilt =
-            runtime::restore(&self.file, &Directory::lock(&self.dir)?, node, passwords, &|bytes| {
-                progress.set_position(bytes)
-            });
+        let rebuilt = runtime::restore(
+            &self.file,
+            &Directory::lock(&self.dir)?,
+            node,
+            passwords,
+            root,
+            &|bytes| progress.set_position(bytes),
+        );
         progress.finish_and_clear();
         report(&rebuilt?, &self.dir, self.json)
     }
@@ -195,6 +210,12 @@ fn report(rebuilt: &Rebuilt, dir: &Path, as_json: bool) -> Outcome {
     let policies = settings.policies.len();
     let channels = settings.channels.len();
     let losses = losses(rebuilt);
+    let (authority, root_key) = match &rebuilt.authority {
+        RebuiltAuthority::Kept => ("kept", None),
+        RebuiltAuthority::New { root_key } => ("new", Some(root_key)),
+        RebuiltAuthority::ReplacedOperators { root_key } => ("replaced", Some(root_key)),
+        RebuiltAuthority::External => ("external", None),
+    };
     if as_json {
         let lane = |lane: &LaneSummary| {
             let last = lane.last.map(|time| time.to_string());
@@ -211,6 +232,8 @@ fn report(rebuilt: &Rebuilt, dir: &Path, as_json: bool) -> Outcome {
             "lanes": Vec::from_iter(lanes.iter().map(lane)),
             "losses": losses,
             "old_files": old_files,
+            "authority": authority,
+            "root_key": root_key,
         }))?);
     }
     let row = |(number, lane): (usize, &LaneSummary)| {
@@ -230,6 +253,18 @@ fn report(rebuilt: &Rebuilt, dir: &Path, as_json: bool) -> Outcome {
     }
     if let Some(folder) = old_files {
         note(format_args!("the old files are in {}, which you may delete", folder.display()));
+    }
+    match rebuilt.authority {
+        RebuiltAuthority::ReplacedOperators { .. } => note(
+            "warning: the old cluster was under your own authority, and this one has a new authority; to keep yours, restore with --authority-certificate and --authority-key",
+        ),
+        RebuiltAuthority::External => note(
+            "the cluster has no authority of its own, so the node needs --node-certificate, --node-key and --node-authority",
+        ),
+        RebuiltAuthority::Kept | RebuiltAuthority::New { .. } => {}
+    }
+    if let Some(path) = root_key {
+        note(root_key_advice(path));
     }
     note(format_args!("start the node with: tidings serve --dir {}", dir.display()));
     Ok(())

@@ -1,13 +1,13 @@
 //! A node's settings for certificates and tokens.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde::Deserialize;
-use tidings_auth::Authority;
-use tidings_node::runtime::KeyFiles;
-use tidings_protocol::wire::AuthorityKeys;
+use tidings_auth::Root;
+use tidings_node::runtime::{Founding, KeyFiles, NodeCertificateFiles};
 
+use super::authority::{is_among, read_pem, read_root};
 use crate::config::values;
 use crate::failure::{Failure, Outcome};
 
@@ -19,12 +19,21 @@ const OFF: &str = "off";
 #[serde(default, rename_all = "kebab-case")]
 #[command(next_help_heading = "Certificates and tokens")]
 pub struct NodeKeys {
-    /// Found the cluster under your own authority, in PEM, rather than a new one. Every node gets its key
+    /// Found the cluster under your own authority, in PEM, rather than a new one. It certifies the cluster's issuing key
     #[arg(long, value_name = "FILE")]
     authority_certificate: Option<PathBuf>,
-    /// That authority's key, in unencrypted PKCS#8
+    /// That authority's key, in unencrypted PKCS#8. It is read only at the founding, and no node stores it
     #[arg(long, value_name = "FILE")]
     authority_key: Option<PathBuf>,
+    /// This node's chain from your own PKI, leaf first, or `off`. It names the host that clients dial, or node.tidings. A cluster founded with it has no authority of its own [default: as at the last start]
+    #[arg(long, value_name = "FILE")]
+    node_certificate: Option<PathBuf>,
+    /// The key of that chain
+    #[arg(long, value_name = "FILE")]
+    node_key: Option<PathBuf>,
+    /// The roots by which clients check that chain. These three files are reloaded when they change
+    #[arg(long, value_name = "FILE")]
+    node_authority: Option<PathBuf>,
     /// How long the node's own certificates last. It renews them after a third of that [default: 90d]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     #[serde(with = "humantime_serde")]
@@ -55,9 +64,12 @@ fn is_off(path: &Path) -> bool {
 
 impl NodeKeys {
     /// The fields as keys of the config file.
-    pub const NAMES: [&str; 9] = [
+    pub const NAMES: [&str; 12] = [
         "authority-certificate",
         "authority-key",
+        "node-certificate",
+        "node-key",
+        "node-authority",
         "certificate-lifetime",
         "tls-certificate",
         "tls-key",
@@ -76,6 +88,9 @@ impl NodeKeys {
         Self {
             authority_certificate: path(self.authority_certificate, file.authority_certificate),
             authority_key: path(self.authority_key, file.authority_key),
+            node_certificate: path(self.node_certificate, file.node_certificate),
+            node_key: path(self.node_key, file.node_key),
+            node_authority: path(self.node_authority, file.node_authority),
             certificate_lifetime: self.certificate_lifetime.or(file.certificate_lifetime),
             tls_certificate: path(self.tls_certificate, file.tls_certificate),
             tls_key: path(self.tls_key, file.tls_key),
@@ -95,9 +110,7 @@ impl NodeKeys {
         if !(Duration::from_secs(6)..=40 * DEFAULT_LIFETIME).contains(&self.lifetime()) {
             return Err("certificate-lifetime must be from 6s to 3600d".into());
         }
-        if self.authority_certificate.is_some() != self.authority_key.is_some() {
-            return Err("authority-certificate and authority-key go together".into());
-        }
+
         Ok(())
     }
 
@@ -126,33 +139,51 @@ impl NodeKeys {
             }
             _ => return Err("token-keys, token-issuer and token-audience go together".into()),
         };
-        Ok(KeyFiles { served, client_authority, tokens })
+        let node = match (&self.node_certificate, &self.node_key, &self.node_authority) {
+            (None, None, None) => last.node.clone(),
+            (Some(path), ..) if is_off(path) => None,
+            (Some(certificate), Some(key), Some(authority)) => Some(NodeCertificateFiles {
+                certificate: absolute(certificate)?,
+                key: absolute(key)?,
+                authority: absolute(authority)?,
+            }),
+            _ => return Err("node-certificate, node-key and node-authority go together".into()),
+        };
+        Ok(KeyFiles { served, client_authority, tokens, node })
     }
 
     /// Whether the user has given an authority of their own.
     pub fn has_authority(&self) -> bool {
-        self.authority_key.is_some()
+        self.authority_certificate.is_some() || self.authority_key.is_some()
     }
 
-    /// Reads the authority that the user has given, if any.
-    pub fn authority(&self) -> Outcome<Option<Authority>> {
-        let Some((certificate, key)) =
-            self.authority_certificate.as_ref().zip(self.authority_key.as_ref())
-        else {
-            return Ok(None);
-        };
-        let read = |path: &PathBuf| {
-            tidings_auth::read_text(path)
-                .map_err(|error| Failure::invalid(error).at(path.display()))
-        };
-        let keys = AuthorityKeys { certificate: read(certificate)?, key: read(key)? };
-        Authority::adopt(&keys, SystemTime::now().into()).map(Some).map_err(Failure::invalid)
+    /// The authority under which these settings found a cluster.
+    pub fn founding(&self) -> Outcome<Founding> {
+        let has_certificate = self.node_certificate.as_ref().is_some_and(|path| !is_off(path));
+        if has_certificate && self.has_authority() {
+            return Err(Failure::invalid(
+                "a cluster is founded with either authority-certificate or node-certificate, and not both",
+            ));
+        }
+        Ok(match self.root()? {
+            Some(root) => Founding::Under(root),
+            None if has_certificate => Founding::External,
+            None => Founding::NewRoot,
+        })
     }
 
-    /// Whether the configured authority differs from `own`, the one that the cluster was founded
-    /// under. Files that cannot be read do not count, since they may have been removed after the
-    /// founding.
-    pub fn has_other_authority_than(&self, own: &AuthorityKeys) -> bool {
-        self.authority().ok().flatten().is_some_and(|given| given.keys().key != own.key)
+    fn root(&self) -> Outcome<Option<Root>> {
+        match (&self.authority_certificate, &self.authority_key) {
+            (None, None) => Ok(None),
+            (Some(certificate), Some(key)) => read_root(certificate, key).map(Some),
+            _ => Err(Failure::invalid("authority-certificate and authority-key go together")),
+        }
+    }
+
+    /// The configured authority's certificate, if that is not among the cluster's `roots`. A file that
+    /// cannot be read does not count, since it may have been removed after the founding.
+    pub fn authority_outside(&self, roots: &str) -> Option<&Path> {
+        let path = self.authority_certificate.as_deref()?;
+        (!is_among(&read_pem(path).ok()?, roots)).then_some(path)
     }
 }

@@ -1,15 +1,17 @@
 //! The values of the MQTT and HTTP listener flags, and the checks that each can get by itself.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use serde::Deserialize;
+use tidings_node::runtime::IpNet;
+use tidings_protocol::Address;
 
-/// An address to listen on, or `None` for `off`.
-#[derive(Clone, Copy, Deserialize)]
+/// An address, or `None` for `off`.
+#[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Listener(pub Option<SocketAddr>);
+pub struct AddressOrOff(pub Option<Address>);
 
-impl TryFrom<String> for Listener {
+impl TryFrom<String> for AddressOrOff {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -17,7 +19,7 @@ impl TryFrom<String> for Listener {
     }
 }
 
-impl std::str::FromStr for Listener {
+impl std::str::FromStr for AddressOrOff {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -26,7 +28,9 @@ impl std::str::FromStr for Listener {
         }
         match text.parse() {
             Ok(address) => Ok(Self(Some(address))),
-            Err(_) => Err("it should be an address and port, such as 127.0.0.1:1883, or off"),
+            Err(_) => Err(
+                "it should be an address and port, such as 127.0.0.1:1883 or n1.example.org:1883, or off",
+            ),
         }
     }
 }
@@ -35,6 +39,21 @@ impl std::str::FromStr for Listener {
 pub fn trimmed(entries: &[String]) -> Vec<String> {
     let entries = entries.iter().map(|entry| entry.trim().to_owned());
     entries.filter(|entry| !entry.is_empty()).collect()
+}
+
+/// Parses the values of `--proxy-protocol`: networks and single IP addresses, or just `off`.
+pub fn parse_proxies(entries: &[String]) -> Result<Vec<IpNet>, String> {
+    let entries = trimmed(entries);
+    if matches!(&entries[..], [only] if only.eq_ignore_ascii_case("off")) {
+        return Ok(Vec::new());
+    }
+    let parse = |text: &String| {
+        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        network.map_err(|_| {
+            format!("proxy-protocol: {text:?} is not a network, which looks like 10.0.0.0/8")
+        })
+    };
+    entries.iter().map(parse).collect()
 }
 
 /// Checks a value of `--allow-origin`: `*`, or a URL with no path.

@@ -1,6 +1,5 @@
 //! A node's settings, from flags and from a TOML file.
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -10,12 +9,12 @@ use tidings_node::runtime::ListenerConfig;
 use tidings_node::{HistoryConfig, Timing};
 use tidings_protocol::access::{ANONYMOUS, check_user_name};
 use tidings_protocol::wire::check_label;
-use tidings_protocol::{Limits, Roles};
+use tidings_protocol::{Address, Limits, Roles, TransportChoice};
 use toml::Spanned;
 use toml::de::{DeTable, Deserializer};
 
 use super::keys::NodeKeys;
-use super::listeners::{Listener, check_host, check_origin, trimmed};
+use super::listeners::{AddressOrOff, check_host, check_origin, parse_proxies, trimmed};
 use super::logging::LogFormat;
 use crate::failure::{Failure, Outcome};
 use crate::local::default_dir;
@@ -45,12 +44,24 @@ pub struct NodeConfig {
     /// Where the node is. Replicas are spread over zones, and clients prefer their own [default: as at the last start]
     #[arg(long)]
     pub zone: Option<String>,
-    /// The UDP address to listen on [default: 127.0.0.1:7400, or as at the last start]
+    /// The host and port to listen on, for UDP and TCP. Another one moves the node [default: 127.0.0.1:7400, or as at the last start]
     #[arg(long, value_name = "ADDR")]
-    pub listen: Option<SocketAddr>,
-    /// The address at which clients and other nodes reach the node, if it is not the one listened on
+    pub listen: Option<Address>,
+    /// The host and port at which clients and other nodes reach the node, if it is not the one listened on
     #[arg(long, value_name = "ADDR")]
-    pub advertise: Option<SocketAddr>,
+    pub advertise: Option<Address>,
+    /// What clients are told to dial, if that is not what other nodes dial, or `off` [default: as at the last start]
+    #[arg(long, value_name = "ADDR")]
+    pub advertise_client: Option<AddressOrOff>,
+    /// Where another node is now, in case all of them have moved while this one was down
+    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    pub peer: Option<Vec<Address>>,
+    /// How the node dials others. With udp it does not listen on TCP [default: $TIDINGS_TRANSPORT, then auto]
+    #[arg(long, value_name = "auto|udp|tcp")]
+    pub transport: Option<TransportChoice>,
+    /// Networks whose TCP connections must begin with a PROXY header, as a load balancer's do, or `off` [default: as at the last start]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    pub proxy_protocol: Option<Vec<String>>,
     /// Join the cluster that gave this token with `cluster invite`. A node that has joined only checks that it is for the same cluster
     #[arg(long, value_name = "TOKEN")]
     pub join: Option<String>,
@@ -68,16 +79,16 @@ pub struct NodeConfig {
     pub lanes: Option<u8>,
     /// The TCP address for MQTT, or `off` [default: as at the last start, and at first off]
     #[arg(long, value_name = "ADDR", help_heading = "MQTT and HTTP")]
-    pub mqtt: Option<Listener>,
+    pub mqtt: Option<AddressOrOff>,
     /// The same, for MQTT over TLS
     #[arg(long, value_name = "ADDR", help_heading = "MQTT and HTTP")]
-    pub mqtt_tls: Option<Listener>,
+    pub mqtt_tls: Option<AddressOrOff>,
     /// The same, for HTTP and for MQTT over WebSocket
     #[arg(long, value_name = "ADDR", help_heading = "MQTT and HTTP")]
-    pub http: Option<Listener>,
+    pub http: Option<AddressOrOff>,
     /// The same, for those over TLS
     #[arg(long, value_name = "ADDR", help_heading = "MQTT and HTTP")]
-    pub https: Option<Listener>,
+    pub https: Option<AddressOrOff>,
     /// Names by which MQTT and HTTP clients reach the node, besides its addresses [default: as at the last start]
     #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "MQTT and HTTP")]
     pub allow_host: Option<Vec<String>>,
@@ -136,6 +147,10 @@ impl NodeConfig {
             zone: self.zone.or(file.zone),
             listen: self.listen.or(file.listen),
             advertise: self.advertise.or(file.advertise),
+            advertise_client: self.advertise_client.or(file.advertise_client),
+            peer: self.peer.or(file.peer),
+            transport: self.transport.or(file.transport),
+            proxy_protocol: self.proxy_protocol.or(file.proxy_protocol),
             join: self.join.or(file.join),
             join_file: self.join_file.or(file.join_file.map(beside)),
             log_format: self.log_format.or(file.log_format),
@@ -171,27 +186,31 @@ impl NodeConfig {
             hosts: trimmed(self.allow_host.as_ref().unwrap_or(&last.hosts)),
             origins: trimmed(self.allow_origin.as_ref().unwrap_or(&last.origins)),
             key_files: self.keys.files(&last.key_files)?,
+            proxies: match &self.proxy_protocol {
+                Some(entries) => parse_proxies(entries)?,
+                None => last.proxies.clone(),
+            },
         };
         let flags = [
-            (ListenerKind::Mqtt, self.mqtt),
-            (ListenerKind::MqttTls, self.mqtt_tls),
-            (ListenerKind::Http, self.http),
-            (ListenerKind::Https, self.https),
+            (ListenerKind::Mqtt, &self.mqtt),
+            (ListenerKind::MqttTls, &self.mqtt_tls),
+            (ListenerKind::Http, &self.http),
+            (ListenerKind::Https, &self.https),
         ];
         for (kind, flag) in flags {
             match flag {
-                Some(Listener(Some(address))) => {
+                Some(AddressOrOff(Some(address))) => {
                     self.check_encrypted(kind, address)?;
-                    listeners.addresses.insert(kind, address);
+                    listeners.addresses.insert(kind, address.clone());
                 }
-                Some(Listener(None)) => {
+                Some(AddressOrOff(None)) => {
                     listeners.addresses.remove(&kind);
                 }
                 None => {}
             }
         }
         for (kind, address) in &listeners.addresses {
-            if self.anonymous && !address.ip().is_loopback() {
+            if self.anonymous && !address.is_loopback() {
                 return Err(format!(
                     "anonymous clients are taken only on loopback, and {} is at {address}; see --guest",
                     kind.name()
@@ -208,8 +227,8 @@ impl NodeConfig {
     }
 
     /// Refuses a listener off loopback that has no TLS, unless `--allow-plaintext` was given.
-    fn check_encrypted(&self, kind: ListenerKind, address: SocketAddr) -> Result<(), String> {
-        if kind.has_tls() || address.ip().is_loopback() || self.allow_plaintext {
+    fn check_encrypted(&self, kind: ListenerKind, address: &Address) -> Result<(), String> {
+        if kind.has_tls() || address.is_loopback() || self.allow_plaintext {
             return Ok(());
         }
         let with_tls =
@@ -223,10 +242,12 @@ impl NodeConfig {
 
     /// Whether no address off loopback is configured for native clients and other nodes.
     pub fn is_on_loopback(&self) -> bool {
-        self.listen
-            .iter()
-            .chain(&self.advertise)
-            .all(|address| address.ip().to_canonical().is_loopback())
+        self.listen.iter().chain(&self.advertise).all(Address::is_loopback)
+    }
+
+    /// The address for clients at this start. If the setting is left out, it is `last`.
+    pub fn advertise_client(&self, last: Option<Address>) -> Option<Address> {
+        self.advertise_client.clone().map_or(last, |given| given.0)
     }
 
     /// The user as whom MQTT and HTTP clients with no credential are let in, if any.
@@ -262,17 +283,30 @@ impl NodeConfig {
         if self.roles.as_ref().is_some_and(Vec::is_empty) {
             return Err("a node needs a role".into());
         }
-        if self.advertise.or(self.listen).is_some_and(|address| address.ip().is_unspecified()) {
-            return Err(
-                "to listen on every interface, advertise an address that clients can dial".into()
-            );
+        for address in self.advertise.iter().chain(&self.advertise_client(None)) {
+            check_dialable(address)?;
+            if address.port() == 0 {
+                return Err("the advertised address needs a port".into());
+            }
         }
-        if self.advertise.is_some_and(|address| address.port() == 0) {
-            return Err("the advertised address needs a port".into());
+        for peer in self.peer.iter().flatten() {
+            if peer.is_unspecified() || peer.port() == 0 {
+                return Err(format!("the peer {peer} is not an address that can be dialled"));
+            }
         }
         self.limits.validate()?;
         self.failover.validate()?;
         self.history.validate()?;
         self.gateway.validate()
     }
+}
+
+/// Checks the address that a node would give to clients and other nodes.
+pub fn check_dialable(address: &Address) -> Result<(), String> {
+    if address.is_unspecified() {
+        return Err(
+            "to listen on every interface, advertise an address that clients can dial".into()
+        );
+    }
+    Ok(())
 }

@@ -28,16 +28,15 @@ pub fn path_from_environment() -> Option<PathBuf> {
 }
 
 /// Writes `DIR/context.toml`. With `may_be_default` the context also becomes the default, unless there is
-/// already a default with another credential. Returns what to tell the user about reaching the cluster.
+/// already a default of another cluster or user. Returns what to tell the user about reaching the cluster.
 pub fn save_context(context: &Context, dir: &Path, may_be_default: bool) -> Outcome<String> {
     let path = std::path::absolute(dir)?.join("context.toml");
     update_file(context, &path)?;
-    let is_same_cluster = |file: &Path| {
-        Context::from_file(file).is_ok_and(|saved| saved.credential() == context.credential())
-    };
+    let is_earlier_copy =
+        |file: &Path| Context::from_file(file).is_ok_and(|saved| is_same_user(&saved, context));
     if may_be_default
         && let Some(default) = Context::default_path()
-        && (!default.exists() || is_same_cluster(&default))
+        && (!default.exists() || is_earlier_copy(&default))
     {
         update_file(context, &default)?;
         return Ok("it is the default context".to_owned());
@@ -45,7 +44,22 @@ pub fn save_context(context: &Context, dir: &Path, may_be_default: bool) -> Outc
     Ok(format!("to use it, set TIDINGS_CONTEXT to {}", path.display()))
 }
 
-/// Writes the context to `path`, keeping the zone that the file there prefers.
+/// Whether two contexts are for one user of one cluster. A rotation changes a cluster's authority, so that
+/// is compared only if a context names no cluster.
+pub fn is_same_user(a: &Context, b: &Context) -> bool {
+    let is_same_cluster = match cluster_of(a).zip(cluster_of(b)) {
+        Some((a, b)) => a == b,
+        None => a.authority() == b.authority(),
+    };
+    is_same_cluster && a.user() == b.user()
+}
+
+/// The cluster's id as the context's file spells it. `None` if the file names no cluster.
+fn cluster_of(context: &Context) -> Option<String> {
+    Some(serde_json::to_value(context).ok()?.get("cluster")?.as_str()?.to_owned())
+}
+
+/// Writes the context to `path`, keeping the zone and the other preferences of the file there.
 fn update_file(context: &Context, path: &Path) -> Outcome {
     let text = context.in_zone_of(Context::from_file(path).ok()).to_toml();
     // An unchanged file is not written again, since a node must be able to start on a full disk.

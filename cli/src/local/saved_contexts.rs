@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use tidings_client::Context;
 
-use super::context_file::{path_from_environment, write_secret};
+use super::context_file::{is_same_user, path_from_environment, write_secret};
 use crate::failure::{Failure, Outcome};
 use crate::output::note;
 
@@ -42,8 +42,8 @@ impl SavedContexts {
         unnamed.into_iter().chain(named)
     }
 
-    /// Whether `context` has the default's credential. Addresses are not compared, since they change with
-    /// the cluster's members.
+    /// Whether `context` has the default's credential. Addresses and authorities are not compared, since
+    /// they change with the cluster's members and in a rotation.
     pub fn is_default(&self, context: &Context) -> bool {
         self.default.as_ref().is_some_and(|default| has_same_credential(default, context))
     }
@@ -69,6 +69,17 @@ impl SavedContexts {
         note(format_args!("{name} is the default context"));
         if path_from_environment().is_some() {
             note("warning: TIDINGS_CONTEXT is set, and comes before the default");
+        }
+        Ok(())
+    }
+
+    /// Replaces each named copy of the default with `updated`, so that `context use` does not bring back an
+    /// authority or addresses that are out of date.
+    pub fn update_copies_of_default(&self, updated: &Context) -> Outcome {
+        for (name, saved) in &self.by_name {
+            if self.is_default(saved) {
+                self.save_as(name, &updated.in_zone_of(Some(saved.clone())))?;
+            }
         }
         Ok(())
     }
@@ -107,7 +118,7 @@ impl SavedContexts {
             )));
         }
         if let Some(old) = self.by_name.get(name)
-            && (old.authority() != context.authority() || old.user() != context.user())
+            && !is_same_user(old, context)
         {
             return Err(Failure::invalid(format!(
                 "{name:?} is the context of another cluster or user; give another --name"
@@ -123,7 +134,9 @@ impl SavedContexts {
 }
 
 fn has_same_credential(a: &Context, b: &Context) -> bool {
-    a.credential() == b.credential() && a.secret() == b.secret()
+    is_same_user(a, b)
+        && a.credential().certificate == b.credential().certificate
+        && a.secret() == b.secret()
 }
 
 fn is_valid_name(text: &str) -> bool {

@@ -3,11 +3,10 @@
 //! `Failover` owns one of these for each broker that it has dialled. At most one hello or ping is
 //! unanswered at a time, and the connection closes its link if the response is overdue.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use tidings_protocol::wire::{Hello, LinkId, Links, Stream, ToBroker, Welcome};
-use tidings_protocol::{Moment, NodeId};
+use tidings_protocol::{Address, FeatureLevels, Moment, NodeId};
 
 use super::config::{Config, Timing};
 
@@ -27,7 +26,7 @@ const SIGN_IN_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub struct BrokerConnection {
     link: LinkId,
-    address: SocketAddr,
+    address: Address,
     /// The broker's response to the hello, with later changes applied. `None` until it comes.
     welcome: Option<Welcome>,
     /// The primary that this broker has been asked to watch for the client, if any.
@@ -56,9 +55,9 @@ pub struct BrokerConnection {
 }
 
 impl BrokerConnection {
-    pub fn dial(address: SocketAddr, now: Moment, links: &mut Links) -> Self {
+    pub fn dial(address: Address, now: Moment, links: &mut Links) -> Self {
         Self {
-            link: links.dial(address),
+            link: links.dial(address.clone()),
             address,
             welcome: None,
             standby_for: None,
@@ -79,8 +78,8 @@ impl BrokerConnection {
         self.link
     }
 
-    pub fn address(&self) -> SocketAddr {
-        self.address
+    pub fn address(&self) -> &Address {
+        &self.address
     }
 
     /// What the broker has said of itself. `None` until it has accepted the hello.
@@ -117,7 +116,8 @@ impl BrokerConnection {
         self.welcome.as_ref().map_or(0, |welcome| welcome.status.client_count)
     }
 
-    fn knows_time(&self) -> bool {
+    /// Whether the broker has said that it knows the cluster time.
+    pub fn knows_time(&self) -> bool {
         self.welcome.as_ref().is_some_and(|welcome| welcome.status.knows_time)
     }
 
@@ -133,6 +133,8 @@ impl BrokerConnection {
         self.round_trip = Some(now - self.last_response_at);
         self.sign_in_deadline = config.secret.is_some().then_some(now + SIGN_IN_TIMEOUT);
         let hello = Hello {
+            feature_levels: FeatureLevels::OWN,
+            cluster: config.cluster,
             zone: config.zone.clone(),
             broker: config.broker.clone(),
             client: config.client_id(),

@@ -1,15 +1,19 @@
 //! What a client is told before it connects. The library's `Connect` builder fills it in.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use tidings_protocol::access::Secret;
+use tidings_protocol::{Address, ClusterId};
 
 /// The settings of one client.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The addresses to dial first. They are never forgotten, whatever others are learnt.
-    pub addresses: Vec<SocketAddr>,
+    pub addresses: Vec<Address>,
+    /// Whether to dial only `addresses`, and never those that the brokers advertise.
+    pub fixed_addresses: bool,
+    /// The cluster that brokers must belong to. With `None`, the first broker's welcome decides.
+    pub cluster: Option<ClusterId>,
     /// The zone whose brokers the client prefers.
     pub zone: Option<String>,
     /// The name of the broker to use first. `None` leaves the choice to the coordinator.

@@ -1,19 +1,20 @@
 //! Which broker the client uses (the primary), which it keeps on standby, and when it moves.
 //!
 //! `Core` passes every link event through [`Failover`] first, and sends its own traffic only on the
-//! primary's link. There is at most one connection to each address, and the primary is always one
-//! whose broker has welcomed the client.
+//! primary's link. There is at most one connection to each address, or two if the addresses are fixed.
+//! The primary is always one whose broker has welcomed the client.
 //!
 //! A broker "suspects" another when its failure detector thinks that the other has failed. The
 //! "ranking" is the coordinator's list of brokers for this client, best first. The first of them is the
-//! "assigned" broker, which a client with no primary waits a short time for.
+//! "assigned" broker, which a client with no primary waits a short time for. A client with fixed
+//! addresses cannot tell which of them leads to which broker, so it ignores the ranking.
 
-use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tidings_protocol::access::Secret;
 use tidings_protocol::wire::{LinkId, Links, Stream, ToBroker, ToClient, Welcome};
-use tidings_protocol::{BrokerInfo, Moment, NodeId, Timestamp};
+use tidings_protocol::{Address, BrokerInfo, Moment, NodeId, Timestamp};
 
 use super::addresses::AddressBook;
 use super::broker_connection::BrokerConnection;
@@ -47,27 +48,27 @@ pub struct BrokerChange {
 #[derive(Debug)]
 struct RankedBroker {
     id: NodeId,
-    address: SocketAddr,
+    address: Address,
     is_in_client_zone: bool,
 }
 
 /// Which broker should be the standby. It is drawn at random, so that a dead broker's clients
 /// spread over the others.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Debug, PartialEq)]
 enum StandbyChoice {
     /// The draw is still to be made, as after a change of primary or the loss of a standby.
     Undrawn,
     /// The broker at this address was drawn.
-    Drawn(SocketAddr),
+    Drawn(Address),
     /// The primary has asked the client to move to this broker. The client moves once it is connected
     /// and serving.
-    MoveTarget(SocketAddr),
+    MoveTarget(Address),
     /// Any broker will do, because the one that was drawn has failed or there was none to draw.
     Any,
 }
 
 impl StandbyChoice {
-    fn address(self) -> Option<SocketAddr> {
+    fn address(&self) -> Option<&Address> {
         match self {
             Self::Drawn(address) | Self::MoveTarget(address) => Some(address),
             Self::Undrawn | Self::Any => None,
@@ -86,8 +87,10 @@ pub struct Failover {
     primary: Option<LinkId>,
     /// The welcome of the primary, or of the last one.
     welcome: Option<Welcome>,
+    /// The roots to trust, in PEM, as any broker last told them.
+    authorities: Option<Arc<str>>,
     /// The broker that the coordinator or the user chose, and when to stop waiting for it.
-    assigned: Option<(SocketAddr, Moment)>,
+    assigned: Option<(Address, Moment)>,
     /// The earliest time for the next dial.
     dial_at: Moment,
     ranking: Vec<RankedBroker>,
@@ -98,6 +101,8 @@ pub struct Failover {
     redial_standby_at: Moment,
     /// The latest estimate of cluster time, and the client's own clock when that estimate was made.
     clock: Option<(Timestamp, Moment)>,
+    /// Whether any broker has said that it knows the cluster time.
+    can_learn_time: bool,
     last_change: BrokerChange,
     has_unreported_change: bool,
     deadline: Moment,
@@ -107,13 +112,18 @@ impl Failover {
     pub fn new(config: Config, now: Moment) -> Self {
         let mut random = fastrand::Rng::with_seed(config.seed as u64);
         Self {
-            addresses: AddressBook::new(config.addresses.clone(), &mut random),
+            addresses: AddressBook::new(
+                config.addresses.clone(),
+                config.fixed_addresses,
+                &mut random,
+            ),
             config,
             random,
             rejection: RejectionTracker::new(),
             connections: Vec::new(),
             primary: None,
             welcome: None,
+            authorities: None,
             assigned: None,
             dial_at: now,
             ranking: Vec::new(),
@@ -121,6 +131,7 @@ impl Failover {
             had_standby: false,
             redial_standby_at: now,
             clock: None,
+            can_learn_time: false,
             last_change: BrokerChange::default(),
             has_unreported_change: false,
             deadline: now,
@@ -146,6 +157,10 @@ impl Failover {
         self.welcome.as_ref()
     }
 
+    pub fn authorities(&self) -> Option<&Arc<str>> {
+        self.authorities.as_ref()
+    }
+
     pub fn has_standby(&self) -> bool {
         self.primary.is_some() && self.standby().is_some()
     }
@@ -153,6 +168,11 @@ impl Failover {
     /// Cluster time, estimated from the brokers' responses. `None` until a broker has told it.
     pub fn time(&self, now: Moment) -> Option<Timestamp> {
         self.clock.map(|(time, then)| time + (now - then))
+    }
+
+    /// Whether a broker knows the cluster time, and the client has yet to learn it.
+    pub fn awaits_time(&self) -> bool {
+        self.clock.is_none() && self.can_learn_time
     }
 
     /// The round trip to the primary, or zero if there is no primary.
@@ -183,7 +203,7 @@ impl Failover {
         self.connections.iter().find(|connection| Some(connection.link()) == self.primary)
     }
 
-    fn connection_to(&self, address: SocketAddr) -> Option<&BrokerConnection> {
+    fn connection_to(&self, address: &Address) -> Option<&BrokerConnection> {
         self.connections.iter().find(|connection| connection.address() == address)
     }
 
@@ -196,10 +216,12 @@ impl Failover {
             .min_by_key(|connection| Some(connection.address()) != self.standby_choice.address())
     }
 
-    /// The address at which `broker` is connected, which may differ from the one it advertises.
-    fn address_of(&self, broker: &BrokerInfo) -> SocketAddr {
+    /// The address at which `broker` is connected, or else the one that it advertises. `None` if it is not
+    /// connected and the addresses are fixed.
+    fn address_of(&self, broker: &BrokerInfo) -> Option<Address> {
         let connection = self.connections.iter().find(|other| other.node() == Some(broker.id));
-        connection.map_or(broker.address, BrokerConnection::address)
+        let advertised = (!self.config.fixed_addresses).then_some(&broker.address);
+        connection.map(BrokerConnection::address).or(advertised).cloned()
     }
 
     pub fn handle_opened(&mut self, link: LinkId, now: Moment, links: &mut Links) {
@@ -214,7 +236,8 @@ impl Failover {
         let Some(index) = self.connections.iter().position(|other| other.link() == link) else {
             return;
         };
-        let address = self.connections.remove(index).address();
+        let connection = self.connections.remove(index);
+        let address = connection.address();
         let client_count = self.welcome.as_ref().map_or(0, |welcome| welcome.status.client_count);
         let max_backoff = MAX_BACKOFF.max(REDIAL_DELAY_PER_CLIENT * client_count / 4);
         self.addresses.note_failure(address, &reason, max_backoff, now, &mut self.random);
@@ -245,14 +268,16 @@ impl Failover {
             ToClient::Welcome(welcome) => {
                 let time = welcome.time;
                 let brokers = welcome.brokers.clone();
-                if let Some(age) = connection.handle_welcome(welcome, now) {
+                self.config.cluster.get_or_insert(welcome.cluster);
+                self.authorities = Some(welcome.authorities.clone());
+                if let Some(age) = connection.handle_welcome(*welcome, now) {
                     self.clock = Some((time + age, now));
                 }
                 self.addresses.note_success(connection.address());
                 self.handle_ranking(&brokers);
                 if self.primary.is_none() && self.assigned.is_none() {
                     let until = now + ASSIGNED_BROKER_TIMEOUT;
-                    self.assigned = self.ranking.first().map(|best| (best.address, until));
+                    self.assigned = self.ranking.first().map(|best| (best.address.clone(), until));
                 }
                 self.dial_at = now;
             }
@@ -270,11 +295,17 @@ impl Failover {
                 }
                 connection.welcome_mut()?.grant = grant;
             }
-            ToClient::Brokers(brokers) => self.handle_ranking(&brokers),
+            ToClient::Brokers(brokers) => {
+                self.handle_ranking(&brokers);
+                if is_primary && let Some(welcome) = &mut self.welcome {
+                    welcome.brokers = brokers;
+                }
+            }
+            ToClient::Authorities(roots) => self.authorities = Some(roots),
             ToClient::Move(broker) if is_primary => {
-                let address = self.address_of(&broker);
+                let address = self.address_of(&broker)?;
+                self.addresses.prefer(std::slice::from_ref(&address));
                 self.standby_choice = StandbyChoice::MoveTarget(address);
-                self.addresses.prefer(&[address]);
             }
             other => return is_primary.then_some(other),
         }
@@ -283,13 +314,18 @@ impl Failover {
 
     /// Stores the coordinator's ranking of the brokers, and makes it the order in which to dial.
     fn handle_ranking(&mut self, brokers: &[BrokerInfo]) {
-        let entry = |broker: &BrokerInfo| RankedBroker {
-            id: broker.id,
-            address: self.address_of(broker),
-            is_in_client_zone: broker.zone.is_some() && broker.zone == self.config.zone,
+        if self.config.fixed_addresses {
+            return;
+        }
+        let entry = |broker: &BrokerInfo| {
+            Some(RankedBroker {
+                id: broker.id,
+                address: self.address_of(broker)?,
+                is_in_client_zone: broker.zone.is_some() && broker.zone == self.config.zone,
+            })
         };
-        self.ranking = brokers.iter().map(entry).collect();
-        let addresses: Vec<_> = self.ranking.iter().map(|broker| broker.address).collect();
+        self.ranking = brokers.iter().filter_map(entry).collect();
+        let addresses: Vec<_> = self.ranking.iter().map(|broker| broker.address.clone()).collect();
         self.addresses.prefer(&addresses);
     }
 
@@ -311,7 +347,7 @@ impl Failover {
         } else {
             self.rejection.update(&self.addresses, self.welcome.is_some(), now);
         }
-        self.close_spare_connections(links);
+        self.close_spare_connections(now, links);
 
         self.deadline = self.dial_if_due(now, links).min(self.rejection.deadline(now));
         if let Some((_, until)) = self.assigned
@@ -325,6 +361,7 @@ impl Failover {
             if let Some(node) = primary_node {
                 connection.stand_by_for(node, links);
             }
+            self.can_learn_time |= connection.knows_time();
             connection.advance(self.primary, self.clock.is_none(), timing, now, links);
             self.deadline = self.deadline.min(connection.deadline(timing));
         }
@@ -366,7 +403,8 @@ impl Failover {
             Some("it is stopping, drained or being removed")
         } else if !primary.is_serving() {
             Some("it could not follow the majority")
-        } else if self.standby_choice == StandbyChoice::MoveTarget(standby.address()) {
+        } else if matches!(&self.standby_choice, StandbyChoice::MoveTarget(to) if to == standby.address())
+        {
             Some("it has more than its share of clients, or a broker in the client's zone is back")
         } else {
             None
@@ -379,7 +417,7 @@ impl Failover {
     fn choose_primary(&mut self, now: Moment, links: &mut Links) {
         let is_welcomed = |connection: &&BrokerConnection| connection.welcome().is_some();
         let mut choice = self.standby().or(self.connections.iter().find(is_welcomed));
-        if let Some((address, until)) = self.assigned {
+        if let Some((ref address, until)) = self.assigned {
             if let Some(assigned) = self.connection_to(address).filter(is_welcomed) {
                 choice = Some(assigned);
             } else if now < until {
@@ -398,6 +436,7 @@ impl Failover {
         self.primary = Some(link);
         self.assigned = None;
         self.config.broker = None;
+        self.addresses.forget_duplicates();
         self.has_unreported_change = true;
         self.standby_choice = StandbyChoice::Undrawn;
     }
@@ -410,23 +449,28 @@ impl Failover {
     }
 
     /// Closes the connections that are neither the primary, the standby, nor needed to find one.
-    fn close_spare_connections(&mut self, links: &mut Links) {
+    fn close_spare_connections(&mut self, now: Moment, links: &mut Links) {
         let Some(primary) = self.primary_connection() else { return };
         let (primary_link, primary_node) = (primary.link(), primary.node());
+        let primary_address = primary.address().clone();
         let has_enough = !self.needs_another_connection();
         let standby_link =
             if self.config.standby { self.standby().map(BrokerConnection::link) } else { None };
-        let chosen_address = self.standby_choice.address();
+        let chosen_address = self.standby_choice.address().cloned();
         self.connections.retain(|connection| {
             if connection.link() == primary_link {
                 return true;
             }
             // Two addresses may lead to the same broker, and a broker cannot be its own standby.
-            let is_duplicate = connection.node() == primary_node;
+            // A broker that is not serving is no more use, if it takes up the primary's address.
+            let blocks_address = *connection.address() == primary_address
+                && connection.welcome().is_some()
+                && !connection.is_serving();
+            let is_duplicate = connection.node() == primary_node || blocks_address;
             if is_duplicate {
-                self.addresses.remove(connection.address());
+                self.addresses.note_duplicate(connection.address(), now, &mut self.random);
             }
-            let is_chosen = Some(connection.address()) == chosen_address;
+            let is_chosen = Some(connection.address()) == chosen_address.as_ref();
             let is_awaited = is_chosen && connection.welcome().is_none();
             let is_spare = has_enough && !is_awaited && Some(connection.link()) != standby_link;
             if !is_duplicate && !is_spare {
@@ -451,6 +495,9 @@ impl Failover {
             self.redial_standby_at = now + max_delay.mul_f64(0.25 + 0.75 * self.random.f64());
             self.standby_choice = StandbyChoice::Undrawn;
         }
+        if has_standby && !self.had_standby {
+            self.addresses.forget_duplicates();
+        }
         self.had_standby = has_standby;
         let is_asked_to_move = matches!(self.standby_choice, StandbyChoice::MoveTarget(_));
         if client_count.is_some() && now < self.redial_standby_at && !is_asked_to_move {
@@ -458,10 +505,13 @@ impl Failover {
         }
         self.dial_chosen_standby(now, links);
         while self.needs_another_connection() {
-            let is_connected = |address| self.connection_to(address).is_some();
-            let assigned = self.assigned.map(|(address, _)| address);
+            let connection_count = |address: &Address| {
+                self.connections.iter().filter(|other| other.address() == address).count()
+            };
+            let assigned = self.assigned.as_ref().map(|(address, _)| address);
+            let has_serving_primary = client_count.is_some();
             let Some((address, retry_at)) =
-                self.addresses.next_to_dial(is_connected, assigned, now)
+                self.addresses.next_to_dial(connection_count, assigned, has_serving_primary, now)
             else {
                 break;
             };
@@ -491,19 +541,22 @@ impl Failover {
                 candidates.retain(|broker| broker.is_in_client_zone);
             }
             self.standby_choice = match self.random.choice(candidates) {
-                Some(broker) => StandbyChoice::Drawn(broker.address),
+                Some(broker) => StandbyChoice::Drawn(broker.address.clone()),
                 None => StandbyChoice::Any,
             };
         }
         if let Some(address) = self.standby_choice.address()
             && self.connection_to(address).is_none()
         {
-            self.dial(address, now, links);
+            self.dial(address.clone(), now, links);
         }
     }
 
-    fn dial(&mut self, address: SocketAddr, now: Moment, links: &mut Links) {
-        debug_assert!(self.connection_to(address).is_none(), "one connection for each address");
+    fn dial(&mut self, address: Address, now: Moment, links: &mut Links) {
+        debug_assert!(
+            self.config.fixed_addresses || self.connection_to(&address).is_none(),
+            "one connection for each address"
+        );
         self.connections.push(BrokerConnection::dial(address, now, links));
         self.dial_at = now + DIAL_STAGGER;
     }

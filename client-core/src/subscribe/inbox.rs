@@ -357,6 +357,11 @@ impl Inbox {
         self.exchange.runs_received[track.priority()] += 1;
         if let Some(last_stamp) = run.stamp_of(count - 1) {
             acks.receive(last_stamp, track, count);
+            if track == Track::ORDERED
+                && let Some(first) = run.stamp
+            {
+                acks.receive_in_order(first);
+            }
         } else {
             if self.next_best_effort_sequence.len() >= MAX_BEST_EFFORT_FLOWS {
                 self.next_best_effort_sequence.clear();

@@ -33,6 +33,8 @@ pub struct Subscriptions {
     random: fastrand::Rng,
     /// The subscriptions that may have something new for the application.
     woken: BTreeSet<SubscriptionId>,
+    /// The subscriptions whose readers wait for the client to learn the cluster time.
+    awaiting_time: BTreeSet<SubscriptionId>,
     /// When each subscription that has a timer is to be woken.
     wake_timers: BTreeMap<SubscriptionId, Moment>,
     is_dirty: bool,
@@ -48,6 +50,7 @@ impl Subscriptions {
             closing_messages: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             woken: BTreeSet::new(),
+            awaiting_time: BTreeSet::new(),
             wake_timers: BTreeMap::new(),
             is_dirty: false,
         }
@@ -229,6 +232,18 @@ impl Subscriptions {
     /// The reports that an operator's `explain` needs about samples on `topic`.
     pub(crate) fn reports(&self, topic: &str) -> Vec<SubscriptionReport> {
         SubscriptionReport::select(self.readers.values().map(SubscriptionReader::report), topic)
+    }
+
+    /// Has the subscription woken by the next [`note_time_known`](Self::note_time_known).
+    pub(crate) fn wait_for_time(&mut self, id: SubscriptionId) {
+        self.awaiting_time.insert(id);
+    }
+
+    /// Wakes the subscriptions that waited for the cluster time.
+    pub(crate) fn note_time_known(&mut self) {
+        if !self.awaiting_time.is_empty() {
+            self.woken.append(&mut self.awaiting_time);
+        }
     }
 
     /// Takes the id of a subscription that may have a new item, so that the caller can wake its reader.

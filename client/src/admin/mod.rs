@@ -3,7 +3,10 @@
 //! Each call waits for as long as the coordinator or a lane has no leader. Each is safe to cancel,
 //! though a change may then still be made.
 
+mod authority;
 mod backup;
+mod contexts;
+mod feature_level;
 mod groups;
 mod monitoring;
 mod mqtt_sessions;
@@ -12,8 +15,10 @@ mod publishers;
 mod settings;
 mod users;
 
+pub use authority::Rotation;
 pub use backup::Backup;
 pub use groups::{SeekTo, SubscriptionInfo, SubscriptionKind};
 pub use monitoring::Clients;
 pub use mqtt_sessions::MqttSessionInfo;
+pub use nodes::invitation_id;
 pub use publishers::PublisherInfo;

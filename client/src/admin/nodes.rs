@@ -4,13 +4,31 @@
 use std::time::Duration;
 
 use tidings_auth::JoinToken;
-use tidings_protocol::wire::{ControlRequest, ControlResponse, MembershipChange, check_label};
-use tidings_protocol::{ClusterId, MemberState};
+use tidings_client_core::unexpected_response;
+use tidings_protocol::MemberState;
+use tidings_protocol::wire::{
+    self, ClusterChange, ControlRequest, ControlResponse, check_label, invitation_digest,
+};
 
-use crate::{Client, Error};
+use crate::{Client, Error, Invitation};
 
 /// How many addresses an invitation holds. The node that joins tries them in turn.
 const ADDRESSES_PER_TOKEN: usize = 3;
+
+/// The id by which a join token is [listed](Client::invitations) and cancelled. `None` if the text is no
+/// token.
+///
+/// ```no_run
+/// # use tidings_client::*; async fn example(client: Client, token: String) -> Result<(), Error> {
+/// if let Some(id) = invitation_id(&token) {
+///     client.cancel_invitation(id).await?;
+/// }
+/// # Ok(()) }
+/// ```
+pub fn invitation_id(token: &str) -> Option<String> {
+    let token: JoinToken = token.parse().ok()?;
+    Some(wire::invitation_id(invitation_digest(token.secret)))
+}
 
 impl Client {
     /// Makes a token for `tidings serve --join`. The token admits one node, within the time
@@ -23,20 +41,47 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn invite(&self, lasts: Duration) -> Result<String, Error> {
-        let status = self.status().await?;
-        let cluster = u32::from_str_radix(&status.cluster, 16)
-            .map(ClusterId)
-            .map_err(|error| Error::Failed(error.to_string()))?;
         // Nodes that are up and active go first.
-        let mut nodes = status.nodes;
+        let mut nodes = self.status().await?.nodes;
         nodes.sort_by_key(|node| (!node.up, node.state != MemberState::Active));
-        let addresses = nodes.iter().take(ADDRESSES_PER_TOKEN).map(|node| node.address).collect();
-        let authority = self.context().authority();
-        let token = JoinToken::new(tidings_auth::random(), addresses, (cluster, authority))
-            .map_err(|error| Error::Invalid(format!("bad context: {error}")))?;
-        let invite = MembershipChange::Invite { secret: token.secret, valid_for: lasts };
-        self.request(ControlRequest::ChangeMembership(invite)).await?;
+        let with_keys = nodes.into_iter().filter_map(|node| Some((node.address, node.key?)));
+        let members = Vec::from_iter(with_keys.take(ADDRESSES_PER_TOKEN));
+        if members.is_empty() {
+            return Err(Error::Failed("no node has registered its key yet; try again".into()));
+        }
+        let token = JoinToken::new(tidings_auth::random(), self.cluster_id(), members);
+        let invitation = invitation_digest(token.secret);
+        self.change_cluster(ClusterChange::Invite { invitation, valid_for: lasts }).await?;
         Ok(token.to_string())
+    }
+
+    /// The join tokens that still work, oldest first.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// for invitation in client.invitations().await? {
+    ///     println!("{} works until {}", invitation.id, invitation.expires);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn invitations(&self) -> Result<Vec<Invitation>, Error> {
+        match self.request(ControlRequest::Invitations).await? {
+            ControlResponse::Invitations(invitations) => Ok(invitations),
+            _ => Err(unexpected_response()),
+        }
+    }
+
+    /// Voids the unused join token that has this [id](Invitation::id).
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.cancel_invitation("3f9a1c07b2e4").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn cancel_invitation(&self, id: impl Into<String>) -> Result<(), Error> {
+        let id = id.into();
+        check_label("token's id", Some(&id)).map_err(Error::Invalid)?;
+        self.change_cluster(ClusterChange::CancelInvitation(id)).await
     }
 
     /// Has a node pass its clients and leaderships to others, and take none until it is resumed.
@@ -82,8 +127,8 @@ impl Client {
         let mut after = 0;
         loop {
             let change =
-                MembershipChange::SetState { name: node.clone(), state, expected_changes: after };
-            match self.request(ControlRequest::ChangeMembership(change)).await? {
+                ClusterChange::SetState { name: node.clone(), state, expected_changes: after };
+            match self.request(ControlRequest::ChangeCluster(change)).await? {
                 ControlResponse::Conflict(changes) => after = changes,
                 _ => return Ok(()),
             }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tidings_auth::{UserKey, password};
 use tidings_client_core::{client_closed, unexpected_response};
 use tidings_protocol::access::{Effect, UserChange};
-use tidings_protocol::wire::{ControlRequest, ControlResponse};
-use tidings_protocol::{Setting, Timestamp};
+use tidings_protocol::wire::{ClusterChange, ControlRequest, ControlResponse};
+use tidings_protocol::{NODE_ADMINISTRATOR_PREFIX, Setting, Timestamp};
 
 use crate::{Client, Context, Error, Quota, Rights, Role, User};
 
@@ -102,7 +102,8 @@ impl Client {
     }
 
     /// Removes a user and closes its connections. None of its credentials counts again, even for a
-    /// new user of the same name.
+    /// new user of the same name. The name `administrator:NODE` voids what that node has issued to the
+    /// built-in administrator.
     ///
     /// ```no_run
     /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
@@ -110,7 +111,15 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn revoke_user(&self, user: &str) -> Result<(), Error> {
-        self.change_user(user, UserChange::Revoke(Timestamp::START)).await
+        let Some(node) = user.strip_prefix(NODE_ADMINISTRATOR_PREFIX) else {
+            return self.change_user(user, UserChange::Revoke(Timestamp::START)).await;
+        };
+        let change = ClusterChange::RevokeAdministrator(node.to_owned());
+        match self.request(ControlRequest::ChangeCluster(change)).await {
+            // A client that revokes its own credential loses its connection before the response.
+            Err(Error::Denied(reason)) if reason.starts_with(&format!("{user} ")) => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// The users, by name.
@@ -132,6 +141,7 @@ impl Client {
             all.extend(users);
             next = more;
         }
+        all.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(all)
     }
 
@@ -178,10 +188,5 @@ impl Client {
         let UserKey { public_der, private_pem } = UserKey::generate();
         let certificate = self.issue_credential(user, lasts, Some(public_der)).await?;
         Ok(self.context_for(user).with_certificate(certificate, private_pem))
-    }
-
-    /// This client's context for another user, with no credential yet.
-    pub fn context_for(&self, user: &str) -> Context {
-        self.context().clone().without_credential().of_user(user.to_owned())
     }
 }

@@ -1,8 +1,7 @@
 //! Tells the client and the log why the gateway closes a connection.
 
-use std::net::SocketAddr;
-
 use rmqtt_codec::v5::{ConnectAck, Disconnect};
+use tidings_protocol::Address;
 use tidings_protocol::access::ListenerKind;
 
 use super::packet::{MqttError, PacketWriter, ReasonCode, SendWhen};
@@ -45,12 +44,12 @@ pub fn send_close_reason(
 }
 
 /// Picks another broker's listener of the same kind. The socket's number spreads clients among them.
-fn pick_other_server(
+fn pick_other_server<'a>(
     listener: Option<ListenerKind>,
-    cx: &EndpointContext<'_>,
-) -> Option<SocketAddr> {
+    cx: &'a EndpointContext<'_>,
+) -> Option<&'a Address> {
     let same_kind = cx.shared.other_listeners.iter().filter(|&&(kind, _)| Some(kind) == listener);
-    let addresses = Vec::from_iter(same_kind.map(|&(_, address)| address));
+    let addresses = Vec::from_iter(same_kind.map(|(_, address)| address));
     let index = (cx.socket.0 as usize).checked_rem(addresses.len())?;
     Some(addresses[index])
 }

@@ -1,4 +1,5 @@
-//! Accepts TCP connections on the socket thread, does their TLS handshakes, and spawns a task for each.
+//! Accepts TCP connections on the socket thread, reads any PROXY headers, does TLS handshakes, and spawns
+//! a task for each connection.
 //!
 //! Every connection holds a permit, so that sockets never use up the files that storage needs.
 
@@ -7,11 +8,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
+use tidings_protocol::Transport;
 use tidings_protocol::access::{ListenerKind, LoginAttempt};
 use tidings_protocol::wire::Identity;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tidings_transport::{
+    IpNet, ProxyHeader, is_proxy, log_refused_handshake, reserve_connection, tls_problem,
+};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -19,8 +23,7 @@ use super::http_server::HttpServer;
 use super::socket_handle::{EventSender, serve_mqtt_stream};
 use super::tls_keys::TlsKeys;
 
-/// How many file descriptors the sockets leave to the node's own storage.
-const SPARE_FILES: u64 = 512;
+const PROXY_HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Further connections wait while this many are in their TLS handshakes.
 const MAX_HANDSHAKES: usize = 1024;
@@ -28,32 +31,28 @@ const MAX_HANDSHAKES: usize = 1024;
 /// the broker, where urgent samples can overtake it.
 const MAX_KERNEL_UNSENT_BYTES: u32 = 128 << 10;
 
-/// Raises the process's limit on open files as far as it goes, and returns how many of them sockets may use.
-pub fn max_connections() -> usize {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let is_raised = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).is_ok();
-    let limit = if is_raised { maximum } else { current };
-    let files = limit.unwrap_or(u64::MAX).min(1 << 20);
-    files.saturating_sub(SPARE_FILES).max(files / 2) as usize
-}
-
 /// What the accept loops of all listeners share.
 pub struct Acceptor {
     events: Arc<EventSender>,
     http_server: Arc<HttpServer>,
     keys: TlsKeys,
-    /// A permit for each connection that the process has a file descriptor for.
-    connection_permits: Arc<Semaphore>,
+    /// The load balancers whose connections begin with a PROXY header.
+    proxies: Vec<IpNet>,
     handshake_permits: Semaphore,
 }
 
 impl Acceptor {
-    pub fn new(events: Arc<EventSender>, http_server: HttpServer, keys: TlsKeys) -> Self {
+    pub fn new(
+        events: Arc<EventSender>,
+        http_server: HttpServer,
+        keys: TlsKeys,
+        proxies: Vec<IpNet>,
+    ) -> Self {
         Self {
             events,
             http_server: http_server.into(),
             keys,
-            connection_permits: Semaphore::new(max_connections()).into(),
+            proxies,
             handshake_permits: Semaphore::new(MAX_HANDSHAKES),
         }
     }
@@ -62,16 +61,36 @@ impl Acceptor {
     pub async fn accept_forever(self: Arc<Self>, kind: ListenerKind, listener: TcpListener) {
         loop {
             let accepted = listener.accept().await;
-            let problem = match (accepted, self.connection_permits.clone().try_acquire_owned()) {
-                (Ok((stream, address)), Ok(permit)) => {
-                    self.spawn_connection(kind, stream, address, permit);
+            let problem = match (accepted, reserve_connection()) {
+                (Ok((stream, address)), Some(permit)) => {
+                    if is_proxy(&self.proxies, address) {
+                        tokio::spawn(self.clone().serve_proxied(kind, stream, address, permit));
+                    } else {
+                        self.spawn_connection(kind, stream, address, permit);
+                    }
                     continue;
                 }
-                (Ok(_), Err(_)) => "the limit on open files is reached".to_owned(),
+                (Ok(_), None) => "the limit on open files is reached".to_owned(),
                 (Err(error), _) => error.to_string(),
             };
             tracing::warn!("cannot take a connection for {}: {problem}", kind.name());
             tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    /// Reads a load balancer's header, and then spawns the task that serves the client which it names.
+    async fn serve_proxied(
+        self: Arc<Self>,
+        kind: ListenerKind,
+        mut stream: TcpStream,
+        proxy: SocketAddr,
+        permit: OwnedSemaphorePermit,
+    ) {
+        let header = read_proxy_header(&mut stream, proxy);
+        match tokio::time::timeout(PROXY_HEADER_TIMEOUT, header).await {
+            Ok(Ok(client)) => self.spawn_connection(kind, stream, client, permit),
+            Ok(Err(problem)) => log_refused_handshake(proxy, &problem),
+            Err(_) => log_refused_handshake(proxy, "its PROXY header did not come in time"),
         }
     }
 
@@ -91,6 +110,7 @@ impl Acceptor {
             identity: Identity::Unauthenticated,
             secret: None,
             address,
+            transport: Transport::Tcp,
             listener: Some(kind),
         });
         // Each kind of connection is a task of its own type, so that a plain MQTT task stays small.
@@ -125,7 +145,7 @@ impl Acceptor {
             Ok(stream) => {
                 tokio::spawn(serve_mqtt_stream(self.events.clone(), stream, login, permit));
             }
-            Err(error) => tracing::debug!("a TLS handshake failed: {error}"),
+            Err(error) => log_refused_handshake(login.address, &handshake_problem(&error)),
         }
     }
 
@@ -141,13 +161,37 @@ impl Acceptor {
         let keys = self.keys.current();
         let stream = Box::pin(keys.acceptor.accept(stream)).await?;
         let (_, tls_connection) = stream.get_ref();
-        if let Some(chain) = tls_connection.peer_certificates() {
-            let identity = keys.trust.identify(chain);
-            login.identity =
-                identity.ok_or_else(|| io::Error::other("the certificate names nobody"))?;
+        if let Some([leaf, ..]) = tls_connection.peer_certificates() {
+            login.identity = keys.trust.identify(leaf).map_err(io::Error::other)?;
         }
         Ok(Box::new(stream))
     }
+}
+
+/// Returns the client's address from the PROXY header, and reads no byte that follows the header. The error
+/// is for the log.
+async fn read_proxy_header(
+    stream: &mut TcpStream,
+    proxy: SocketAddr,
+) -> Result<SocketAddr, String> {
+    let mut header = ProxyHeader::default();
+    let mut buffer = [0; 256];
+    loop {
+        let wanted = header.wanted().min(buffer.len());
+        let count = stream.read(&mut buffer[..wanted]).await.map_err(|error| error.to_string())?;
+        if count == 0 {
+            return Err("it closed the connection".into());
+        }
+        if let Some(client) = header.push(&buffer[..count], proxy)? {
+            return Ok(client);
+        }
+    }
+}
+
+/// Why a TLS handshake failed, for the log.
+fn handshake_problem(error: &io::Error) -> String {
+    let tls_error = error.get_ref().and_then(|cause| cause.downcast_ref());
+    tls_error.map_or_else(|| error.to_string(), tls_problem)
 }
 
 /// Turns off Nagle's algorithm, limits the kernel's unsent output, and turns on TCP keep-alive so that a

@@ -17,8 +17,8 @@ mod uploads;
 mod websocket;
 
 pub use tidings_protocol::access::ListenerKind;
+pub use tidings_transport::max_connections;
 
-pub use self::acceptor::max_connections;
 pub use self::origin_guard::OriginGuard;
 pub use self::sockets::Sockets;
 pub use self::tls_keys::TlsKeys;

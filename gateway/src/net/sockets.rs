@@ -9,7 +9,8 @@ use std::sync::Arc;
 use tidings_protocol::Limits;
 use tidings_protocol::access::ListenerKind;
 use tidings_protocol::memory::MemoryBudget;
-use tokio::net::{TcpListener, TcpSocket};
+use tidings_transport::{IpNet, bind_tcp};
+use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 
 use super::acceptor::Acceptor;
@@ -23,7 +24,6 @@ use crate::{SocketAction, SocketEvent, SocketId};
 const MAX_QUEUED_EVENTS: usize = 256;
 /// A turn of the core takes no further event once it has taken this many received bytes.
 const MAX_BYTES_PER_TURN: usize = 1 << 20;
-const LISTEN_BACKLOG: u32 = 4096;
 
 /// A node's MQTT and HTTP listeners and their connections. Dropping it closes them all.
 pub struct Sockets {
@@ -41,12 +41,14 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    /// Binds every listener and starts serving. `keys` must have been set if a listener uses TLS. An error
-    /// comes with the address that could not be bound.
+    /// Binds every listener and starts serving. `keys` must have been set if a listener uses TLS. A
+    /// connection from one of `proxies` must begin with a PROXY header. An error comes with the
+    /// address that could not be bound.
     pub fn listen(
         requested: &BTreeMap<ListenerKind, SocketAddr>,
         keys: TlsKeys,
         guard: OriginGuard,
+        proxies: Vec<IpNet>,
         limits: &Limits,
         memory: &MemoryBudget,
     ) -> Result<Self, (SocketAddr, io::Error)> {
@@ -62,7 +64,8 @@ impl Sockets {
         let events = Arc::new(EventSender::new(sender));
         if !listeners.is_empty() {
             let http_server = HttpServer::new(events.clone(), guard, limits, memory);
-            spawn_thread(Acceptor::new(events.clone(), http_server, keys), listeners, stopped);
+            let acceptor = Acceptor::new(events.clone(), http_server, keys, proxies);
+            spawn_thread(acceptor, listeners, stopped);
         }
         Ok(Self {
             addresses,
@@ -131,10 +134,7 @@ impl Sockets {
 
 /// Returns a listener, and the address that it is bound to.
 fn bind(address: SocketAddr) -> io::Result<(std::net::TcpListener, SocketAddr)> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    let listener = socket.listen(LISTEN_BACKLOG)?.into_std()?;
+    let listener = bind_tcp(address)?;
     listener.local_addr().map(|address| (listener, address))
 }
 

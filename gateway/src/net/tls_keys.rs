@@ -10,7 +10,7 @@ use tokio_rustls::TlsAcceptor;
 /// The keys with which one handshake is done.
 pub(super) struct KeySet {
     pub acceptor: TlsAcceptor,
-    pub trust: Trust,
+    pub trust: Arc<Trust>,
 }
 
 /// A shared handle to the listeners' TLS keys, which any thread may replace. It starts with none.
@@ -19,9 +19,13 @@ pub struct TlsKeys(Arc<Mutex<Option<Arc<KeySet>>>>);
 
 impl TlsKeys {
     /// Sets the keys for later handshakes. Open connections are not affected.
-    pub fn replace(&self, credential: &Credential, trust: &Trust) -> Result<(), CredentialError> {
-        let acceptor = Arc::new(tls_for_gateway(credential, trust)?).into();
-        let keys = Arc::new(KeySet { acceptor, trust: trust.clone() });
+    pub fn replace(
+        &self,
+        credential: &Credential,
+        trust: Arc<Trust>,
+    ) -> Result<(), CredentialError> {
+        let acceptor = Arc::new(tls_for_gateway(credential, trust.clone())?).into();
+        let keys = Arc::new(KeySet { acceptor, trust });
         *self.0.lock().expect("nothing panics under the lock") = Some(keys);
         Ok(())
     }

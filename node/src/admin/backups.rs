@@ -21,9 +21,10 @@ use tidings_protocol::{
 };
 use tidings_replication::ScanQuery;
 
-use super::backup_format::{BackupFrame, BackupHeader};
+use super::backup_format::{AuthorityKind, BackupFrame, BackupHeader};
 use crate::base::{Replicas, Requester};
 use crate::node_io::NodeIo;
+use tidings_protocol::ClusterMap;
 
 /// Compaction waits for a backup, so one whose client is silent for this long is given up.
 const LEASE: Duration = Duration::from_secs(30);
@@ -83,7 +84,7 @@ impl Backups {
         &mut self,
         link: LinkId,
         intact_through: Timestamp,
-        cluster_identity: &ClusterIdentity,
+        (cluster_identity, map): (&ClusterIdentity, &ClusterMap),
         replicas: &Replicas,
         now: Moment,
     ) -> Result<ControlResponse, Refusal> {
@@ -104,9 +105,10 @@ impl Backups {
             latest: lanes.iter().map(|lane| lane.head).fold(intact_through, Timestamp::max),
             rules: replicas.coordinator.rules().clone(),
             settings: Settings::clone(replicas.coordinator.settings()),
+            authority: AuthorityKind::of(&map.authorities.current),
         };
         let mut bytes = Vec::new();
-        BackupFrame::Header(header).append_to(&mut bytes);
+        BackupFrame::header(map.feature_level, &header).append_to(&mut bytes);
         self.serial += 1;
         let mut backup = Backup {
             number: self.serial,

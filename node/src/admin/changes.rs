@@ -6,9 +6,9 @@ use std::time::Duration;
 use tidings_broker::IoContext;
 use tidings_coordinator::{ConfigRequest, check_enough_replicas_remain, check_majority};
 use tidings_protocol::wire::{
-    ControlResponse, LinkId, MembershipChange, Refusal, RequestId, check_label,
+    ClusterChange, ControlResponse, LinkId, Refusal, RequestId, check_label,
 };
-use tidings_protocol::{MemberState, Setting, Settings, Timestamp};
+use tidings_protocol::{Member, MemberState, Setting, Settings, Timestamp};
 
 use super::event_recorder::action_event;
 use crate::base::{Replicas, Requester};
@@ -62,16 +62,16 @@ pub fn prepare_purge(
     Ok(())
 }
 
-/// Proposes a change to the members, unless it would endanger the cluster. An error is the reason
+/// Proposes a change to the cluster itself, unless it would endanger the cluster. An error is the reason
 /// for a refusal.
-pub fn change_membership(
+pub fn change_cluster(
     requester: Requester,
-    change: MembershipChange,
+    change: ClusterChange,
     user: &str,
     replicas: &mut Replicas,
     io: &mut NodeIo,
 ) -> Result<(), String> {
-    if let MembershipChange::SetState { name, state, expected_changes: after } = &change {
+    if let ClusterChange::SetState { name, state, expected_changes: after } = &change {
         check_label("name", Some(name))?;
         // The request says how many changes of this member's state the client knows of, so that a stale
         // copy has no effect. If there have been more, the client is told the count and asks again.
@@ -85,16 +85,33 @@ pub fn change_membership(
         }
         check_enough_nodes_remain(name, *state, io)?;
     }
+    check_change(&change, io)?;
     if !io.knows_time() {
         return Err("this node is not in touch with enough others".into());
     }
-    propose(
-        requester,
-        ConfigRequest::Membership(change, io.clock.median_wall()),
-        user,
-        replicas,
-        io,
-    )
+    propose(requester, ConfigRequest::Cluster(change, io.clock.median_wall()), user, replicas, io)
+}
+
+/// Checks what the coordinator's log cannot, and what must not reach that log.
+fn check_change(change: &ClusterChange, io: &NodeIo) -> Result<(), String> {
+    match change {
+        ClusterChange::Admit { .. } => Err("a node joins by itself, with a token".into()),
+        ClusterChange::RevokeAdministrator(name) => check_label("name", Some(name)),
+        ClusterChange::CancelInvitation(id) => check_label("token's id", Some(id)),
+        // A node that is down may have gone back to the previous release since it last registered.
+        &ClusterChange::Finalize(level) if level > io.map().feature_level => {
+            let is_down = |member: &&Member| !io.mesh.liveness().is_up(member.id);
+            match io.map().members.iter().find(is_down) {
+                Some(member) => Err(format!("{} is down; start it or remove it", member.name)),
+                None => Ok(()),
+            }
+        }
+        ClusterChange::BeginRotation(next) => {
+            tidings_auth::check_authority(next, io.clock.median_wall())
+                .map_err(|error| error.to_string())
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Refuses to drain or remove a member that the others cannot do without. This is checked here because
@@ -116,21 +133,37 @@ fn check_enough_nodes_remain(name: &str, state: MemberState, io: &NodeIo) -> Res
 fn describe(change: &ConfigRequest) -> String {
     match change {
         ConfigRequest::Setting(setting) => describe_setting(setting),
-        ConfigRequest::Membership(MembershipChange::Invite { .. }, _) => "invited a node".into(),
-        ConfigRequest::Membership(MembershipChange::SetState { name, state, .. }, _) => match state
-        {
-            MemberState::Drained => format!("drained {name}"),
-            MemberState::Leaving => format!("removed {name}"),
-            _ => format!("resumed {name}"),
-        },
-        ConfigRequest::Membership(MembershipChange::Admit(_), _) | ConfigRequest::RecordEvent => {
-            "admitted a node".into()
+        ConfigRequest::Cluster(change, _) => describe_cluster_change(change),
+        ConfigRequest::RecordEvent => "recorded an event".into(),
+    }
+}
+
+fn describe_cluster_change(change: &ClusterChange) -> String {
+    match change {
+        ClusterChange::Invite { .. } => "invited a node".into(),
+        ClusterChange::CancelInvitation(id) => format!("cancelled the join token {id}"),
+        ClusterChange::Admit { .. } => "admitted a node".into(),
+        ClusterChange::SetState { name, state: MemberState::Drained, .. } => {
+            format!("drained {name}")
         }
+        ClusterChange::SetState { name, state: MemberState::Leaving, .. } => {
+            format!("removed {name}")
+        }
+        ClusterChange::SetState { name, .. } => format!("resumed {name}"),
+        ClusterChange::Finalize(level) => format!("finalized feature level {level}"),
+        ClusterChange::RevokeAdministrator(name) => format!("revoked the administrator of {name}"),
+        ClusterChange::BeginRotation(next) => {
+            format!("began to rotate to the authority {}", next.id())
+        }
+        ClusterChange::FinishRotation(id) => format!("finished rotating to the authority {id}"),
+        ClusterChange::CancelRotation(id) => format!("cancelled rotating to the authority {id}"),
     }
 }
 
 fn describe_setting(setting: &Setting) -> String {
     match setting {
+        #[cfg(feature = "next-feature-level")]
+        Setting::Rehearsal => "rehearsed".into(),
         Setting::Rule(rule) if rule.is_empty() => {
             format!("removed the QoS rule for {:?}", rule.pattern)
         }

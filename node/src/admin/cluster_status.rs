@@ -43,7 +43,8 @@ pub fn summarize(
     map: &ClusterMap,
     reports: &Reports,
 ) -> ClusterStatus {
-    let mut status = empty_status(cluster_identity.cluster.to_string(), map.name(me));
+    let mut status =
+        empty_status(cluster_identity.cluster.to_string(), map.feature_level, map.name(me));
     let conditions = |member: &Member| reports.get(&member.id).map(|report| &report.conditions[..]);
     let conditions_by_node = map.members.iter().map(|member| (&*member.name, conditions(member)));
     let health = merge_health(&map.name(me), conditions_by_node);
@@ -128,6 +129,8 @@ fn add_node(member: &Member, map: &ClusterMap, reports: &Reports, status: &mut C
     if let Some(report) = reports.get(&member.id) {
         node.up = true;
         node.clients = report.clients;
+        node.links =
+            report.links.iter().map(|&(peer, transport)| (map.name(peer), transport)).collect();
         node.subscriptions = report.subscriptions;
         node.stored_bytes = report.stored_bytes;
         node.fed_by = report.source.filter(|&id| id != member.id).map(|id| map.name(id));

@@ -120,7 +120,7 @@ fn add_own_conditions(all: &mut Vec<Condition>, maintenance: &Maintenance, io: &
     if maintenance.is_lagging(io) && io.mesh.has_store_majority() {
         add(ConditionKind::ReplicaLagging, "has replicas that have not caught up".into());
     }
-    for (peer, reason) in io.mesh.certificate_errors() {
+    for (peer, reason) in io.mesh.link_errors() {
         add(
             ConditionKind::LinkRefused,
             format!("cannot link to {}: {reason}", io.map().name(peer)),

@@ -20,7 +20,7 @@ pub mod settings_queries;
 mod status_poll;
 mod traces;
 
-pub use self::backup_format::{BackupFrame, BackupHeader};
+pub use self::backup_format::{AuthorityKind, BackupFrame, BackupHeader};
 pub use self::backups::Backups;
 pub use self::event_recorder::EventRecorder;
 pub use self::inspections::InspectionId;

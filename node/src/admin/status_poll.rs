@@ -148,7 +148,8 @@ impl StatusPolls {
             if pending.poller == io.me() {
                 self.handle_report(pending.poller, pending.poll_id, report);
             } else {
-                let message = PeerMessage::StatusReport { id: pending.poll_id, report };
+                let message =
+                    PeerMessage::StatusReport { id: pending.poll_id, report: report.into() };
                 io.send_to_node(pending.poller, Stream::Control, message);
             }
         }
@@ -178,6 +179,7 @@ fn own_report(
         stored_bytes: replicas.stored_bytes(),
         suspects: io.mesh.liveness().suspects().collect(),
         suspicion_counts: io.mesh.liveness().suspicion_counts().collect(),
+        links: io.mesh.transports().collect(),
         relayed_peers: io.mesh.relayed_peers().collect(),
         source: io.source_node(&replicas.broker),
         map_version: io.map().version,

@@ -14,11 +14,11 @@ use std::sync::Arc;
 
 use tidings_gateway::SignIn;
 use tidings_protocol::access::{
-    CredentialSource, Grant, Protocol, RateLimiters, Users, VerifiedCredential,
+    CredentialSource, Grant, Issuer, Protocol, RateLimiters, Users, VerifiedCredential,
 };
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{LinkId, Refusal};
-use tidings_protocol::{Batch, Moment, Timestamp};
+use tidings_protocol::{Authorities, AuthorityId, Batch, Moment, Signers, Timestamp, Transport};
 
 /// A change to the users is applied to this many accounts in each turn, so that no turn takes long.
 const ACCOUNTS_PER_TURN: usize = 512;
@@ -30,12 +30,26 @@ pub struct SignedIn {
     /// The id by which operators know the connection. `None` for a single HTTP request.
     pub client_id: Option<Box<str>>,
     pub address: SocketAddr,
+    pub transport: Transport,
+    /// The authority whose replacement would void the client's credential.
+    pub authority: Option<AuthorityId>,
     /// The cluster time of the sign-in.
     pub since: Timestamp,
     /// For an HTTP event stream, the hash of its query, until a resumed stream replaces it.
     stream_query: Option<u128>,
     source: CredentialSource,
     expires: Timestamp,
+}
+
+impl SignedIn {
+    /// The credential that the client signed in with.
+    fn credential(&self) -> VerifiedCredential {
+        VerifiedCredential {
+            user: self.grant.user.clone(),
+            source: self.source,
+            expires: self.expires,
+        }
+    }
 }
 
 /// The signed-in clients of one user.
@@ -78,6 +92,8 @@ pub struct Credentials {
     expiries: BTreeSet<(Timestamp, LinkId)>,
     /// The version of the users with which the last pass over the accounts began.
     users_at_last_pass: Arc<Users>,
+    /// The version of the map against which the credentials' issuers were last checked.
+    checked_map_version: u64,
     /// The name from which that pass goes on. `None` once the pass has ended.
     pass_resumes_at: Option<String>,
     /// The value of `Grant::may_be_stale` for the grants that are made from now on.
@@ -145,7 +161,18 @@ impl Credentials {
         if expires < Timestamp::END {
             self.expiries.insert((expires, link));
         }
+        let authority = match source {
+            CredentialSource::Issued { issuer: Issuer::Format1, .. } => {
+                Some(Authorities::FORMAT_1_ID)
+            }
+            CredentialSource::Issued { issuer: Issuer::Recorded(digest), .. } => {
+                users.record(&grant.user, digest).and_then(|record| record.authority)
+            }
+            _ => None,
+        };
         let client = SignedIn {
+            transport: sign_in.login.transport,
+            authority,
             grant: grant.clone(),
             protocol: sign_in.protocol,
             client_id: sign_in.client.map(Box::from),
@@ -267,6 +294,22 @@ impl Credentials {
         }
     }
 
+    /// If the map has changed, disconnects each client whose credential's issuer no longer counts.
+    pub fn review_issuers(&mut self, signers: Signers<'_>) {
+        if std::mem::replace(&mut self.checked_map_version, signers.map.version)
+            == signers.map.version
+        {
+            return;
+        }
+        for (&link, client) in &self.by_link {
+            if matches!(client.source, CredentialSource::Issued { .. })
+                && let Err(refusal) = signers.check_issuer(&client.credential())
+            {
+                self.changes.push((link, CredentialChange::Disconnect(refusal.into_reason())));
+            }
+        }
+    }
+
     /// Brings one user's grant up to date, and disconnects the links whose credentials no longer count.
     fn review_account(&mut self, name: &str, users: &Arc<Users>, wall: Timestamp) {
         let Some(account) = self.accounts.get_mut(name) else { return };
@@ -285,12 +328,7 @@ impl Credentials {
         for &link in &account.links {
             let client = self.by_link.get_mut(&link).expect("each link of an account is signed in");
             client.grant = grant.clone();
-            let credential = VerifiedCredential {
-                user: name.to_owned(),
-                source: client.source,
-                expires: client.expires,
-            };
-            if let Err(reason) = users.check_credential(&credential, wall) {
+            if let Err(reason) = users.check_credential(&client.credential(), wall) {
                 self.changes.push((link, CredentialChange::Disconnect(reason)));
             }
             if grant_has_changed {

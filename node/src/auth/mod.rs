@@ -6,7 +6,9 @@
 mod credentials;
 mod pending;
 mod permissions;
+mod unrecorded;
 
 pub use self::credentials::{CredentialChange, Credentials, PublishDecision, SignedIn};
 pub use self::pending::{AuthenticationResult, PendingAuthentications};
 pub use self::permissions::check_permission;
+pub use unrecorded::UnrecordedCredentials;

@@ -230,7 +230,7 @@ impl PendingAuthentications {
     ) -> Option<Verification> {
         let client = self.by_link.get_mut(&link)?;
         let guest = self.guest.as_deref().filter(|_| client.sign_in.protocol != Protocol::Native);
-        if let Some(decision) = client.decide_without_users(guest) {
+        if let Some(decision) = client.decide_without_users(guest, io) {
             return Some(decision);
         }
         // A connection that stays open first waits for the node to catch up with the users. A single HTTP
@@ -249,6 +249,7 @@ impl PendingAuthentications {
         if may_decide_now {
             let users = &replicas.coordinator.settings().users;
             let decision = client.verify(link, guest, users, io)?.and_then(|credential| {
+                io.mesh.signers().check_issuer(&credential)?;
                 users
                     .check_credential(&credential, io.clock.median_wall())
                     .map_err(Refusal::Denied)?;
@@ -273,12 +274,20 @@ impl PendingAuthentications {
 impl PendingClient {
     /// The decision on a client that is built in or shows no usable credential, for which the users
     /// in the coordinator's log do not matter.
-    fn decide_without_users(&self, guest: Option<&str>) -> Option<Verification> {
+    fn decide_without_users(&self, guest: Option<&str>, io: &NodeIo) -> Option<Verification> {
         let built_in = |user| Ok(VerifiedCredential::non_expiring(user, CredentialSource::BuiltIn));
         let denied = |reason: &str| Err(Refusal::Denied(reason.into()));
         let attempt = &self.sign_in.login;
         match (&attempt.identity, &attempt.secret, guest) {
-            (Identity::Administrator, ..) => Some(built_in(ADMINISTRATOR)),
+            // The map alone admits the built-in administrator, who is needed most when the majority is
+            // lost. A refusal waits, since the map may be out of date.
+            (Identity::User(credential), ..) if credential.user == ADMINISTRATOR => {
+                let is_valid = io.mesh.signers().check_issuer(credential).is_ok()
+                    && Users::default()
+                        .check_credential(credential, io.clock.median_wall())
+                        .is_ok();
+                is_valid.then(|| Ok(VerifiedCredential::clone(credential)))
+            }
             (Identity::Node(_), ..) => Some(denied("a node's certificate is not a client's")),
             (Identity::Unauthenticated, None, None) => {
                 Some(denied("sign in with a password, a token or a certificate"))

@@ -14,7 +14,10 @@ pub fn check_permission(
         // The gateway asks for the settings to resolve channels, and does not show them to its client.
         ControlRequest::Settings if link.is_of_gateway() => Ok(()),
         ControlRequest::Inspect(Inspection::OwnVitals) if grant.is_unrestricted => Ok(()),
-        // A credential of the built-in administrator cannot be revoked.
+        ControlRequest::Unknown(problem) => Err(Refusal::Refused(format!(
+            "this node does not know that request ({problem}); upgrade every node, and run `tidings cluster finalize`"
+        ))),
+        // A credential of the built-in administrator would outlive the revocation of whoever asked for it.
         ControlRequest::Issue { user, .. }
             if user == ADMINISTRATOR && grant.user != ADMINISTRATOR =>
         {
@@ -34,7 +37,9 @@ pub fn check_permission(
         | ControlRequest::MqttSessions { .. }
         | ControlRequest::Groups { .. } => grant.require(Role::Monitor),
         ControlRequest::Configure(_)
-        | ControlRequest::ChangeMembership(_)
+        | ControlRequest::ChangeCluster(_)
+        | ControlRequest::Invitations
+        | ControlRequest::Authorities
         | ControlRequest::Backup(_)
         | ControlRequest::Now
         | ControlRequest::EndMqttSession { .. }

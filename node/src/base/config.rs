@@ -1,17 +1,18 @@
 //! What a node is told when it starts, and the configurations of its cores that follow from that.
 //! The runtime and the simulator each build a [`NodeConfig`], which then never changes.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
+use tidings_auth::NodeKey;
 use tidings_broker::BrokerConfig;
 use tidings_broker::history::HistoryConfig;
 use tidings_gateway::GatewayConfig;
 use tidings_protocol::access::ListenerKind;
 use tidings_protocol::memory::MemoryBudget;
-use tidings_protocol::wire::{self, AuthorityKeys, Welcome};
+use tidings_protocol::wire::{self, Welcome};
 use tidings_protocol::{
-    Build, ClusterIdentity, ClusterMap, Cursor, LaneId, Limits, Member, NodeId, Roles,
+    Address, AuthorityKeys, Build, ClusterIdentity, ClusterMap, Cursor, FeatureLevels, LaneId,
+    Limits, Member, NodeId, Roles,
 };
 use tidings_replication::{FILES_VERSION, LogSizes, ReplicaConfig, Timing};
 
@@ -25,12 +26,20 @@ pub struct NodeConfig {
     pub cluster_identity: ClusterIdentity,
     /// The newest cluster map that the node saved before this start.
     pub map: Arc<ClusterMap>,
-    /// The keys of the cluster's certificate authority, which the node passes to nodes that join.
-    pub authority: AuthorityKeys,
+    /// The node's own key, with which it endorses the nodes that it admits.
+    pub key: NodeKey,
+    /// The cluster's authority from format 1, which the node passes to nodes that join until it is replaced.
+    pub format_1_authority: Option<AuthorityKeys>,
+    /// The feature levels that the node knows.
+    pub feature_levels: FeatureLevels,
     /// This node's id in `map`.
     pub me: NodeId,
-    /// Where clients and other nodes reach this node.
-    pub address: SocketAddr,
+    /// Where other nodes reach this node.
+    pub address: Address,
+    /// Where clients reach this node, if not at `address`.
+    pub client_address: Option<Address>,
+    /// Further addresses at which to look for members, in case they have all moved.
+    pub peers: Vec<Address>,
     /// The zone that the operator put this node in, if any.
     pub zone: Option<String>,
     /// The roles that the coordinator may give this node.
@@ -104,6 +113,7 @@ impl NodeConfig {
             epochs: self.cluster_identity.epochs.clone(),
             lane: LaneId(0),
             limits: self.limits,
+            authorities: Default::default(),
             time: Default::default(),
             status: Default::default(),
             rules: Default::default(),
@@ -126,11 +136,18 @@ impl NodeConfig {
             .iter()
             .find_map(|kind| self.gateway.listeners.get(kind));
         Member {
-            mqtt: mqtt.copied(),
+            key: Some(self.key.public()),
+            client_address: self.client_address.clone(),
+            administrator: self.map.member(self.me).map_or(1, Member::next_administrator),
+            mqtt: mqtt.cloned(),
             zone: self.zone.clone(),
             roles: self.roles,
-            build: Some(Build { release: env!("CARGO_PKG_VERSION").to_owned(), formats }),
-            ..Member::new(self.me, self.map.name(self.me), self.address)
+            build: Some(Build {
+                release: env!("CARGO_PKG_VERSION").to_owned(),
+                formats,
+                feature_levels: self.feature_levels,
+            }),
+            ..Member::new(self.me, self.map.name(self.me), self.address.clone())
         }
     }
 }

@@ -2,9 +2,8 @@
 
 use tidings_protocol::format::Format;
 
-/// The format of a whole data directory. A directory of format 1 needs no conversion. The node only
-/// rewrites its `node.toml` with this number, before any other write, so that the older release then
-/// refuses the directory.
+/// The format of a whole data directory. To migrate from format 1, a node only rewrites its `node.toml`,
+/// before any other write, so that the older release then refuses the directory.
 pub const DIRECTORY_FORMAT: u8 = 2;
 
 /// The format of each frame of a backup file.

@@ -110,9 +110,13 @@ impl Connections {
     /// Sends the QoS rules to every client, if they have changed since the last call.
     pub fn send_rules_if_changed(&mut self, rules: &Rules, io: &mut NodeIo) {
         if std::mem::replace(&mut self.rules_version, rules.version) != rules.version {
-            for &link in self.by_link.keys() {
-                io.send_client(link, Stream::Control, ToClient::Rules(rules.clone()));
-            }
+            self.send_to_all(&ToClient::Rules(rules.clone()), io);
+        }
+    }
+
+    pub fn send_to_all(&self, message: &ToClient, io: &mut NodeIo) {
+        for &link in self.by_link.keys() {
+            io.send_client(link, Stream::Control, message.clone());
         }
     }
 }

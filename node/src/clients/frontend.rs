@@ -17,11 +17,14 @@ use tidings_protocol::vitals::ClientInfo;
 use tidings_protocol::wire::{
     Hello, Identity, LinkId, Refusal, Stream, ToBroker, ToClient, Welcome, decode,
 };
-use tidings_protocol::{Batch, BrokerInfo, Moment, NodeId, Rules};
+use tidings_protocol::{
+    Address, Batch, BrokerInfo, FeatureLevels, LogLimiter, Moment, NodeId, Rules, Transport,
+};
 
 use super::balancer::Balancer;
 use super::connections::Connections;
 use super::peer_listeners::PeerListeners;
+use super::roots::TrustedRoots;
 use super::status::StatusTracker;
 use crate::auth::{
     AuthenticationResult, CredentialChange, Credentials, PendingAuthentications, PublishDecision,
@@ -43,6 +46,9 @@ pub struct Clients {
     gateway: Gateway,
     peer_listeners: PeerListeners,
     welcome_template: Welcome,
+    roots: TrustedRoots,
+    feature_levels: FeatureLevels,
+    refusal_log: LogLimiter,
 }
 
 impl Clients {
@@ -63,6 +69,9 @@ impl Clients {
             ),
             peer_listeners: PeerListeners::default(),
             welcome_template: config.welcome_template(),
+            roots: TrustedRoots::new(config.format_1_authority.clone()),
+            feature_levels: config.feature_levels,
+            refusal_log: LogLimiter::default(),
         }
     }
 
@@ -119,20 +128,22 @@ impl Clients {
             .unwrap_or_else(|| broker.subscription_count_of(link));
         client_info(
             [id, &client.grant.user, &io.own_name()],
-            (client.protocol, client.address, client.since),
+            (client.protocol, client.transport, client.address),
+            client.authority,
+            client.since,
             subscriptions as u32,
         )
     }
 
-    /// Takes a new QUIC link that is not a node's. The link then waits for its first frame.
+    /// Takes a new link that is not a node's. The link then waits for its first frame.
     pub fn handle_opened(
         &mut self,
         link: LinkId,
         identity: Identity,
-        address: SocketAddr,
+        (transport, address): (Transport, SocketAddr),
         now: Moment,
     ) {
-        let login = LoginAttempt { identity, secret: None, address, listener: None };
+        let login = LoginAttempt { identity, secret: None, address, transport, listener: None };
         let sign_in = SignIn { login, protocol: Protocol::Native, client: None, stream: None };
         self.pending.insert(link, sign_in, now);
     }
@@ -155,11 +166,37 @@ impl Clients {
         replicas: &mut Replicas,
         io: &mut NodeIo,
     ) -> Result<(), &'static str> {
+        if let Err(reason) = self.check_compatible(&hello, io) {
+            io.links.close(link, reason);
+            return Ok(());
+        }
         let end = (0..=MAX_CLIENT_ID_BYTES).rfind(|&end| hello.client.is_char_boundary(end));
         hello.client.truncate(end.unwrap_or(0));
         self.pending.handle_hello(link, hello)?;
         self.advance_sign_ins(replicas, io);
         Ok(())
+    }
+
+    /// Checks that a native client means this cluster, and speaks a feature level that suits it. The error
+    /// is the reason to close its link with.
+    fn check_compatible(&self, hello: &Hello, io: &NodeIo) -> Result<(), String> {
+        if hello.cluster.is_some_and(|cluster| cluster != self.welcome_template.cluster) {
+            return Err(Hello::WRONG_CLUSTER.to_owned());
+        }
+        let (theirs, own, level) =
+            (hello.feature_levels, self.feature_levels, io.map().feature_level);
+        if theirs.newest < own.oldest || theirs.oldest > level {
+            return Err(format!(
+                "{}the client knows feature level {theirs}, and the cluster is at {level} on a node that knows {own}; upgrade the older one",
+                Hello::DENIED
+            ));
+        }
+        Ok(())
+    }
+
+    /// Sets the roots from `--node-authority`, which clients are told to trust beside the cluster's own.
+    pub fn set_external_roots(&mut self, pem: Option<String>) {
+        self.roots.set_external(pem);
     }
 
     /// Begins to sign in an MQTT or HTTP client.
@@ -187,6 +224,10 @@ impl Clients {
         let wall = io.clock.median_wall();
         let users_are_current =
             self.pending.check_users_are_current(replicas) && !replicas.coordinator_is_suspended();
+        if self.roots.update(io.map()) {
+            self.native.send_to_all(&ToClient::Authorities(self.roots.pem()), io);
+        }
+        self.credentials.review_issuers(io.mesh.signers());
         self.credentials.review(&users, !users_are_current, wall);
         self.apply_credential_changes(&mut replicas.broker, io);
         while let Some(result) = self.pending.poll(replicas, io) {
@@ -199,8 +240,10 @@ impl Clients {
             self.apply_credential_changes(&mut replicas.broker, io);
             if let Err(refusal) = &admission {
                 io.meters.count_failed_sign_in();
-                let reason = refusal.clone().into_reason();
-                tracing::info!(%from, %protocol, "a client was not let in: {reason}");
+                if let Some(left_out) = self.refusal_log.admit(io.now()) {
+                    let reason = refusal.clone().into_reason();
+                    tracing::info!(%from, %protocol, "a client was not let in: {reason}{left_out}");
+                }
             }
             if link.is_of_gateway() {
                 self.gateway.handle_admission(link, admission);
@@ -234,6 +277,7 @@ impl Clients {
         self.native.insert(link, hello);
         let welcome = Welcome {
             brokers: self.rank_brokers(link, replicas, io),
+            authorities: self.roots.pem(),
             members,
             lane: replicas.broker.suggest_lane(),
             time: io.time(),
@@ -242,7 +286,7 @@ impl Clients {
             grant: self.credentials.grant(link),
             ..self.welcome_template.clone()
         };
-        io.send_client(link, Stream::Control, ToClient::Welcome(welcome));
+        io.send_client(link, Stream::Control, ToClient::Welcome(welcome.into()));
     }
 
     /// Passes on each new grant, and ends the connections whose credentials no longer count.
@@ -407,7 +451,7 @@ impl Clients {
     }
 
     /// Records where a peer listens for MQTT and HTTP clients.
-    pub fn set_peer_listeners(&mut self, peer: NodeId, all: BTreeMap<ListenerKind, SocketAddr>) {
+    pub fn set_peer_listeners(&mut self, peer: NodeId, all: BTreeMap<ListenerKind, Address>) {
         self.peer_listeners.insert(peer, all);
     }
 

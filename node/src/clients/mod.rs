@@ -9,6 +9,7 @@ mod connections;
 mod frontend;
 mod mqtt_sessions;
 mod peer_listeners;
+mod roots;
 mod status;
 mod status_broadcast;
 

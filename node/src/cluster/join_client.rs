@@ -2,14 +2,14 @@
 //! its join token (the cluster's invitation) in turn, until one responds. It does no I/O: the runtime and
 //! the simulator drive it.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
+use tidings_auth::JoinToken;
 use tidings_protocol::wire::{
-    JoinApproval, JoinRequest, JoinResponse, LinkEvent, LinkId, Links, NetAction, NetEvent, Stream,
-    ToBroker, decode,
+    Hello, Identity, JoinApproval, JoinRequest, JoinResponse, LinkEvent, LinkId, Links, NetAction,
+    NetEvent, Stream, ToBroker, decode,
 };
-use tidings_protocol::{Limits, Moment, Now};
+use tidings_protocol::{Address, Limits, Moment, Now};
 
 /// How long each address has to respond.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,7 +31,8 @@ pub enum JoinError {
 /// [`poll_net`](Self::poll_net). Do so again by the [`deadline`](Self::deadline).
 pub struct JoinClient {
     request: JoinRequest,
-    addresses: Vec<SocketAddr>,
+    token: JoinToken,
+    addresses: Vec<Address>,
     /// What went wrong at each address that has been tried. Its length is the index of the next.
     failures: Vec<String>,
     links: Links,
@@ -40,10 +41,17 @@ pub struct JoinClient {
 }
 
 impl JoinClient {
-    /// `addresses` are those of members, and are tried in order.
-    pub fn new(request: JoinRequest, addresses: Vec<SocketAddr>) -> Self {
+    /// The token's members are tried in order.
+    pub fn new(request: JoinRequest, token: JoinToken) -> Self {
         let links = Links::new(&Limits::default());
-        Self { request, addresses, failures: Vec::new(), links, attempt: None }
+        Self {
+            request,
+            addresses: token.addresses(),
+            token,
+            failures: Vec::new(),
+            links,
+            attempt: None,
+        }
     }
 
     /// Queues a network event for the next [`advance`](Self::advance).
@@ -70,8 +78,13 @@ impl JoinClient {
         }
         while let Some(event) = self.links.poll_event() {
             match event {
-                LinkEvent::Opened { link, .. } => {
-                    let request = JoinRequest { wall: now.wall, ..self.request.clone() };
+                LinkEvent::Opened { link, identity, .. } => {
+                    if !matches!(identity, Identity::Node(claim) if self.token.pins(claim.key)) {
+                        self.links.close(link, "it is none of the nodes that the token names");
+                        continue;
+                    }
+                    let mut request = self.request.clone();
+                    request.candidate.wall = now.wall;
                     self.links.send(link, Stream::Control, ToBroker::Join(request.into()));
                 }
                 LinkEvent::Frame { link, frame } => match decode(&frame) {
@@ -82,18 +95,19 @@ impl JoinClient {
                     Err(_) => self.links.close(link, "its answer is malformed"),
                 },
                 LinkEvent::Closed { reason, .. } => {
-                    let address = self.addresses[self.failures.len()];
+                    let address = &self.addresses[self.failures.len()];
+                    let reason = reason.trim_start_matches(Hello::DENIED);
                     self.failures.push(format!("{address}: {reason}"));
                     self.attempt = None;
                 }
                 LinkEvent::Room { .. } => {}
             }
         }
-        let Some(&address) = self.addresses.get(self.failures.len()) else {
+        let Some(address) = self.addresses.get(self.failures.len()) else {
             return Some(Err(JoinError::Unreachable(self.failures.join("; "))));
         };
         if self.attempt.is_none() {
-            self.attempt = Some((self.links.dial(address), now.moment + TIMEOUT));
+            self.attempt = Some((self.links.dial(address.clone()), now.moment + TIMEOUT));
         }
         None
     }

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use tidings_broker::IoContext;
 use tidings_coordinator::ConfigRequest;
-use tidings_protocol::Moment;
 use tidings_protocol::reports::cluster_event;
 use tidings_protocol::vitals::EventKind;
 use tidings_protocol::wire::{
-    JoinApproval, JoinRequest, JoinResponse, LinkId, MembershipChange, RequestId, Stream,
+    ClusterChange, JoinApproval, JoinRequest, JoinResponse, LinkId, RequestId, Stream,
+    invitation_digest,
 };
+use tidings_protocol::{CurrentAuthority, Moment};
 
 use crate::base::{NodeConfig, ReadIndex, Replicas};
 use crate::node_io::NodeIo;
@@ -101,7 +102,7 @@ impl JoinRequests {
         }
     }
 
-    /// What the admitted node on `link` needs in order to start: its id, the map and the keys.
+    /// What the admitted node on `link` needs in order to start: its id, the map and an endorsement of its key.
     fn approval(
         &self,
         link: LinkId,
@@ -110,11 +111,18 @@ impl JoinRequests {
     ) -> Option<JoinApproval> {
         let request = &self.0.iter().find(|pending| pending.link == link)?.request;
         let registry = replicas.coordinator.registry()?;
+        let id = registry.member_admitted_with(invitation_digest(request.secret))?.id;
+        let cluster = config.cluster_identity.cluster;
+        let is_from_format_1 = registry.map.authorities.current == CurrentAuthority::Format1;
         Some(JoinApproval {
-            id: registry.member_admitted_with(request.secret)?.id,
+            id,
             cluster_identity: config.cluster_identity.clone(),
             map: registry.map.clone(),
-            authority: config.authority.clone(),
+            endorsements: config
+                .key
+                .endorse(cluster, config.me, (id, request.candidate.key?))
+                .into(),
+            format_1_authority: config.format_1_authority.clone().filter(|_| is_from_format_1),
         })
     }
 }
@@ -125,16 +133,21 @@ impl PendingJoin {
     fn propose(&self, replicas: &mut Replicas, io: &NodeIo) -> Option<Result<(), String>> {
         // The change is tried on a copy first, so that a wrong token writes nothing to the log.
         let mut trial = replicas.coordinator.registry()?.clone();
-        let change = MembershipChange::Admit(self.request.clone());
+        let JoinRequest { secret, candidate } = &self.request;
+        if candidate.key.is_none() {
+            return Some(Err("the node has no key".into()));
+        }
+        let invitation = invitation_digest(*secret);
+        let change = ClusterChange::Admit { invitation, candidate: candidate.clone() };
         let time = io.clock.median_wall();
         if let Err(reason) = trial.apply(&change, time) {
             return Some(Err(reason));
         }
-        let admitted = trial.member_admitted_with(self.request.secret);
+        let admitted = trial.member_admitted_with(invitation);
         let name = admitted.map(|member| member.name.clone()).unwrap_or_default();
-        let message = format!("{name} has joined, at {}", self.request.address);
+        let message = format!("{name} has joined, at {}", candidate.address);
         let event = cluster_event(time, EventKind::Action, name, message);
-        let proposal = ConfigRequest::Membership(change, time);
+        let proposal = ConfigRequest::Cluster(change, time);
         Some(replicas.coordinator.configure(self.link, RequestId(0), proposal, Some(event)))
     }
 }

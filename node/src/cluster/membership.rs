@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use tidings_broker::IoContext;
-use tidings_protocol::ClusterMap;
+use tidings_protocol::{ClusterMap, NodeId};
 
 use super::handover::Handover;
 use super::lane_role::LaneRole;
@@ -76,6 +76,13 @@ impl Membership {
             }
             replica.set_target_members(members);
         }
+    }
+
+    /// Offers `map` for saving without this node, whose id is `me`, so that the node never starts again.
+    pub fn note_own_removal(&mut self, me: NodeId, map: &ClusterMap) {
+        let mut map = map.clone();
+        map.members.retain(|member| member.id != me);
+        self.unsaved_map = Some(map.into());
     }
 
     /// Takes the newest map, if it has changed since the last call, for the runtime to save.

@@ -13,6 +13,9 @@ use super::identity::{IDENTITY_FILE, Identity};
 use super::private_file::write_private;
 use crate::base::{RaftGroup, ReplicaFailure};
 
+/// The file in a data directory that a new root's key is written to, for the operator to take away.
+pub const ROOT_KEY_FILE: &str = "root-key.pem";
+
 /// A data directory that this process has to itself.
 #[derive(Debug)]
 pub struct Directory {
@@ -75,6 +78,16 @@ impl Directory {
     /// Makes the directory's list of entries durable.
     pub(crate) fn sync(&self) -> Result<(), Error> {
         File::open(&self.path).and_then(|folder| folder.sync_all()).map_err(Error::at(&self.path))
+    }
+
+    /// Removes the temporary files of [`write_private`] that a killed process has left, which may hold keys.
+    pub(crate) fn remove_temporary_files(&self) -> Result<(), Error> {
+        for entry in self.path.read_dir().into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(".tmp") && entry.path().is_file() {
+                fs::remove_file(entry.path()).map_err(Error::at(entry.path()))?;
+            }
+        }
+        Ok(())
     }
 
     /// Reads `node.toml`, which must exist.

@@ -1,7 +1,7 @@
 //! The error of everything in this crate that touches real files or sockets.
 
 use std::io;
-use std::net::SocketAddr;
+
 use std::path::PathBuf;
 
 use tidings_auth::CredentialError;
@@ -23,7 +23,7 @@ pub enum Error {
     #[error("cannot listen on {address}: {error}")]
     Listen {
         /// The address that was asked for.
-        address: SocketAddr,
+        address: tidings_protocol::Address,
         /// The system's reason.
         error: io::Error,
     },

@@ -3,12 +3,13 @@
 
 mod directory;
 mod error;
+mod format1;
 mod identity;
 mod listener_config;
 mod private_file;
 
-pub use self::directory::Directory;
+pub use self::directory::{Directory, ROOT_KEY_FILE};
 pub use self::error::Error;
-pub use self::identity::{IDENTITY_FILE, Identity};
-pub use self::listener_config::{KeyFiles, ListenerConfig};
+pub use self::identity::{Founding, IDENTITY_FILE, Identity};
+pub use self::listener_config::{KeyFiles, ListenerConfig, NodeCertificateFiles};
 pub use self::private_file::write_private;

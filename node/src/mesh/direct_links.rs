@@ -1,4 +1,4 @@
-//! Owns the direct QUIC link to each other node: dialling it, measuring it, and sending frames on it.
+//! Owns the direct link to each other node: dialling it, measuring it, and sending frames on it.
 //! [`Mesh`](super::Mesh) calls it, and peer sessions and the relay send through it.
 //!
 //! Each pair of nodes has at most one open link. The node with the higher id dials, since it joined
@@ -9,12 +9,12 @@
 //! the cluster map, which lists the members.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+
 use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Hello, LinkId, Links, Stream};
-use tidings_protocol::{ClusterMap, Moment, NodeId};
+use tidings_protocol::{Address, ClusterMap, LogLimiter, Moment, NodeId, Transport};
 use tidings_replication::Timing;
 
 use super::frame::{Body, Envelope, PeerFrame};
@@ -29,6 +29,13 @@ const REVERSE_DIAL_PAUSE: Duration = Duration::from_secs(1);
 /// Link qualities are sent to peers this often, and whenever a link begins or ceases to work.
 const SHARE_QUALITY_EVERY: Duration = Duration::from_secs(1);
 
+/// The reasons for closing one of two links to a peer, as when both nodes have dialled at once.
+const SECOND_LINK: &str = "there is a link already";
+pub const REPLACED: &str = "a newer link replaces it";
+/// A dial that fails with one of these words in its reason will go on failing until an operator acts.
+const LASTING_CAUSES: [&str; 5] =
+    ["certificate", "cluster", "version", "does not resolve", "not expected"];
+
 /// The number of a peer session, and the direct link that the session's envelopes leave by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SessionRoute {
@@ -41,16 +48,18 @@ pub struct SessionRoute {
 #[derive(Debug)]
 struct Peer {
     /// `None` for a node that is not on the map: it is newer than the map, or has been removed.
-    address: Option<SocketAddr>,
+    address: Option<Address>,
     open: Option<OpenLink>,
     /// The link that this node has dialled, until it opens or fails.
     dialling: Option<LinkId>,
+    /// Whether the peer has moved since that dial began, so that its failure shows nothing.
+    is_dialling_old_address: bool,
     dial_at: Moment,
     /// Whether the peer answers at its address, if that has been tried. A link that the peer
     /// dialled does not show this.
     can_be_dialled: Option<bool>,
-    /// Why the last dial failed, if a certificate was the cause and no link has opened since.
-    certificate_error: Option<String>,
+    /// Why the last dial failed, if no link has been heard from since.
+    link_error: Option<String>,
 }
 
 impl Peer {
@@ -58,17 +67,21 @@ impl Peer {
         address: None,
         open: None,
         dialling: None,
+        is_dialling_old_address: false,
         dial_at: Moment::NEVER,
         can_be_dialled: None,
-        certificate_error: None,
+        link_error: None,
     };
 }
 
 #[derive(Debug)]
 struct OpenLink {
     link: LinkId,
+    transport: Transport,
+    /// Whether a heartbeat has come, which shows that the peer has accepted the link too.
+    is_accepted: bool,
     meter: LinkMeter,
-    /// When the link is closed unless a heartbeat arrives first. QUIC would wait much longer.
+    /// When the link is closed unless a heartbeat arrives first. The transport would wait much longer.
     give_up_at: Moment,
     /// The version of the newest map that the peer has or was sent.
     map_version: u64,
@@ -89,6 +102,7 @@ pub struct DirectLinks {
     /// When peers that lack the newest map are sent it. Most have it from the coordinator by then.
     gossip_map_at: Moment,
     heartbeats_sent: u64,
+    log_limiter: LogLimiter,
 }
 
 impl DirectLinks {
@@ -102,16 +116,21 @@ impl DirectLinks {
             share_quality_at: Moment::default(),
             gossip_map_at: now,
             heartbeats_sent: 0,
+            log_limiter: LogLimiter::default(),
         }
     }
 
-    /// Schedules a dial to each new member, and stops dialling removed ones. Returns the known
+    /// Schedules a dial to each member that is new or has moved, and stops dialling removed ones. Returns the known
     /// peers that `map` has removed.
     pub fn set_map(&mut self, map: &ClusterMap, now: Moment) -> Vec<NodeId> {
         for member in map.members.iter().filter(|member| member.id != self.me) {
             let peer = self.peers.entry(member.id).or_insert(Peer::UNKNOWN);
-            let is_new = peer.address.replace(member.address).is_none();
-            if is_new {
+            let is_stale = peer.address.is_some() && Bug::StaleAddress.is_planted();
+            if peer.address.as_ref() != Some(&member.address) && !is_stale {
+                if peer.address.replace(member.address.clone()).is_some() {
+                    peer.can_be_dialled = None;
+                    peer.is_dialling_old_address = peer.dialling.is_some();
+                }
                 peer.dial_at = if member.id < self.me { now } else { now + REVERSE_DIAL_PAUSE };
             }
         }
@@ -161,11 +180,22 @@ impl DirectLinks {
         self.members().filter(|(_, peer)| peer.can_be_dialled == Some(false)).map(|(id, _)| id)
     }
 
-    /// The members that have no link because of a certificate, each with the reason.
-    pub fn certificate_errors(&self) -> impl Iterator<Item = (NodeId, &str)> {
+    /// Whether some other member has no open link.
+    pub fn lacks_a_link(&self) -> bool {
+        self.members().any(|(_, peer)| peer.open.is_none())
+    }
+
+    /// The transport of each open link.
+    pub fn transports(&self) -> impl Iterator<Item = (NodeId, Transport)> {
+        self.members().filter_map(|(id, peer)| Some((id, peer.open.as_ref()?.transport)))
+    }
+
+    /// The members that have no link for a cause that will last, such as a name or a key, each with it.
+    pub fn link_errors(&self) -> impl Iterator<Item = (NodeId, &str)> {
         self.members()
-            .filter(|(_, peer)| peer.open.is_none())
-            .filter_map(|(id, peer)| Some((id, peer.certificate_error.as_deref()?)))
+            .filter(|(_, peer)| !peer.open.as_ref().is_some_and(|open| open.is_accepted))
+            .filter_map(|(id, peer)| Some((id, peer.link_error.as_deref()?)))
+            .filter(|(_, error)| LASTING_CAUSES.iter().any(|cause| error.contains(cause)))
     }
 
     /// The open link to a peer, if there is one.
@@ -177,10 +207,7 @@ impl DirectLinks {
     pub fn sender_on(&self, link: LinkId) -> Option<NodeId> {
         let id = self.by_link[&link];
         // A link that is being closed can outlast its peer, if the peer has been removed.
-        let Some(peer) = self.peers.get(&id) else {
-            assert!(!Bug::RemovedPeerPanics.is_planted(), "each link has a peer");
-            return None;
-        };
+        let peer = self.peers.get(&id)?;
         (peer.open.as_ref()?.link == link).then_some(id)
     }
 
@@ -229,8 +256,9 @@ impl DirectLinks {
                 continue;
             }
             peer.dial_at = Moment::NEVER;
-            if let (Some(address), None) = (peer.address, peer.dialling) {
-                let link = links.dial(address);
+            if let (Some(address), None) = (&peer.address, peer.dialling) {
+                let link = links.dial(address.clone());
+                peer.is_dialling_old_address = false;
                 peer.dialling = Some(link);
                 self.by_link.insert(link, id);
             }
@@ -253,7 +281,7 @@ impl DirectLinks {
         now: Moment,
     ) -> Result<(), String> {
         let peer = self.peers.entry(id).or_insert(Peer::UNKNOWN);
-        if is_outgoing(link) {
+        if peer.dialling == Some(link) {
             peer.can_be_dialled = Some(true);
         }
         let Some(old) = &peer.open else { return Ok(()) };
@@ -263,10 +291,11 @@ impl DirectLinks {
         if peer_dialled_twice && now - last_heard < 2 * self.timing.heartbeat {
             return Err(format!("another process is running as {}", map.name(id)));
         }
-        // If both nodes have dialled, both keep the link that the higher id dialled.
+        // If both nodes have dialled, both keep the link that the higher id dialled. If this node has
+        // dialled twice, once at an address from `--peer`, it keeps the first link.
         let lower_id_dialled = is_outgoing(link) == (self.me < id);
-        if lower_id_dialled {
-            return Err("there is a link already".into());
+        if lower_id_dialled || (is_outgoing(link) && is_outgoing(old.link)) {
+            return Err(SECOND_LINK.into());
         }
         Ok(())
     }
@@ -274,7 +303,7 @@ impl DirectLinks {
     /// Makes `link` the open link to `id`, and sends the map on it.
     pub fn insert(
         &mut self,
-        link: LinkId,
+        (link, transport): (LinkId, Transport),
         id: NodeId,
         map: &ClusterMap,
         now: Moment,
@@ -283,6 +312,8 @@ impl DirectLinks {
         let peer = self.peers.entry(id).or_insert(Peer::UNKNOWN);
         peer.open = Some(OpenLink {
             link,
+            transport,
+            is_accepted: false,
             meter: LinkMeter::new(self.timing, now),
             give_up_at: now + self.timing.election_timeout(),
             map_version: map.version,
@@ -291,7 +322,6 @@ impl DirectLinks {
         if peer.dialling == Some(link) {
             peer.dialling = None;
         }
-        peer.certificate_error = None;
         self.by_link.insert(link, id);
         links.send(link, Stream::Control, PeerFrame::Map(Box::new(map.clone())));
         self.share_quality_at = now;
@@ -311,33 +341,39 @@ impl DirectLinks {
         if peer.address.is_some() {
             peer.dial_at = now + if id < self.me { REDIAL_PAUSE } else { REVERSE_DIAL_PAUSE };
         }
-        if peer.dialling != Some(link) {
-            peer.open = None;
-            tracing::info!("the link to {} closed: {reason}", map.name(id));
+        let reason = &reason.replace(char::is_control, " ");
+        let lost = if peer.dialling == Some(link) { None } else { peer.open.take() };
+        if lost.as_ref().is_some_and(|open| open.is_accepted) {
+            if let Some(left_out) = self.log_limiter.admit(now) {
+                tracing::info!("the link to {} closed: {reason}{left_out}", map.name(id));
+            }
             return Some(id);
         }
-        peer.dialling = None;
-        if peer.can_be_dialled.is_none() && peer.open.is_some() {
-            peer.can_be_dialled = Some(false);
-        }
-        if reason.contains("certificate") {
-            let error = reason.trim_start_matches(Hello::DENIED);
-            if peer.certificate_error.as_deref() != Some(error) {
-                tracing::warn!("cannot link to {}: {error}", map.name(id));
+        if lost.is_none() {
+            peer.dialling = None;
+            if peer.can_be_dialled.is_none() && peer.open.is_some() && !peer.is_dialling_old_address
+            {
+                peer.can_be_dialled = Some(false);
             }
-            peer.certificate_error = Some(error.to_owned());
-        } else {
-            peer.certificate_error = None;
         }
-        tracing::debug!("cannot reach {}: {reason}", map.name(id));
-        None
+        let error = reason.trim_start_matches(Hello::DENIED);
+        if let (Some(address), None) = (&peer.address, &peer.open)
+            && ![SECOND_LINK, REPLACED].contains(&error)
+            && peer.link_error.replace(error.to_owned()).as_deref() != Some(error)
+            && let Some(left_out) = self.log_limiter.admit(now)
+        {
+            tracing::warn!("cannot link to {} at {address}: {error}{left_out}", map.name(id));
+        }
+        lost.map(|_| id)
     }
 
     /// Takes what came with a heartbeat on the link to `from`: the timestamps that measure the link, and
     /// the version of the peer's map. Puts off closing the link for silence.
     pub fn handle_probe(&mut self, from: NodeId, probe: Probe, map_version: u64, now: Moment) {
         let give_up_at = now + self.timing.election_timeout();
-        if let Some(open) = self.open_link_mut(from) {
+        if let Some(Peer { open: Some(open), link_error, .. }) = self.peers.get_mut(&from) {
+            *link_error = None;
+            open.is_accepted = true;
             open.meter.handle_probe(probe, now);
             open.give_up_at = give_up_at;
             open.map_version = open.map_version.max(map_version);

@@ -8,7 +8,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::wire::Message;
-use tidings_protocol::{ClusterMap, NodeId};
+use tidings_protocol::{ClusterMap, NodeId, described};
 
 use super::link_meter::{LinkQuality, Probe};
 use super::message::{Heartbeat, PeerMessage};
@@ -21,7 +21,7 @@ pub enum PeerFrame {
     /// The sender's direct links that work, in the order of the peers' ids.
     WorkingLinks(Vec<(NodeId, LinkQuality)>),
     /// The sender's cluster map, which the receiver adopts if its own is older.
-    Map(Box<ClusterMap>),
+    Map(#[serde(with = "described")] Box<ClusterMap>),
     /// Part of a peer session, for the receiver to take or to relay.
     Session(Envelope),
 }

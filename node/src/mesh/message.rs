@@ -3,7 +3,7 @@
 //! These types are encoded with postcard, so the order of fields and variants is part of the protocol.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -11,11 +11,12 @@ use serde::{Deserialize, Serialize};
 use tidings_broker::BrokerMessage;
 use tidings_coordinator::CoordinatorMessage;
 use tidings_protocol::access::{Grant, ListenerKind};
+use tidings_protocol::described::{self, or_unknown};
 use tidings_protocol::health::Condition;
 use tidings_protocol::wire::{
     ControlRequest, ControlResponse, Inspection, Message, NodeReport, Refusal,
 };
-use tidings_protocol::{NodeId, Timestamp};
+use tidings_protocol::{Address, NodeId, Timestamp, Transport};
 
 use crate::base::Requester;
 
@@ -36,19 +37,24 @@ pub enum PeerMessage {
         /// The id of the request.
         id: u64,
         /// What the sender knows of itself.
-        report: StatusReport,
+        #[serde(with = "described")]
+        report: Box<StatusReport>,
     },
     /// A request of one of the sender's clients that only a store can serve, with that client's grant.
-    ProxiedRequest(Requester, Box<ControlRequest>, Arc<Grant>),
+    ProxiedRequest(
+        Requester,
+        #[serde(with = "or_unknown")] Box<ControlRequest>,
+        #[serde(with = "described")] Arc<Grant>,
+    ),
     /// The response to a `ProxiedRequest`, for the receiver to pass to its client.
-    ProxiedResponse(Requester, Box<Result<ControlResponse, Refusal>>),
+    ProxiedResponse(Requester, #[serde(with = "or_unknown")] Box<Result<ControlResponse, Refusal>>),
     /// Asks the receiver for its metrics or its clients. The number identifies the inspection.
-    Inspect(u64, Box<Inspection>),
+    Inspect(u64, #[serde(with = "described")] Box<Inspection>),
     /// The response to the `Inspect` with the same number.
-    InspectionReport(u64, Box<NodeReport>),
+    InspectionReport(u64, #[serde(with = "described")] Box<NodeReport>),
     /// Where the sender listens for MQTT and HTTP clients. A node with such listeners sends this
     /// first in each peer session.
-    Listeners(BTreeMap<ListenerKind, SocketAddr>),
+    Listeners(#[serde(with = "described")] BTreeMap<ListenerKind, Address>),
 }
 
 impl Message for PeerMessage {
@@ -127,6 +133,8 @@ pub struct StatusReport {
     pub suspicion_counts: BTreeMap<NodeId, u64>,
     /// The peers that the node reaches through a relay, each with that relay.
     pub relayed_peers: Vec<(NodeId, NodeId)>,
+    /// The transport of each open link to a peer.
+    pub links: Vec<(NodeId, Transport)>,
     /// The node from which this node reads the lanes, which may be itself.
     pub source: Option<NodeId>,
     pub map_version: u64,

@@ -14,6 +14,7 @@ mod link_meter;
 mod liveness;
 mod message;
 mod relay;
+mod seeds;
 mod sessions;
 
 use std::collections::VecDeque;
@@ -21,24 +22,33 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tidings_protocol::access::NodeClaim;
 use tidings_protocol::wire::{LinkId, Links, Stream, decode};
-use tidings_protocol::{ClusterMap, Moment, NodeId};
+use tidings_protocol::{
+    ClusterMap, LogLimiter, Moment, NodeId, NodePublicKey, REMOVED, Signers, Transport,
+};
 
-use self::direct_links::{DirectLinks, SessionRoute};
+use self::direct_links::{DirectLinks, REPLACED, SessionRoute};
 pub use self::event::MeshEvent;
 pub use self::frame::PeerFrame;
 use self::frame::{Body, Envelope};
 pub use self::liveness::Liveness;
 pub use self::message::{Fullness, Heartbeat, PeerMessage, StatusReport};
 use self::relay::Relay;
+use self::seeds::Seeds;
 use self::sessions::PeerSessions;
 use crate::base::{NodeConfig, is_majority};
 
 /// This node's connections to all other nodes.
 pub struct Mesh {
     me: NodeId,
+    own_key: NodePublicKey,
     map: Arc<ClusterMap>,
     heartbeat_interval: Duration,
+    /// Whether a member has said that this node has been removed.
+    was_told_removed: bool,
+    refusal_log: LogLimiter,
+    seeds: Seeds,
     heartbeat_at: Moment,
     direct: DirectLinks,
     liveness: Liveness,
@@ -54,7 +64,11 @@ impl Mesh {
         let NodeConfig { me, timing, .. } = *config;
         Self {
             me,
+            own_key: config.key.public(),
             map: config.map.clone(),
+            was_told_removed: false,
+            refusal_log: LogLimiter::default(),
+            seeds: Seeds::new(&config.peers, now),
             heartbeat_interval: timing.heartbeat,
             heartbeat_at: now,
             direct: DirectLinks::new(me, timing, now),
@@ -65,13 +79,32 @@ impl Mesh {
         }
     }
 
-    /// Starts to dial and watch new members, and ends the peer sessions with removed ones.
+    /// Starts to dial and watch new members, and ends the peer sessions and links with removed ones.
     pub fn set_map(&mut self, map: Arc<ClusterMap>, now: Moment, links: &mut Links) {
         self.liveness.set_map(&map, now);
         for removed in self.direct.set_map(&map, now) {
             self.sessions.end_if(removed, |_| true, &self.direct, &mut self.events, links);
+            if let Some(link) = self.direct.link_to(removed) {
+                links.close(link, REMOVED);
+            }
         }
         self.map = map;
+    }
+
+    /// The keys that count, by the newest map.
+    pub fn signers(&self) -> Signers<'_> {
+        Signers { map: &self.map, me: self.me, own_key: self.own_key }
+    }
+
+    /// Whether a member has said that this node has been removed. It is sent no map that shows this, since
+    /// a map holds the cluster's issuing keys.
+    pub fn was_told_removed(&self) -> bool {
+        self.was_told_removed
+    }
+
+    /// The transport of each open link to a member.
+    pub fn transports(&self) -> impl Iterator<Item = (NodeId, Transport)> {
+        self.direct.transports()
     }
 
     pub fn poll_event(&mut self) -> Option<MeshEvent> {
@@ -110,9 +143,9 @@ impl Mesh {
         self.direct.undialable().filter(|&id| self.liveness.is_up(id))
     }
 
-    /// The peers that have no link because of a certificate, each with the reason.
-    pub fn certificate_errors(&self) -> impl Iterator<Item = (NodeId, &str)> {
-        self.direct.certificate_errors()
+    /// The peers that have no link for a cause that will last, such as a name or a key, each with it.
+    pub fn link_errors(&self) -> impl Iterator<Item = (NodeId, &str)> {
+        self.direct.link_errors()
     }
 
     /// Whether every peer with a working direct link has confirmed a heartbeat that was sent at `sent` or
@@ -149,9 +182,24 @@ impl Mesh {
         }
     }
 
-    /// Takes a new link whose certificate names the node `id`, or closes it if it is not wanted.
-    pub fn handle_opened(&mut self, link: LinkId, id: NodeId, now: Moment, links: &mut Links) {
-        if !self.direct.is_expected(link, id) {
+    /// Takes a new link to a node, or closes it if that is no member or the link is not wanted.
+    pub fn handle_opened(
+        &mut self,
+        (link, transport): (LinkId, Transport),
+        claim: &NodeClaim,
+        now: Moment,
+        links: &mut Links,
+    ) {
+        let id = claim.id;
+        if let Err(reason) = self.signers().check_node(claim) {
+            if let Some(left_out) = self.refusal_log.admit(now) {
+                tracing::warn!("refused a link with {}: {reason}{left_out}", self.map.name(id));
+            }
+            links.close(link, reason);
+            return;
+        }
+        let is_at_seed = self.seeds.owns(link) && id != self.me;
+        if !is_at_seed && !self.direct.is_expected(link, id) {
             links.close(link, format!("node {id} is not expected at that end of this link"));
             return;
         }
@@ -161,17 +209,19 @@ impl Mesh {
             return;
         }
         if let Some(old) = self.direct.link_to(id) {
-            let reason = "a newer link replaces it";
-            links.close(old, reason);
-            self.handle_closed(old, reason, now, links);
+            links.close(old, REPLACED);
+            self.handle_closed(old, REPLACED, now, links);
         }
-        self.direct.insert(link, id, &self.map, now, links);
+        self.direct.insert((link, transport), id, &self.map, now, links);
         self.heartbeat_at = now;
     }
 
     /// Ends every peer session that used a closed link. Ignores a link that is not a node's.
     pub fn handle_closed(&mut self, link: LinkId, reason: &str, now: Moment, links: &mut Links) {
+        self.seeds.handle_closed(link, reason, now);
         if let Some(peer) = self.direct.handle_closed(link, reason, &self.map, now) {
+            // This node closes the links of removed peers with the same words.
+            self.was_told_removed |= reason == REMOVED && !self.map.has_removed(peer);
             self.sessions.end_all_via(peer, &self.direct, &mut self.events, links);
             self.relay.end_sessions_of(peer, &self.direct, links);
         }
@@ -257,6 +307,9 @@ impl Mesh {
     /// Dials each peer that is due to be dialled.
     pub fn dial_due(&mut self, now: Moment, links: &mut Links) {
         self.direct.dial_due(now, links);
+        if self.direct.lacks_a_link() {
+            self.seeds.dial_due(now, links);
+        }
     }
 
     /// Sends `heartbeat` to every peer, closes silent links, and reviews the route of each session.

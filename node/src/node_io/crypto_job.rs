@@ -1,9 +1,9 @@
 //! The work with secrets and keys that a node leaves to the runtime's crypto pool, a pair of worker
 //! threads, because it is too slow for the node's own thread.
 
-use tidings_protocol::Timestamp;
 use tidings_protocol::access::{Secret, VerifiedCredential};
 use tidings_protocol::wire::{LinkId, Refusal};
+use tidings_protocol::{Authorities, Setting, Timestamp};
 
 use crate::base::Requester;
 
@@ -18,15 +18,32 @@ pub enum CryptoJob {
         /// has no password.
         password_hash: Option<String>,
     },
-    /// Signs a certificate for `public_key`, or a token if there is no key.
-    Issue {
-        requester: Requester,
-        /// The user and expiry that the certificate or token will prove.
-        credential: VerifiedCredential,
-        public_key: Option<Vec<u8>>,
-        /// The wall time at which a certificate is issued.
-        issued_at: Timestamp,
-    },
+    /// Signs a certificate or a token.
+    Issue { requester: Requester, order: Box<CredentialOrder> },
+}
+
+/// What a new certificate or token is to prove.
+#[derive(Debug)]
+pub struct CredentialOrder {
+    pub user: String,
+    pub serial: u64,
+    /// By the members' wall clocks, as is `expires`.
+    pub issued_at: Timestamp,
+    pub expires: Timestamp,
+    /// The key to certify, in DER. With `None`, a token is signed.
+    pub public_key: Option<Vec<u8>>,
+    /// Whether the credential works only once the coordinator has recorded it.
+    pub is_recorded: bool,
+    /// The newest of these signs a certificate.
+    pub authorities: Authorities,
+}
+
+/// A certificate or token that has been signed.
+#[derive(Debug)]
+pub struct SignedCredential {
+    pub text: String,
+    /// The change that records the credential, if it needs one.
+    pub record: Option<Box<Setting>>,
 }
 
 /// The result of a [`CryptoJob`].
@@ -34,8 +51,8 @@ pub enum CryptoJob {
 pub enum CryptoOutcome {
     /// What the secret of the client on this link proves.
     Verified(LinkId, Result<VerifiedCredential, Refusal>),
-    /// The text of the new certificate or token.
-    Issued(Requester, Result<String, Refusal>),
+    /// The new certificate or token.
+    Issued(Requester, Result<SignedCredential, Refusal>),
 }
 
 impl CryptoJob {

@@ -8,4 +8,4 @@ mod disk_queue;
 mod meters;
 
 pub use self::context::NodeIo;
-pub use self::crypto_job::{CryptoJob, CryptoOutcome};
+pub use self::crypto_job::{CredentialOrder, CryptoJob, CryptoOutcome, SignedCredential};

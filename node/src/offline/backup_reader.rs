@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Read};
 
 use tidings_protocol::format::FormatError;
+use tidings_protocol::{FeatureLevels, described};
 
 use crate::admin::{BackupFrame, BackupHeader};
 use crate::base::BACKUP_FORMAT;
@@ -25,8 +26,17 @@ impl<R: BufRead> BackupReader<R> {
             return Err(io::Error::other("it is not a Tidings backup"));
         }
         let mut reader = Self { bytes, offset: 0, lanes_left: 0, entries_read: 0 };
-        let BackupFrame::Header(header) = reader.read_frame()? else {
-            return Err(reader.damage_error());
+        let header: BackupHeader = match reader.read_frame()? {
+            BackupFrame::Format1Header(header) => (*header).into(),
+            BackupFrame::Header(level, _) if level > FeatureLevels::OWN.newest => {
+                return Err(io::Error::other(format!(
+                    "it is of a cluster at feature level {level}, which needs a newer release"
+                )));
+            }
+            BackupFrame::Header(_, bytes) => {
+                described::decode(&bytes).map_err(|_| reader.damage_error())?
+            }
+            _ => return Err(reader.damage_error()),
         };
         reader.lanes_left = header.lanes;
         Ok((reader, header))

@@ -19,4 +19,4 @@ pub use self::rebuild::LaneSummary;
 pub use self::recover::{recover, repair};
 pub use self::restore::{Passwords, RestoreError, Restored, restore_onto};
 pub use self::restore_file::{restore, users_with_passwords, verify_backup};
-pub use self::staging::Rebuilt;
+pub use self::staging::{Rebuilt, RebuiltAuthority};

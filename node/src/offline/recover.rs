@@ -1,19 +1,22 @@
 //! Makes a cluster of one from whatever can be read of a stopped node's files. This is
 //! `tidings recover` and `tidings check --repair`. What cannot be read becomes a gap.
 
+use std::sync::Arc;
+
+use tidings_auth::is_operators_root;
 use tidings_broker::lane::{Entry, LaneState};
 use tidings_coordinator::replay_settings;
 use tidings_protocol::{
-    ClusterIdentity, Epoch, LaneId, Member, NodeId, Rules, Settings, Timestamp,
+    ClusterIdentity, CurrentAuthority, Epoch, LaneId, Member, NodeId, Rules, Settings, Timestamp,
 };
 use tidings_replication::{FileDisk, SalvagedItem};
 use tidings_transport::Clock;
 
 use super::rebuild::{ClusterWriter, LaneWriter};
 use super::salvage::SalvageReader;
-use super::staging::{Rebuilt, StagingFolder};
+use super::staging::{Rebuilt, RebuiltAuthority, StagingFolder, save_root_key};
 use crate::base::RaftGroup;
-use crate::data_dir::{Directory, Error, Identity};
+use crate::data_dir::{Directory, Error, Founding, Identity};
 
 /// Why a node is being rebuilt.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,8 +35,9 @@ struct SalvagedSettings {
     is_partial: bool,
 }
 
-/// Makes a surviving node the only member of a new epoch, under a new certificate authority that shuts
-/// the other nodes out. `progress` is told the size of each entry that is read.
+/// Makes a surviving node the only member of a new epoch, with a new key that shuts the other nodes out.
+/// The certificate authority is new too, unless it is the operator's.
+/// `progress` is told the size of each entry that is read.
 pub fn recover(directory: &Directory, progress: &dyn Fn(u64)) -> Result<Rebuilt, Error> {
     rebuild(directory, Mode::Recover, progress)
 }
@@ -51,11 +55,9 @@ fn rebuild(directory: &Directory, mode: Mode, progress: &dyn Fn(u64)) -> Result<
     let member = member_if_store(&identity).map_err(Error::at(directory.path()))?;
     let cluster_identity = &identity.cluster_identity;
     directory.make_folders(cluster_identity.lanes)?;
-    let SalvagedSettings { rules, settings, is_partial } = salvage_settings(SalvageReader::open(
-        directory,
-        cluster_identity,
-        RaftGroup::Coordinator,
-    )?)?;
+    let SalvagedSettings { rules, mut settings, is_partial } = salvage_settings(
+        SalvageReader::open(directory, cluster_identity, RaftGroup::Coordinator)?,
+    )?;
 
     let staging = StagingFolder::begin(directory)?;
     let mut writer = ClusterWriter::new(cluster_identity.cluster);
@@ -82,8 +84,11 @@ fn rebuild(directory: &Directory, mode: Mode, progress: &dyn Fn(u64)) -> Result<
     if let Some(intact_through) = intact_through {
         identity.cluster_identity.epochs.push(Epoch { intact_through, began });
     }
+    let mut authority = RebuiltAuthority::Kept;
     if mode == Mode::Recover {
-        identity = survivor_identity(identity, member);
+        (identity, authority) = survivor_identity(identity, member, directory)?;
+        // A credential may have been revoked in the part of the log that this node never got.
+        Arc::make_mut(&mut settings.users).void_credentials(|_| true);
     }
     let rule_count = rules.list.len();
     let (_, lanes) = staging
@@ -98,27 +103,56 @@ fn rebuild(directory: &Directory, mode: Mode, progress: &dyn Fn(u64)) -> Result<
         lost_settings: is_partial,
         intact_through,
         old_files,
+        authority,
     })
 }
 
 /// The node's own entry in its map. The error says where the lanes are, if the node is not a store.
 fn member_if_store(identity: &Identity) -> Result<Member, String> {
     let stores = &identity.map.placement.settled.stores;
-    if let Some(member) = identity.member().filter(|member| stores.contains(&member.id)) {
+    let member = identity
+        .member()
+        .ok_or("this node has been removed from its cluster; use one that was not")?;
+    if stores.contains(&member.id) {
         return Ok(member.clone());
     }
     let names = Vec::from_iter(stores.iter().map(|&id| identity.map.name(id)));
     Err(format!("this node does not have the lanes; they are on {}", names.join(", ")))
 }
 
-/// The identity of a survivor as node 1 of its own cluster. It keeps its name, zone and addresses.
-fn survivor_identity(old: Identity, member: Member) -> Identity {
+/// The identity of a survivor as node 1 of its own cluster. It keeps its name, zone, addresses and feature
+/// level, and any certificate or authority of the operator's.
+fn survivor_identity(
+    old: Identity,
+    member: Member,
+    directory: &Directory,
+) -> Result<(Identity, RebuiltAuthority), Error> {
     let alone = Member { zone: member.zone, ..Member::new(NodeId(1), member.name, member.address) };
-    let mut new =
-        Identity::of_sole_member(ClusterIdentity { founders: 1, ..old.cluster_identity }, alone);
+    let cluster = old.cluster_identity.cluster;
+    let format_1 = old.format_1_authority.filter(|keys| is_operators_root(&keys.certificate));
+    let (current, outcome) = match old.map.authorities.current {
+        CurrentAuthority::External => (CurrentAuthority::External, RebuiltAuthority::Kept),
+        CurrentAuthority::Format1 if format_1.is_some() => {
+            (CurrentAuthority::Format1, RebuiltAuthority::Kept)
+        }
+        CurrentAuthority::Issuing(issuing) if issuing.is_operators => {
+            (CurrentAuthority::Issuing(issuing), RebuiltAuthority::Kept)
+        }
+        _ => {
+            let (current, root) = Founding::NewRoot.authority(cluster);
+            let root_key = save_root_key(directory, &root.expect("the root is new"))?;
+            (current, RebuiltAuthority::New { root_key })
+        }
+    };
+    let cluster_identity = ClusterIdentity { founders: 1, ..old.cluster_identity };
+    let mut new = Identity::of_founders(cluster_identity, vec![alone], current).remove(0);
+    new.map.feature_level = old.map.feature_level;
+    new.format_1_authority = format_1;
     new.listen = old.listen;
     new.advertise = old.advertise;
-    new
+    new.advertise_client = old.advertise_client;
+    new.listeners.key_files.node = old.listeners.key_files.node;
+    Ok((new, outcome))
 }
 
 /// Replays the readable entries of the coordinator's log onto its checkpoint.

@@ -58,11 +58,21 @@ pub fn restore_onto<D: Disk>(
     progress: &dyn Fn(u64),
 ) -> Result<Restored<D>, RestoreError> {
     let (mut reader, header) = BackupReader::open(backup).map_err(RestoreError::Backup)?;
-    let BackupHeader { cluster, lanes, mut epochs, intact_through, latest, rules, mut settings } =
-        header;
+    let BackupHeader {
+        cluster,
+        lanes,
+        mut epochs,
+        intact_through,
+        latest,
+        rules,
+        mut settings,
+        ..
+    } = header;
     if passwords == Passwords::Void {
         Arc::make_mut(&mut settings.users).clear_passwords();
     }
+    // A credential may have been revoked since the backup was taken.
+    Arc::make_mut(&mut settings.users).void_credentials(|_| true);
     let mut writer = ClusterWriter::new(cluster);
     while let Some(frame) = reader.next_frame().map_err(RestoreError::Backup)? {
         let damaged = || RestoreError::Backup(reader.damage_error());

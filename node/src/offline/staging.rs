@@ -5,12 +5,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::{fs, io};
 
+use tidings_auth::Root;
 use tidings_protocol::{Settings, Timestamp};
 use tidings_replication::FileDisk;
 
 use super::rebuild::LaneSummary;
 use crate::base::RaftGroup;
-use crate::data_dir::{Directory, Error, IDENTITY_FILE, Identity};
+use crate::data_dir::{Directory, Error, IDENTITY_FILE, Identity, ROOT_KEY_FILE, write_private};
 
 /// What a restore, a recovery or a repair has put in a data directory.
 pub struct Rebuilt {
@@ -26,6 +27,34 @@ pub struct Rebuilt {
     pub intact_through: Option<Timestamp>,
     /// The folder that now has the directory's earlier files. `None` if there were none.
     pub old_files: Option<PathBuf>,
+    /// What has become of the certificate authority.
+    pub authority: RebuiltAuthority,
+}
+
+/// The certificate authority of a rebuilt cluster.
+pub enum RebuiltAuthority {
+    /// Clients go on trusting the same root.
+    Kept,
+    /// A new root has replaced one that Tidings had made.
+    New {
+        /// The file that has the new root's key.
+        root_key: PathBuf,
+    },
+    /// A new root has replaced the operator's, whose key was not given.
+    ReplacedOperators {
+        /// The file that has the new root's key.
+        root_key: PathBuf,
+    },
+    /// The cluster has none, so the node needs the operator's certificate.
+    External,
+}
+
+/// Writes a new root's key for the operator to take away, and returns the file. It replaces the key of any
+/// earlier root, which no longer counts.
+pub fn save_root_key(directory: &Directory, root: &Root) -> Result<PathBuf, Error> {
+    let path = directory.path().join(ROOT_KEY_FILE);
+    write_private(&path, &root.to_pem()).map_err(Error::at(&path))?;
+    Ok(path)
 }
 
 /// The folder `rebuilding` in a data directory. Dropping this removes the folder.

@@ -58,8 +58,13 @@ impl Executor {
                 io.respond((link, id), Ok(ControlResponse::Done))
             }
             DeferredRequest::BeginBackup(id, time) => {
-                let first_part =
-                    self.backups.begin(link, time, &self.cluster_identity, replicas, io.now());
+                let first_part = self.backups.begin(
+                    link,
+                    time,
+                    (&self.cluster_identity, io.map()),
+                    replicas,
+                    io.now(),
+                );
                 io.respond((link, id), first_part);
             }
         }

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use tidings_broker::{IoContext, ListenerQuery, Source};
 use tidings_coordinator::ConfigRequest;
-use tidings_protocol::access::{Grant, Role, UserChange};
+use tidings_protocol::access::{ADMINISTRATOR, Grant, Role, UserChange};
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
     BackupPart, ControlRequest, ControlResponse, GroupOperation, GroupRequest, LinkId, Publish,
     Refusal, Stream, Subscribe, ToBroker, ToClient,
 };
-use tidings_protocol::{Limits, Moment, NodeId, Setting, Timestamp};
+use tidings_protocol::{Limits, Moment, NodeId, Setting};
 
 use super::deferred::DeferredRequests;
 use super::executor::Executor;
@@ -234,8 +234,8 @@ impl RequestRouter {
                     io,
                 );
             }
-            ControlRequest::ChangeMembership(change) => {
-                let proposed = changes::change_membership(requester, change, user, replicas, io);
+            ControlRequest::ChangeCluster(change) => {
+                let proposed = changes::change_cluster(requester, change, user, replicas, io);
                 return proposed.map_err(Refusal::Refused);
             }
             ControlRequest::Configure(setting) => {
@@ -270,8 +270,11 @@ impl RequestRouter {
                 }
                 DeferredRequest::ReadSettings(id, request)
             }
+            ControlRequest::Unknown(_) => unreachable!("nobody is permitted an unknown request"),
             ControlRequest::Settings
             | ControlRequest::Users { .. }
+            | ControlRequest::Invitations
+            | ControlRequest::Authorities
             | ControlRequest::Grant { .. }
             | ControlRequest::Events { .. } => DeferredRequest::ReadSettings(id, request),
             ControlRequest::Groups { .. }
@@ -294,6 +297,8 @@ impl RequestRouter {
         user: &str,
         cx: &mut RequestContext<'_>,
     ) -> Result<(), Refusal> {
+        cx.io.map().require_feature_level(setting.feature_level()).map_err(Refusal::Refused)?;
+
         setting.validate(&self.limits)?;
         if let Setting::User(_, UserChange::Revoke(time)) = &mut setting {
             *time = cx.io.clock.median_wall();
@@ -438,7 +443,9 @@ fn record_issue(
     is_certificate: bool,
     cx: &mut RequestContext<'_>,
 ) {
-    if cx.replicas.coordinator.settings().users.credential_for(subject, Timestamp::END).is_ok() {
+    if subject == ADMINISTRATOR
+        || cx.replicas.coordinator.settings().users.serial_of(subject).is_ok()
+    {
         let kind = if is_certificate { "certificate" } else { "token" };
         let ends = cx.io.clock.median_wall() + lifetime;
         let message = format!("asked for a {kind} for {subject:?}, until {ends}");

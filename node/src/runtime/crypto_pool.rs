@@ -8,12 +8,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
 use tidings_auth::password::{self, VerifiedPasswords};
-use tidings_auth::{Authority, UserTokens};
-use tidings_protocol::access::{Secret, VerifiedCredential};
+use tidings_auth::{CertificateIssuer, CredentialError, UserTokens, certificate_digest};
+use tidings_protocol::access::{CredentialRecord, Secret, UserChange, VerifiedCredential};
 use tidings_protocol::wire::Refusal;
+use tidings_protocol::{Setting, digest};
 use tokio::sync::mpsc;
 
-use crate::node_io::{CryptoJob, CryptoOutcome};
+use crate::data_dir::Identity;
+use crate::node_io::{CredentialOrder, CryptoJob, CryptoOutcome, SignedCredential};
 
 /// Further jobs are refused while this many wait.
 const MAX_JOBS: usize = 8192;
@@ -31,11 +33,11 @@ pub struct CryptoPool {
 }
 
 impl CryptoPool {
-    pub fn start(authority: Arc<Authority>, tokens: Arc<Mutex<UserTokens>>) -> Self {
+    pub fn start(identity: Identity, tokens: Arc<Mutex<UserTokens>>) -> Self {
         let (jobs, job_queue) = sync_channel(MAX_JOBS);
         let (slow_jobs, slow_queue) = sync_channel(MAX_SLOW_JOBS);
         let (report, outcomes) = mpsc::channel(MAX_JOBS);
-        let worker = Arc::new(Worker { authority, tokens, verified: Mutex::default(), report });
+        let worker = Arc::new(Worker { identity, tokens, verified: Mutex::default(), report });
         let slow_worker = worker.clone();
         thread::spawn(move || slow_worker.run_slow_jobs(slow_queue));
         thread::spawn(move || worker.run_fast_jobs(job_queue, &slow_jobs));
@@ -65,7 +67,7 @@ fn queue_or_refuse(jobs: &SyncSender<CryptoJob>, job: CryptoJob) -> Option<Crypt
 
 /// What the two threads share.
 struct Worker {
-    authority: Arc<Authority>,
+    identity: Identity,
     tokens: Arc<Mutex<UserTokens>>,
     /// The passwords that have lately been found right, and so need no Argon2.
     verified: Mutex<VerifiedPasswords>,
@@ -117,15 +119,43 @@ impl Worker {
                 let result = self.verify(secret, password_hash.as_deref());
                 CryptoOutcome::Verified(link, result.map_err(Refusal::Denied))
             }
-            CryptoJob::Issue { requester, credential, public_key: None, .. } => {
-                CryptoOutcome::Issued(requester, Ok(lock(&self.tokens).issue(&credential)))
-            }
-            CryptoJob::Issue { requester, credential, public_key: Some(key), issued_at } => {
-                let certificate = self.authority.certify_user(&credential, &key, issued_at);
-                let result = certificate.map_err(|error| Refusal::Invalid(error.to_string()));
-                CryptoOutcome::Issued(requester, result)
+            CryptoJob::Issue { requester, order } => {
+                let signed = self.sign(*order).map_err(|error| Refusal::Invalid(error.to_string()));
+                CryptoOutcome::Issued(requester, signed)
             }
         }
+    }
+
+    /// Signs a certificate or a token, and makes its record if it needs one.
+    fn sign(&self, order: CredentialOrder) -> Result<SignedCredential, CredentialError> {
+        let CredentialOrder { user, serial, issued_at, expires, is_recorded, .. } = order;
+        let (digest, authority, text) = match &order.public_key {
+            Some(public_key) => {
+                let Identity { key, cluster_identity, format_1_authority, .. } = &self.identity;
+                let issuer = CertificateIssuer::for_clients(
+                    &order.authorities,
+                    format_1_authority.as_ref(),
+                    key,
+                )?;
+                let chain = issuer.certify(
+                    (cluster_identity.cluster, key),
+                    (&user, serial),
+                    public_key,
+                    expires,
+                )?;
+                (certificate_digest(&chain)?, order.authorities.newest_id(), chain)
+            }
+            None => {
+                let token = lock(&self.tokens).issue((&user, serial), expires, is_recorded);
+                (digest(&token), None, token)
+            }
+        };
+        let record = CredentialRecord { expires, authority };
+        let change = UserChange::RecordCredential { digest, record, time: issued_at };
+        Ok(SignedCredential {
+            text,
+            record: is_recorded.then(|| Setting::User(user, change).into()),
+        })
     }
 
     /// What `secret` proves, or why it is denied. A password is hashed even if its user has no `hash`,

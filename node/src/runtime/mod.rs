@@ -9,6 +9,7 @@ mod defaults;
 mod disk_threads;
 mod host_boot;
 mod join;
+mod key_texts;
 mod listeners;
 mod maintenance_thread;
 mod memory_limit;
@@ -16,9 +17,14 @@ mod server;
 
 pub use self::defaults::{DEFAULT_LANES, DEFAULT_PORT, STOP_WITH_STDIN};
 pub use self::join::join;
+pub use self::listeners::check_listen;
 pub use self::server::{RuntimeSettings, Server};
-pub use crate::data_dir::{Directory, Error, Identity, KeyFiles, ListenerConfig, write_private};
-pub use crate::offline::{
-    CheckReport, LaneSummary, Passwords, Rebuilt, check, is_backup, recover, repair, restore,
-    users_with_passwords, verify_backup,
+pub use crate::data_dir::{
+    Directory, Error, Founding, Identity, KeyFiles, ListenerConfig, NodeCertificateFiles,
+    ROOT_KEY_FILE, write_private,
 };
+pub use crate::offline::{
+    CheckReport, LaneSummary, Passwords, Rebuilt, RebuiltAuthority, check, is_backup, recover,
+    repair, restore, users_with_passwords, verify_backup,
+};
+pub use tidings_transport::IpNet;

@@ -7,22 +7,25 @@ use std::path::PathBuf;
 use std::pin::Pin;
 use std::time::Duration;
 
+use tidings_auth::Credential;
 use tidings_broker::CPU_COST_PER_TURN;
 use tidings_broker::history::HistoryConfig;
 use tidings_gateway::GatewayConfig;
 use tidings_gateway::net::Sockets;
 use tidings_protocol::access::ListenerKind;
 use tidings_protocol::memory::MemoryBudget;
-use tidings_protocol::{ClusterMap, Limits, Moment, Roles};
+use tidings_protocol::{
+    Address, ClusterMap, CurrentAuthority, FeatureLevels, Limits, Moment, Roles, TransportChoice,
+};
 use tidings_replication::{LogSizes, Timing, make_room_to_start};
-use tidings_transport::{Clock, Network};
+use tidings_transport::{Clock, Network, resolve_to_listen};
 use tokio::time::Sleep;
 
 use super::certificate_reloader::{CertificateReloader, ReloaderHandle};
 use super::crypto_pool::CryptoPool;
 use super::disk_threads::DiskThreads;
 use super::host_boot::NewHostBoot;
-use super::listeners::{dashboard_url, open_listeners, public_addresses};
+use super::listeners::{cannot_listen, dashboard_url, open_listeners, public_addresses};
 use super::maintenance_thread::MaintenanceThread;
 use super::memory_limit::default_memory_limit;
 use crate::base::{NodeConfig, ReplicaFailure};
@@ -39,10 +42,16 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 /// What an operator may change from one start of a node to the next.
 #[derive(Clone, Debug)]
 pub struct RuntimeSettings {
-    /// The QUIC address to bind, for clients and nodes. Port 0 takes any free port.
-    pub listen: SocketAddr,
-    /// Where clients and other nodes reach the node, if not at the address that it listens on.
-    pub advertise: Option<SocketAddr>,
+    /// The address to bind for UDP and TCP, for clients and nodes. Port 0 takes any free port.
+    pub listen: Address,
+    /// Where other nodes reach the node, if not at the address that it listens on.
+    pub advertise: Option<Address>,
+    /// Where clients reach the node, if not where other nodes do.
+    pub advertise_client: Option<Address>,
+    /// Further addresses at which to look for members, in case they have all moved.
+    pub peers: Vec<Address>,
+    /// The transports by which the node dials its peers.
+    pub transport: TransportChoice,
     /// The file that `limits`, `timing` and `history` came from, which is remembered for the next start.
     pub config_file: Option<PathBuf>,
     /// The zone that the node is in, if the cluster has zones.
@@ -75,7 +84,8 @@ pub struct Server {
     crypto: CryptoPool,
     certificates: ReloaderHandle,
     clock: Clock,
-    address: SocketAddr,
+    address: Address,
+    client_address: Address,
     directory: Directory,
     identity: Identity,
     /// Set if the host has restarted, until that has been recorded in the data directory.
@@ -97,27 +107,39 @@ impl Server {
             settings.limits.memory = default_memory_limit();
         }
         let memory = MemoryBudget::new(settings.limits.memory);
-        let (reloader, mut network) = CertificateReloader::new(
-            &identity,
-            settings.listeners.all_hosts(settings.advertise.unwrap_or(settings.listen).ip()),
-            settings.listeners.key_files.clone(),
+        directory.remove_temporary_files()?;
+        let for_nodes = settings.advertise.as_ref().unwrap_or(&settings.listen);
+        let for_clients = settings.advertise_client.as_ref().unwrap_or(for_nodes);
+        let hosts = settings.listeners.all_hosts([for_clients, for_nodes]);
+        let mut as_started = identity.clone();
+        as_started.listeners = settings.listeners.clone();
+        let reloader = CertificateReloader::new(
+            as_started,
+            (for_clients.host(), hosts.clone()),
             settings.certificate_lifetime,
         )?;
-        // The network needs a secret that is the same in each of the node's incarnations.
-        let secret = format!("{} {}", identity.id, identity.authority.key);
-        let bound = network
-            .listen(settings.listen, secret.as_bytes())
-            .map_err(|error| Error::Listen { address: settings.listen, error })?;
-        let address = settings.advertise.unwrap_or(bound);
+        let mut network = Network::new(reloader.network_keys(), settings.transport);
+        let secret = identity.key.derive_secret("network");
+        let bound = resolve_to_listen(&settings.listen)
+            .and_then(|resolved| {
+                network.listen(resolved, &secret, settings.listeners.proxies.clone())
+            })
+            .map_err(cannot_listen(&settings.listen))?;
+        settings.listen = settings.listen.with_port(bound.port());
         let keys = reloader.listener_keys();
-        let sockets =
-            open_listeners(&settings.listeners, address.ip(), keys, &settings.limits, &memory)?;
-        remember_settings(&directory, &mut identity, bound, &settings)?;
+        let sockets = open_listeners(&settings.listeners, hosts, keys, &settings.limits, &memory)?;
+        remember_settings(&directory, &mut identity, &settings)?;
+        if identity.map.authorities.current == CurrentAuthority::Format1 {
+            tracing::warn!(
+                "every node still holds the root key; `tidings cluster rotate-authority` replaces it"
+            );
+        }
 
         let clock = Clock::start();
         let new_host_boot = NewHostBoot::detect(directory.path());
-        let config =
-            node_config(&identity, settings, address, &sockets, memory, new_host_boot.is_some());
+        let config = node_config(&identity, settings, &sockets, memory, new_host_boot.is_some());
+        let address = config.address.clone();
+        let client_address = config.client_address.clone().unwrap_or_else(|| address.clone());
         let lanes = identity.cluster_identity.lanes;
         directory.make_folders(lanes)?;
         let node = Node::open(config, &mut directory.disks(lanes), clock.now())
@@ -135,6 +157,7 @@ impl Server {
             certificates: reloader.spawn(),
             clock,
             address,
+            client_address,
             directory,
             identity,
             new_host_boot,
@@ -147,9 +170,19 @@ impl Server {
         move || certificates.reload_now()
     }
 
-    /// Where clients and other nodes reach the node.
-    pub fn address(&self) -> SocketAddr {
-        self.address
+    /// Where other nodes reach the node.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Where native clients reach the node.
+    pub fn client_address(&self) -> &Address {
+        &self.client_address
+    }
+
+    /// The credential of the built-in administrator, for the node's `context.toml`.
+    pub fn administrator(&self) -> Credential {
+        self.certificates.installed.borrow().administrator.clone()
     }
 
     /// The bound address of each MQTT and HTTP listener.
@@ -157,7 +190,8 @@ impl Server {
         &self.sockets.addresses
     }
 
-    /// Serves until `stop` is ready or the node is removed, and calls `on_map` with each new cluster map.
+    /// Serves until `stop` is ready or the node is removed, and calls `on_change` whenever the cluster map or
+    /// the [administrator's credential](Self::administrator) has changed.
     ///
     /// Once `leave` is ready, the node hands over its work and then stops. Nothing that was acknowledged
     /// depends on such an orderly stop.
@@ -165,14 +199,14 @@ impl Server {
         mut self,
         leave: impl Future<Output = ()>,
         stop: impl Future<Output = ()>,
-        mut on_map: impl FnMut(&ClusterMap),
+        mut on_change: impl FnMut(&ClusterMap, &Credential),
     ) -> Result<(), Error> {
         let serve_then_hand_over = async {
             tokio::select! {
-                ended = self.serve(&mut on_map) => return ended,
+                ended = self.serve(&mut on_change) => return ended,
                 () = leave => self.node.begin_stopping(),
             }
-            let handover = tokio::time::timeout(HANDOVER_TIMEOUT, self.serve(&mut on_map));
+            let handover = tokio::time::timeout(HANDOVER_TIMEOUT, self.serve(&mut on_change));
             handover.await.unwrap_or_else(|_| {
                 tracing::warn!("stopping, though not all has been handed over");
                 Ok(())
@@ -190,11 +224,18 @@ impl Server {
     }
 
     /// Gives the node turns until it has been removed or has handed over. It is safe to cancel.
-    async fn serve(&mut self, mut on_map: impl FnMut(&ClusterMap)) -> Result<(), ReplicaFailure> {
+    async fn serve(
+        &mut self,
+        mut on_change: impl FnMut(&ClusterMap, &Credential),
+    ) -> Result<(), ReplicaFailure> {
         let mut timer = std::pin::pin!(tokio::time::sleep_until(self.clock.instant(Moment(0))));
         loop {
             let now = self.clock.now();
-            self.node.set_certificate_expiry(self.certificates.first_expiry());
+            if self.certificates.installed.has_changed().is_ok_and(|has_changed| has_changed) {
+                let installed = self.certificates.installed.borrow_and_update().clone();
+                self.node.set_certificates(installed.first_expiry, installed.external_roots);
+                on_change(&self.identity.map, &installed.administrator);
+            }
             self.node.advance(now)?;
             self.dispatch_outputs();
             if let Some(map) = self.node.poll_map() {
@@ -202,7 +243,8 @@ impl Server {
                 if let Err(error) = self.directory.write_identity(&self.identity) {
                     tracing::warn!("the members have changed, and that cannot be saved: {error}");
                 }
-                on_map(&map);
+                self.certificates.set_authorities(&map.authorities);
+                on_change(&map, &self.administrator());
             }
             if let Some(boot) = self.new_host_boot.take_if(|_| self.node.knows_every_leader()) {
                 boot.record();
@@ -286,54 +328,58 @@ impl Server {
 }
 
 /// Saves in `node.toml` the settings that the next start reuses, if they have changed or the file has
-/// an earlier format. `bound` is the QUIC address that was bound.
+/// an earlier format. That one atomic write is the whole migration from format 1.
 fn remember_settings(
     directory: &Directory,
     identity: &mut Identity,
-    bound: SocketAddr,
+
     settings: &RuntimeSettings,
 ) -> Result<(), Error> {
-    let is_unchanged = identity.listen == bound
+    let is_unchanged = identity.listen == settings.listen
+        && identity.advertise_client == settings.advertise_client
         && identity.advertise == settings.advertise
         && identity.config_file == settings.config_file
         && identity.listeners == settings.listeners;
     if is_unchanged && !identity.is_of_earlier_format() {
         return Ok(());
     }
-    identity.listen = bound;
-    identity.advertise = settings.advertise;
+    identity.listen = settings.listen.clone();
+    identity.advertise = settings.advertise.clone();
+    identity.advertise_client = settings.advertise_client.clone();
     identity.config_file = settings.config_file.clone();
     identity.listeners = settings.listeners.clone();
     directory.write_identity(identity)
 }
 
-/// The configuration for this start, which draws a new incarnation. `address` is where others reach
-/// the node.
+/// The configuration for this start, which draws a new incarnation.
 fn node_config(
     identity: &Identity,
     settings: RuntimeSettings,
-    address: SocketAddr,
     sockets: &Sockets,
     memory: MemoryBudget,
     may_have_lost_power: bool,
 ) -> NodeConfig {
+    let address = settings.advertise.unwrap_or(settings.listen);
+    let for_clients = settings.advertise_client.as_ref().unwrap_or(&address);
+    let listeners = public_addresses(&settings.listeners, for_clients, sockets);
     NodeConfig {
         cluster_identity: identity.cluster_identity.clone(),
         map: identity.map.clone().into(),
-        authority: identity.authority.clone(),
+        key: identity.key.clone(),
+        format_1_authority: identity.format_1_authority.clone(),
+        feature_levels: FeatureLevels::OWN,
+        client_address: settings.advertise_client,
+        peers: settings.peers,
         me: identity.id,
         address,
-        dashboard: dashboard_url(&settings.listeners, address.ip(), sockets),
+        dashboard: dashboard_url(&settings.listeners, &listeners),
         zone: settings.zone,
         roles: settings.roles,
         limits: settings.limits,
         memory,
         timing: settings.timing,
         history: settings.history,
-        gateway: GatewayConfig {
-            listeners: public_addresses(address.ip(), sockets),
-            ..settings.gateway
-        },
+        gateway: GatewayConfig { listeners, ..settings.gateway },
         guest: settings.guest,
         sizes: LogSizes::default(),
         cpu_cost_per_turn: CPU_COST_PER_TURN,

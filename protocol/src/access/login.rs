@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, Timestamp, digest};
+use crate::{NodeId, NodePublicKey, Timestamp, Transport, digest};
 
 /// How a client is connected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -56,14 +56,28 @@ impl ListenerKind {
 /// Who the other end of a link has proved to be, by its certificate.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Identity {
-    /// A member of this cluster.
-    Node(NodeId),
-    /// The built-in administrator.
-    Administrator,
+    /// A node that holds the key which it names. The cluster map decides whether it is a member.
+    Node(Box<NodeClaim>),
+    /// The broker that a client has dialled, for which an authority of the client's vouches.
+    Broker,
     /// A user with a certificate, which may since have been revoked.
     User(Box<VerifiedCredential>),
     /// The other end has no certificate, and may only sign in with a secret or ask to join.
     Unauthenticated,
+}
+
+/// What a node's certificate proves. Its signatures have been verified, but not whether their keys count.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeClaim {
+    /// The id that the node says it has.
+    pub id: NodeId,
+    /// The key that the node has proved to hold.
+    pub key: NodePublicKey,
+    /// The node that admitted this one and signed its key, then the node that admitted that one, and so on.
+    /// A peer that was away during those admissions recognises the node by them.
+    pub endorsers: Vec<(NodeId, NodePublicKey)>,
+    /// Whether the node has proved to hold the root key that the cluster had in format 1.
+    pub has_format_1_key: bool,
 }
 
 /// A client that has yet to sign in. A certificate takes precedence over a secret.
@@ -75,6 +89,8 @@ pub struct LoginAttempt {
     pub secret: Option<Secret>,
     /// Where the client connects from.
     pub address: SocketAddr,
+    /// What carries the connection.
+    pub transport: Transport,
     /// The listener that the client came through. `None` for a native client.
     pub listener: Option<ListenerKind>,
 }
@@ -130,9 +146,14 @@ pub struct VerifiedCredential {
 /// Where a credential came from, with what is needed to tell whether it has been revoked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CredentialSource {
-    /// The cluster issued the credential to the user that has this serial: the random number that tells
-    /// apart successive users of one name.
-    Issued(u64),
+    /// The cluster issued the credential.
+    Issued {
+        /// The random number that tells apart successive users of one name. For the built-in administrator
+        /// it is the issuing node's [serial](crate::Member::administrator).
+        serial: u64,
+        /// Why the credential is believed to be the cluster's own.
+        issuer: Issuer,
+    },
     /// An outside authority that the node trusts issued the credential, at this time.
     External(Timestamp),
     /// The password whose hash has this digest.
@@ -141,6 +162,18 @@ pub enum CredentialSource {
     Guest,
     /// The user is built in, and cannot be changed.
     BuiltIn,
+}
+
+/// What vouches for a credential that the cluster issued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Issuer {
+    /// The credential counts only if the cluster has recorded this digest of it. So it outlives the node
+    /// that issued it, and no copy of a key can make one.
+    Recorded(u128),
+    /// The credential counts while the node with this key is a member.
+    Node(NodePublicKey),
+    /// The credential counts while the cluster has its authority from format 1, which signed it.
+    Format1,
 }
 
 impl VerifiedCredential {

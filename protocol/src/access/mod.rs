@@ -15,7 +15,8 @@ mod users;
 
 pub use grant::Grant;
 pub use login::{
-    CredentialSource, Identity, ListenerKind, LoginAttempt, Protocol, Secret, VerifiedCredential,
+    CredentialSource, Identity, Issuer, ListenerKind, LoginAttempt, NodeClaim, Protocol, Secret,
+    VerifiedCredential,
 };
 pub use ownership::{Ownership, user_of};
 pub use quotas::{Quota, Quotas};
@@ -24,5 +25,5 @@ pub use reserved_topics::{DEAD_LETTER_PREFIX, EVENTS_TOPIC, ORIGINAL_TOPIC_ATTRI
 pub use rights::{Rights, validate_rights};
 pub use topic_acl::TopicAcl;
 pub use user::{ADMINISTRATOR, ANONYMOUS, EVERYONE, Role, User, check_user_name};
-pub use user_change::{Effect, UserChange};
-pub use users::Users;
+pub use user_change::{CredentialRecord, Effect, UserChange};
+pub use users::{Format1Users, Users};

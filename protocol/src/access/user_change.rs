@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{EVERYONE, Quota, Rights, Role, check_user_name};
 use crate::access::validate_rights;
 use crate::model::Refusal;
-use crate::{Limits, Timestamp};
+use crate::{AuthorityId, Limits, Timestamp};
 
 /// What a change does with the rights that it lists. Entries are compared as text, so unsetting `a/#`
 /// leaves `a/b` alone.
@@ -19,6 +19,15 @@ pub enum Effect {
     Deny,
     /// Removes the entries from what is allowed or denied.
     Unset,
+}
+
+/// What the cluster remembers of a certificate or token that it has issued.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CredentialRecord {
+    /// The record may be forgotten from this time on.
+    pub expires: Timestamp,
+    /// The authority that signed a certificate, which is void once that is replaced. `None` for a token.
+    pub authority: Option<AuthorityId>,
 }
 
 /// One change to a user. Neither `Display` nor `Debug` shows a password's hash.
@@ -43,6 +52,15 @@ pub enum UserChange {
     /// Removes the user and voids its credentials. The node that receives the request fills in the
     /// time.
     Revoke(Timestamp),
+    /// Records a credential that a node has just signed. Only nodes send this.
+    RecordCredential {
+        /// The digest of the certificate or the token.
+        digest: u128,
+        /// What is kept under that digest.
+        record: CredentialRecord,
+        /// When the credential was signed. The user's records that had expired by then are forgotten.
+        time: Timestamp,
+    },
 }
 
 impl UserChange {
@@ -60,6 +78,7 @@ impl UserChange {
             {
                 "only topics can be denied; a channel or a name is unset"
             }
+            Self::RecordCredential { .. } => "only a node can record a credential",
             Self::Rights(_, rights) => return validate_rights(rights, limits),
             Self::Quotas(quotas) if quotas.iter().any(is_zero) => {
                 "connections and rate must be above zero"
@@ -105,6 +124,7 @@ impl fmt::Display for UserChange {
                 Ok(())
             }
             Self::Revoke(_) => f.write_str("revoked"),
+            Self::RecordCredential { .. } => f.write_str("credential issued"),
         }
     }
 }

@@ -13,11 +13,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ADMINISTRATOR, ANONYMOUS, CredentialSource, EVERYONE, Effect, Grant, Rights, User, UserChange,
-    VerifiedCredential,
+    ADMINISTRATOR, ANONYMOUS, CredentialRecord, CredentialSource, EVERYONE, Effect, Grant, Issuer,
+    Rights, User, UserChange, VerifiedCredential,
 };
-use crate::Timestamp;
 use crate::model::Refusal;
+use crate::{AuthorityId, Timestamp};
 
 /// The most users, counting revoked ones. The bound exists because all users travel in one frame.
 const MAX_USERS: usize = 50_000;
@@ -27,6 +27,11 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_RIGHTS: usize = 256;
 /// The most bytes of one user's rights and password hash.
 const MAX_RIGHTS_BYTES: usize = 32 << 10;
+
+/// The most recorded credentials of one user that have not expired.
+const MAX_CREDENTIALS: usize = 10_000;
+/// What each recorded credential counts as, toward [`MAX_BYTES`].
+const CREDENTIAL_BYTES: usize = 64;
 
 /// What is known of one user name. An account outlives a revocation, so that old credentials stay
 /// void.
@@ -39,6 +44,9 @@ struct Account {
     password_hash: Option<String>,
     /// When a user of this name was last revoked.
     revoked: Timestamp,
+    /// The user's certificates and long-lived tokens, by their digests.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    credentials: BTreeMap<u128, CredentialRecord>,
 }
 
 impl Account {
@@ -47,9 +55,20 @@ impl Account {
         self.user.iter().flat_map(|user| user.allow.texts().chain(user.deny.texts()))
     }
 
-    /// The size of the rights and the password hash, which counts against the limits.
-    fn bytes(&self) -> usize {
+    /// The size of the rights and the password hash.
+    fn rights_bytes(&self) -> usize {
         self.rights().chain(&self.password_hash).map(String::len).sum()
+    }
+
+    /// What the account counts as, toward [`MAX_BYTES`].
+    fn bytes(&self) -> usize {
+        self.rights_bytes() + CREDENTIAL_BYTES * self.credentials.len()
+    }
+
+    /// Whether the user has a certificate from `authority` that is valid at `time`.
+    fn has_certificate_from(&self, authority: AuthorityId, time: Timestamp) -> bool {
+        let mut records = self.credentials.values();
+        records.any(|record| record.authority == Some(authority) && time < record.expires)
     }
 
     /// Applies a change to the account of `name`. `existed` is false if the account is a blank
@@ -73,10 +92,20 @@ impl Account {
             (UserChange::Revoke(time), _) if existed => {
                 self.user = None;
                 self.password_hash = None;
+                self.credentials.clear();
                 self.revoked = self.revoked.max(time);
             }
             (UserChange::Revoke(_), _) | (_, None) => return Err(no_such_user(name)),
             (UserChange::PasswordHash(hash), _) => self.password_hash = hash,
+            (UserChange::RecordCredential { digest, record, time }, _) => {
+                self.credentials.retain(|_, old| time < old.expires);
+                if self.credentials.len() >= MAX_CREDENTIALS {
+                    return Err(Refusal::Refused(format!(
+                        "{name:?} has {MAX_CREDENTIALS} credentials that have not expired; tokens for a day or less have no such limit"
+                    )));
+                }
+                self.credentials.insert(digest, record);
+            }
             (UserChange::Quotas(quotas), Some(user)) => {
                 for quota in quotas {
                     user.quotas.set(quota);
@@ -133,6 +162,25 @@ pub struct Users {
     bytes: usize,
 }
 
+/// [`Users`] as format 1 stored them: the accounts by name, and their total size.
+#[derive(Deserialize)]
+pub struct Format1Users(BTreeMap<Arc<str>, Format1Account>, usize);
+
+/// The first four fields of an [`Account`].
+type Format1Account = (Option<User>, u64, Option<String>, Timestamp);
+
+impl From<Format1Users> for Users {
+    fn from(Format1Users(old, bytes): Format1Users) -> Self {
+        let mut accounts = BTreeMap::new();
+        for (name, (user, serial, password_hash, revoked)) in old {
+            let credentials = BTreeMap::new();
+            accounts
+                .insert(name, Account { user, serial, password_hash, revoked, credentials }.into());
+        }
+        Self { accounts, bytes }
+    }
+}
+
 impl fmt::Debug for Users {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Users").finish_non_exhaustive()
@@ -171,23 +219,37 @@ impl Users {
         }
     }
 
-    /// The name, serial and expiry to put in a new certificate or token for the user. The built-in
-    /// administrator has the serial 0.
-    pub fn credential_for(
-        &self,
-        name: &str,
-        expires: Timestamp,
-    ) -> Result<VerifiedCredential, Refusal> {
-        let serial = match self.user(name) {
-            _ if name == ADMINISTRATOR => 0,
-            Some((_, account)) if name != EVERYONE => account.serial,
-            _ => return Err(no_such_user(name)),
-        };
-        Ok(VerifiedCredential {
-            user: name.to_owned(),
-            source: CredentialSource::Issued(serial),
-            expires,
-        })
+    /// The serial to put in a new certificate or token for the user.
+    pub fn serial_of(&self, name: &str) -> Result<u64, Refusal> {
+        match self.user(name) {
+            Some((_, account)) if name != EVERYONE => Ok(account.serial),
+            _ => Err(no_such_user(name)),
+        }
+    }
+
+    /// The record of the user's credential that has this digest.
+    pub fn record(&self, name: &str, digest: u128) -> Option<&CredentialRecord> {
+        self.accounts.get(name)?.credentials.get(&digest)
+    }
+
+    /// The users that have a certificate from `authority` which is valid at `time`.
+    pub fn with_certificates_from(&self, authority: AuthorityId, time: Timestamp) -> Vec<String> {
+        let holders = self
+            .accounts
+            .iter()
+            .filter(|(_, account)| account.has_certificate_from(authority, time));
+        holders.map(|(name, _)| name.to_string()).collect()
+    }
+
+    /// Forgets, and so voids, each recorded credential for which `is_void` is true.
+    pub fn void_credentials(&mut self, is_void: impl Fn(&CredentialRecord) -> bool) {
+        for account in self.accounts.values_mut() {
+            let count = account.credentials.values().filter(|record| is_void(record)).count();
+            if count > 0 {
+                Arc::make_mut(account).credentials.retain(|_, record| !is_void(record));
+                self.bytes -= CREDENTIAL_BYTES * count;
+            }
+        }
     }
 
     /// Checks that a credential is neither revoked nor expired at `time`. The error says why not.
@@ -197,13 +259,25 @@ impl Users {
         time: Timestamp,
     ) -> Result<(), String> {
         let VerifiedCredential { user: name, source, expires } = credential;
-        let is_built_in = *source == CredentialSource::BuiltIn
-            || (name == ADMINISTRATOR && *source == CredentialSource::Issued(0));
+        let is_built_in = match source {
+            CredentialSource::BuiltIn => true,
+            CredentialSource::Issued { issuer: Issuer::Node(_) | Issuer::Format1, .. } => {
+                name == ADMINISTRATOR
+            }
+            _ => false,
+        };
         if !is_built_in {
             self.check_not_revoked(name, *source)?;
         }
         if time >= *expires {
             return Err(format!("this credential of {name:?} expired at {expires}"));
+        }
+        if let CredentialSource::Issued { issuer: Issuer::Recorded(digest), .. } = *source
+            && self.record(name, digest).is_none()
+        {
+            return Err(format!(
+                "the cluster has no record of this credential of {name:?}; it may be from an authority that has been replaced"
+            ));
         }
         Ok(())
     }
@@ -218,7 +292,7 @@ impl Users {
             return Err(format!("the user {name:?} has been revoked"));
         }
         let is_current = match source {
-            CredentialSource::Issued(serial) => serial == account.serial,
+            CredentialSource::Issued { serial, .. } => serial == account.serial,
             CredentialSource::External(issued) => issued >= account.revoked,
             CredentialSource::Password(digest) => {
                 account.password_hash.as_deref().map(crate::digest) == Some(digest)
@@ -256,14 +330,14 @@ impl Users {
         let mut account = old.as_deref().cloned().unwrap_or_default();
         account.apply(name, change, old.is_some())?;
         let bytes = self.bytes + account.bytes() - old.as_deref().map_or(0, Account::bytes);
-        if account.rights().count() > MAX_RIGHTS || account.bytes() > MAX_RIGHTS_BYTES {
+        if account.rights().count() > MAX_RIGHTS || account.rights_bytes() > MAX_RIGHTS_BYTES {
             return Err(Refusal::Refused(format!(
                 "a user may have {MAX_RIGHTS} rights at most, of 32 KiB in all"
             )));
         }
         if old.is_none() && self.accounts.len() >= MAX_USERS || bytes > MAX_BYTES {
             return Err(Refusal::Refused(format!(
-                "there may be {MAX_USERS} users at most, with 16 MiB of rights in all"
+                "there may be {MAX_USERS} users at most, with 16 MiB of rights and credentials in all"
             )));
         }
         self.bytes = bytes;
@@ -295,7 +369,10 @@ mod tests {
         let now = Timestamp(100);
         users.apply("ann", add(1)).unwrap();
         let old = [
-            users.credential_for("ann", Timestamp::END).unwrap(),
+            VerifiedCredential::non_expiring(
+                "ann",
+                CredentialSource::Issued { serial: 1, issuer: Issuer::Format1 },
+            ),
             VerifiedCredential::of_password("ann", "hash 1"),
             VerifiedCredential::non_expiring("ann", CredentialSource::External(Timestamp(10))),
         ];
@@ -332,6 +409,26 @@ mod tests {
                 )
                 .is_err()
         );
-        assert!(users.credential_for(EVERYONE, Timestamp::END).is_err());
+        assert!(users.serial_of(EVERYONE).is_err());
+    }
+
+    #[test]
+    fn a_credential_counts_only_from_its_record_until_its_authority_is_replaced() {
+        let mut users = Users::default();
+        users.apply("ann", add(1)).unwrap();
+        let bytes_without_record = users.bytes;
+        let source = CredentialSource::Issued { serial: 1, issuer: Issuer::Recorded(7) };
+        let credential = VerifiedCredential::non_expiring("ann", source);
+        assert!(
+            users.check_credential(&credential, Timestamp(1)).unwrap_err().contains("no record")
+        );
+        let record = CredentialRecord { expires: Timestamp::END, authority: Some(AuthorityId(5)) };
+        users
+            .apply("ann", UserChange::RecordCredential { digest: 7, record, time: Timestamp(1) })
+            .unwrap();
+        assert_eq!(users.check_credential(&credential, Timestamp(1)), Ok(()));
+        users.void_credentials(|record| record.authority == Some(AuthorityId(5)));
+        assert!(users.check_credential(&credential, Timestamp(1)).is_err());
+        assert_eq!(users.bytes, bytes_without_record);
     }
 }

@@ -5,18 +5,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ClusterId, Epoch, NodeId};
+use super::Authorities;
+use crate::{Address, ClusterId, Epoch, FeatureLevels, NodeId, NodePublicKey};
 
 /// How many replicas vote in each lane and in the coordinator, once there are enough nodes.
 pub const REPLICAS: usize = 3;
 
 /// What is fixed when a cluster is founded or rebuilt.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+
 pub struct ClusterIdentity {
     /// The id that every node's certificate and every cursor carries.
     pub cluster: ClusterId,
@@ -30,10 +30,12 @@ pub struct ClusterIdentity {
 
 /// The members and their duties, as the coordinator has committed them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+#[serde(rename_all = "kebab-case")]
 pub struct ClusterMap {
     /// Rises with each change.
     pub version: u64,
+    /// No node stores or sends anything that needs a higher level. It never falls.
+    pub feature_level: u8,
     /// The highest node id given out. No id is used twice, so an id up to this that belongs to no
     /// member is that of a removed node.
     pub last_id: NodeId,
@@ -41,20 +43,26 @@ pub struct ClusterMap {
     pub placement: Placement,
     /// Sorted by id.
     pub members: Vec<Member>,
+    /// The authorities that vouch for the members to clients. Their issuing keys make the map a secret.
+    pub authorities: Authorities,
 }
 
 /// One node of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "kebab-case")]
 pub struct Member {
     /// Given out when the node joins, and never reused.
     pub id: NodeId,
     /// The name by which operators know the node.
     pub name: String,
-    /// Where nodes and native clients reach the node.
-    pub address: SocketAddr,
+    /// The key by which the node proves who it is. `None` for a node from format 1, until it has registered.
+    pub key: Option<NodePublicKey>,
+    /// Where other nodes reach the node.
+    pub address: Address,
+    /// Where native clients reach the node, if not at `address`.
+    pub client_address: Option<Address>,
     /// Where the node takes MQTT clients, if it does.
-    pub mqtt: Option<SocketAddr>,
+    pub mqtt: Option<Address>,
     /// The node's location, such as a data centre, if one was set.
     pub zone: Option<String>,
     /// What the node is willing to do.
@@ -63,6 +71,10 @@ pub struct Member {
     pub state: MemberState,
     /// The software that the node runs. `None` until the node has first run.
     pub build: Option<Build>,
+    /// The serial of the administrator's credential that the node wrote when it last started.
+    pub administrator: u64,
+    /// The administrator's credentials that the node has issued are void up to this serial.
+    pub revoked_administrator: u64,
 }
 
 /// What a node is willing to do.
@@ -94,17 +106,19 @@ pub enum MemberState {
 
 /// The software that a node runs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+
 pub struct Build {
     /// The version of Tidings.
     pub release: String,
     /// The newest version that the release knows of each format.
     pub formats: BTreeMap<String, u8>,
+    /// The feature levels at which the release can run.
+    pub feature_levels: FeatureLevels,
 }
 
 /// Where the replicas should be (the target), and whether they have finished moving there (settled).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+#[serde(rename_all = "kebab-case")]
 pub struct Placement {
     /// Rises with each new target.
     pub version: u64,
@@ -121,7 +135,7 @@ pub struct Placement {
 
 /// The nodes that hold the replicas of the lanes and of the coordinator.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+
 pub struct ReplicaSet {
     /// The nodes that each have a replica of every lane.
     pub stores: Vec<NodeId>,
@@ -174,6 +188,17 @@ impl ClusterMap {
         id <= self.last_id && self.member(id).is_none()
     }
 
+    /// Checks that the cluster has been finalized at `level` or higher. The error says how to get there.
+    pub fn require_feature_level(&self, level: u8) -> Result<(), String> {
+        if level <= self.feature_level {
+            return Ok(());
+        }
+        Err(format!(
+            "that needs feature level {level}, and the cluster is at {}; once every node runs the new release, run `tidings cluster finalize`",
+            self.feature_level
+        ))
+    }
+
     /// Whether the node is a member that is neither drained nor leaving.
     pub fn is_active(&self, id: NodeId) -> bool {
         self.member(id).is_some_and(|member| member.state == MemberState::Active)
@@ -187,17 +212,43 @@ impl ClusterMap {
 
 impl Member {
     /// An active member with both roles, which has yet to run.
-    pub fn new(id: NodeId, name: String, address: SocketAddr) -> Self {
+    pub fn new(id: NodeId, name: String, address: Address) -> Self {
         Self {
             id,
             name,
+            key: None,
             address,
+            client_address: None,
             mqtt: None,
             zone: None,
             roles: Roles::default(),
             state: MemberState::default(),
             build: None,
+            administrator: 1,
+            revoked_administrator: 0,
         }
+    }
+
+    /// This entry, updated by the node's own description of itself. What only an administrator may set is
+    /// kept, and so is a key that is already known.
+    #[must_use]
+    pub fn updated_by(&self, described: &Self) -> Self {
+        Self {
+            key: self.key.or(described.key),
+            state: self.state,
+            revoked_administrator: self.revoked_administrator,
+            ..described.clone()
+        }
+    }
+
+    /// The serial for a new administrator's credential that this node issues.
+    pub fn next_administrator(&self) -> u64 {
+        self.revoked_administrator + 1
+    }
+
+    /// Where native clients are told to reach the node.
+    pub fn address_for_clients(&self) -> &Address {
+        self.client_address.as_ref().unwrap_or(&self.address)
     }
 
     /// Whether the member is an active broker.
@@ -207,8 +258,8 @@ impl Member {
 
     /// What clients are told of the member.
     pub fn broker_info(&self) -> BrokerInfo {
-        let Self { id, address, .. } = *self;
-        BrokerInfo { id, name: self.name.clone(), address, zone: self.zone.clone() }
+        let address = self.address_for_clients().clone();
+        BrokerInfo { id: self.id, name: self.name.clone(), address, zone: self.zone.clone() }
     }
 }
 
@@ -230,7 +281,7 @@ pub struct BrokerInfo {
     /// The name by which users choose the broker.
     pub name: String,
     /// The address to dial.
-    pub address: SocketAddr,
+    pub address: Address,
     /// The broker's zone, if it has one.
     pub zone: Option<String>,
 }

@@ -10,13 +10,14 @@ use super::Member;
 use super::health::HealthState;
 use super::status::{ClusterStatus, NodeStatus, RaftGroupStatus};
 use super::vitals::{ClientInfo, ClusterEvent, EventKind, NodeOverview, Vitals};
-use crate::Timestamp;
-use crate::access::Protocol;
+use crate::access::{Protocol, Role, User};
+use crate::{AuthorityId, Timestamp, Transport};
 
 /// A status with no responses in it yet.
-pub fn empty_status(cluster: String, reported_by: String) -> ClusterStatus {
+pub fn empty_status(cluster: String, feature_level: u8, reported_by: String) -> ClusterStatus {
     ClusterStatus {
         cluster,
+        feature_level,
         reported_by,
         nodes: Vec::new(),
         coordinator: RaftGroupStatus::default(),
@@ -33,7 +34,11 @@ pub fn status_of_silent_node(member: &Member) -> NodeStatus {
     let build = member.build.clone();
     NodeStatus {
         name: member.name.clone(),
-        address: member.address,
+        address: member.address.clone(),
+        client_address: member.address_for_clients().clone(),
+        key: member.key,
+        links: Default::default(),
+        feature_levels: build.as_ref().map(|build| build.feature_levels),
         zone: member.zone.clone(),
         release: build.as_ref().map(|build| build.release.clone()),
         formats: build.map(|build| build.formats).unwrap_or_default(),
@@ -49,16 +54,26 @@ pub fn status_of_silent_node(member: &Member) -> NodeStatus {
     }
 }
 
+/// The administrator in a member's own `context.toml`, as it is listed among the users.
+pub fn node_administrator(member: &Member) -> User {
+    let name = format!("{}{}", super::NODE_ADMINISTRATOR_PREFIX, member.name);
+    User { name, role: Role::Administrator, ..User::default() }
+}
+
 /// A client as it is listed. `since` is when it connected.
 pub fn client_info(
     [id, user, broker]: [&str; 3],
-    (protocol, address, since): (Protocol, SocketAddr, Timestamp),
+    (protocol, transport, address): (Protocol, Transport, SocketAddr),
+    authority: Option<AuthorityId>,
+    since: Timestamp,
     subscriptions: u32,
 ) -> ClientInfo {
     ClientInfo {
         id: id.into(),
         user: user.into(),
         protocol,
+        transport,
+        authority: authority.map(|id| id.to_string()),
         broker: broker.into(),
         address,
         since,
@@ -84,7 +99,7 @@ pub fn cluster_event(
 pub fn node_overview(member: &Member, vitals: Option<Vitals>) -> NodeOverview {
     NodeOverview {
         name: member.name.clone(),
-        address: member.address,
+        address: member.address.clone(),
         zone: member.zone.clone(),
         state: member.state,
         vitals,

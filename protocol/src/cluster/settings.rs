@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::access::{UserChange, Users};
 use crate::model::{Refusal, parse_interest};
 use crate::topic::Pattern;
-use crate::{Channel, Limits, Policy, QosRule, Timestamp};
+use crate::{Channel, FIRST_FEATURE_LEVEL, Limits, Policy, QosRule, Timestamp};
 
 /// One change by an operator. Applying a change twice does no harm.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,9 +32,21 @@ pub enum Setting {
     /// Every lane has carried out these purges, so they need no longer be kept. Only nodes send
     /// this.
     PurgesCompleted(Vec<(Pattern, Timestamp)>),
+    /// Counts a rehearsal. It stands for a setting of a later release, which no earlier one can read.
+    #[cfg(feature = "next-feature-level")]
+    Rehearsal,
 }
 
 impl Setting {
+    /// The feature level that a cluster needs before it may store this change.
+    pub fn feature_level(&self) -> u8 {
+        match self {
+            #[cfg(feature = "next-feature-level")]
+            Self::Rehearsal => FIRST_FEATURE_LEVEL + 1,
+            _ => FIRST_FEATURE_LEVEL,
+        }
+    }
+
     /// Checks a change that a client sent, as far as that can be done without the present settings.
     pub fn validate(&self, limits: &Limits) -> Result<(), Refusal> {
         let check = |pattern| parse_interest(std::slice::from_ref(pattern), None, limits).map(drop);
@@ -43,6 +55,8 @@ impl Setting {
             Self::Policy(policy) => check(&policy.pattern).and(policy.validate()),
             Self::Channel(channel) => channel.validate(limits),
             Self::DeleteChannel(_) => Ok(()),
+            #[cfg(feature = "next-feature-level")]
+            Self::Rehearsal => Ok(()),
             Self::PurgesCompleted(_) => {
                 Err(Refusal::Invalid("only a node can tell that a purge has been made".into()))
             }
@@ -63,6 +77,10 @@ pub struct Settings {
     pub channels: BTreeMap<String, Channel>,
     /// Shared between copies of the settings until a user changes.
     pub users: Arc<Users>,
+    /// How many rehearsals there have been. It stands for a field that a later release has added.
+    #[cfg(feature = "next-feature-level")]
+    #[serde(default)]
+    pub rehearsals: u32,
 }
 
 impl Settings {
@@ -87,6 +105,11 @@ impl Settings {
                 Ok(())
             }
             Setting::Channel(channel) => self.add_channel(channel),
+            #[cfg(feature = "next-feature-level")]
+            Setting::Rehearsal => {
+                self.rehearsals += 1;
+                Ok(())
+            }
             Setting::DeleteChannel(name) => self.delete_channel(&name),
             Setting::User(name, change) => Arc::make_mut(&mut self.users).apply(&name, change),
         }

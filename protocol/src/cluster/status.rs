@@ -3,12 +3,12 @@
 //! One node polls all the others to make a status. The field names are also JSON keys.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
 pub use crate::MemberState;
 pub use crate::health::{Condition, ConditionKind, Health, HealthState, Severity};
+use crate::{Address, FeatureLevels, NodePublicKey, Transport};
 
 /// The responses of all nodes to one status poll.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +16,8 @@ pub use crate::health::{Condition, ConditionKind, Health, HealthState, Severity}
 pub struct ClusterStatus {
     /// The cluster's id.
     pub cluster: String,
+    /// The cluster's feature level, which `tidings cluster finalize` raises.
+    pub feature_level: u8,
     /// The node that asked the others.
     pub reported_by: String,
     /// Every member, up or not.
@@ -40,14 +42,22 @@ pub struct ClusterStatus {
 pub struct NodeStatus {
     /// The name by which operators know the node.
     pub name: String,
+    /// Where other nodes reach the node.
+    pub address: Address,
     /// Where clients reach the node.
-    pub address: SocketAddr,
+    pub client_address: Address,
+    /// The key by which the other nodes know the node. `None` if the node has not run since format 1.
+    pub key: Option<NodePublicKey>,
+    /// The transport of the node's link to each peer that it has one to.
+    pub links: BTreeMap<String, Transport>,
     /// The node's zone, if it has one.
     pub zone: Option<String>,
     /// The release that the node last registered with.
     pub release: Option<String>,
     /// The newest version that this release knows of each format.
     pub formats: BTreeMap<String, u8>,
+    /// The feature levels at which this release can run.
+    pub feature_levels: Option<FeatureLevels>,
     /// What the node is willing to be: `broker`, `coordinator` or both.
     pub roles: Vec<String>,
     /// Whether the node is drained, or being removed.

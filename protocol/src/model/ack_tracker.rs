@@ -90,6 +90,15 @@ impl AckTracker {
         self.received.raise(last.lane(), track, last.time());
     }
 
+    /// Notes that a batch stamped `first` has come on the ordered track, which shows that the broker has sent
+    /// or skipped all that is earlier in every lane. Otherwise the next broker, whose clock may be behind,
+    /// could deliver a skipped sample after those that followed it.
+    pub fn receive_in_order(&mut self, first: Stamp) {
+        for lane in LaneId::all(self.received.lanes()) {
+            self.received.raise(lane, Track::ORDERED, first.time().previous());
+        }
+    }
+
     /// Notes that the broker has sent everything through `position`. Tracks with no queued or open
     /// sample are then done through that position.
     pub fn advance(&mut self, position: &Position) {

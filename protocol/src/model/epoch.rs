@@ -6,7 +6,7 @@ use crate::Timestamp;
 
 /// The period that starts when the cluster is rebuilt from a backup or from one surviving node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+#[serde(rename_all = "kebab-case")]
 pub struct Epoch {
     /// Samples of the previous epoch that were stamped after this time may have been lost.
     pub intact_through: Timestamp,

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use blake2::Digest;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +31,10 @@ id!(
     NodeId(u32), "{}"
 );
 id!(
+    /// One of the certificate authorities that a cluster has had.
+    AuthorityId(u32), "{:08x}"
+);
+id!(
     /// A lane within its cluster, from 0.
     LaneId(u8), "{}"
 );
@@ -44,7 +50,7 @@ id!(
 
 /// Hashes text with 128-bit BLAKE2b. The hash is cryptographic because users choose names, and must
 /// not be able to make their own name collide with another's.
-pub fn digest(text: &str) -> u128 {
+pub fn digest(text: impl AsRef<[u8]>) -> u128 {
     u128::from_le_bytes(blake2::Blake2b128::digest(text).into())
 }
 
@@ -70,5 +76,25 @@ impl LaneId {
     /// The lane's index in a list with one item for each lane.
     pub fn index(self) -> usize {
         self.0.into()
+    }
+}
+
+/// The public half of the Ed25519 key that a node makes for itself, by which the other nodes know it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct NodePublicKey(pub [u8; 32]);
+
+impl From<NodePublicKey> for String {
+    fn from(key: NodePublicKey) -> Self {
+        BASE64_URL_SAFE_NO_PAD.encode(key.0)
+    }
+}
+
+impl TryFrom<String> for NodePublicKey {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).unwrap_or_default();
+        bytes.try_into().map(Self).map_err(|_| "a node's key is 32 bytes in base64")
     }
 }

@@ -33,7 +33,30 @@ macro_rules! limits {
             pub $name: usize,)+
         }
 
-        impl Default for Limits {
+        /// For `#[serde(with)]`: reads a broker's limits, of which a later release may have more. [`Limits`]
+        /// itself refuses a key that it does not know, since in a config file that is a mistake.
+        pub mod any_limits {
+            use std::collections::BTreeMap;
+
+            use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+            /// Writes the limits by name.
+            pub fn serialize<S: Serializer>(limits: &super::Limits, to: S) -> Result<S::Ok, S::Error> {
+                limits.serialize(to)
+            }
+
+            /// Reads the limits that this release knows. One that is missing has its default.
+            pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<super::Limits, D::Error> {
+                let given = BTreeMap::<String, usize>::deserialize(from)?;
+                let mut limits = super::Limits::default();
+                $(if let Some(&limit) = given.get(&stringify!($name).replace('_', "-")) {
+                    limits.$name = limit;
+                })+
+                Ok(limits)
+            }
+        }
+
+impl Default for Limits {
             fn default() -> Self {
                 Self { $($name: $default),+ }
             }

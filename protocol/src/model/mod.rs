@@ -3,16 +3,20 @@
 //! Every other folder builds on these types, and they depend on none of those folders.
 
 mod ack_tracker;
+mod address;
 mod agreement;
 mod attributes;
 mod batch;
 mod cursor;
+pub mod described;
 mod epoch;
+mod feature_level;
 pub mod format;
 mod gap;
 mod ids;
 mod limits;
 mod link_id;
+mod log_limiter;
 mod name;
 mod position;
 mod priority_scheduler;
@@ -28,15 +32,20 @@ pub mod topic;
 mod track;
 
 pub use ack_tracker::AckTracker;
+pub use address::{Address, Transport, TransportChoice};
 pub use agreement::{Advert, Mismatch, Requested, Shortfall};
 pub use attributes::{Attributes, decode_attributes, encode_attributes};
 pub use batch::{Batch, Run};
 pub use cursor::{Cursor, CursorError, CursorToken};
 pub use epoch::Epoch;
+pub use feature_level::{FIRST_FEATURE_LEVEL, FeatureLevels};
 pub use gap::{Gap, GapReason, SkipReason};
-pub use ids::{ClusterId, LaneId, NodeId, PublisherId, SubscriptionId, digest};
-pub use limits::{LimitError, Limits};
+pub use ids::{
+    AuthorityId, ClusterId, LaneId, NodeId, NodePublicKey, PublisherId, SubscriptionId, digest,
+};
+pub use limits::{LimitError, Limits, any_limits};
 pub use link_id::LinkId;
+pub use log_limiter::LogLimiter;
 pub use name::{check_name, home_lane};
 pub use position::{Pick, Position, Selection};
 pub use priority_scheduler::PriorityScheduler;

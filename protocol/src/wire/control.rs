@@ -8,10 +8,13 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    FlowSequences, GroupRecord, Inspection, MembershipChange, MqttSessionRecord, NodeReport,
-    PublisherClaim, PublisherRecord, SubscriptionProgress, TracePage, TraceRequest,
+    AuthorityReport, ClusterChange, FlowSequences, GroupRecord, Inspection, Invitation,
+    MqttSessionRecord, NodeReport, PublisherClaim, PublisherRecord, SubscriptionProgress,
+    TracePage, TraceRequest,
 };
 use crate::access::{Grant, User};
+use crate::described::OrUnknown;
+use crate::model::Refusal;
 use crate::status::ClusterStatus;
 use crate::vitals::{ClusterEvent, Overview};
 use crate::{Advert, LaneId, PublisherId, Setting, Settings, Timestamp};
@@ -27,8 +30,12 @@ pub enum ControlRequest {
     Status,
     /// Changes a setting. The response is `Done`, once the change is committed.
     Configure(Setting),
-    /// Changes the members. The response is `Done`, once the change is committed.
-    ChangeMembership(MembershipChange),
+    /// Changes the cluster itself. The response is `Done`, once the change is committed.
+    ChangeCluster(ClusterChange),
+    /// Lists the join tokens that still work. The response is `Invitations`.
+    Invitations,
+    /// Asks how the cluster's certificate authorities stand. The response is `Authorities`.
+    Authorities,
     /// Reads the policies, channels and other settings. The response is `Settings`.
     Settings,
     /// Lists a page of the durable subscriptions and groups. The response is `Groups`.
@@ -99,6 +106,22 @@ pub enum ControlRequest {
         /// The MQTT client id.
         client: String,
     },
+    /// Stands for a request that this release could not read, with the reason. It is refused.
+    Unknown(String),
+}
+
+impl OrUnknown for ControlRequest {
+    fn unknown(problem: String) -> Self {
+        Self::Unknown(problem)
+    }
+}
+
+impl OrUnknown for Result<ControlResponse, Refusal> {
+    fn unknown(problem: String) -> Self {
+        Err(Refusal::Refused(format!(
+            "this release cannot read the response ({problem}); use the release that the cluster runs"
+        )))
+    }
 }
 
 /// The part of a backup to send next. The node that began the backup keeps its state for a while
@@ -125,6 +148,10 @@ pub enum ControlResponse {
     Status(ClusterStatus),
     /// The change is committed.
     Done,
+    /// The join tokens that still work, oldest first.
+    Invitations(Vec<Invitation>),
+    /// The authorities as the node knows them.
+    Authorities(AuthorityReport),
     /// The settings as the node knows them.
     Settings(Settings),
     /// One page, and the name at which the next page starts, if there is one.

@@ -96,7 +96,7 @@ pub struct MemberHeartbeat {
     pub generation: u64,
     /// Rises with each heartbeat, so that a late heartbeat is ignored.
     pub sequence: u64,
-    /// Sent only by the holder of a durable subscription.
+    /// Sent only by the holder of a durable subscription or standby group.
     pub holder: Option<HolderReport>,
     /// Rises with each failover, after which work that was on its way must be sent again.
     pub connection_epoch: u32,
@@ -199,10 +199,10 @@ pub struct GroupSnapshot {
     pub heartbeat_interval: Duration,
 }
 
-/// The holder's cursor, in a heartbeat. The coordinator saves the cursor at once if its serial is new.
+/// The holder's cursor, in a heartbeat. The group coordinator saves the cursor at once if its serial is new.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HolderReport {
-    /// The fencing number under which the sender holds the durable subscription.
+    /// The fencing number under which the sender is the holder.
     pub fence: u64,
     /// Rises each time the holder asks for its cursor to be saved.
     pub serial: u64,

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Grant, Secret};
-use crate::{BrokerInfo, ClusterId, Epoch, LaneId, Limits, NodeId, Rules, Timestamp};
+use crate::model::any_limits;
+use crate::{
+    BrokerInfo, ClusterId, Epoch, FeatureLevels, LaneId, Limits, NodeId, Rules, Timestamp,
+};
 
 /// The protocol version. Both ends agree on it in the TLS handshake, before any frame.
 pub const VERSION: u8 = 2;
@@ -14,6 +17,10 @@ pub const VERSION: u8 = 2;
 /// A client's first message on a link.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
+    /// The feature levels that the client speaks.
+    pub feature_levels: FeatureLevels,
+    /// The cluster that the client means to reach, if it knows. A broker of another closes the link.
+    pub cluster: Option<ClusterId>,
     /// The client's zone, by which brokers are ranked for it.
     pub zone: Option<String>,
     /// The name of the broker that the user chose. That broker is ranked first, and does not ask
@@ -35,7 +42,7 @@ impl Hello {
     /// now.
     pub const REFUSED: &str = "refused: ";
     /// The reason for closing a dialled link, if the node that answers belongs to another cluster.
-    pub const WRONG_CLUSTER: &str = "its certificate is from another cluster";
+    pub const WRONG_CLUSTER: &str = "it belongs to another cluster";
 }
 
 /// A broker's response to [`Hello`], with what the client needs to start publishing and
@@ -57,7 +64,10 @@ pub struct Welcome {
     /// The lane that a new publisher should take.
     pub lane: LaneId,
     /// The broker's limits, so that the client can refuse what exceeds them before sending.
+    #[serde(with = "any_limits")]
     pub limits: Limits,
+    /// The certificates of the roots by which the client is to verify brokers from now on, in PEM.
+    pub authorities: Arc<str>,
     /// The cluster's time when the message was sent.
     pub time: Timestamp,
     /// The broker's present status.

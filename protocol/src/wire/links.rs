@@ -13,7 +13,7 @@ use super::{Deframer, Message, NetAction, NetEvent, Outgoing, Stream};
 use crate::access::Identity;
 use crate::memory::{ALLOWANCE_BYTES, Holder, Lease, MemoryBudget, Purpose};
 use crate::model::LinkId;
-use crate::{Limits, Priority, PriorityScheduler};
+use crate::{Address, Limits, Priority, PriorityScheduler, Transport};
 
 /// The most that one write carries, and so the longest that an urgent sample waits behind others.
 const MAX_WRITE_BYTES: usize = 128 << 10;
@@ -36,6 +36,8 @@ pub enum LinkEvent {
         identity: Identity,
         /// The other end's address.
         address: SocketAddr,
+        /// What carries the link.
+        transport: Transport,
     },
     /// A whole frame has arrived.
     Frame {
@@ -110,7 +112,7 @@ impl Links {
 
     /// Starts to connect. [`LinkEvent::Opened`] or [`LinkEvent::Closed`] follows, with the returned
     /// id.
-    pub fn dial(&mut self, address: SocketAddr) -> LinkId {
+    pub fn dial(&mut self, address: Address) -> LinkId {
         self.last_dialled_id += 1;
         let link = LinkId::Dialled(self.last_dialled_id);
         self.links.insert(link, Box::default());
@@ -170,17 +172,17 @@ impl Links {
     /// Takes one event from the network. Events about links that have closed are ignored.
     pub fn handle(&mut self, event: NetEvent) {
         match event {
-            NetEvent::Opened { link, identity, address } => {
+            NetEvent::Opened { link, identity, address, transport } => {
                 // `dial` has already added a dialled link.
                 if matches!(link, LinkId::Accepted(_)) {
                     self.links.insert(link, Box::default());
                 }
                 let Some(state) = self.links.get_mut(&link) else { return };
                 state.frame_limit = match identity {
-                    Identity::Node(_) => Limits::CEILING.frame_bytes(),
+                    Identity::Node(_) | Identity::Broker => Limits::CEILING.frame_bytes(),
                     _ => UNAUTHENTICATED_FRAME_BYTES,
                 };
-                self.events.push_back(LinkEvent::Opened { link, identity, address });
+                self.events.push_back(LinkEvent::Opened { link, identity, address, transport });
             }
             NetEvent::Received { link, stream, chunks } => self.receive(link, stream, &chunks),
             NetEvent::Written { link, stream } => {

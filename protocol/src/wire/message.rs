@@ -15,6 +15,7 @@ use super::{
     SubscriptionReport, Until, Welcome,
 };
 use crate::access::Grant;
+use crate::described::{self, or_unknown};
 use crate::model::{Gap, Refusal, SkipReason};
 use crate::{
     BrokerInfo, Flow, Mismatch, NodeId, PerPriority, Position, Priority, PublisherId, Rules, Run,
@@ -26,10 +27,10 @@ use crate::{
 pub enum ToBroker {
     /// A client's first message. The broker responds with `Welcome`, or closes the link with a
     /// reason.
-    Hello(Box<Hello>),
+    Hello(#[serde(with = "described")] Box<Hello>),
     /// The first message of a node that asks to join. The broker sends a
     /// [`JoinResponse`](super::JoinResponse).
-    Join(Box<JoinRequest>),
+    Join(#[serde(with = "described")] Box<JoinRequest>),
     /// The client now uses this broker, rather than keeping it on standby.
     Attach,
     /// The client keeps this broker on standby for the given broker, and must be told promptly if
@@ -63,6 +64,7 @@ pub enum ToBroker {
         /// Chosen by the client, and repeated in the response.
         id: RequestId,
         /// What the client asks for.
+        #[serde(with = "or_unknown")]
         request: ControlRequest,
     },
     /// A request that the broker passes to a group coordinator. The response is `GroupResponse`.
@@ -77,6 +79,7 @@ pub enum ToBroker {
         /// The id in that request.
         id: u64,
         /// The subscriptions that [`SubscriptionReport::select`] picked.
+        #[serde(with = "described")]
         reports: Vec<SubscriptionReport>,
     },
 }
@@ -85,7 +88,7 @@ pub enum ToBroker {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToClient {
     /// The client has signed in.
-    Welcome(Welcome),
+    Welcome(#[serde(with = "described")] Box<Welcome>),
     /// The response to `Ping`.
     Pong {
         /// How many clients are connected to the broker. Clients ping less often when there are
@@ -95,11 +98,11 @@ pub enum ToClient {
         time: Timestamp,
     },
     /// The live brokers, best first. The list also comes unasked when the members change.
-    Brokers(Vec<BrokerInfo>),
+    Brokers(#[serde(with = "described")] Vec<BrokerInfo>),
     /// Asks the client to move to the given broker, which has fewer clients or is in its zone.
-    Move(BrokerInfo),
+    Move(#[serde(with = "described")] BrokerInfo),
     /// The broker's status, sent whenever it changes.
-    BrokerStatus(BrokerStatus),
+    BrokerStatus(#[serde(with = "described")] BrokerStatus),
     /// What became of a published batch.
     Outcome {
         /// The batch's publisher.
@@ -197,14 +200,17 @@ pub enum ToClient {
         /// The id of that request.
         id: RequestId,
         /// The result, or why there is none.
+        #[serde(with = "or_unknown")]
         response: Result<ControlResponse, Refusal>,
     },
     /// Tells a publisher that a subscription requests more than it offers.
     Mismatch(Mismatch),
     /// The QoS rules, sent whenever they change.
-    Rules(Rules),
+    Rules(#[serde(with = "described")] Rules),
     /// What the client's user may do, sent whenever that changes.
-    Grant(Arc<Grant>),
+    Grant(#[serde(with = "described")] Arc<Grant>),
+    /// The [roots](Welcome::authorities) to trust, sent whenever they change.
+    Authorities(Arc<str>),
     /// Asks the client to report its subscriptions for an operator, in `SubscriptionReports`.
     ReportSubscriptions {
         /// Chosen by the broker, and repeated in the response.

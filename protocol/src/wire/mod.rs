@@ -1,18 +1,20 @@
 //! The native protocol: the messages between clients and brokers, and their framing on the streams
-//! of a link (a QUIC connection, or its stand-in).
+//! of a link (a connection by QUIC or TCP, or its stand-in).
 //!
 //! Messages are encoded with postcard, which names no fields. So the order of fields and variants
-//! is part of the format, and must not change within a [`VERSION`].
+//! is part of the format, and must not change within a [`VERSION`]. What later releases may add to
+//! is embedded in the [self-describing encoding](crate::described) instead.
 
+mod cluster_change;
 mod control;
 mod frame;
 mod group;
 mod group_spec;
 mod handshake;
 mod inspection;
+mod join;
 mod links;
 mod listing;
-mod membership;
 mod message;
 mod mqtt_session;
 mod net;
@@ -20,6 +22,9 @@ mod publish;
 mod step;
 mod subscribe;
 
+pub use cluster_change::{
+    AuthorityHolders, AuthorityReport, ClusterChange, Invitation, invitation_id, listed_invitation,
+};
 pub use control::{BackupPart, ControlRequest, ControlResponse, RequestId};
 pub use frame::{Deframer, FrameError, Message, Outgoing, decode, encode};
 pub use group::{
@@ -32,18 +37,18 @@ pub use inspection::{
     Inspection, NodeReport, SubscriptionProgress, SubscriptionReport, TracePage, TraceRequest,
     TracedSample,
 };
+pub use join::{
+    Candidate, JoinApproval, JoinRequest, JoinResponse, check_label, invitation_digest,
+};
 pub use links::{LinkEvent, Links};
 pub use listing::{GroupRecord, MqttSessionRecord, PublisherRecord};
-pub use membership::{
-    AuthorityKeys, JoinApproval, JoinRequest, JoinResponse, MembershipChange, check_label,
-};
 pub use message::{ToBroker, ToClient};
 pub use mqtt_session::{
     MqttSessionOperation, MqttSessionProgress, MqttSessionRequest, MqttSessionResponse,
     MqttSessionSubscriptions, MqttSessionUpdate, OpenedMqttSession, Will, mqtt_session_lane,
     mqtt_session_publisher,
 };
-pub use net::{NetAction, NetEvent, Stream};
+pub use net::{NO_ANSWER, NetAction, NetEvent, Stream};
 pub use publish::{FlowSequences, Outcome, Publish, PublisherClaim};
 pub use step::{Outputs, Step};
 pub use subscribe::{Notice, Start, Subscribe, Until};

@@ -1,13 +1,16 @@
-//! The interface between a core (a state machine that does no I/O) and its network. QUIC is one
-//! implementation of the network, and the simulator is another.
+//! The interface between a core (a state machine that does no I/O) and its network. The transport
+//! crate is one implementation of the network, and the simulator is another.
 
 use std::net::SocketAddr;
 
 use bytes::Bytes;
 
-use crate::Priority;
 use crate::access::Identity;
 use crate::model::LinkId;
+use crate::{Address, Priority, Transport};
+
+/// The start of the reason for which a dial fails, if nothing at the address has answered.
+pub const NO_ANSWER: &str = "no answer";
 
 /// One of a link's streams. Each stream is reliable and ordered, and any may overtake another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,7 +54,7 @@ pub enum NetAction {
         /// The `LinkId::Dialled` that the core has chosen for the link.
         link: LinkId,
         /// Where to connect to.
-        address: SocketAddr,
+        address: Address,
     },
     /// Writes bytes to a stream. `Written` follows, and until then the stream gets no other write.
     Write {
@@ -82,6 +85,8 @@ pub enum NetEvent {
         identity: Identity,
         /// The other end's address.
         address: SocketAddr,
+        /// What carries the link.
+        transport: Transport,
     },
     /// Bytes have arrived.
     Received {

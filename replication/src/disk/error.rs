@@ -27,6 +27,9 @@ pub enum StorageError {
         /// How the format differs from the expected one.
         problem: FormatError,
     },
+    /// The cluster is at a feature level that this release does not know. The text says what to do.
+    #[error("{0}")]
+    FeatureLevel(String),
     /// Damage to a replica that its group cannot do without, so that it must not start empty.
     #[error("{0}, and no other node can replace this replica; see `tidings check --repair`")]
     Irreplaceable(Box<StorageError>),

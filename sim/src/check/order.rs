@@ -8,7 +8,7 @@ use tidings_protocol::Order;
 use super::evidence::Evidence;
 use super::qos::{flow_of, order_of};
 use super::violation::{Findings, Rule};
-use crate::history::{Delivery, SubscriptionLog};
+use crate::history::{Delivery, PublishedSample, SubscriptionLog};
 
 /// Checks causal order if the subscription requests causal or total order, and total order if it requests
 /// that.
@@ -66,6 +66,16 @@ fn check_causal(
             last[id].get_or_insert((index, id));
         }
     }
+    let describe = |id: usize| {
+        let delivery = deliveries.iter().find(|delivery| delivery.id == Some(id));
+        let stamp = delivery.and_then(|delivery| delivery.stamp).map(|stamp| stamp.to_string());
+        let PublishedSample { publisher, order, at, .. } = &published[id];
+        let publisher = &evidence.history.publishers[*publisher].name;
+        format!(
+            "sample {id} ({publisher}'s at {at:?}, in {order} order, stamped {})",
+            stamp.unwrap_or_default()
+        )
+    };
     let mut heard_by = BTreeMap::new();
     let mut flows = BTreeMap::new();
     // A cause is published before its effect, so its entry is final by the time that it is needed.
@@ -79,10 +89,8 @@ fn check_causal(
         let in_flow: &mut Option<_> = flows.entry(flow_of(sample)).or_default();
         let cause = (*heard).max(*in_flow);
         findings.require(last[id].is_none() || cause < last[id], Rule::Causal, || {
-            format!(
-                "{name} got sample {id} before its cause, sample {}",
-                cause.unwrap_or_default().1
-            )
+            let cause = cause.unwrap_or_default().1;
+            format!("{name} got {} before its cause, {}", describe(id), describe(cause))
         });
         last[id] = last[id].max(cause);
         *in_flow = last[id];

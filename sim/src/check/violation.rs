@@ -84,6 +84,10 @@ pub enum Rule {
     Will,
     /// A broker broke a rule of MQTT, or lost an MQTT session.
     Mqtt,
+    /// A member kept a link to a copy of a removed node, or took a frame from it.
+    Impostor,
+    /// The cluster was finalized at a feature level that a member did not know.
+    FeatureLevel,
     /// Something did not finish in time although no fault was in force.
     Stalled,
     /// A node panicked or stopped of its own accord.

@@ -61,6 +61,7 @@ pub fn draw_scenario(seed: u64) -> Scenario {
             delay: Some(random.millis(1..25)),
             jitter: None,
             loss: None,
+            udp_blocked: None,
         });
     }
     scenario.publishers =

@@ -6,6 +6,7 @@
 mod actions;
 mod base;
 mod clocks;
+mod deployment;
 mod gateways;
 mod history;
 mod members;
@@ -108,6 +109,7 @@ pub fn draw(seed: u64) -> Scenario {
     if seed.is_multiple_of(11) {
         actions::add_quota(&mut ScenarioRng::for_part(seed, 4), &mut scenario);
     }
+    deployment::mix_in(&mut ScenarioRng::for_part(seed, 29), &mut scenario);
     scenario.faults.sort_by_key(|fault| fault.at);
     history::fit_rates_to_keys(&mut scenario);
     scenario

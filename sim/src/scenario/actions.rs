@@ -1,4 +1,4 @@
-//! What the operator does to history, durable subscriptions and users while a scenario runs.
+//! What the operator does to history, durable subscriptions, users and the feature level while a scenario runs.
 
 use std::fmt;
 
@@ -24,6 +24,9 @@ pub enum ActionKind {
     Revoke,
     /// Takes a backup, which after the run is restored onto a new node and replayed.
     Backup,
+    /// Raises the cluster's feature level to that of the next release. The cluster must refuse until every
+    /// member has had its `upgrade`.
+    Finalize,
 }
 
 impl ActionKind {
@@ -47,7 +50,7 @@ pub struct Action {
     pub at: Span,
     /// What the operator does.
     pub kind: ActionKind,
-    /// A pattern, durable subscription or subscriber, according to `kind`. Empty for a backup.
+    /// A pattern, durable subscription or subscriber, according to `kind`. Empty if that needs none.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub target: String,
 }

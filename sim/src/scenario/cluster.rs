@@ -33,7 +33,7 @@ impl Default for NodeSettings {
 
 /// The `[network]` table, which applies to every path that no [`Link`] describes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Network {
     /// The one-way delay.
     pub delay: Span,
@@ -41,17 +41,19 @@ pub struct Network {
     pub jitter: Span,
     /// The chance that a write must be sent again.
     pub loss: f64,
+    /// Whether a firewall drops UDP, so that native connections fall back to TCP.
+    pub udp_blocked: bool,
 }
 
 impl Default for Network {
     fn default() -> Self {
-        Self { delay: Span::micros(100), jitter: Span::micros(50), loss: 0.0 }
+        Self { delay: Span::micros(100), jitter: Span::micros(50), loss: 0.0, udp_blocked: false }
     }
 }
 
 /// A `[[link]]` table: the path between two zones. Keys left out come from [`Network`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Link {
     /// The two zones, in either order.
     pub between: [String; 2],
@@ -61,6 +63,8 @@ pub struct Link {
     pub jitter: Option<Span>,
     /// The chance that a write must be sent again.
     pub loss: Option<f64>,
+    /// Whether a firewall drops UDP, so that native connections fall back to TCP.
+    pub udp_blocked: Option<bool>,
 }
 
 /// The `[machine]` table: how much simulated time a node's disk and processor take.

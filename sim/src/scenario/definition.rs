@@ -41,6 +41,8 @@ pub struct Scenario {
     pub coordinators: usize,
     /// The zones, to which nodes are assigned round-robin.
     pub zones: Vec<String>,
+    /// Whether nodes advertise host names, which follow them when they move, rather than IP addresses.
+    pub host_names: bool,
     /// Whether publishing and faults wait until the lanes have leaders and every client has connected.
     pub warm_up: bool,
     /// Whether segments, caches and checkpoints are tiny, so that a short run exercises them all.
@@ -98,6 +100,7 @@ impl Default for Scenario {
             nodes: 3,
             coordinators: 0,
             zones: Vec::new(),
+            host_names: false,
             warm_up: true,
             small_logs: false,
             node_config: None,
@@ -147,7 +150,7 @@ impl Scenario {
     }
 
     /// The indices of the nodes that a fault of this kind targets.
-    pub(super) fn nodes_with_fault(&self, kind: FaultKind) -> BTreeSet<usize> {
+    pub(crate) fn nodes_with_fault(&self, kind: FaultKind) -> BTreeSet<usize> {
         self.faults
             .iter()
             .filter(|fault| fault.kind == kind)
@@ -164,6 +167,17 @@ impl Scenario {
     pub fn constant_nodes(&self) -> Vec<usize> {
         let removed = self.nodes_with_fault(FaultKind::Remove);
         (0..self.founders()).filter(|node| !removed.contains(node)).collect()
+    }
+
+    /// Whether nodes move, and none of `nodes` is a member at one IP address from start to end. Whoever knows
+    /// only the first addresses of those nodes may then lose the cluster.
+    pub(crate) fn moves_away_from(&self, mut nodes: impl Iterator<Item = usize>) -> bool {
+        let moved = self.nodes_with_fault(FaultKind::Move);
+        if moved.is_empty() {
+            return false;
+        }
+        let constant = self.constant_nodes();
+        nodes.all(|node| moved.contains(&node) || !constant.contains(&node))
     }
 
     /// Whether the node with this index is a broker, a coordinator or both.

@@ -56,6 +56,14 @@ pub enum FaultKind {
     Drain,
     /// The operator removes the node from the cluster for good.
     Remove,
+    /// The process is killed, and starts again at a new IP address. Nothing answers at the old one.
+    Move,
+    /// A copy of the node dials the members that know of its removal, under its own id and under others.
+    Impostor,
+    /// The process gets SIGTERM, and starts again with the next release, which has one more feature level.
+    Upgrade,
+    /// The process gets SIGTERM, and starts again with the release that it had at first.
+    RollBack,
 }
 
 impl FaultKind {
@@ -73,6 +81,9 @@ impl FaultKind {
             self,
             Crash
                 | Stop
+                | Move
+                | Upgrade
+                | RollBack
                 | Freeze
                 | PowerLoss
                 | FailedWrite

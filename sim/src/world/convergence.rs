@@ -1,28 +1,50 @@
 //! Tests whether the cluster has converged after its faults: every member is running and has the newest
-//! map, and the replicas are where the placement rules put them. The map is the coordinator's list of
-//! members and of where the replicas are.
+//! map, that map describes each member as it is now, and the replicas are where the placement rules put
+//! them. The map is the coordinator's list of members and of where the replicas are.
 
 use std::collections::BTreeSet;
 
 use tidings_node::Node;
 use tidings_protocol::{ClusterMap, Member, MemberState, REPLICAS, Roles};
 
-/// Describes what keeps the cluster from having converged, if anything does. `nodes` has each node
-/// that is up, with its name, and `newest` is the newest map that any node has had.
+use super::environment::Environment;
+use super::network::Network;
+use super::scheduler::HostId;
+use super::server::Server;
+use crate::scenario::FaultKind;
+
+/// Describes what keeps the cluster from having converged, if anything does. `servers` has each node's name
+/// and machine, in the order of the hosts.
 pub fn why_not_converged<'a>(
-    newest: &ClusterMap,
-    nodes: impl Iterator<Item = (String, &'a Node)>,
+    servers: impl Iterator<Item = (String, &'a Server)>,
+    env: &Environment<'_>,
 ) -> Option<String> {
-    let mut absent = BTreeSet::from_iter(newest.members.iter().map(|member| &member.name));
-    for (name, node) in nodes {
+    let newest = env.observer.newest_map();
+    let mut members = Vec::new();
+    for (host, (name, server)) in servers.enumerate() {
         let Some(member) = newest.member_named(&name) else { continue };
-        absent.remove(&name);
-        if let Some(problem) = problem_of_node(node, member, newest) {
+        let Some(node) = server.node() else {
+            return Some(format!("{name} was a member that was not running"));
+        };
+        let problem = problem_of_node(node, member, newest)
+            .or_else(|| problem_of_entry(member, host, server, &env.network));
+        if let Some(problem) = problem {
             return Some(format!("{name} {problem}"));
         }
+        members.push(host);
     }
-    if let Some(name) = absent.first() {
-        return Some(format!("{name} was a member that was not running"));
+    // Two nodes that have both moved can get by through a relay, without ever finding each other.
+    let moved = env.scenario.nodes_with_fault(FaultKind::Move);
+    for &host in members.iter().filter(|host| moved.contains(host)) {
+        let is_unlinked =
+            |other: &&HostId| **other != host && !env.network.are_linked(host, **other);
+        if let Some(other) = members.iter().find(is_unlinked) {
+            return Some(format!(
+                "n{} had moved, and still had no link to n{}",
+                host + 1,
+                other + 1
+            ));
+        }
     }
     if is_well_placed(newest) {
         return None;
@@ -40,6 +62,26 @@ fn problem_of_node(node: &Node, member: &Member, newest: &ClusterMap) -> Option<
         Some("was still drained or leaving")
     } else if node.has_lane_files() && !newest.placement.holders.contains(&member.id) {
         Some("still had replicas that were not its to have")
+    } else {
+        None
+    }
+}
+
+/// How the map's entry for a node is out of date, as words to follow the node's name. `None` if it is not.
+fn problem_of_entry(
+    member: &Member,
+    host: HostId,
+    server: &Server,
+    network: &Network<'_>,
+) -> Option<&'static str> {
+    if member.address != network.addresses().advertised_by(host) {
+        Some("was still on the map at an old address")
+    } else if member
+        .build
+        .as_ref()
+        .is_none_or(|build| build.feature_levels != server.feature_levels())
+    {
+        Some("was not on the map with the release that it ran")
     } else {
         None
     }

@@ -15,9 +15,12 @@ use tidings_protocol::{MemberState, NodeId};
 use super::clients::{Operator, credential_of};
 use super::convergence;
 use super::environment::Environment;
+use super::frame_samples::FrameSamples;
 use super::host::Host;
+use super::impostors::Impostors;
 use super::network::Network;
 use super::observer::Observer;
+use super::releases::{NEXT_RELEASE, THIS_RELEASE, check_feature_level};
 use super::scheduler::{Event, HostId, Scheduler};
 use super::server::{Server, first_map};
 use super::setup::{CLIENT_SPACING, NewHost, initial_hosts};
@@ -30,6 +33,8 @@ use crate::timeline::{ClusterEvent, Timeline};
 /// How often [`Engine::wait_for`] tests its condition.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often an impostor dials the members again.
+const IMPOSTOR_INTERVAL: Duration = Duration::from_millis(200);
 /// Where time zero stands until the warm-up has ended.
 const FAR_FUTURE: Duration = Duration::from_secs(1 << 30);
 
@@ -41,6 +46,9 @@ pub struct Engine<'a> {
     operator: Option<HostId>,
     /// Whether the operator has added the users. Until then no client that signs in as a user starts.
     users_exist: bool,
+    impostors: Impostors,
+    /// `None` unless the caller has asked for samples of the frames.
+    frame_samples: Option<FrameSamples>,
 }
 
 // Setting up, and running.
@@ -58,7 +66,14 @@ impl<'a> Engine<'a> {
             time_zero: if scenario.warm_up { FAR_FUTURE } else { Duration::ZERO },
         };
         let hosts = initial_hosts(&mut env);
-        let mut engine = Self { env, hosts: Vec::new(), operator: None, users_exist: false };
+        let mut engine = Self {
+            env,
+            hosts: Vec::new(),
+            operator: None,
+            users_exist: false,
+            impostors: Impostors::default(),
+            frame_samples: None,
+        };
         for host in hosts {
             engine.add_host(host);
         }
@@ -173,6 +188,16 @@ impl<'a> Engine<'a> {
         Ok(true)
     }
 
+    /// Begins to keep samples of the frames that hosts receive.
+    pub fn begin_sampling_frames(&mut self) {
+        self.frame_samples = Some(FrameSamples::default());
+    }
+
+    /// Ends the run, and returns the frames that were kept.
+    pub fn into_frame_samples(self) -> Vec<Vec<u8>> {
+        self.frame_samples.unwrap_or_default().into_frames()
+    }
+
     /// Ends the run, and returns its records and the hash of all its events.
     pub fn finish(self) -> (RunRecord, Timeline, u64) {
         let (timeline, trace_hash) = self.env.observer.finish();
@@ -227,9 +252,12 @@ impl Engine<'_> {
                 action.spec.kind
             ));
         }
-        let names = self.env.scenario.node_names().enumerate();
-        let running = names.filter_map(|(host, name)| Some((name, self.node(host)?)));
-        convergence::why_not_converged(self.env.observer.newest_map(), running)
+        convergence::why_not_converged(self.servers(), &self.env)
+    }
+
+    /// Each node's name and machine.
+    fn servers(&self) -> impl Iterator<Item = (String, &Server)> {
+        self.env.scenario.node_names().zip(self.hosts.iter().map_while(Host::server))
     }
 
     /// The host's node core, if the host is a node that is up.
@@ -250,6 +278,9 @@ impl Engine<'_> {
             self.env.history.ended_at = self.now();
             self.handle_event(event)?;
             while let Some((host, event)) = self.env.network.poll_event() {
+                if let Some(samples) = &mut self.frame_samples {
+                    samples.handle(host, &event);
+                }
                 self.hosts[host].deliver(Input::Net(event), &mut self.env);
             }
         }
@@ -276,6 +307,7 @@ impl Engine<'_> {
             }
             Event::FaultBegins(fault) => self.switch_fault(fault, true)?,
             Event::FaultEnds(fault) => self.switch_fault(fault, false)?,
+            Event::ImpostorsDial(fault) => self.dial_as_impostors(fault),
         }
         Ok(())
     }
@@ -286,6 +318,7 @@ impl Engine<'_> {
         match outcome {
             TurnOutcome::Waiting { wake_at } => self.wake(host, wake_at),
             TurnOutcome::NodeRan { wake_at, suspected } => {
+                self.check_node(host)?;
                 self.record_suspicions(host, &suspected);
                 self.wake(host, wake_at);
             }
@@ -310,6 +343,42 @@ impl Engine<'_> {
             TurnOutcome::Removed => self.reconcile(host)?,
         }
         Ok(())
+    }
+
+    /// Checks the rules that no client could see broken, after a turn of this node.
+    fn check_node(&mut self, host: HostId) -> Result<(), Violation> {
+        if !self.hosts[host].has_inputs()
+            && let Some(node) = self.hosts[host].server().and_then(Server::node)
+        {
+            self.impostors.check(host, node.map(), &self.env.network)?;
+        }
+        let releases = self.servers().map(|(name, server)| (name, server.feature_levels()));
+        check_feature_level(self.env.observer.newest_map(), releases)
+    }
+
+    /// Has a copy of each target of the fault with this index dial every node, and do so again while the
+    /// fault lasts.
+    fn dial_as_impostors(&mut self, index: usize) {
+        let Environment { scenario, network, observer, .. } = &mut self.env;
+        let fault = &scenario.faults[index];
+        for removed in scenario.nodes_named(&fault.targets) {
+            for (member, server) in self.hosts.iter().map_while(Host::server).enumerate() {
+                if let Some(node) = server.node() {
+                    observer.record_impostor_links(self.impostors.dial(
+                        removed,
+                        member,
+                        node.map(),
+                        network,
+                    ));
+                }
+            }
+        }
+        let ends = fault.ends(scenario);
+        if self.now() + IMPOSTOR_INTERVAL < ends {
+            self.env
+                .scheduler
+                .schedule(self.env.now() + IMPOSTOR_INTERVAL, Event::ImpostorsDial(index));
+        }
     }
 
     /// Ensures that the host takes a turn at the true time `at`, or as soon after that as it is free.
@@ -370,11 +439,17 @@ impl Engine<'_> {
                 .observer
                 .record(self.env.scenario_time(), ClusterEvent::FaultBegan { fault: index });
             self.env.network.begin_fault(index, &mut self.env.scheduler);
+            if fault.kind == FaultKind::Impostor {
+                self.env.scheduler.schedule(self.env.now(), Event::ImpostorsDial(index));
+            }
         } else {
             self.env.network.end_fault(index);
         }
         for node in scenario.nodes_named(&fault.targets) {
             self.request_membership_change(node, fault.kind, begins);
+            if begins {
+                self.redeploy(node, fault.kind);
+            }
         }
         for host in 0..self.hosts.len() {
             let is_target = self.env.network.paths().is_among(host, &fault.targets);
@@ -390,6 +465,17 @@ impl Engine<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Changes the address or the release that the node next starts with, if the fault is of such a kind.
+    fn redeploy(&mut self, node: HostId, kind: FaultKind) {
+        let server = self.hosts[node].server_mut().expect("nodes come first");
+        match kind {
+            FaultKind::Move => self.env.network.move_node(node),
+            FaultKind::Upgrade => server.install(NEXT_RELEASE),
+            FaultKind::RollBack => server.install(THIS_RELEASE),
+            _ => {}
+        }
     }
 
     /// Has the operator invite, drain, resume or remove the node, if the fault is of such a kind.

@@ -96,6 +96,11 @@ impl Host {
         }
     }
 
+    /// Whether anything has arrived that the host has yet to handle.
+    pub fn has_inputs(&self) -> bool {
+        !self.inputs.is_empty()
+    }
+
     /// When the host last stopped, or when an outage of the host last began or ended.
     pub fn last_outage_at(&self) -> Option<Duration> {
         self.last_outage_at
@@ -208,7 +213,7 @@ impl Host {
     fn start(&mut self, env: &mut Environment<'_>) -> Result<(), Violation> {
         match &mut self.role {
             Role::Server(server) => server
-                .start(env.now(), env.scenario.nodes, &mut env.random)
+                .start(env.now(), env.network.addresses(), &mut env.random)
                 .map_err(|why| crashed(self.id, "did not start", why))?,
             Role::Native(client) => client.start(env),
             Role::Mqtt(_) | Role::Http(_) => {}
@@ -216,7 +221,7 @@ impl Host {
         Ok(())
     }
 
-    /// Kills the process. Its connections vanish with no notice to their other ends.
+    /// Kills the process. It has no chance to close its connections.
     pub fn stop(&mut self, env: &mut Environment<'_>) {
         env.network.crash(self.id, &mut env.scheduler);
         self.inputs.clear();

@@ -10,7 +10,7 @@ use tidings_gateway::{SocketAction, SocketEvent, SocketId};
 use tidings_node::Node;
 use tokio_util::codec::Decoder;
 
-use super::network::address_of;
+use super::network::{Addresses, first_address_of};
 use super::scheduler::{Event, Scheduler};
 use super::server::{Server, first_map, mqtt_socket_opened};
 use super::turn::Input;
@@ -79,7 +79,9 @@ impl SingleNode {
         scenario.node.lanes = 2;
         let mut server = Server::new(0, &scenario, first_map(&scenario));
         let mut random = Rng::with_seed(1);
-        server.start(Duration::ZERO, 1, &mut random).expect("the disks are sound");
+        server
+            .start(Duration::ZERO, &Addresses::new(&scenario), &mut random)
+            .expect("the disks are sound");
         Self {
             server,
             scheduler: Scheduler::default(),
@@ -99,7 +101,7 @@ impl SingleNode {
         self.opened += 1;
         let socket = SocketId(self.opened);
         self.sockets.insert(socket, BytesMut::new());
-        self.node().handle_socket(mqtt_socket_opened(socket, address_of(1)));
+        self.node().handle_socket(mqtt_socket_opened(socket, first_address_of(1)));
         socket
     }
 

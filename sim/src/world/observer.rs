@@ -79,6 +79,11 @@ impl Observer {
         self.timeline.heartbeat_rate = Some(self.heartbeats as f64 / node_seconds);
     }
 
+    /// Counts links that impostors have opened.
+    pub fn record_impostor_links(&mut self, count: u64) {
+        self.timeline.impostor_links += count;
+    }
+
     /// Replaces the timeline's traffic, and its count of clients for each node.
     pub fn record_load(&mut self, traffic: Traffic, clients: Vec<u32>) {
         self.timeline.traffic = traffic;

@@ -53,6 +53,15 @@ pub fn simulate(scenario: &Scenario, seed: u64) -> Run {
     Run { seed, history, timeline, violations, trace_hash: Some(trace_hash) }
 }
 
+/// Runs a valid scenario that has only native clients, and returns examples of the frames that were sent.
+/// Panics if the run is cut short.
+pub fn sample_frames(scenario: &Scenario, seed: u64) -> Vec<Vec<u8>> {
+    let mut engine = Engine::new(scenario, seed, Duration::ZERO);
+    engine.begin_sampling_frames();
+    publish(&mut engine, scenario).expect("the run is sound");
+    engine.into_frame_samples()
+}
+
 /// Runs the warm-up, and then the time in which clients publish and faults occur.
 fn publish(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(), Violation> {
     if scenario.warm_up {

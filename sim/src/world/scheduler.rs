@@ -38,6 +38,8 @@ pub enum Event {
     /// The scenario's fault with this index begins.
     FaultBegins(usize),
     FaultEnds(usize),
+    /// The impostors of the fault with this index dial the members.
+    ImpostorsDial(usize),
 }
 
 /// An arrival or a timer in the network.
@@ -47,7 +49,7 @@ pub enum Packet {
     Dial(ConnectionEnd, u32),
     /// The dialler learns that it is connected.
     Accepted(ConnectionEnd),
-    /// What this end wrote to the stream arrives.
+    /// What this end wrote to the stream arrives. By TCP, one stream stands for all.
     Data(ConnectionEnd, Stream),
     /// This end sends again what could not be delivered.
     Retransmit(ConnectionEnd),

@@ -2,6 +2,7 @@
 //! reports.
 
 mod checkers;
+mod deployment;
 mod drawn;
 mod overlay;
 mod packets;

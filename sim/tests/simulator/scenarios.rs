@@ -12,7 +12,7 @@ use crate::{built_in, run_and_report};
 
 /// Asserts that in a built-in scenario every sample is acknowledged, and reaches every subscriber
 /// once.
-fn loses_nothing(name: &str, runs: u64) -> ScenarioReport {
+pub fn loses_nothing(name: &str, runs: u64) -> ScenarioReport {
     let report = run_and_report(built_in(name), runs);
     let summary = &report.summary;
     let subscribers = report.scenario.each_subscriber().count() as u64;

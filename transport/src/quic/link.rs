@@ -4,28 +4,25 @@
 //! so QUIC's flow control slows the sender until then. `link_table` decides when each link has its turn.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use quinn_proto::crypto::rustls::HandshakeData;
 use quinn_proto::{
     Connection, ConnectionEvent, ConnectionHandle, Dir, Event, ReadError, StreamEvent, StreamId,
     WriteError,
 };
 use rustls::pki_types::CertificateDer;
-use tidings_auth::cluster_of;
-use tidings_protocol::ClusterId;
-use tidings_protocol::wire::{Hello, Identity, LinkId, NetEvent, Stream};
+use tidings_protocol::Transport;
+use tidings_protocol::wire::{Identity, LinkId, NO_ANSWER, NetEvent, Stream};
 
-use super::close_reason::close_reason;
-use super::config::QuicConfig;
 use super::socket::{NewConnection, QuicSocket};
+use crate::close_reason::{log_refused_handshake, quic_problem};
+use crate::tls::TlsSettings;
 
 /// The most packets' worth of data in one event.
 const MAX_CHUNKS_PER_EVENT: usize = 32;
-
-/// The cluster that every node on a network's links must belong to. If it is not set, the first node sets it.
-pub type ExpectedCluster = Arc<OnceLock<ClusterId>>;
 
 /// A QUIC stream that the other end has opened.
 struct IncomingStream {
@@ -51,9 +48,8 @@ pub struct Link {
     handle: ConnectionHandle,
     connection: Connection,
     is_to_node: bool,
-    /// The settings under which the handshake began. `None` once it has finished.
-    handshake_config: Option<Arc<QuicConfig>>,
-    expected_cluster: ExpectedCluster,
+    /// The settings under which the handshake began. `None` once it has succeeded.
+    handshake_config: Option<Arc<TlsSettings>>,
     /// When a dialled link gives up on its handshake.
     dial_deadline: Option<Instant>,
     /// False before the core has heard of the link, and after it has closed the link or heard that it closed.
@@ -72,8 +68,7 @@ impl Link {
     pub fn new(
         id: LinkId,
         (handle, connection): NewConnection,
-        config: Arc<QuicConfig>,
-        expected_cluster: ExpectedCluster,
+        config: Arc<TlsSettings>,
         dial_deadline: Option<Instant>,
     ) -> Self {
         let is_dialled = dial_deadline.is_some();
@@ -83,7 +78,7 @@ impl Link {
             connection,
             is_to_node: is_dialled,
             handshake_config: Some(config),
-            expected_cluster,
+
             dial_deadline,
             is_known_to_core: is_dialled,
             incoming: Vec::new(),
@@ -131,7 +126,7 @@ impl Link {
     pub fn handle_timeout(&mut self, now: Instant) {
         self.connection.handle_timeout(now);
         if self.dial_deadline.is_some_and(|deadline| deadline <= now) {
-            self.close("no answer", now);
+            self.close(&format!("{NO_ANSWER} by UDP"), now);
         }
         self.handle_quic_events(now);
     }
@@ -153,7 +148,7 @@ impl Link {
             match event {
                 Event::Connected => self.finish_handshake(now),
                 Event::ConnectionLost { reason } => {
-                    self.close_reason.get_or_insert_with(|| close_reason(&reason));
+                    self.close_reason.get_or_insert_with(|| quic_problem(&reason));
                     self.dial_deadline = None;
                 }
                 Event::Stream(StreamEvent::Opened { dir }) => {
@@ -184,38 +179,40 @@ impl Link {
 
     /// Tells the core that the link is open, or closes it if the other end is not acceptable.
     fn finish_handshake(&mut self, now: Instant) {
-        let Some(config) = self.handshake_config.take() else { return };
+        let Some(config) = self.handshake_config.clone() else { return };
         if self.close_reason.is_some() {
             return;
         }
         match self.identify_peer(&config) {
             Ok(identity) => {
-                self.is_to_node = matches!(identity, Identity::Node(_));
+                self.handshake_config = None;
+                self.is_to_node = matches!(identity, Identity::Node(_) | Identity::Broker);
                 self.is_known_to_core = true;
                 self.dial_deadline = None;
-                let address = self.connection.remote_address();
-                self.events.push_back(NetEvent::Opened { link: self.id, identity, address });
+                let remote = self.connection.remote_address();
+                let address = (remote.ip().to_canonical(), remote.port()).into();
+                let transport = Transport::Udp;
+                self.events.push_back(NetEvent::Opened {
+                    link: self.id,
+                    identity,
+                    address,
+                    transport,
+                });
             }
             Err(reason) => self.close(&reason, now),
         }
     }
 
     /// Who the other end is, by the certificate that TLS has verified. The error is the reason to refuse it.
-    fn identify_peer(&self, config: &QuicConfig) -> Result<Identity, String> {
-        let peer = self.connection.crypto_session().peer_identity();
-        let Some(chain) = peer.and_then(|peer| peer.downcast::<Vec<CertificateDer>>().ok()) else {
-            return Ok(Identity::Unauthenticated);
-        };
-        let Some(identity) = config.trust().identify(&chain) else {
-            return Err(format!("{}the certificate names nobody", Hello::DENIED));
-        };
-        if matches!(identity, Identity::Node(_)) {
-            let is_expected = |cluster| *self.expected_cluster.get_or_init(|| cluster) == cluster;
-            if !chain.first().and_then(cluster_of).is_some_and(is_expected) {
-                return Err(Hello::WRONG_CLUSTER.to_owned());
-            }
-        }
-        Ok(identity)
+    fn identify_peer(&self, config: &TlsSettings) -> Result<Identity, String> {
+        let session = self.connection.crypto_session();
+        let agreed =
+            session.handshake_data().and_then(|data| data.downcast::<HandshakeData>().ok());
+        let protocol = agreed.and_then(|data| data.protocol);
+        let chain =
+            session.peer_identity().and_then(|peer| peer.downcast::<Vec<CertificateDer>>().ok());
+        let leaf = chain.as_ref().and_then(|chain| chain.first());
+        config.identify(self.connection.side().is_client(), protocol.as_deref(), leaf)
     }
 
     /// Begins a write, of which the core has one at a time on each stream. Returns its [`NetEvent::Written`]
@@ -332,8 +329,7 @@ impl Drop for Link {
             && self.connection.side().is_server()
             && let Some(reason) = &self.close_reason
         {
-            let from = self.connection.remote_address();
-            tracing::debug!(%from, "a handshake failed: {reason}");
+            log_refused_handshake(self.connection.remote_address(), reason);
         }
     }
 }

@@ -3,13 +3,14 @@
 //! Every change to a link goes through [`LinkTable::update`], which puts the link in the queues that it
 //! then belongs in. So no call has to look at links that are idle.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use tidings_protocol::wire::{LinkId, NetEvent};
 
 use super::link::Link;
 use super::socket::QuicSocket;
+use crate::turn_queues::TurnQueues;
 
 /// The most links to nodes, and the most links to clients, that have a turn in one call of [`LinkTable::send`].
 const MAX_LINKS_PER_SEND: usize = 128;
@@ -25,26 +26,7 @@ struct Slot {
     is_in_event_queue: bool,
 }
 
-/// Links that wait for a turn, each at most once. Links to nodes wait apart from all others, so that many
-/// clients cannot hold up a heartbeat.
-#[derive(Default)]
-struct TurnQueues {
-    nodes: VecDeque<LinkId>,
-    clients: VecDeque<LinkId>,
-}
-
-impl TurnQueues {
-    /// The queue for links to nodes, or else the one for links to clients.
-    fn queue(&mut self, is_to_node: bool) -> &mut VecDeque<LinkId> {
-        if is_to_node { &mut self.nodes } else { &mut self.clients }
-    }
-
-    fn is_empty(&self) -> bool {
-        self.nodes.is_empty() && self.clients.is_empty()
-    }
-}
-
-/// The links of one network, by id.
+/// The QUIC links of one network, by id.
 #[derive(Default)]
 pub struct LinkTable {
     slots: BTreeMap<LinkId, Box<Slot>>,
@@ -54,8 +36,7 @@ pub struct LinkTable {
     send_queues: TurnQueues,
     /// The links that may have events for the core.
     event_queues: TurnQueues,
-    /// Whether the last turn to give an event was the nodes'.
-    is_turn_of_nodes: bool,
+
     /// No link's deadline is earlier than its entry here.
     timers: BTreeSet<(Instant, LinkId)>,
 }
@@ -166,10 +147,7 @@ impl LinkTable {
 
     /// The next event of any link. Links to nodes and links to clients take turns.
     pub fn poll_event(&mut self, now: Instant) -> Option<NetEvent> {
-        while !self.event_queues.is_empty() {
-            self.is_turn_of_nodes = !self.is_turn_of_nodes;
-            let queue = self.event_queues.queue(self.is_turn_of_nodes);
-            let Some(id) = queue.pop_front() else { continue };
+        while let Some(id) = self.event_queues.pop_alternating() {
             let Some(slot) = self.slots.get_mut(&id) else { continue };
             slot.is_in_event_queue = false;
             if let Some(event) = self.update(id, |link| link.poll_event(now)).flatten() {

@@ -13,15 +13,17 @@ use std::time::Instant;
 use bytes::BytesMut;
 use quinn_proto::{
     ConnectError, Connection, ConnectionHandle, DatagramEvent, EcnCodepoint, Endpoint, Incoming,
-    Transmit,
+    ServerConfig, Transmit,
 };
 use quinn_udp::{RecvMeta, UdpSocketState};
-use tidings_auth::ANY_NODE;
+
 use tidings_protocol::wire::LinkId;
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
-use super::config::QuicConfig;
+use super::config;
+use crate::close_reason::{log_refused_handshake, quic_problem};
+use crate::tls::TlsSettings;
 
 /// Smaller buffers drop packets under load. The kernel may grant less.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
@@ -55,6 +57,8 @@ pub struct QuicSocket {
     /// The address that the socket was asked to bind, which may be the unspecified one.
     bound_ip: IpAddr,
     endpoint: Endpoint,
+    /// `None` for a socket that accepts no connections.
+    listening: Option<ServerConfig>,
     links: BTreeMap<ConnectionHandle, LinkId>,
     /// The packets that are to be sent next.
     send_buffer: Vec<u8>,
@@ -63,18 +67,17 @@ pub struct QuicSocket {
 }
 
 impl QuicSocket {
-    /// Binds a socket, which accepts connections only if it is given a `listener_secret`.
-    pub fn bind(
-        address: SocketAddr,
-        config: &QuicConfig,
-        listener_secret: Option<&[u8]>,
-    ) -> io::Result<Self> {
+    /// Binds a socket, which accepts connections only if it is given a `listener`'s settings and secret.
+    pub fn bind(address: SocketAddr, listener: Option<(&TlsSettings, &[u8])>) -> io::Result<Self> {
+        let (tls, secret) = listener.unzip();
+        let listening = tls.map(config::for_listening);
         let socket = std::net::UdpSocket::bind(address)?;
         let state = UdpSocketState::new((&socket).into())?;
         state.set_recv_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES)?;
         state.set_send_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES)?;
         Ok(Self {
-            endpoint: config.endpoint(listener_secret, !state.may_fragment()),
+            endpoint: config::endpoint(listening.as_ref().zip(secret), !state.may_fragment()),
+            listening,
             socket: UdpSocket::from_std(socket)?,
             state,
             bound_ip: address.ip(),
@@ -82,10 +85,6 @@ impl QuicSocket {
             send_buffer: Vec::new(),
             blocked_write: None,
         })
-    }
-
-    pub fn local_address(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
     }
 
     /// The address that the socket was asked to bind, which may be the unspecified one.
@@ -98,12 +97,12 @@ impl QuicSocket {
         self.links.get(&handle).copied()
     }
 
-    /// Begins a handshake with the node at `address`, for the given link.
+    /// Begins a handshake with the node at `address`, asking for `server_name`, for the given link.
     pub fn connect(
         &mut self,
         link: LinkId,
-        address: SocketAddr,
-        config: &QuicConfig,
+        (address, server_name): (SocketAddr, &str),
+        tls: &TlsSettings,
         now: Instant,
     ) -> Result<NewConnection, ConnectError> {
         let remote = match (self.bound_ip, address.ip()) {
@@ -111,7 +110,7 @@ impl QuicSocket {
             _ => address,
         };
         let (handle, connection) =
-            self.endpoint.connect(now, config.for_dialling(address), remote, ANY_NODE)?;
+            self.endpoint.connect(now, config::for_dialling(tls, address), remote, server_name)?;
         self.links.insert(handle, link);
         Ok((handle, connection))
     }
@@ -121,18 +120,19 @@ impl QuicSocket {
         &mut self,
         link: LinkId,
         incoming: Incoming,
-        config: &QuicConfig,
+        tls: &TlsSettings,
         now: Instant,
     ) -> Option<NewConnection> {
         let from = incoming.remote_address();
         let mut response = Vec::new();
-        match self.endpoint.accept(incoming, now, &mut response, Some(config.for_accepting(from))) {
+        let config = config::for_accepting(self.listening.as_ref()?, tls, from);
+        match self.endpoint.accept(incoming, now, &mut response, Some(config)) {
             Ok((handle, connection)) => {
                 self.links.insert(handle, link);
                 Some((handle, connection))
             }
             Err(error) => {
-                tracing::debug!(%from, "a handshake failed: {}", error.cause);
+                log_refused_handshake(from, &quic_problem(&error.cause));
                 if let Some(transmit) = error.response {
                     self.try_send(&transmit, &response);
                 }

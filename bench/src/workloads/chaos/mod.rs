@@ -1,5 +1,5 @@
 //! `tidings bench chaos`: every kind of client at once, on real processes that are killed and
-//! frozen.
+//! frozen, or upgraded.
 //!
 //! Each source publishes numbered samples on a topic of its own, and each reader reports what it
 //! gets to one [`Ledger`]. A feature joins the run as a source in [`Topic::all`], as a reader, or
@@ -12,7 +12,9 @@ mod mqtt;
 mod native;
 mod stages;
 mod topic;
+mod upgrade;
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -26,6 +28,8 @@ use self::ledger::{Ledger, ReaderAudit};
 use self::native::Consumer;
 use self::stages::Stages;
 use self::topic::{Guarantee, PUBLISHERS, Topic};
+use self::upgrade::Upgrade;
+pub use self::upgrade::UpgradeStep;
 use crate::error::InvalidInput;
 use crate::local_cluster::{LocalCluster, Testbed};
 
@@ -39,14 +43,27 @@ const MAX_DRAIN_TIME: Duration = Duration::from_secs(60);
 /// One client of the run, as a future on the run's only thread.
 type Task<'a> = LocalBoxFuture<'a, Result<()>>;
 
+/// What is done to the cluster while its clients work.
+pub enum Disruption {
+    /// Nodes are killed and frozen.
+    Faults {
+        /// Decides the schedule.
+        seed: u32,
+    },
+    /// The nodes are upgraded to this `tidings` binary, rolled back, and upgraded again for good.
+    Upgrade(PathBuf),
+}
+
 /// The result of a chaos run.
 #[derive(Debug, Serialize)]
 pub struct Chaos {
     nodes: u8,
-    seed: u32,
+    seed: Option<u32>,
     seconds: u64,
     /// How many faults of each kind were injected.
     pub faults: Faults,
+    /// The steps of an upgrade, in order. A run of faults has none.
+    pub steps: Vec<UpgradeStep>,
     audits: Vec<ReaderAudit>,
 }
 
@@ -55,14 +72,14 @@ impl Chaos {
     pub const COLUMNS: [&str; 7] =
         ["READER", "DELIVERED", "LOST", "REPEATED", "REORDERED", "UNDONE", "PROMISE"];
 
-    /// Runs a cluster of `nodes` under faults for `duration`, with payloads of `size` bytes. `seed`
-    /// decides the schedule of faults. The run ends early at a violation.
+    /// Runs a cluster of `nodes` under `disruption` for `duration`, with payloads of `size` bytes. An upgrade
+    /// takes longer if its steps need that. The run ends early at a violation.
     pub async fn measure(
         testbed: &Testbed,
         nodes: u8,
         duration: Duration,
         size: usize,
-        seed: u32,
+        disruption: &Disruption,
     ) -> Result<Self> {
         if size > MAX_SIZE {
             bail!(InvalidInput("chaos takes a --size of 16 KiB at most".into()));
@@ -76,14 +93,23 @@ impl Chaos {
 
         let started = Instant::now();
         let mut faults = Faults::default();
+        let mut steps = Vec::new();
         let run = async {
-            let inject_faults = async {
-                let injected =
-                    faults.inject(&mut cluster, duration, seed, || ledger.is_broken()).await;
+            let disrupt = async {
+                let should_stop = || ledger.is_broken();
+                match disruption {
+                    Disruption::Faults { seed } => {
+                        faults.inject(&mut cluster, duration, *seed, should_stop).await?;
+                    }
+                    Disruption::Upgrade(program) => {
+                        let upgrade = Upgrade::prepare(testbed, program).await?;
+                        steps = upgrade.run(&mut cluster, duration, should_stop).await?;
+                    }
+                }
                 ledger.stop_publishing();
-                injected
+                Ok(())
             };
-            tokio::try_join!(try_join_all(sources), inject_faults)?;
+            tokio::try_join!(try_join_all(sources), disrupt)?;
             let ended = Instant::now();
             loop {
                 // The pause also gives a repeat of the last samples the time to show.
@@ -99,9 +125,13 @@ impl Chaos {
         }
         Ok(Self {
             nodes,
-            seed,
+            seed: match disruption {
+                Disruption::Faults { seed } => Some(*seed),
+                Disruption::Upgrade(_) => None,
+            },
             seconds: started.elapsed().as_secs(),
             faults,
+            steps,
             audits: ledger.audits(),
         })
     }

@@ -162,7 +162,8 @@ pub async fn silent_handshakes(context: &Context, node: SocketAddr, count: &Coun
     /// A QUIC packet's first byte has these bits set if it is a Retry packet (RFC 9000, section 17.2.5).
     const RETRY: u8 = 0b1011_0000;
     let relay = UdpSocket::bind("127.0.0.1:0").await?;
-    let context = Context::new(vec![relay.local_addr()?], context.credential().clone());
+    let context = Context::new(vec![relay.local_addr()?.into()], context.credential().clone())
+        .transport(tidings_client::TransportChoice::Udp);
     let forward = async {
         let mut packet = vec![0; 64 << 10];
         loop {

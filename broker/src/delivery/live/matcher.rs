@@ -24,11 +24,11 @@ use crate::routing::Trie;
 /// small runs than a link can write in a turn.
 const CPU_COST_PER_RUN: usize = 8000;
 /// What filters may spend on each sample and on each of its bytes, however fast samples come.
-const CREDIT_PER_SAMPLE: usize = 1000;
-const CREDIT_PER_BYTE: usize = 2;
+const BUDGET_PER_SAMPLE: usize = 1000;
+const BUDGET_PER_BYTE: usize = 2;
 /// A filter is not charged this much of its cost for a sample that it passes, since delivering the
 /// sample costs as much in any case.
-const CREDIT_PER_MATCH: usize = 64;
+const BUDGET_PER_MATCH: usize = 64;
 /// How long a costly interest is left out of live matching.
 const PARKING_TIME: Duration = Duration::from_millis(200);
 
@@ -74,7 +74,7 @@ pub struct Matcher {
 }
 
 /// The filters' budget ran out in the middle of a batch.
-struct OutOfCredit {
+struct OutOfBudget {
     /// The sample that was being matched.
     index: u32,
     /// The slots of the interests that may want that sample.
@@ -179,7 +179,7 @@ impl Matcher {
         let mut matched = Matched { cpu_cost: samples.cpu_cost(), parked: Vec::new() };
         let mut touched = Vec::new();
         let mut first = 0;
-        while let Err(OutOfCredit { index, candidates }) =
+        while let Err(OutOfBudget { index, candidates }) =
             self.pick(samples, first, &mut touched, &mut matched.cpu_cost)
         {
             self.park_costliest(candidates, now, &mut matched.parked);
@@ -213,7 +213,7 @@ impl Matcher {
             }
         }
         self.cpu_budget +=
-            CREDIT_PER_SAMPLE * samples.records.len() + CREDIT_PER_BYTE * samples.batch.body.len();
+            BUDGET_PER_SAMPLE * samples.records.len() + BUDGET_PER_BYTE * samples.batch.body.len();
     }
 
     /// Matches the samples from index `first` on. Records each wanted index in its interest's `picked`,
@@ -225,7 +225,7 @@ impl Matcher {
         first: u32,
         touched: &mut Vec<usize>,
         cpu_cost: &mut usize,
-    ) -> Result<(), OutOfCredit> {
+    ) -> Result<(), OutOfBudget> {
         let mut search = self.trie.search();
         for (&(record, _), index) in samples.records[first as usize..].iter().zip(first..) {
             if !record.is_history() {
@@ -249,7 +249,7 @@ impl Matcher {
                 match passes {
                     Ok(true) => {
                         picked.push(index);
-                        cost = cost.saturating_sub(CREDIT_PER_MATCH);
+                        cost = cost.saturating_sub(BUDGET_PER_MATCH);
                     }
                     Ok(false) => {}
                     Err(error) => shared.picked = Err(error),
@@ -262,7 +262,7 @@ impl Matcher {
                 }
                 shared.spent += cost;
                 if cost > self.cpu_budget {
-                    return Err(OutOfCredit { index, candidates: candidates.to_vec() });
+                    return Err(OutOfBudget { index, candidates: candidates.to_vec() });
                 }
                 self.cpu_budget -= cost;
             }

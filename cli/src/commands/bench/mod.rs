@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::value_parser;
 use tidings_bench::local_cluster::Testbed;
-use tidings_bench::workloads::Case;
+use tidings_bench::workloads::{Case, Disruption};
 use tidings_client::{Context, Reliability};
 
 use self::runner::Runner;
@@ -35,7 +35,7 @@ pub struct Bench {
     json: bool,
 }
 
-#[derive(clap::Subcommand, Clone, Copy)]
+#[derive(clap::Subcommand)]
 enum Workload {
     /// One publisher to one subscriber, as fast as they go
     Throughput {
@@ -81,6 +81,9 @@ enum Workload {
         /// Decides the schedule of faults [default: a random one]
         #[arg(long, value_name = "N")]
         seed: Option<u32>,
+        /// Instead of faults, upgrade to this tidings binary node by node, roll back, upgrade again and finalize
+        #[arg(long, value_name = "PROGRAM", conflicts_with = "seed")]
+        upgrade_to: Option<PathBuf>,
     },
     /// Run clients that ask much of a broker, each beside a bystander that must not notice
     Neighbours {
@@ -156,9 +159,11 @@ impl Bench {
             (Workload::Idle { clients }, None) => runner.idle(clients.into()).await,
             (Workload::Endurance { duration }, None) => runner.endurance(duration).await,
             (Workload::Soak { duration }, None) => runner.soak(duration).await,
-            (Workload::Chaos { duration, nodes, seed }, None) => {
+            (Workload::Chaos { duration, nodes, seed, upgrade_to }, None) => {
                 let seed = seed.unwrap_or_else(|| tidings_auth::random() as u32);
-                runner.chaos(nodes, duration, seed).await
+                let disruption =
+                    upgrade_to.map_or(Disruption::Faults { seed }, Disruption::Upgrade);
+                runner.chaos(nodes, duration, disruption).await
             }
             (Workload::Neighbours { case, duration }, None) => {
                 runner.neighbours(case, duration).await

@@ -8,10 +8,12 @@ use serde_json::json;
 use tidings_bench::local_cluster::Testbed;
 use tidings_bench::measure::Usage;
 use tidings_bench::workloads::{
-    Backlog, Case, Chaos, Endurance, FailoverTrial, FaultKind, Filters, FlowAudit, GapSummary,
-    History, Idle, Latency, Load, MassFailover, Neighbours, PriorActivity, Soak, Throughput,
+    Backlog, Case, Chaos, Disruption, Endurance, FailoverTrial, FaultKind, Filters, FlowAudit,
+    GapSummary, History, Idle, Latency, Load, MassFailover, Neighbours, PriorActivity, Soak,
+    Throughput, UpgradeStep,
 };
-use tidings_client::{Context, Order, Reliability};
+use tidings_client::{Context, Order, Reliability, TransportChoice};
+use tidings_transport::transport_from_environment;
 
 use crate::failure::{Failure, Outcome};
 use crate::output::{note, print, print_json, print_table};
@@ -61,18 +63,30 @@ impl Runner {
         Ok(run.check()?)
     }
 
-    /// Kills and freezes nodes on a schedule drawn from `seed`, and audits what each kind of client got.
-    pub async fn chaos(&self, nodes: u8, duration: Duration, seed: u32) -> Outcome {
+    /// Kills and freezes nodes, or upgrades them, and audits what each kind of client got.
+    pub async fn chaos(&self, nodes: u8, duration: Duration, disruption: Disruption) -> Outcome {
         let span = humantime::format_duration(duration);
-        note(format_args!(
-            "killing and freezing a cluster of {nodes} for {span}, with seed {seed}"
-        ));
-        let run = Chaos::measure(&self.testbed, nodes, duration, self.size, seed).await?;
+        match &disruption {
+            Disruption::Faults { seed } => note(format_args!(
+                "killing and freezing a cluster of {nodes} for {span}, with seed {seed}"
+            )),
+            Disruption::Upgrade(program) => note(format_args!(
+                "upgrading a cluster of {nodes} to {}, back, and again, over {span}",
+                program.display()
+            )),
+        }
+        let run = Chaos::measure(&self.testbed, nodes, duration, self.size, &disruption).await?;
         if self.json {
             print_json(&run)?;
         } else {
             print_table(Chaos::COLUMNS, run.rows())?;
-            print(format_args!("\n{}", run.faults))?;
+            print("")?;
+            match disruption {
+                Disruption::Faults { .. } => print(&run.faults)?,
+                Disruption::Upgrade(_) => {
+                    print_table(UpgradeStep::COLUMNS, run.steps.iter().map(UpgradeStep::row))?
+                }
+            }
         }
         Ok(run.check()?)
     }
@@ -81,6 +95,17 @@ impl Runner {
     pub async fn neighbours(&self, only: Option<Case>, duration: Duration) -> Outcome {
         let mut runs = Vec::new();
         for &case in only.as_ref().map_or(Case::value_variants(), std::slice::from_ref) {
+            if matches!(case, Case::SilentHandshakes)
+                && transport_from_environment() == Ok(Some(TransportChoice::Tcp))
+            {
+                let problem =
+                    format!("{} is about QUIC, and TIDINGS_TRANSPORT is tcp", case.name());
+                if only.is_some() {
+                    return Err(Failure::invalid(problem));
+                }
+                note(format_args!("{problem}, so that case is left out"));
+                continue;
+            }
             note(format_args!("running {}", case.name()));
             let run = Neighbours::measure(&self.testbed, case, duration).await;
             runs.push(run.map_err(|error| Failure::from(error).at(case.name()))?);

@@ -1,49 +1,29 @@
-//! `tidings cluster invite`, `drain`, `resume` and `remove`: the commands that change membership.
+//! `tidings cluster drain`, `resume` and `remove`: the commands that change a member's state.
 
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 use tidings_client::status::{ClusterStatus, MemberState, NodeStatus};
 use tidings_client::{Client, Context};
+use tidings_protocol::REPLICAS;
 
 use crate::config::values;
 use crate::connection::{Connection, with_request_timeout};
 use crate::failure::{Failure, Outcome, Status};
-use crate::output::{note, print, print_json};
+use crate::output::{note, print_json};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A command that has waited this long says what it is waiting for.
 const QUIET_TIME: Duration = Duration::from_secs(3);
 
-/// The flags of `cluster invite`.
-#[derive(clap::Args)]
-pub struct Invite {
-    /// How long the token is good for
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = values::duration)]
-    expires: Duration,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
-}
+/// How a broker's denial ends if the node that signed the credential has been removed.
+const ISSUER_REMOVED: &str = "a node that is no longer a member";
 
-impl Invite {
-    pub async fn run(self, context: Context) -> Outcome {
-        let client = Connection::default().open(context, None).await?;
-        let now = with_request_timeout(client.time()).await;
-        let token = with_request_timeout(client.invite(self.expires)).await;
-        client.close().await;
-        let token = token?;
-        let expires = now? + self.expires;
-        if self.json {
-            return Ok(print_json(&json!({ "token": token, "expires": expires.to_string() }))?);
-        }
-        print(token)?;
-        note(format_args!(
-            "it lets one node join within {}, and that node can then do anything, so keep it secret",
-            humantime::format_duration(self.expires)
-        ));
-        Ok(())
-    }
+/// The last status that a command got while it waited for a change.
+struct LastStatus {
+    status: ClusterStatus,
+    /// False if the change has voided the command's own credential, so that the status is from before it.
+    is_current: bool,
 }
 
 /// The arguments that `cluster drain`, `resume` and `remove` share.
@@ -70,13 +50,13 @@ impl NodeChange {
         context: Context,
         state: MemberState,
         pending: impl Fn(&ClusterStatus, &NodeStatus) -> Option<String>,
-    ) -> Outcome<ClusterStatus> {
+    ) -> Outcome<LastStatus> {
         let client = Connection::default().open(context, self.timeout).await?;
         let outcome = async {
-            let before = with_request_timeout(client.status()).await?;
-            if self.find(&before).is_none() {
+            let mut status = with_request_timeout(client.status()).await?;
+            if self.find(&status).is_none() {
                 let names =
-                    Vec::from_iter(before.nodes.iter().map(|node| node.name.as_str())).join(", ");
+                    Vec::from_iter(status.nodes.iter().map(|node| node.name.as_str())).join(", ");
                 return Err(Failure::invalid(format!(
                     "there is no node {:?}, only {names}",
                     self.node
@@ -90,30 +70,52 @@ impl NodeChange {
                 }
             });
             let late = "the coordinator has not answered, and may still make the change";
-            tokio::time::timeout(self.timeout.unwrap_or(Duration::MAX), change)
-                .await
-                .map_err(|_| Failure::new(Status::Unreachable, late))??;
-            self.wait(&client, state, pending).await
+            let carry_out = async {
+                tokio::time::timeout(self.timeout.unwrap_or(Duration::MAX), change)
+                    .await
+                    .map_err(|_| Failure::new(Status::Unreachable, late))??;
+                self.wait(&client, state, pending, &mut status).await
+            };
+            match carry_out.await {
+                Ok(()) => Ok(LastStatus { status, is_current: true }),
+                Err(failure)
+                    if state == MemberState::Leaving && self.shows_removal(&failure, &status) =>
+                {
+                    Ok(LastStatus { status, is_current: false })
+                }
+                Err(failure) => Err(failure),
+            }
         };
         let outcome = outcome.await;
         client.close().await;
         outcome
     }
 
-    /// Polls the status until `pending` gives `None`, or a node that is leaving has gone.
+    /// Whether `failure` shows that the node has been removed: the node that signed the command's credential
+    /// is gone, and in the `last` status no other node was leaving.
+    fn shows_removal(&self, failure: &Failure, last: &ClusterStatus) -> bool {
+        let is_other_leaver =
+            |node: &NodeStatus| node.state == MemberState::Leaving && node.name != self.node;
+        failure.status == Status::Refused
+            && failure.message.contains(ISSUER_REMOVED)
+            && !last.nodes.iter().any(is_other_leaver)
+    }
+
+    /// Polls until `pending` gives `None`, or a node that is leaving has gone. Each response replaces `status`.
     async fn wait(
         &self,
         client: &Client,
         state: MemberState,
         pending: impl Fn(&ClusterStatus, &NodeStatus) -> Option<String>,
-    ) -> Outcome<ClusterStatus> {
+        status: &mut ClusterStatus,
+    ) -> Outcome {
         let started = Instant::now();
         let mut last_noted = None;
         loop {
-            let status = with_request_timeout(client.status()).await?;
-            let awaited = match self.find(&status) {
+            *status = with_request_timeout(client.status()).await?;
+            let awaited = match self.find(status) {
                 None if state == MemberState::Leaving => None,
-                Some(node) if node.state == state => pending(&status, node),
+                Some(node) if node.state == state => pending(status, node),
                 // The broker that responded may be a moment behind the coordinator.
                 _ if started.elapsed() < QUIET_TIME => {
                     Some("the change has not reached every node".into())
@@ -125,7 +127,7 @@ impl NodeChange {
                     )));
                 }
             };
-            let Some(awaited) = awaited else { return Ok(status) };
+            let Some(awaited) = awaited else { return Ok(()) };
             if self.timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
                 return Err(Failure::new(
                     Status::Unreachable,
@@ -141,12 +143,12 @@ impl NodeChange {
     }
 
     /// Prints the outcome: `state` in JSON, or else the node's name followed by `sentence`.
-    fn report(&self, state: &str, sentence: &str, status: &ClusterStatus) -> Outcome {
+    fn report(&self, state: &str, sentence: &str, last: &LastStatus) -> Outcome {
         if self.json {
             return Ok(print_json(&json!({
                 "node": self.node,
                 "state": state,
-                "failures_tolerated": status.failures_tolerated,
+                "failures_tolerated": last.is_current.then_some(last.status.failures_tolerated),
             }))?);
         }
         note(format_args!("{} {sentence}", self.node));
@@ -155,18 +157,18 @@ impl NodeChange {
 
     /// Moves the node's clients and leaderships to other nodes, and waits until it is idle.
     pub async fn drain(self, context: Context) -> Outcome {
-        let status = self.apply(context, MemberState::Drained, remaining_work).await?;
-        self.report("drained", "is drained, and may be stopped", &status)
+        let last = self.apply(context, MemberState::Drained, remaining_work).await?;
+        self.report("drained", "is drained, and may be stopped", &last)
     }
 
     /// Puts a drained node back into service, without waiting for it to be up.
     pub async fn resume(self, context: Context) -> Outcome {
-        let status = self.apply(context, MemberState::Active, |_, _| None).await?;
-        let is_up = self.find(&status).is_some_and(|node| node.up);
+        let last = self.apply(context, MemberState::Active, |_, _| None).await?;
+        let is_up = self.find(&last.status).is_some_and(|node| node.up);
         self.report(
             "active",
             if is_up { "is back at work" } else { "will be back at work once it is up" },
-            &status,
+            &last,
         )
     }
 
@@ -174,14 +176,29 @@ impl NodeChange {
     /// is left with fewer than three replicas.
     pub async fn remove(self, context: Context) -> Outcome {
         let pending = |status: &ClusterStatus, _: &NodeStatus| Some(status.problems.join("; "));
-        let status = self.apply(context, MemberState::Leaving, pending).await?;
-        let mut groups = status.lanes.iter().chain([&status.coordinator]);
-        if groups.any(|group| group.replicas.len() < tidings_protocol::REPLICAS) {
+        let last = self.apply(context, MemberState::Leaving, pending).await?;
+        let mut groups = last.status.lanes.iter().chain([&last.status.coordinator]);
+        let has_few_replicas = if last.is_current {
+            groups.any(|group| group.replicas.len() < REPLICAS)
+        } else {
+            ["broker", "coordinator"].into_iter().any(|role| {
+                let others = last.status.nodes.iter().filter(|node| node.name != self.node);
+                others.filter(|node| node.roles.iter().any(|own| own == role)).count() < REPLICAS
+            })
+        };
+        if has_few_replicas {
             note(
                 "warning: with fewer than three replicas, the cluster cannot survive a node's failure",
             );
         }
-        self.report("removed", "has been removed", &status)
+        self.report("removed", "has been removed", &last)?;
+        if !last.is_current {
+            note(format_args!(
+                "this context's credential came from {}, and no longer works; use another node's context.toml",
+                self.node
+            ));
+        }
+        Ok(())
     }
 }
 

@@ -1,18 +1,24 @@
 //! `tidings cluster`: status and health here, and the other subcommands in this folder's files.
 
 mod events;
+mod finalize;
+mod invitations;
 mod members;
+mod rotation;
 mod table;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use tidings_client::Context;
 use tidings_client::status::{ClusterStatus, HealthState};
+use tidings_client::{Client, Context};
 
 use self::events::Events;
-use self::members::{Invite, NodeChange};
+use self::finalize::Finalize;
+use self::invitations::{Invite, Invites};
+use self::members::NodeChange;
+use self::rotation::RotateAuthority;
 use self::table::{show, tolerance};
 use crate::config::values;
 use crate::connection::Connection;
@@ -23,7 +29,7 @@ use crate::output::{escape, note, print, print_json};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Look at a cluster, and add, drain or remove its nodes
+/// Look at a cluster, add, drain or remove its nodes, finalize an upgrade, or rotate its authority
 #[derive(clap::Subcommand)]
 pub enum Cluster {
     /// Show the nodes, and who leads each lane
@@ -52,6 +58,8 @@ pub enum Cluster {
     Events(Events),
     /// Print a token with which one node can join
     Invite(Invite),
+    /// Show the tokens that can still be used, or cancel one
+    Invites(Invites),
     /// Move a node's clients and leaderships to others, so that it can be stopped
     #[command(
         after_help = "It keeps its replicas, and stays drained across restarts until it is resumed."
@@ -61,7 +69,8 @@ pub enum Cluster {
     Resume(NodeChange),
     /// Move a node's clients and replicas to others, and take it out of the cluster for good
     #[command(
-        after_help = "A node that is running stops by itself. One that is down is removed too."
+        after_help = "A node that is running stops by itself. One that is down is removed too. \
+                      The context.toml in its directory stops working, as do the short-lived tokens that it signed."
     )]
     Remove {
         #[command(flatten)]
@@ -69,6 +78,14 @@ pub enum Cluster {
         #[command(flatten)]
         confirmation: Confirmation,
     },
+    /// End an upgrade: raise the feature level to the highest that every node knows
+    Finalize(Finalize),
+    /// Move to a new certificate authority, with no downtime
+    RotateAuthority(RotateAuthority),
+    /// Store a setting that needs the next feature level
+    #[cfg(feature = "next-feature-level")]
+    #[command(hide = true)]
+    Rehearse,
 }
 
 impl Cluster {
@@ -76,7 +93,25 @@ impl Cluster {
         let context = load_context(context)?;
         match self {
             Self::Events(events) => events.run(context).await,
-            Self::Invite(invite) => invite.run(context).await,
+            Self::Invite(invite) => {
+                with_client(context, async |client| invite.run(client).await).await
+            }
+            Self::Invites(invites) => {
+                with_client(context, async |client| invites.run(client).await).await
+            }
+            Self::Finalize(finalize) => {
+                with_client(context, async |client| finalize.run(client).await).await
+            }
+            Self::RotateAuthority(rotate) => {
+                with_client(context, async |client| rotate.run(client).await).await
+            }
+            #[cfg(feature = "next-feature-level")]
+            Self::Rehearse => {
+                let rehearse = async |client: &Client| {
+                    crate::connection::with_request_timeout(client.rehearse()).await
+                };
+                with_client(context, rehearse).await
+            }
             Self::Drain(change) => change.drain(context).await,
             Self::Resume(change) => change.resume(context).await,
             Self::Remove { change, confirmation } => {
@@ -94,6 +129,14 @@ impl Cluster {
             }
         }
     }
+}
+
+/// Connects, runs a subcommand, and disconnects.
+async fn with_client(context: Context, work: impl AsyncFnOnce(&Client) -> Outcome) -> Outcome {
+    let client = Connection::default().open(context, None).await?;
+    let done = work(&client).await;
+    client.close().await;
+    done
 }
 
 /// Prints the result of `cluster health`, and fails unless the check passed. `verdict` is the last status

@@ -30,10 +30,13 @@ pub fn show(status: &ClusterStatus) -> Outcome {
         "CLIENTS",
         "SUBSCRIPTIONS",
         "STORED",
+        "LINKS",
         "RELEASE",
+        "LEVELS",
         "FORMATS",
     ];
     print_table(header, status.nodes.iter().map(node_row))?;
+    print(feature_level(status))?;
     let formats = status
         .nodes
         .iter()
@@ -56,8 +59,30 @@ pub fn show(status: &ClusterStatus) -> Outcome {
     Ok(())
 }
 
+/// Says what the cluster's feature level is, and whether it can be raised.
+fn feature_level(status: &ClusterStatus) -> String {
+    let level = status.feature_level;
+    let newest = status.nodes.iter().map(|node| node.feature_levels.map(|levels| levels.newest));
+    match newest.min().flatten().filter(|&shared| shared > level) {
+        Some(shared) => {
+            format!("feature level: {level}, which `tidings cluster finalize` raises to {shared}")
+        }
+        None => format!("feature level: {level}"),
+    }
+}
+
+/// The transport of all of a node's links, or that of each if they differ. `None` if it has no link.
+fn links(node: &NodeStatus) -> Option<String> {
+    let first = node.links.values().next()?;
+    if node.links.values().all(|transport| transport == first) {
+        return Some(first.to_string());
+    }
+    let each = node.links.iter().map(|(peer, transport)| format!("{peer}:{transport}"));
+    Some(Vec::from_iter(each).join(" "))
+}
+
 /// One node's cells in the table of nodes. Its counts are dashes while it is down.
-fn node_row(node: &NodeStatus) -> [String; 11] {
+fn node_row(node: &NodeStatus) -> [String; 13] {
     let if_up = |text: String| or_dash(node.up.then_some(text));
     let liveness = if node.up { "up" } else { "down" };
     let membership = match node.state {
@@ -69,14 +94,20 @@ fn node_row(node: &NodeStatus) -> [String; 11] {
     [
         node.name.clone(),
         format!("{liveness}{membership}"),
-        node.address.to_string(),
+        if node.client_address == node.address {
+            node.address.to_string()
+        } else {
+            format!("{} (clients: {})", node.address, node.client_address)
+        },
         or_dash(node.zone.clone()),
         if node.roles.len() > 1 { "both".into() } else { node.roles.concat() },
         or_dash(node.fed_by.clone()),
         if_up(node.clients.to_string()),
         if_up(node.subscriptions.to_string()),
         if_up(ByteSize(node.stored_bytes).to_string()),
+        or_dash(links(node)),
         or_dash(node.release.clone()),
+        or_dash(node.feature_levels),
         or_dash(node.release.is_some().then_some(format_versions)),
     ]
 }

@@ -1,19 +1,22 @@
 //! `tidings init` and `tidings serve`: found a node's directory, and run the node.
 
 mod first_start;
+mod own_files;
 mod settings;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use tidings_client::Context;
-use tidings_node::runtime::{Directory, Identity, Server};
+use tidings_auth::{Credential, JoinToken};
+use tidings_node::runtime::{Directory, Identity, ROOT_KEY_FILE, Server};
 use tidings_protocol::ClusterMap;
+use tidings_transport::transport_from_environment;
 
-use self::first_start::{join_or_found, read_token};
+use self::first_start::{NewNode, read_token};
+use self::own_files::OwnFiles;
 use self::settings::resolve_settings;
-use crate::config::NodeConfig;
+use crate::config::{NodeConfig, check_dialable};
 use crate::failure::{Failure, Outcome};
-use crate::local::context_file::save_context;
+use crate::local::root_key::{root_key_advice, write_root_key};
 use crate::local::signals::{leave_and_stop, on_hangup};
 use crate::local::systemd::notify_ready;
 use crate::output::note;
@@ -45,13 +48,16 @@ pub struct Serve {
                         its disk would found a second cluster."
 )]
 pub struct Init {
+    /// Where to write the key of the cluster's new root, for you to take away. No file is replaced [default: root-key.pem in --dir]
+    #[arg(long, value_name = "FILE")]
+    root_key: Option<PathBuf>,
     #[command(flatten)]
     serve: Serve,
 }
 
 impl Init {
-    /// Founds a cluster of one node in an empty directory, and saves its administrator's context. It does
-    /// not start the node.
+    /// Founds a cluster of one node in an empty directory, and saves its root key and its administrator's
+    /// context. It does not start the node.
     pub async fn run(self) -> Outcome {
         let (mut config, file) = self.serve.configuration()?;
         if config.join.is_some() || config.join_file.is_some() {
@@ -64,22 +70,46 @@ impl Init {
         if Identity::read(&dir)?.is_some() {
             return Err(Failure::invalid("there is a node here already").at(dir.display()));
         }
-        let identity = join_or_found(&directory, &mut config, file, None).await?;
+        let (identity, root) = NewNode::prepare(&directory, &mut config, file)?.found()?;
+        if root.is_none() && self.root_key.is_some() {
+            return Err(Failure::invalid(
+                "with your own authority or certificates no root is made, so --root-key cannot be given",
+            ));
+        }
+        let administrator = identity.administrator_credential()?;
+        let root_key = self.root_key.unwrap_or_else(|| dir.join(ROOT_KEY_FILE));
+        // The key is on disk first, so that no cluster exists whose root key was lost in a crash.
+        if let Some(root) = &root {
+            write_root_key(root, &root_key)?;
+        }
+        directory.initialise(&identity)?;
         let cluster = identity.cluster_identity.cluster;
-        let address = config.advertise.unwrap_or(identity.listen);
-        let context = Context::new(vec![address], identity.administrator).of_cluster(cluster);
-        let saved = save_context(&context, &dir, config.dir.is_none())?;
+        let files = OwnFiles {
+            dir,
+            cluster,
+            node: identity.id,
+            client_address: identity.map.members[0].address_for_clients().clone(),
+            may_be_default: config.dir.is_none(),
+            has_tls_listener: identity.listeners.addresses.keys().any(|kind| kind.has_tls()),
+        };
+        let saved = files.save(&identity.map, &administrator)?;
         note(format_args!(
             "founded the cluster {cluster}; start its first node with `tidings serve`; {saved}"
         ));
+        if root.is_some() {
+            note(root_key_advice(&root_key));
+        }
         Ok(())
     }
 }
 
 impl Serve {
-    /// The checked configuration, in which flags override the config file, and that file's path.
-    /// Without `--config`, the file is the one of the last start.
-    fn configuration(self) -> Outcome<(NodeConfig, Option<PathBuf>)> {
+    /// The checked configuration, in which flags and then the environment override the config file, and
+    /// that file's path. Without `--config`, the file is the one of the last start.
+    fn configuration(mut self) -> Outcome<(NodeConfig, Option<PathBuf>)> {
+        if self.flags.transport.is_none() {
+            self.flags.transport = transport_from_environment().map_err(Failure::invalid)?;
+        }
         let file = match self.config {
             Some(path) => Some(std::path::absolute(path)?),
             None => Identity::read(&self.flags.dir()?)?.and_then(|identity| identity.config_file),
@@ -90,12 +120,18 @@ impl Serve {
         };
         config.validate().map_err(Failure::invalid)?;
         config.listeners(&Default::default()).map_err(Failure::invalid)?;
+        // A node that has run before may remember an address to advertise.
+        if let Some(address) = config.advertise.as_ref().or(config.listen.as_ref())
+            && Identity::read(&config.dir()?)?.is_none()
+        {
+            check_dialable(address).map_err(Failure::invalid)?;
+        }
         Ok((config, file))
     }
 
     /// Runs the node until a signal stops it or it is removed from its cluster. In an empty directory it
     /// first joins a cluster by token, or on loopback founds one. The administrator's context file is kept
-    /// up to date as members change.
+    /// up to date as members, authorities and its credential change.
     pub async fn run(self) -> Outcome {
         let (mut config, file) = self.configuration()?;
         let reload_on_hangup = on_hangup()?;
@@ -124,21 +160,22 @@ impl Serve {
         let settings =
             resolve_settings(&identity, &member, &config, file, token.as_ref()).map_err(in_dir)?;
         let map = identity.map.clone();
-        let credential = identity.administrator.clone();
         let cluster = identity.cluster_identity.cluster;
+        let root_key = dir.join(ROOT_KEY_FILE);
+        if root_key.exists() {
+            tracing::warn!("{}", root_key_advice(&root_key));
+        }
         let server = Server::start(directory, identity, settings)?;
         reload_on_hangup(server.reloader());
-        let own = server.address();
-        // The administrator's context lists this node first, for as long as it is a member.
-        let context = |map: &ClusterMap| {
-            let first = map.member(member.id).map(|_| own);
-            let others = map.members.iter().filter(|other| other.id != member.id);
-            let addresses = first.into_iter().chain(others.map(|other| other.address));
-            Context::new(addresses.collect(), credential.clone()).of_cluster(cluster)
+        let files = OwnFiles {
+            dir: dir.clone(),
+            cluster,
+            node: member.id,
+            client_address: server.client_address().clone(),
+            may_be_default: config.dir.is_none(),
+            has_tls_listener: server.listeners().keys().any(|kind| kind.has_tls()),
         };
-        let mut saved = context(&map);
-        save_authority(&server, &dir, &credential.authority)?;
-        let advice = save_context(&saved, &dir, config.dir.is_none())?;
+        let advice = files.save(&map, &server.administrator())?;
         log.announce(format_args!(
             "{} is listening on {}; {advice}",
             member.name,
@@ -146,16 +183,13 @@ impl Serve {
         ));
         notify_ready().map_err(|error| Failure::from(error).at("NOTIFY_SOCKET"))?;
         let mut is_removed = false;
-        let on_new_map = |map: &ClusterMap| {
+        let on_change = |map: &ClusterMap, administrator: &Credential| {
             is_removed = map.has_removed(member.id);
-            let previous = std::mem::replace(&mut saved, context(map));
-            if previous.addresses() != saved.addresses()
-                && let Err(failure) = save_context(&saved, &dir, config.dir.is_none())
-            {
+            if let Err(failure) = files.save(map, administrator) {
                 tracing::warn!("{}", failure.message);
             }
         };
-        server.run(leave, stop, on_new_map).await?;
+        server.run(leave, stop, on_change).await?;
         if is_removed {
             log.announce(format_args!(
                 "{} has been removed from its cluster, and {} may be deleted",
@@ -176,12 +210,19 @@ fn show_addresses(server: &Server) -> String {
     text
 }
 
-/// Writes `authority.pem`, which MQTT and HTTP clients must trust, if a listener has TLS.
-fn save_authority(server: &Server, dir: &Path, authority: &str) -> Outcome {
-    let file = dir.join("authority.pem");
-    let is_saved = std::fs::read_to_string(&file).is_ok_and(|saved| saved == authority);
-    if server.listeners().keys().any(|kind| kind.has_tls()) && !is_saved {
-        std::fs::write(file, authority)?;
-    }
-    Ok(())
+/// Joins the token's cluster, or without a token founds a cluster of one, and writes the node's directory.
+/// Only a cluster on loopback is founded here, and the key of its root is not kept.
+async fn join_or_found(
+    directory: &Directory,
+    config: &mut NodeConfig,
+    config_file: Option<PathBuf>,
+    token: Option<&JoinToken>,
+) -> Outcome<Identity> {
+    let node = NewNode::prepare(directory, config, config_file)?;
+    let identity = match token {
+        Some(token) => node.join(token).await?,
+        None => node.found()?.0,
+    };
+    directory.initialise(&identity)?;
+    Ok(identity)
 }

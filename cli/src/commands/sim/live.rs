@@ -45,7 +45,11 @@ pub fn check_supported(scenario: &Scenario) -> Outcome {
     }
     let usual = Scenario::default();
     let unsupported = [
-        (scenario.network != Network::default() || !scenario.links.is_empty(), "add delay or loss"),
+        (
+            scenario.network != Network::default() || !scenario.links.is_empty(),
+            "add delay or loss, or block UDP",
+        ),
+        (scenario.host_names, "give nodes host names"),
         (scenario.machine != usual.machine, "change the speed of this machine"),
         (scenario.small_logs || !scenario.warm_up, "shrink the logs or skip the warm-up"),
         (

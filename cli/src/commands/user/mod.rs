@@ -6,6 +6,7 @@ mod listing;
 use std::path::PathBuf;
 
 use tidings_client::{Client, Priority, Quota, Rights, Role};
+use tidings_protocol::NODE_ADMINISTRATOR_PREFIX;
 
 use self::credentials::{
     Certificate, Password, Token, check_replaceable, read_password, write_context,
@@ -41,6 +42,9 @@ pub enum Users {
     /// Print a signed token (a JWT) for a user
     Token(Token),
     /// Remove a user, void all its credentials and close its connections
+    #[command(
+        after_help = "administrator:NODE is the context.toml in that node's directory. The node writes a new one at its next start."
+    )]
     Revoke {
         user: String,
         #[command(flatten)]
@@ -181,6 +185,13 @@ impl Users {
             Self::Certificate(certificate) => certificate.run(client).await,
             Self::Token(token) => token.run(client).await,
             Self::Revoke { user, confirmation } => {
+                if let Some(node) = user.strip_prefix(NODE_ADMINISTRATOR_PREFIX) {
+                    confirmation
+                        .obtain(format_args!("void every context that {node} has written"))?;
+                    with_request_timeout(client.revoke_user(&user)).await?;
+                    note(format_args!("{node} writes a new context.toml at its next start"));
+                    return Ok(());
+                }
                 confirmation.obtain(format_args!(
                     "remove {user:?} with its rights, and void its credentials for good"
                 ))?;

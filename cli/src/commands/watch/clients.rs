@@ -27,13 +27,15 @@ impl Clients {
                 one.id,
                 one.user,
                 one.protocol.to_string(),
+                one.transport.to_string(),
                 one.broker,
                 one.address.to_string(),
                 one.subscriptions.to_string(),
                 show_time(one.since),
             ]
         };
-        let header = ["CLIENT", "USER", "PROTOCOL", "BROKER", "FROM", "SUBSCRIPTIONS", "SINCE"];
+        let header =
+            ["CLIENT", "USER", "PROTOCOL", "TRANSPORT", "BROKER", "FROM", "SUBSCRIPTIONS", "SINCE"];
         if self.json {
             print_json(&found.listed)?;
         } else {

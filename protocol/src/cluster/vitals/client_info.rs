@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use super::rfc3339;
-use crate::Timestamp;
 use crate::access::Protocol;
+use crate::{Timestamp, Transport};
 
 /// A connection of a client that has signed in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +18,10 @@ pub struct ClientInfo {
     pub user: String,
     /// How the client is connected.
     pub protocol: Protocol,
+    /// What carries the connection.
+    pub transport: Transport,
+    /// The id of the cluster's authority, if the client's credential lasts only as long as that does.
+    pub authority: Option<String>,
     /// The node that the client uses.
     pub broker: String,
     /// Where the client connects from.

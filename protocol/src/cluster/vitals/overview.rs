@@ -1,7 +1,5 @@
 //! The overview of a whole cluster that `top` and the dashboard show.
 
-use std::net::SocketAddr;
-
 use serde::{Deserialize, Serialize};
 
 use super::{ClusterEvent, Vitals, rfc3339};
@@ -53,7 +51,7 @@ pub struct NodeOverview {
     /// The name by which operators know the node.
     pub name: String,
     /// Where clients reach the node.
-    pub address: SocketAddr,
+    pub address: crate::Address,
     /// The node's zone, if it has one.
     pub zone: Option<String>,
     /// Whether the node is drained, or being removed.

@@ -34,6 +34,9 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
                     "must be a subscriber that has `denied`, such as s1",
                 )?;
             }
+            ActionKind::Finalize => {
+                check(target.is_empty(), "target", "finalize takes no `target`")?
+            }
             ActionKind::Backup => {
                 check(target.is_empty(), "target", "backup takes no `target`")?;
                 check(taken.insert(None), "kind", "a scenario takes one backup at most")?;

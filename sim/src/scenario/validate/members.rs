@@ -5,8 +5,8 @@ use tidings_protocol::Roles;
 use super::problem::{Problem, require};
 use crate::scenario::{FaultKind, Scenario};
 
-/// Checks that the nodes which join later are the last ones, and that a broker and a coordinator remain
-/// after all removals.
+/// Checks that the nodes which join later are the last ones, that a broker and a coordinator remain
+/// after all removals, and that each impostor copies a node that is removed.
 pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
     require(
         scenario.coordinators < scenario.nodes,
@@ -30,6 +30,10 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
             FaultKind::Remove => check(
                 keeps_node_other_than(Roles::Broker) && keeps_node_other_than(Roles::Coordinator),
                 "a broker and a coordinator must be left",
+            )?,
+            FaultKind::Impostor => check(
+                scenario.nodes_named(&fault.targets).iter().all(|node| removed.contains(node)),
+                "an impostor is a copy of a node that a `remove` fault removes",
             )?,
             _ => {}
         }

@@ -8,6 +8,7 @@ mod gateways;
 mod history;
 mod members;
 mod problem;
+mod releases;
 
 pub(super) use self::problem::{Problem, require};
 use crate::scenario::Scenario;
@@ -21,10 +22,11 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
     history::validate(scenario)?;
     actions::validate(scenario)?;
     members::validate(scenario)?;
+    releases::validate(scenario)?;
     faults::validate(scenario)
 }
 
-/// Whether the scenario's joins and removals leave a working cluster.
+/// Whether the scenario's joins, removals and upgrades leave a working cluster.
 pub(crate) fn has_valid_membership(scenario: &Scenario) -> bool {
-    members::validate(scenario).is_ok()
+    members::validate(scenario).is_ok() && releases::validate(scenario).is_ok()
 }

@@ -1,5 +1,5 @@
-//! Runs the scenario's purges, seeks, deletions, revocations and backups for the operator, with the
-//! same requests that the library makes.
+//! Runs the scenario's purges, seeks, deletions, revocations, backups and finalizing for the operator, with
+//! the same requests that the library makes.
 //!
 //! In this file `now` counts from when publishing began, and `moment` is the client core's monotonic clock.
 
@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use tidings_client_core::{Core, Error, GroupIntent, Item, Membership, Request, ResponseSlot};
 use tidings_protocol::access::UserChange;
-use tidings_protocol::wire::{BackupPart, ControlRequest, ControlResponse, Start};
+use tidings_protocol::wire::{BackupPart, ClusterChange, ControlRequest, ControlResponse, Start};
 use tidings_protocol::{Moment, Setting, SubscriptionId, Timestamp};
 
 use crate::history::RunRecord;
 use crate::scenario::{Action, ActionKind, Scenario};
+use crate::world::releases::NEXT_RELEASE;
 
 /// How long the operator waits before it repeats a request that failed.
 pub const RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -147,6 +148,11 @@ fn begin(action: &Action, core: &mut Core, scenario: &Scenario) -> Awaited {
     let (purpose, start) = match action.kind {
         ActionKind::Purge => return ask(ControlRequest::Now),
         ActionKind::Backup => return ask(ControlRequest::Backup(BackupPart::Begin)),
+        ActionKind::Finalize => {
+            return ask(ControlRequest::ChangeCluster(ClusterChange::Finalize(
+                NEXT_RELEASE.newest,
+            )));
+        }
         ActionKind::Revoke => {
             let user = scenario.user_named(&action.target).expect("the scenario was validated");
             return ask(ControlRequest::Configure(Setting::User(

@@ -13,7 +13,7 @@ use tidings_protocol::{Cursor, Order, Priority, Reliability};
 use crate::history::{Granted, PublishedSample};
 use crate::scenario::{self, Publisher};
 use crate::world::environment::Environment;
-use crate::world::network::address_of;
+use crate::world::network::name_of;
 use crate::world::scheduler::HostId;
 use crate::world::server::{Request, Response};
 use crate::world::turn::{Input, SHORTEST_TURN, Turn, TurnOutcome};
@@ -178,7 +178,7 @@ impl HttpClient {
         self.last_link += 1;
         let link = LinkId::Dialled(self.last_link);
         self.actions
-            .push(NetAction::Dial { link, address: address_of(self.broker % env.scenario.nodes) });
+            .push(NetAction::Dial { link, address: name_of(self.broker % env.scenario.nodes) });
         Exchange {
             link,
             unsent: Some(request),

@@ -19,7 +19,7 @@ use super::mqtt3;
 use crate::history::{DeviceLog, MqttConnection, MqttPayload, ReceivedMessage, SentMessage};
 use crate::scenario::MqttVersion;
 use crate::world::environment::Environment;
-use crate::world::network::address_of;
+use crate::world::network::name_of;
 use crate::world::scheduler::HostId;
 use crate::world::turn::{Input, SHORTEST_TURN, Turn, TurnOutcome};
 
@@ -402,7 +402,7 @@ impl MqttClient {
                 self.connect_timeout = (2 * self.connect_timeout).min(4 * FIRST_CONNECT_TIMEOUT);
                 log.connections.push(MqttConnection { began_at: now, ..MqttConnection::default() });
                 self.actions
-                    .push(NetAction::Dial { link: self.link, address: address_of(self.broker) });
+                    .push(NetAction::Dial { link: self.link, address: name_of(self.broker) });
             }
             ConnectionState::Connected if !self.awaits_ping_response => {
                 self.awaits_ping_response = true;

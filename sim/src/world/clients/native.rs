@@ -16,7 +16,7 @@ use super::subscriber::SubscriberProgram;
 use crate::history::{Purpose, RunRecord, SubscriptionLog};
 use crate::scenario::Publisher;
 use crate::world::environment::Environment;
-use crate::world::network::address_of;
+use crate::world::network::{first_address_of, name_of};
 use crate::world::scheduler::HostId;
 use crate::world::turn::{Input, SHORTEST_TURN, Turn, TurnOutcome};
 
@@ -113,8 +113,14 @@ impl NativeClient {
         let first =
             if scenario.nodes > MAX_ADDRESSES { env.random.usize(..scenario.nodes) } else { 0 };
         let known_nodes = (first..).take(scenario.nodes.min(MAX_ADDRESSES));
+        let known_nodes = known_nodes.map(|node| node % scenario.nodes);
+        let needs_names = scenario.host_names || scenario.moves_away_from(known_nodes.clone());
+        let address_of =
+            |node| if needs_names { name_of(node) } else { first_address_of(node).into() };
         let config = Config {
-            addresses: known_nodes.map(|node| address_of(node % scenario.nodes)).collect(),
+            addresses: known_nodes.map(address_of).collect(),
+            fixed_addresses: false,
+            cluster: None,
             zone: self.zone.clone(),
             broker: self.broker.clone(),
             name: self.spec.as_ref().and_then(|spec| spec.name.clone()),

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tidings_client_core::{Core, Error, ResponseSlot};
 use tidings_protocol::access::{
-    CredentialSource, Effect, Quota, Rights, Role, UserChange, VerifiedCredential,
+    CredentialSource, Effect, Issuer, Quota, Rights, Role, UserChange, VerifiedCredential,
 };
-use tidings_protocol::wire::{ControlRequest, ControlResponse, MembershipChange};
+use tidings_protocol::wire::{ClusterChange, ControlRequest, ControlResponse, invitation_digest};
 use tidings_protocol::{MemberState, Moment, Setting};
 
 use super::actions::{ActionRunner, RETRY_DELAY};
@@ -22,7 +22,8 @@ const USER_SERIAL: u64 = 1;
 
 /// The credential that a node would read from the certificate of a user whom the operator has added.
 pub fn credential_of(user: String) -> VerifiedCredential {
-    VerifiedCredential::non_expiring(user, CredentialSource::Issued(USER_SERIAL))
+    let source = CredentialSource::Issued { serial: USER_SERIAL, issuer: Issuer::Format1 };
+    VerifiedCredential::non_expiring(user, source)
 }
 
 /// The settings that the operator makes first, in order.
@@ -63,7 +64,7 @@ pub fn operator_settings(scenario: &Scenario, policies: &[Policy]) -> VecDeque<S
 /// The membership changes that one node still needs, which are requested one at a time.
 #[derive(Default)]
 struct MembershipQueue {
-    changes: VecDeque<MembershipChange>,
+    changes: VecDeque<ClusterChange>,
     /// The request for the first change, while it is in flight.
     reply: Option<ResponseSlot>,
     retry_at: Duration,
@@ -83,19 +84,17 @@ impl MembershipQueue {
             // with the count that the coordinator gives.
             (
                 Ok(ControlResponse::Conflict(changes)),
-                MembershipChange::SetState { expected_changes: after, .. },
+                ClusterChange::SetState { expected_changes: after, .. },
             ) => {
                 *after = *changes;
                 false
             }
-            (Ok(_), MembershipChange::Invite { .. }) => {
+            (Ok(_), ClusterChange::Invite { .. }) => {
                 is_invited = true;
                 true
             }
             // A drain is rightly refused while it would cost a majority.
-            (Ok(_), _) | (_, MembershipChange::SetState { state: MemberState::Drained, .. }) => {
-                true
-            }
+            (Ok(_), _) | (_, ClusterChange::SetState { state: MemberState::Drained, .. }) => true,
             (Err(error), _) => {
                 self.retry_at = now + RETRY_DELAY;
                 // A node that is already gone needs no further change.
@@ -111,10 +110,9 @@ impl MembershipQueue {
     /// Requests the first change, unless that is in flight or must wait.
     fn request_next(&mut self, core: &mut Core, now: Duration) {
         let Some(change) = self.changes.front() else { return };
-        let is_possible = !self.awaits_join || matches!(change, MembershipChange::Invite { .. });
+        let is_possible = !self.awaits_join || matches!(change, ClusterChange::Invite { .. });
         if is_possible && self.reply.is_none() && now >= self.retry_at {
-            self.reply =
-                Some(core.start_request(ControlRequest::ChangeMembership(change.clone())).1);
+            self.reply = Some(core.start_request(ControlRequest::ChangeCluster(change.clone())).1);
         }
     }
 }
@@ -144,8 +142,8 @@ impl Operator {
 
     /// Queues the node's invitation, ahead of any change that waits for the node to join.
     pub fn invite(&mut self, node: HostId) {
-        let change = MembershipChange::Invite {
-            secret: join_secret_of(node),
+        let change = ClusterChange::Invite {
+            invitation: invitation_digest(join_secret_of(node)),
             valid_for: Duration::from_secs(86_400),
         };
         self.membership.entry(node).or_default().changes.push_front(change);
@@ -158,11 +156,8 @@ impl Operator {
 
     /// Queues a drain, resumption or removal of the node.
     pub fn set_state(&mut self, node: HostId, state: MemberState) {
-        let change = MembershipChange::SetState {
-            name: format!("n{}", node + 1),
-            state,
-            expected_changes: 0,
-        };
+        let change =
+            ClusterChange::SetState { name: format!("n{}", node + 1), state, expected_changes: 0 };
         self.membership.entry(node).or_default().changes.push_back(change);
     }
 

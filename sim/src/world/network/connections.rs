@@ -1,39 +1,57 @@
 //! Connections as QUIC gives them: streams that are reliable and ordered, that overtake each other,
 //! and that stall rather than fail when the other end is gone.
 //!
+//! Where UDP is blocked, a native connection falls back to TCP. Then it opens later, all its streams share
+//! one order, and the kernel resets it when the process at the other end dies.
+//!
 //! Hosts call `perform`, and the engine calls `handle` with each packet that falls due.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use tidings_protocol::NodeId;
-use tidings_protocol::access::VerifiedCredential;
+use tidings_protocol::access::{ADMINISTRATOR, CredentialSource, NodeClaim, VerifiedCredential};
 use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream};
+use tidings_protocol::{Address, NodeId, Transport};
 
-use super::addressing::{HTTP_LINK, address_of, founder_id, host_at, is_accepted_from};
+use super::addressing::{Addresses, HTTP_LINK, is_accepted_from};
+use super::identities::{claim_of, founder_id, key_of};
 use super::paths::{IDLE_TIMEOUT, Path, Paths};
 use crate::scenario::{Fault, FaultKind, Scenario};
 use crate::timeline::Traffic;
 use crate::world::scheduler::{ConnectionEnd, HostId, Packet, Scheduler};
 
-// These three have the same values as in `tidings-transport`.
+// These four have the same values as in `tidings-transport`.
 const WINDOW_BYTES: usize = 4 << 20;
 const FIRST_DIAL_RETRY: Duration = Duration::from_millis(60);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a dial waits for UDP, before and after it has opened a TCP connection.
+const TCP_FALLBACK: Duration = Duration::from_millis(250);
+
+/// A write that has not arrived yet.
+#[derive(Debug)]
+struct Write {
+    due: Duration,
+    stream: Stream,
+    chunks: Vec<Bytes>,
+}
 
 /// The state at one end of a connection.
 #[derive(Debug)]
 struct Side {
     host: HostId,
+    /// Where this end's packets are sent. If the host has moved since, they are lost.
+    ip: IpAddr,
     link: LinkId,
+    transport: Transport,
     /// Whether the host still has this end.
     is_open: bool,
     /// Whether the host has been told that the connection opened.
     is_connected: bool,
-    /// The writes that have not arrived yet, each with the time at which it is due.
-    sent: BTreeMap<Stream, VecDeque<(Duration, Vec<Bytes>)>>,
+    /// The writes that have not arrived yet, in queues that may overtake each other. See `queue_of`.
+    sent: BTreeMap<Stream, VecDeque<Write>>,
     sent_bytes: usize,
     /// The streams whose writers wait for room in the window.
     blocked_streams: Vec<Stream>,
@@ -44,11 +62,14 @@ struct Side {
 }
 
 impl Side {
-    fn new(host: HostId, link: LinkId, is_open: bool) -> Self {
+    /// An end that its host does not have yet.
+    fn new((host, ip): (HostId, IpAddr), link: LinkId, transport: Transport) -> Self {
         Self {
             host,
+            ip,
             link,
-            is_open,
+            transport,
+            is_open: false,
             is_connected: false,
             sent: BTreeMap::new(),
             sent_bytes: 0,
@@ -57,13 +78,20 @@ impl Side {
             close_reason: None,
         }
     }
+
+    /// The queue in which writes to `stream` wait. By QUIC each stream has its own, and by TCP all share one.
+    fn queue_of(&self, stream: Stream) -> Stream {
+        if self.transport == Transport::Tcp { Stream::Control } else { stream }
+    }
 }
 
 /// All connections of a run. It turns hosts' actions into packets, and packets into events for hosts.
 pub struct Network<'a> {
     paths: Paths<'a>,
-    /// Each node's id. A node has none until it has joined, and does not listen until then.
-    ids: Vec<Option<NodeId>>,
+    addresses: Addresses,
+    /// What each node's certificate proves. A node has none until it has joined, and does not listen until
+    /// then.
+    claims: Vec<Option<NodeClaim>>,
     /// The certificates of the clients that are not administrators.
     users: BTreeMap<HostId, VerifiedCredential>,
     random: Rng,
@@ -87,8 +115,9 @@ impl<'a> Network<'a> {
         let founders = scenario.founders();
         Self {
             paths: Paths::new(scenario),
-            ids: (0..scenario.nodes)
-                .map(|node| (node < founders).then_some(founder_id(node)))
+            addresses: Addresses::new(scenario),
+            claims: (0..scenario.nodes)
+                .map(|node| (node < founders).then(|| claim_of(founder_id(node), &key_of(node))))
                 .collect(),
             users: BTreeMap::new(),
             random,
@@ -124,14 +153,41 @@ impl<'a> Network<'a> {
         &self.paths
     }
 
+    pub fn addresses(&self) -> &Addresses {
+        &self.addresses
+    }
+
+    /// Gives the node a new IP address, which cuts off all its connections.
+    pub fn move_node(&mut self, node: HostId) {
+        self.addresses.move_node(node);
+    }
+
+    /// What the node's certificate proves. `None` until the node has joined.
+    pub fn claim(&self, node: HostId) -> Option<&NodeClaim> {
+        self.claims[node].as_ref()
+    }
+
     /// The id in the node's certificate. `None` until the node has joined.
     pub fn node_id(&self, node: HostId) -> Option<NodeId> {
-        self.ids[node]
+        Some(self.claim(node)?.id)
     }
 
     /// Gives a node that has joined its certificate. From then on the node accepts connections.
-    pub fn admit_node(&mut self, node: HostId, id: NodeId) {
-        self.ids[node] = Some(id);
+    pub fn admit_node(&mut self, node: HostId, claim: NodeClaim) {
+        self.claims[node] = Some(claim);
+    }
+
+    /// Whether the host has this link, and has not closed it.
+    pub fn has_link(&self, host: HostId, link: LinkId) -> bool {
+        self.open_ends.contains_key(&(host, link))
+    }
+
+    /// Whether a connection between the two hosts is open at both ends.
+    pub fn are_linked(&self, host: HostId, other: HostId) -> bool {
+        self.ends_of(host).into_iter().any(|end| {
+            let far = &self.connections[end.connection][1 - end.side];
+            far.host == other && far.is_open
+        })
     }
 
     pub fn signs_in_as_user(&self, host: HostId) -> bool {
@@ -158,11 +214,15 @@ impl<'a> Network<'a> {
         }
     }
 
-    /// Drops the host's connections and its pending events, and tells nobody.
+    /// Drops the host's connections and its pending events. Only those who have TCP connections to the host
+    /// are told, by its kernel.
     pub fn crash(&mut self, host: HostId, scheduler: &mut Scheduler) {
         self.is_running[host] = false;
         for end in self.ends_of(host) {
             self.forget(end, scheduler);
+            if self.is_reset_by_kernel(end) {
+                self.send_close(end, scheduler);
+            }
         }
         self.events.retain(|(receiver, _)| *receiver != host);
     }
@@ -201,10 +261,25 @@ impl Network<'_> {
         self.paths.between(sides[end.side].host, sides[1 - end.side].host)
     }
 
-    /// Whether a packet from this end would reach a running host.
+    /// Whether a packet from this end would reach a running process, or a kernel that resets the connection.
     fn gets_through(&self, end: ConnectionEnd) -> bool {
+        let to = &self.connections[end.connection][1 - end.side];
         !self.path_from(end).is_cut
-            && self.is_running[self.connections[end.connection][1 - end.side].host]
+            && to.ip == self.addresses.ip_of(to.host).ip()
+            && (self.is_running[to.host] || self.is_reset_by_kernel(end.other()))
+    }
+
+    /// Whether this is the end of a TCP connection that its process once had, on a machine that is up.
+    fn is_reset_by_kernel(&self, end: ConnectionEnd) -> bool {
+        let side = &self.connections[end.connection][end.side];
+        side.transport == Transport::Tcp
+            && side.is_connected
+            && !side.is_open
+            && !self.paths.faults_on(side.host).is_unplugged
+    }
+
+    fn is_between_nodes(&self, end: ConnectionEnd) -> bool {
+        self.connections[end.connection].iter().all(|side| side.host < self.claims.len())
     }
 
     /// Draws how long one packet from this end takes.
@@ -220,7 +295,7 @@ impl Network<'_> {
         scheduler: &mut Scheduler,
     ) -> Option<NetEvent> {
         match action {
-            NetAction::Dial { link, address } => self.dial(host, link, host_at(address), scheduler),
+            NetAction::Dial { link, address } => self.dial(host, link, &address, scheduler),
             NetAction::Write { link, stream, chunks } => {
                 let end = *self.open_ends.get(&(host, link))?;
                 if self.write(end, stream, chunks, scheduler) {
@@ -235,15 +310,64 @@ impl Network<'_> {
         None
     }
 
-    /// Creates a connection from `host` to `node`, and sends the first attempt to open it.
-    fn dial(&mut self, host: HostId, link: LinkId, node: HostId, scheduler: &mut Scheduler) {
+    /// Creates a connection from `host` to the address, and sends the first attempt to open it.
+    fn dial(&mut self, host: HostId, link: LinkId, address: &Address, scheduler: &mut Scheduler) {
+        let end = self.add_connection(host, link, self.addresses.resolve(address));
+        self.open(end);
+        let is_tcp = self.side(end).transport == Transport::Tcp;
+        let fallback = if is_tcp { TCP_FALLBACK } else { Duration::ZERO };
+        scheduler.schedule_packet(fallback + self.latency(end), Packet::Dial(end, 0));
+    }
+
+    /// Has `node` accept a connection from a process on `host` that the simulator does not run. That process
+    /// proves `claim`, sends `bytes` together with its handshake, and then falls silent. Returns the node's
+    /// id for the link.
+    pub fn intrude(
+        &mut self,
+        host: HostId,
+        node: HostId,
+        claim: NodeClaim,
+        bytes: Vec<Bytes>,
+    ) -> LinkId {
+        let listener = (node, self.addresses.ip_of(node).ip());
+        let end = self.add_connection(host, LinkId::Dialled(0), listener).other();
+        self.open(end);
+        self.announce(end, Identity::Node(claim.into()));
+        let link = self.side(end).link;
+        self.events
+            .push_back((node, NetEvent::Received { link, stream: Stream::Control, chunks: bytes }));
+        link
+    }
+
+    /// Adds a connection that is open at neither end, and returns the dialler's end.
+    fn add_connection(
+        &mut self,
+        host: HostId,
+        link: LinkId,
+        listener: (HostId, IpAddr),
+    ) -> ConnectionEnd {
         let end = ConnectionEnd { connection: self.connections.len(), side: 0 };
         // The listener's id for the link carries the dialler's protocol flag, so that the node can tell
         // MQTT and HTTP from the native protocol.
         let accepted_link = LinkId::Accepted(end.connection as u64 | self.link_flags[host]);
-        self.connections.push([Side::new(host, link, true), Side::new(node, accepted_link, false)]);
-        self.open_ends.insert((host, link), end);
-        scheduler.schedule_packet(self.latency(end), Packet::Dial(end, 0));
+        // MQTT and HTTP have one stream and never try UDP, so a firewall changes nothing for them.
+        let falls_back =
+            self.link_flags[host] == 0 && self.paths.between(host, listener.0).is_udp_blocked;
+        let transport = if falls_back { Transport::Tcp } else { Transport::Udp };
+        let dialler = (host, self.addresses.ip_of(host).ip());
+        self.connections.push([
+            Side::new(dialler, link, transport),
+            Side::new(listener, accepted_link, transport),
+        ]);
+        end
+    }
+
+    /// Gives the end to its host.
+    fn open(&mut self, end: ConnectionEnd) {
+        let side = self.side(end);
+        side.is_open = true;
+        let key = (side.host, side.link);
+        self.open_ends.insert(key, end);
     }
 
     /// Sends the chunks. Returns false if the window is now full, so that the writer must wait.
@@ -257,8 +381,7 @@ impl Network<'_> {
         let bytes: usize = chunks.iter().map(Bytes::len).sum();
         let sender = self.side(end).host;
         let receiver = self.side(end.other()).host;
-        let is_between_nodes = sender.max(receiver) < self.ids.len();
-        if is_between_nodes {
+        if self.is_between_nodes(end) {
             let class = match stream {
                 Stream::Control => 0,
                 Stream::Replication => 1,
@@ -269,11 +392,12 @@ impl Network<'_> {
         // A link carries a gigabyte a second.
         let due = scheduler.now() + self.latency(end) + Duration::from_nanos(bytes as u64);
         let side = self.side(end);
-        let queue = side.sent.entry(stream).or_default();
-        // A write never overtakes an earlier write to its stream.
-        let due = queue.back().map_or(due, |(earlier, _)| due.max(*earlier));
-        queue.push_back((due, chunks));
-        scheduler.schedule_packet(due - scheduler.now(), Packet::Data(end, stream));
+        let queue_id = side.queue_of(stream);
+        let queue = side.sent.entry(queue_id).or_default();
+        // A write never overtakes an earlier write in its queue.
+        let due = queue.back().map_or(due, |earlier| due.max(earlier.due));
+        queue.push_back(Write { due, stream, chunks });
+        scheduler.schedule_packet(due - scheduler.now(), Packet::Data(end, queue_id));
         side.sent_bytes += bytes;
         let has_room = side.sent_bytes < WINDOW_BYTES;
         if !has_room {
@@ -286,11 +410,17 @@ impl Network<'_> {
     fn close(&mut self, end: ConnectionEnd, reason: String, scheduler: &mut Scheduler) {
         self.side(end).close_reason = Some(reason);
         self.forget(end, scheduler);
+        self.send_close(end, scheduler);
+    }
+
+    fn send_close(&mut self, end: ConnectionEnd, scheduler: &mut Scheduler) {
         let mut wait = self.latency(end);
         let side = self.side(end);
-        // An HTTP response ends with its connection, so the close must not overtake it.
-        if is_accepted_from(side.link, HTTP_LINK) {
-            let last_due = side.sent.values().filter_map(VecDeque::back).map(|&(due, _)| due).max();
+        // A close overtakes neither what was written by TCP, nor an HTTP response, which ends with its
+        // connection.
+        if side.transport == Transport::Tcp || is_accepted_from(side.link, HTTP_LINK) {
+            let last_due =
+                side.sent.values().filter_map(VecDeque::back).map(|write| write.due).max();
             wait = wait.max(last_due.unwrap_or_default().saturating_sub(scheduler.now()));
         }
         scheduler.schedule_packet(wait, Packet::Close(end));
@@ -356,6 +486,10 @@ impl Network<'_> {
             Packet::Retransmit(end) => self.retransmit(end, true, scheduler),
             Packet::Close(end) if self.gets_through(end) => {
                 let reason = self.side(end).close_reason.clone();
+                // A node knows who has closed its link, since a reason can only follow the handshake.
+                if reason.is_some() && self.is_between_nodes(end) {
+                    self.connect(end.other());
+                }
                 self.fail(end.other(), reason.as_deref().unwrap_or("reset"), scheduler)
             }
             Packet::Close(_) => {}
@@ -369,12 +503,9 @@ impl Network<'_> {
         if !self.side(end).is_open {
             return;
         }
-        let listens = self.ids[self.connections[end.connection][1].host].is_some();
+        let listens = self.claims[self.connections[end.connection][1].host].is_some();
         if listens && self.gets_through(end) && self.gets_through(end.other()) {
-            let listener = self.side(end.other());
-            listener.is_open = true;
-            let key = (listener.host, listener.link);
-            self.open_ends.insert(key, end.other());
+            self.open(end.other());
             self.connect(end.other());
             scheduler.schedule_packet(self.latency(end.other()), Packet::Accepted(end));
             return;
@@ -391,27 +522,33 @@ impl Network<'_> {
 
     /// Tells the end's host that the connection has opened, unless the host has been told.
     fn connect(&mut self, end: ConnectionEnd) {
-        let other = self.side(end.other()).host;
-
-        let &mut Side { host, link, is_open, is_connected, .. } = self.side(end);
+        let &mut Side { host, is_open, is_connected, .. } = self.side(end);
         if is_open && !is_connected {
-            self.side(end).is_connected = true;
-            let opened = NetEvent::Opened {
-                link,
-                identity: self.identity_of(other),
-                address: address_of(other),
-            };
-            self.events.push_back((host, opened));
+            let other = self.side(end.other()).host;
+            self.announce(end, self.identity_of(other, host));
         }
     }
 
-    /// Who the host's certificate says that it is.
-    fn identity_of(&self, host: HostId) -> Identity {
-        match (self.ids.get(host), self.users.get(&host)) {
-            (Some(&Some(id)), _) => Identity::Node(id),
+    /// Tells the end's host that the connection has opened, and who is at its other end.
+    fn announce(&mut self, end: ConnectionEnd, identity: Identity) {
+        let other = self.side(end.other()).host;
+        let address = self.addresses.ip_of(other);
+        let side = self.side(end);
+        side.is_connected = true;
+        let &mut Side { host, link, transport, .. } = side;
+        self.events.push_back((host, NetEvent::Opened { link, identity, address, transport }));
+    }
+
+    /// Who the certificate that `host` shows to `viewer` says that it is.
+    fn identity_of(&self, host: HostId, viewer: HostId) -> Identity {
+        match (self.claims.get(host), self.users.get(&host)) {
+            (Some(_), _) if viewer >= self.claims.len() => Identity::Broker,
+            (Some(Some(claim)), _) => Identity::Node(claim.clone().into()),
             (Some(None), _) => Identity::Unauthenticated,
             (None, Some(user)) => Identity::User(user.clone().into()),
-            (None, None) => Identity::Administrator,
+            (None, None) => Identity::User(
+                VerifiedCredential::non_expiring(ADMINISTRATOR, CredentialSource::BuiltIn).into(),
+            ),
         }
     }
 
@@ -435,9 +572,9 @@ impl Network<'_> {
         }
     }
 
-    /// Delivers the end's writes to the stream that are due, and wakes writers once the window has
+    /// Delivers the writes that are due in one of the end's queues, and wakes writers once the window has
     /// room.
-    fn arrive(&mut self, end: ConnectionEnd, stream: Stream, scheduler: &mut Scheduler) {
+    fn arrive(&mut self, end: ConnectionEnd, queue_id: Stream, scheduler: &mut Scheduler) {
         if !self.side(end.other()).is_open {
             self.side(end).sent.clear();
             // The host answers a connection that it does not know with a reset.
@@ -447,16 +584,16 @@ impl Network<'_> {
         self.connect(end.other());
         let [dialler, listener] = &mut self.connections[end.connection];
         let (from, to) = if end.side == 0 { (dialler, listener) } else { (listener, dialler) };
-        let Some(queue) = from.sent.get_mut(&stream) else { return };
-        for (_, chunks) in queue.drain(..queue.partition_point(|(due, _)| *due <= scheduler.now()))
-        {
+        let Some(queue) = from.sent.get_mut(&queue_id) else { return };
+        let due_count = queue.partition_point(|write| write.due <= scheduler.now());
+        for Write { stream, chunks, .. } in queue.drain(..due_count) {
             from.sent_bytes -= chunks.iter().map(Bytes::len).sum::<usize>();
             self.events.push_back((to.host, NetEvent::Received { link: to.link, stream, chunks }));
         }
-        if queue.is_empty() && from.host.max(to.host) >= self.ids.len() {
+        if queue.is_empty() && from.host.max(to.host) >= self.claims.len() {
             // A client's empty queues are freed, since a hundred thousand idle clients must fit in
             // memory.
-            from.sent.remove(&stream);
+            from.sent.remove(&queue_id);
             if from.sent.is_empty() {
                 // An empty map keeps its root node until it is cleared.
                 from.sent.clear();
@@ -466,5 +603,65 @@ impl Network<'_> {
             let written = |stream| (from.host, NetEvent::Written { link: from.link, stream });
             self.events.extend(from.blocked_streams.drain(..).map(written));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::world::network::name_of;
+    use crate::world::scheduler::Event;
+
+    /// Handles all packets that are on their way, and returns the events that they cause.
+    fn settle(network: &mut Network<'_>, scheduler: &mut Scheduler) -> Vec<NetEvent> {
+        while let Some(Event::Packet(packet)) =
+            scheduler.next_before(scheduler.now() + IDLE_TIMEOUT)
+        {
+            network.handle(packet, scheduler);
+        }
+        network.events.drain(..).map(|(_, event)| event).collect()
+    }
+
+    /// Writes the numbers below 100 to two streams in turn, over a path that loses many writes. Returns the
+    /// link's transport, and the numbers as they arrive.
+    fn send_numbers(udp_blocked: bool) -> (Transport, Vec<u8>) {
+        let mut scenario = Scenario { nodes: 2, ..Scenario::default() };
+        scenario.network.udp_blocked = udp_blocked;
+        scenario.network.loss = 0.2;
+        let scheduler = &mut Scheduler::default();
+        let mut network = Network::new(&scenario, Rng::with_seed(1));
+        for name in scenario.node_names() {
+            let host = network.add_host(name, None, None, 0);
+            network.set_running(host, true, scheduler);
+        }
+        let link = LinkId::Dialled(1);
+        network.perform(0, NetAction::Dial { link, address: name_of(1) }, scheduler);
+        let Some(NetEvent::Opened { transport, .. }) = settle(&mut network, scheduler).pop() else {
+            panic!("the link did not open");
+        };
+        let stream_of =
+            |number: u8| [Stream::Replication, Stream::Control][usize::from(number % 2)];
+        for number in 0..100 {
+            let chunks = vec![vec![number].into()];
+            network.perform(
+                0,
+                NetAction::Write { link, stream: stream_of(number), chunks },
+                scheduler,
+            );
+        }
+        let number_in = |event| match event {
+            NetEvent::Received { stream, chunks, .. } if stream == stream_of(chunks[0][0]) => {
+                chunks[0][0]
+            }
+            other => panic!("{other:?}"),
+        };
+        (transport, settle(&mut network, scheduler).into_iter().map(number_in).collect())
+    }
+
+    #[test]
+    fn a_lost_write_holds_up_other_streams_only_by_tcp() {
+        assert_eq!(send_numbers(true), (Transport::Tcp, Vec::from_iter(0..100)));
+        let (transport, numbers) = send_numbers(false);
+        assert_eq!((transport, numbers.len(), numbers.is_sorted()), (Transport::Udp, 100, false));
     }
 }

@@ -23,6 +23,8 @@ pub struct Path {
     loss: f64,
     /// Whether a partition drops every packet.
     pub is_cut: bool,
+    /// Whether a firewall lets only TCP pass.
+    pub is_udp_blocked: bool,
 }
 
 impl Path {
@@ -48,8 +50,10 @@ impl Path {
 /// The combined effect on one host of the faults in force.
 #[derive(Default)]
 pub struct HostFaults {
-    /// A crash, a power loss or a lost disk keeps the process down.
+    /// A crash, a power loss, a lost disk or a move keeps the process down.
     pub is_killed: bool,
+    /// The machine itself is off the network, so not even its kernel answers.
+    pub is_unplugged: bool,
     /// The process has had SIGTERM.
     pub is_told_to_stop: bool,
     pub is_frozen: bool,
@@ -110,10 +114,14 @@ impl<'a> Paths<'a> {
             match fault.kind {
                 FaultKind::CoordinatorLoss => sum.has_no_coordinator = true,
                 _ if !self.is_among(host, &fault.targets) => {}
-                FaultKind::Crash | FaultKind::PowerLoss | FaultKind::LostDisk => {
-                    sum.is_killed = true
+                FaultKind::Crash | FaultKind::LostDisk => sum.is_killed = true,
+                FaultKind::PowerLoss | FaultKind::Move => {
+                    sum.is_killed = true;
+                    sum.is_unplugged = true;
                 }
-                FaultKind::Stop => sum.is_told_to_stop = true,
+                FaultKind::Stop | FaultKind::Upgrade | FaultKind::RollBack => {
+                    sum.is_told_to_stop = true
+                }
                 FaultKind::Freeze => sum.is_frozen = true,
                 FaultKind::FailedWrite => sum.has_failing_writes = true,
                 FaultKind::FullDisk => sum.has_full_disk = true,
@@ -153,6 +161,7 @@ impl<'a> Paths<'a> {
             jitter: link.and_then(|link| link.jitter).unwrap_or(network.jitter).0,
             loss: link.and_then(|link| link.loss).unwrap_or(network.loss),
             is_cut: false,
+            is_udp_blocked: link.and_then(|link| link.udp_blocked).unwrap_or(network.udp_blocked),
         };
         for fault in self.faults.values() {
             if !fault.kind.is_on_paths() || !self.is_affected(fault, from, to) {

@@ -7,21 +7,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use tidings_auth::JoinToken;
 use tidings_node::{
     CPU_COST_PER_ENTRY, JoinClient, Node, NodeConfig, RaftGroup, ReplicaFailure, RestoreError,
     founding_map, restore_onto,
 };
 use tidings_protocol::access::ANONYMOUS;
 use tidings_protocol::memory::MemoryBudget;
-use tidings_protocol::wire::{JoinApproval, JoinRequest, NetEvent};
-use tidings_protocol::{ClusterId, ClusterIdentity, ClusterMap, Member, NodeId};
+use tidings_protocol::wire::{Candidate, JoinApproval, JoinRequest, NetEvent};
+use tidings_protocol::{ClusterId, ClusterIdentity, ClusterMap, FeatureLevels, Member};
 
 use super::clocks::Clocks;
 use super::sockets;
 use super::storage::Storage;
 use crate::scenario::{FaultKind, Scenario};
 use crate::world::environment::Environment;
-use crate::world::network::{HostFaults, address_of, founder_id, join_secret_of};
+use crate::world::network::{Addresses, HostFaults, claim_of, founder_id, join_secret_of, key_of};
+use crate::world::releases::THIS_RELEASE;
 use crate::world::scheduler::{HostId, Scheduler};
 use crate::world::turn::{Input, SHORTEST_TURN, Turn, TurnOutcome};
 
@@ -44,10 +46,12 @@ enum MemberStatus {
 
 /// The cluster map with which the scenario's founders begin.
 pub fn first_map(scenario: &Scenario) -> Arc<ClusterMap> {
+    let addresses = Addresses::new(scenario);
     let member = |(node, name)| Member {
+        key: Some(key_of(node).public()),
         zone: scenario.zone_of_node(node).cloned(),
         roles: scenario.roles_of_node(node),
-        ..Member::new(founder_id(node), name, address_of(node))
+        ..Member::new(founder_id(node), name, addresses.advertised_by(node))
     };
     let founders = scenario.node_names().enumerate().take(scenario.founders());
     founding_map(founders.map(member).collect()).into()
@@ -60,6 +64,8 @@ pub struct Server {
     status: MemberStatus,
     /// Stands in for the configuration and identity files, which survive restarts.
     config: NodeConfig,
+    /// The feature levels of the release that the node next starts with.
+    installed: FeatureLevels,
     clocks: Clocks,
     storage: Storage,
     /// The production core that asks to join the cluster.
@@ -83,8 +89,12 @@ impl Server {
                 epochs: Vec::new(),
             },
             map,
-            authority: Default::default(),
-            address: address_of(host),
+            key: key_of(host),
+            format_1_authority: None,
+            address: Addresses::new(scenario).advertised_by(host),
+            client_address: None,
+            peers: Vec::new(),
+            feature_levels: THIS_RELEASE,
             roles: scenario.roles_of_node(host),
             me: founder_id(host),
             zone: scenario.zone_of_node(host).cloned(),
@@ -104,6 +114,7 @@ impl Server {
             host,
             status: MemberStatus::Uninvited,
             config,
+            installed: THIS_RELEASE,
             clocks: Clocks::with_skew(skew),
             storage: Storage::new(host, scenario.node.lanes, scenario.machine.sync.0),
             applicant: None,
@@ -148,6 +159,16 @@ impl Server {
         }
     }
 
+    /// Installs the release with these feature levels. A process that is up goes on with the one it has.
+    pub fn install(&mut self, release: FeatureLevels) {
+        self.installed = release;
+    }
+
+    /// The feature levels of the release that the node last started with.
+    pub fn feature_levels(&self) -> FeatureLevels {
+        self.config.feature_levels
+    }
+
     /// Whether the node has any reason to run.
     pub fn is_invited_or_member(&self) -> bool {
         matches!(self.status, MemberStatus::Invited | MemberStatus::Member)
@@ -176,25 +197,19 @@ impl Server {
     }
 
     /// Starts the process. An invited node asks the other nodes to let it join, and a member recovers from
-    /// its disks. `nodes` is how many nodes the scenario has.
+    /// its disks.
     pub fn start(
         &mut self,
         now: Duration,
-        nodes: usize,
+        addresses: &Addresses,
         random: &mut Rng,
     ) -> Result<(), ReplicaFailure> {
         assert!(!self.is_up(), "a node has one process at a time");
+        self.config.address = addresses.advertised_by(self.host);
+        self.config.peers = addresses.peers_of(self.host);
+        self.config.feature_levels = self.installed;
         if self.status == MemberStatus::Invited {
-            let request = JoinRequest {
-                secret: join_secret_of(self.host),
-                name: Some(format!("n{}", self.host + 1)),
-                address: self.config.address,
-                zone: self.config.zone.clone(),
-                roles: self.config.roles,
-                wall: self.clocks.read(now).wall,
-            };
-            let others = (0..nodes).filter(|&node| node != self.host);
-            self.applicant = Some(JoinClient::new(request, others.map(address_of).collect()));
+            self.applicant = Some(self.new_applicant(now, addresses));
             return Ok(());
         }
         let memory = MemoryBudget::new(self.config.limits.memory);
@@ -202,6 +217,25 @@ impl Server {
         self.node = Some(Node::open(config, self.storage.disks_mut(), self.clocks.read(now))?);
         self.storage.attach_process(self.config.cluster_identity.lanes);
         Ok(())
+    }
+
+    /// The core that asks to join, with a token that has the other nodes' present addresses.
+    fn new_applicant(&self, now: Duration, addresses: &Addresses) -> JoinClient {
+        let secret = join_secret_of(self.host);
+        let candidate = Candidate {
+            name: Some(format!("n{}", self.host + 1)),
+            key: Some(self.config.key.public()),
+            address: self.config.address.clone(),
+            zone: self.config.zone.clone(),
+            roles: self.config.roles,
+            feature_levels: self.config.feature_levels,
+            has_certificate: false,
+            wall: self.clocks.read(now).wall,
+        };
+        let others =
+            addresses.others(self.host).map(|(node, address)| (address, key_of(node).public()));
+        let token = JoinToken::new(secret, self.config.cluster_identity.cluster, others.collect());
+        JoinClient::new(JoinRequest { secret, candidate }, token)
     }
 
     /// Kills the process, which tears any write in progress.
@@ -309,7 +343,10 @@ impl Server {
             if !self.storage.is_full() {
                 self.config.map = map.clone();
             }
-            env.observer.record_map(map);
+            // A node that is told of its removal makes up a map, which is not the cluster's.
+            if !is_removed {
+                env.observer.record_map(map);
+            }
         }
         if is_removed {
             self.status = MemberStatus::Removed;
@@ -341,23 +378,22 @@ impl Server {
             let wake_at = self.clocks.true_time_of(applicant.deadline(), now);
             return Turn { cpu_time: Duration::ZERO, outcome: TurnOutcome::Waiting { wake_at } };
         };
-        let Some(id) = response.ok().and_then(|approval| self.save_approval(approval)) else {
+        if !response.is_ok_and(|approval| self.save_approval(approval).is_ok()) {
             return Turn { cpu_time: JOIN_RETRY_DELAY, outcome: TurnOutcome::Exited };
-        };
-        env.network.admit_node(self.host, id);
+        }
+        env.network.admit_node(self.host, claim_of(self.config.me, &self.config.key));
         Turn { cpu_time: Duration::ZERO, outcome: TurnOutcome::Joined }
     }
 
-    /// Saves the cluster's approval of the node's join, and creates the node's files. Returns the node's
-    /// new id, or `None` if the disk had no room and the node must apply again.
-    fn save_approval(
-        &mut self,
-        JoinApproval { id, cluster_identity, map, .. }: JoinApproval,
-    ) -> Option<NodeId> {
+    /// Saves the cluster's approval of the node's join, and creates the node's files. If the disk has
+    /// no room, the node must apply again.
+    fn save_approval(&mut self, approval: JoinApproval) -> io::Result<()> {
+        let JoinApproval { id, cluster_identity, map, endorsements, .. } = approval;
+        self.config.key.set_endorsements(&endorsements).expect("a member's endorsements are sound");
         self.config.me = id;
         self.config.cluster_identity = cluster_identity;
         self.config.map = map.into();
-        self.become_member().ok().map(|()| id)
+        self.become_member()
     }
 
     /// Starts the disk jobs that the core asks for, for a caller that drives the core by itself.

@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use tidings_client_core::Error;
 use tidings_gateway::{HttpRequest, Rejection, SocketAction, SocketEvent, SocketId};
 use tidings_node::Node;
-use tidings_protocol::Stamp;
 use tidings_protocol::access::LoginAttempt;
 use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream};
+use tidings_protocol::{Stamp, Transport};
 
-use crate::world::network::{HTTP_LINK, MQTT_LINK, address_of, is_accepted_from};
+use crate::world::network::{HTTP_LINK, MQTT_LINK, first_address_of, is_accepted_from};
 
 /// An HTTP request, as it crosses the simulated network.
 #[derive(Debug, Serialize, Deserialize)]
@@ -98,7 +98,7 @@ pub fn deliver(node: &mut Node, event: NetEvent) {
         NetEvent::Received { chunks, .. } if is_http => {
             let request: Request =
                 serde_json::from_slice(&chunks.concat()).expect("a request is written whole");
-            let login = anonymous_login(address_of(0));
+            let login = anonymous_login(first_address_of(0));
             let request = Some(Box::new(request.into()));
             node.handle_socket(SocketEvent::Opened { socket, login, request });
         }
@@ -142,6 +142,12 @@ pub fn mqtt_socket_opened(socket: SocketId, address: SocketAddr) -> SocketEvent 
 }
 
 fn anonymous_login(address: SocketAddr) -> Box<LoginAttempt> {
-    LoginAttempt { identity: Identity::Unauthenticated, secret: None, address, listener: None }
-        .into()
+    LoginAttempt {
+        identity: Identity::Unauthenticated,
+        secret: None,
+        address,
+        transport: Transport::Tcp,
+        listener: None,
+    }
+    .into()
 }
