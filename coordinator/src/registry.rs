@@ -206,16 +206,21 @@ impl Registry {
     }
 
     /// Accepts a used token only from the node that used it, if that node has never run. A node asks
-    /// again when it stopped before it could save its identity, and then has a new key.
+    /// again when it stopped before it could save its identity, and then has a new key. It is known by its
+    /// name, or if it gives none by its address.
     fn admit_again(&mut self, digest: u128, request: &Candidate) -> Result<(), String> {
         let is_same_node = |member: &Member| {
             member.build.is_none()
-                && member.address == request.address
-                && request.name.as_ref().is_none_or(|name| *name == member.name)
+                && match &request.name {
+                    Some(name) => *name == member.name,
+                    None => member.address == request.address,
+                }
         };
         match self.member_admitted_with(digest) {
             Some(member) if is_same_node(member) => {
-                self.member_mut(member.id).expect("the member was found").key = request.key;
+                let member = self.member_mut(member.id).expect("the member was found");
+                member.key = request.key;
+                member.address = request.address.clone();
                 Ok(())
             }
             Some(member) => Err(format!("the token has been used, by {}", member.name)),

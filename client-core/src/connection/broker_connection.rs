@@ -19,6 +19,10 @@ const KEEP_ALIVE_PER_CLIENT: Duration = Duration::from_millis(1);
 /// The ping timeout grows by this for each client of the broker. If many clients gave up on a
 /// broker that is only busy, they would make it and the other brokers busier.
 const PING_TIMEOUT_PER_CLIENT: Duration = Duration::from_micros(400);
+/// The time in a welcome that seems older than this is not used, and a ping fetches it again. The broker may
+/// have held the hello back, and the dial is no measure of the round trip, since it may include a lookup and
+/// a fallback to TCP. An estimate that is ahead would end lifespans early.
+const MAX_WELCOME_AGE: Duration = Duration::from_millis(10);
 /// How long a hello with a password or token may take, since a password may queue to be checked.
 const SIGN_IN_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -168,7 +172,7 @@ impl BrokerConnection {
     /// Keeps the broker's welcome. Returns as [`handle_response`](Self::handle_response) does.
     pub fn handle_welcome(&mut self, welcome: Welcome, now: Moment) -> Option<Duration> {
         self.welcome = Some(welcome);
-        self.handle_response(now)
+        self.handle_response(now).filter(|&age| age <= MAX_WELCOME_AGE)
     }
 
     /// Ends the wait for a pong or a welcome, and updates the round trip.
