@@ -6,8 +6,8 @@ use bytes::Bytes;
 use tidings_auth::NodeKey;
 use tidings_client::Context;
 use tidings_protocol::wire::{
-    Candidate, JoinRequest, JoinResponse, LinkEvent, LinkId, Links, NetAction, Refusal, Scope,
-    Start, Stream, Subscribe, ToBroker, ToClient, Until, decode,
+    Candidate, JoinRequest, JoinResponse, LinkEvent, LinkId, Links, Message, NetAction, Refusal,
+    Scope, Start, Stream, Subscribe, ToBroker, ToClient, Until, decode,
 };
 use tidings_protocol::{Limits, Priority, SubscriptionId, TransportChoice};
 use tidings_transport::{Network, SharedTls, TlsSettings};
@@ -15,7 +15,7 @@ use tidings_transport::{Network, SharedTls, TlsSettings};
 use crate::rig::{Cluster, TIMEOUT, next_sample};
 
 /// A connection to the first node that bypasses the client library, so a test can send any frame.
-struct RawConnection {
+pub struct RawConnection {
     network: Network,
     links: Links,
     link: LinkId,
@@ -23,7 +23,7 @@ struct RawConnection {
 
 impl RawConnection {
     /// Opens the connection, but sends no `Hello`.
-    async fn dial(cluster: &Cluster, context: &Context) -> Self {
+    pub async fn dial(cluster: &Cluster, context: &Context) -> Self {
         let mut links = Links::new(&Limits::default());
         let link = links.dial(cluster.nodes[0].address.into());
         let tls = TlsSettings::for_client(context.credential(), Arc::default()).unwrap();
@@ -56,8 +56,18 @@ impl RawConnection {
     }
 
     /// Sends a control message, and returns the next message from the broker.
-    async fn request(&mut self, message: ToBroker) -> ToClient {
+    pub async fn request(&mut self, message: impl Message) -> ToClient {
+        self.send(message);
+        self.next_message().await
+    }
+
+    /// Sends a message on the control stream.
+    pub fn send(&mut self, message: impl Message) {
         self.links.send(self.link, Stream::Control, message);
+    }
+
+    /// Waits for the broker's next message.
+    pub async fn next_message(&mut self) -> ToClient {
         match self.next_event().await {
             LinkEvent::Frame { frame, .. } => decode(&frame).unwrap(),
             other => panic!("{other:?}"),

@@ -1,20 +1,17 @@
 //! What lets two releases share a cluster. `upgrade.sh` checks the rest, with three different binaries.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tidings_protocol::wire::{
-    ControlRequest, ControlResponse, Hello, LinkEvent, LinkId, Links, Message, Refusal, RequestId,
-    Stream, ToBroker, ToClient, decode, encode,
+    ControlRequest, ControlResponse, Hello, Message, Refusal, RequestId, ToBroker, ToClient, encode,
 };
-use tidings_protocol::{FeatureLevels, Limits, TransportChoice, described};
-use tidings_transport::{Network, SharedTls, TlsSettings};
+use tidings_protocol::{FeatureLevels, described};
 
-use crate::rig::{Cluster, Process, TIMEOUT, tidings_command};
+use crate::frames::RawConnection;
+use crate::rig::{Cluster, Process, tidings_command};
 
 /// A message as a later release might send it: the postcard that begins it, and then its self-describing part.
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,55 +22,24 @@ impl<Head: Serialize + DeserializeOwned + std::fmt::Debug> Message for LaterMess
 }
 
 /// The administrator's connection to the first node, which sends what this release's types cannot hold.
-struct LaterClient {
-    network: Network,
-    links: Links,
-    link: LinkId,
-}
+struct LaterClient(RawConnection);
 
 impl LaterClient {
     /// Connects, sends `hello` as a [`Hello`], and asserts that the broker welcomes it.
     async fn connect(cluster: &Cluster, hello: Value) -> Self {
-        let tls = TlsSettings::for_client(cluster.context().credential(), Arc::default()).unwrap();
-        let network = Network::new(&SharedTls::new(tls), TransportChoice::Auto);
-        let mut links = Links::new(&Limits::default());
-        let link = links.dial(cluster.nodes[0].address.into());
-        let mut client = Self { network, links, link };
-        assert!(matches!(client.next_event().await, LinkEvent::Opened { .. }));
+        let mut raw = RawConnection::dial(cluster, &cluster.context()).await;
         let variant = encode(ToBroker::Hello(Box::default()))[0];
-        client.links.send(link, Stream::Control, LaterMessage(variant, hello));
-        assert!(matches!(client.next_message().await, ToClient::Welcome(_)));
-        client
-    }
-
-    async fn next_event(&mut self) -> LinkEvent {
-        loop {
-            if let Some(event) = self.links.poll_event() {
-                return event;
-            }
-            while let Some(action) = self.links.poll_action() {
-                if let Some(event) = self.network.perform(action) {
-                    self.links.handle(event);
-                }
-            }
-            self.links.handle(tokio::time::timeout(TIMEOUT, self.network.next()).await.unwrap());
-        }
-    }
-
-    async fn next_message(&mut self) -> ToClient {
-        match self.next_event().await {
-            LinkEvent::Frame { frame, .. } => decode(&frame).unwrap(),
-            other => panic!("{other:?}"),
-        }
+        assert!(matches!(raw.request(LaterMessage(variant, hello)).await, ToClient::Welcome(_)));
+        Self(raw)
     }
 
     /// Sends `request` as a [`ControlRequest`], and returns the response to it.
     async fn ask(&mut self, id: u64, request: Value) -> Result<ControlResponse, Refusal> {
         let id = RequestId(id);
         let variant = encode(ToBroker::Request { id, request: ControlRequest::Now })[0];
-        self.links.send(self.link, Stream::Control, LaterMessage((variant, id), request));
+        self.0.send(LaterMessage((variant, id), request));
         loop {
-            if let ToClient::Response { id: answered, response } = self.next_message().await {
+            if let ToClient::Response { id: answered, response } = self.0.next_message().await {
                 assert_eq!(answered, id);
                 return response;
             }
