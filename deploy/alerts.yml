@@ -114,6 +114,26 @@ groups:
         annotations:
           summary: "A group or stage has given samples up. They are under $dead/."
 
+      - alert: TidingsNearLimit
+        expr: max by (job) (tidings_condition{kind="near-limit"}) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "A lane of {{ $labels.job }} is near its limit on keys, ids or schedules. See tidings cluster health."
+
+      - alert: TidingsSchedulesOverdue
+        expr: max by (job, lane) (tidings_lane_schedule_overdue_seconds) > 10
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "A schedule in lane {{ $labels.lane }} was due {{ $value | humanizeDuration }} ago, and has not fired."
+
+      - alert: TidingsSchedulesDenied
+        expr: sum by (job) (increase(tidings_denied_schedules_total[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "The user of a schedule may no longer publish its sample. That is on $dead/$schedules."
+
       - alert: TidingsHistoryLost
         expr: increase(tidings_gaps_total{reason=~"evicted|damaged|name-expired"}[10m]) > 0
         labels: { severity: warning }

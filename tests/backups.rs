@@ -13,14 +13,14 @@ use crate::rig::{
 };
 
 /// A single node that serves a directory made by `tidings restore` or `tidings recover`.
-struct RebuiltNode<'a> {
+pub struct RebuiltNode<'a> {
     cluster: &'a Cluster,
     context: String,
     _server: Process,
 }
 
 impl<'a> RebuiltNode<'a> {
-    fn serve(cluster: &'a Cluster, dir: &str, flags: &[&str]) -> Self {
+    pub fn serve(cluster: &'a Cluster, dir: &str, flags: &[&str]) -> Self {
         let server = Process::start(tidings_command(
             cluster.home.path(),
             &[&["serve", "--dir", dir], flags].concat(),
@@ -32,7 +32,7 @@ impl<'a> RebuiltNode<'a> {
         }
     }
 
-    fn run(&self, arguments: &[&str]) -> ProcessOutput {
+    pub fn run(&self, arguments: &[&str]) -> ProcessOutput {
         self.cluster.run(&[arguments, &["--context", &self.context]].concat())
     }
 }

@@ -128,6 +128,20 @@ fn bench_audits_what_it_measures() {
 }
 
 #[test]
+fn a_small_keyed_bench_fires_each_schedule_once_and_fails_only_for_a_missed_target() {
+    let home = tempfile::TempDir::new().unwrap();
+    let line = ["bench", "keyed", "--count", "2000", "--rate", "200", "--duration", "1s", "--json"];
+    let output = Process::start(tidings_command(home.path(), &line)).wait();
+    assert!(!output.stdout.is_empty(), "{}", output.stderr);
+    let run = &json_objects(&output.stdout)[0]["runs"][0];
+    let counts = ["due", "early", "lost", "repeated"].map(|name| run["firing"][name].as_u64());
+    assert_eq!(counts, [200, 0, 0, 0].map(Some));
+    assert_eq!(run["memory"].as_array().unwrap().len(), 3);
+    // A busy machine may miss a target for time, which is no failure of this test.
+    assert_eq!(output.status == 0, run["missed"] == json!([]), "{}", output.stderr);
+}
+
+#[test]
 fn a_short_soak_kills_a_node_and_accounts_for_every_flow() {
     let home = tempfile::TempDir::new().unwrap();
     let soak = Process::start(tidings_command(

@@ -207,19 +207,6 @@ fn stalled_uploads_hold_up_no_small_post_and_a_broken_body_is_a_bad_request() {
 }
 
 #[test]
-fn a_conditional_post_is_refused_and_stores_nothing() {
-    let cluster = Cluster::start(1);
-    for header in ["If-Match: \"1\"", "If-None-Match: *", "Idempotency-Key: k"] {
-        let (status, body) = post(cluster.nodes[0].http, "/v1/publish/t", &[header], "x");
-        assert!(
-            status == 400 && body.to_string().contains(header.split(':').next().unwrap()),
-            "{body}"
-        );
-    }
-    assert_eq!(cluster.replay("t", &[]), "");
-}
-
-#[test]
 fn mqtt_over_websocket_is_served_on_any_path() {
     let cluster = Cluster::start(1);
     for path in ["/", "/ws", "/mqtt"] {

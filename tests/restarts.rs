@@ -155,6 +155,9 @@ fn every_kind_of_client_keeps_its_promise_while_nodes_are_killed_and_frozen() {
         "retained value",
         "mqtt-qos-2",
         "event stream",
+        "ids",
+        "outbox",
+        "schedules",
         "replay from n3",
     ] {
         assert!(
@@ -162,4 +165,6 @@ fn every_kind_of_client_keeps_its_promise_while_nodes_are_killed_and_frozen() {
             "{reader}"
         );
     }
+    let keyed = report["keyed"].as_array().unwrap();
+    assert!(keyed.len() == 5 && keyed.iter().all(|audit| audit["holds"] == true), "{keyed:?}");
 }

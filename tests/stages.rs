@@ -323,6 +323,15 @@ fn a_stray_line_stops_the_stage_and_loses_no_output() {
 }
 
 #[test]
+fn a_stray_line_stops_a_slow_stage_long_before_its_backlog_ends() {
+    let script = "while read n; do [ $n = 3 ] && echo stray; /bin/sleep 0.02; echo $n; done";
+    let stage = run_offline(&[], script, &numbered_lines(0..2000));
+    let outputs = stage.stdout.lines().count();
+    stage.exited_with(1, "the attributes and QoS of a later input");
+    assert!(outputs < 1000, "{outputs} outputs came before the stage stopped");
+}
+
+#[test]
 fn a_missing_line_stops_the_stage_and_repeats_no_output() {
     let script = "/bin/grep --line-buffered -v '^4.$'";
     let printed = numbered_lines(0..40) + &numbered_lines(50..100);

@@ -2,6 +2,7 @@
 //!
 //! Only a token's signature and claims are checked here. The caller checks expiry and revocation.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use base64::Engine;
@@ -11,15 +12,21 @@ use jsonwebtoken::jwk::{AlgorithmParameters, EllipticCurve, Jwk, KeyOperations, 
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use ring::hmac;
 use serde::Deserialize;
-use tidings_protocol::access::{CredentialSource, Issuer, VerifiedCredential};
+use tidings_protocol::access::{
+    CredentialScope, CredentialSource, Issuer, Rights, VerifiedCredential, topic_level,
+};
 use tidings_protocol::{AuthorityKeys, ClusterId, NodePublicKey, Timestamp, digest};
 
+use crate::claims::provider_scope;
 use crate::error::CredentialError;
 use crate::node_key::{NodeKey, format_1_hmac_key};
 use crate::random::random;
 
 /// The `kid` of the cluster's own tokens is this, and then the public key of the node that signed.
 const NODE_KEY_PREFIX: &str = "tidings-node:";
+
+/// In the cluster's own tokens, the claim with the rights of a scoped token.
+const RIGHTS_CLAIM: &str = "rights";
 
 /// The claims that are read from a token. Times are Unix seconds, which RFC 7519 lets have a fraction.
 #[derive(Deserialize)]
@@ -34,6 +41,8 @@ struct Claims {
     serial: Option<String>,
     /// In the cluster's own tokens, an id. Only a token that the cluster has recorded has one.
     jti: Option<serde_json::Value>,
+    #[serde(flatten)]
+    others: BTreeMap<String, serde_json::Value>,
 }
 
 /// Issues and verifies users' tokens. A node signs the cluster's own with its key, by EdDSA.
@@ -53,6 +62,8 @@ pub struct OutsideIssuer {
     pub skipped: Vec<String>,
     issuer: String,
     audience: String,
+    /// The claim that names the template of a token's user. With `None`, the token's `sub` names a user.
+    pub template_claim: Option<String>,
 }
 
 /// One public key of an outside issuer. It is used with exactly one algorithm, which no token can choose
@@ -110,7 +121,13 @@ impl OutsideIssuer {
                 Err(reason) => skipped.push(format!("key {number}: {reason}")),
             }
         }
-        Ok(Self { keys, skipped, issuer: issuer.to_owned(), audience: audience.to_owned() })
+        Ok(Self {
+            keys,
+            skipped,
+            issuer: issuer.to_owned(),
+            audience: audience.to_owned(),
+            template_claim: None,
+        })
     }
 
     /// Whether the set has no key that can be used.
@@ -143,9 +160,11 @@ impl UserTokens {
 
     /// Signs a token for the user of this name and serial. One that `is_recorded` works only once the
     /// cluster has recorded its digest. Any other works at once, for as long as this node is a member.
+    /// With `rights`, the token allows no more than those.
     pub fn issue(
         &self,
         (user, serial): (&str, u64),
+        rights: Option<&Rights>,
         expires: Timestamp,
         is_recorded: bool,
     ) -> String {
@@ -155,6 +174,9 @@ impl UserTokens {
             "exp": unix_seconds(expires).ceil() as u64,
             "serial": format!("{serial:x}"),
         });
+        if let Some(rights) = rights {
+            claims[RIGHTS_CLAIM] = serde_json::json!(rights);
+        }
         if is_recorded {
             // Without the random id, a copy of this node's key and log could sign the same token again.
             claims["jti"] = format!("{:x}", random()).into();
@@ -204,7 +226,11 @@ impl UserTokens {
             match jsonwebtoken::decode::<Claims>(token, &key, &validation)
                 .map_err(|error| error.into_kind())
             {
-                Ok(data) => return data.claims.into_credential(signer, token),
+                Ok(data) => {
+                    let template_claim =
+                        self.outside.as_ref().and_then(|it| it.template_claim.as_deref());
+                    return data.claims.into_credential(signer, token, template_claim);
+                }
                 Err(ErrorKind::InvalidAudience) if matches!(signer, Signer::Node(_)) => {}
                 Err(ErrorKind::InvalidIssuer | ErrorKind::InvalidAudience) => {
                     problem = "the token names another issuer or audience"
@@ -239,7 +265,12 @@ enum Signer {
 impl Claims {
     /// The credential that a verified token proves. An outside issuer's token is checked for revocation by
     /// its time of issue, and the cluster's own by its serial.
-    fn into_credential(self, signer: Signer, token: &str) -> Result<VerifiedCredential, String> {
+    fn into_credential(
+        mut self,
+        signer: Signer,
+        token: &str,
+        template_claim: Option<&str>,
+    ) -> Result<VerifiedCredential, String> {
         let issued_by = |issuer| {
             let serial = self.serial.as_ref().and_then(|text| u64::from_str_radix(text, 16).ok());
             serial
@@ -255,6 +286,23 @@ impl Claims {
                 CredentialSource::External(self.iat.map_or(Timestamp::START, from_unix_seconds))
             }
         };
-        Ok(VerifiedCredential { user: self.sub, source, expires: from_unix_seconds(self.exp) })
+        let scope = if matches!(signer, Signer::Outside) {
+            self.others.extend(self.serial.map(|serial| ("serial".into(), serial.into())));
+            Some(provider_scope(&self.sub, &self.others, template_claim)?)
+        } else if let Some(rights) = self.others.remove(RIGHTS_CLAIM) {
+            let rights =
+                serde_json::from_value(rights).map_err(|_| "the token's rights cannot be read")?;
+            Some(CredentialScope { rights: Some(rights), ..CredentialScope::default() })
+        } else {
+            None
+        };
+        let has_template = scope.as_ref().is_some_and(|scope| scope.template.is_some());
+        let user = if has_template { topic_level(&self.sub) } else { self.sub };
+        Ok(VerifiedCredential {
+            user,
+            source,
+            expires: from_unix_seconds(self.exp),
+            scope: scope.map(Into::into),
+        })
     }
 }

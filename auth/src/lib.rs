@@ -4,6 +4,7 @@
 //! cluster map and the users to say. Much of the work is slow or draws on the system's randomness, so
 //! drivers call it. A core only has a [`NodeKey`] endorse a new member, which is neither.
 
+mod claims;
 mod credential;
 mod error;
 mod issuer;

@@ -124,12 +124,15 @@ impl Trust {
         let user = |source| {
             let user =
                 common_name.ok_or("the certificate has no common name, and so names nobody")?;
-            Ok(Identity::User(VerifiedCredential { user: user.into(), source, expires }.into()))
+            Ok(Identity::User(
+                VerifiedCredential { user: user.into(), source, expires, scope: None }.into(),
+            ))
         };
         let administrator = |serial, issuer| {
             let source = CredentialSource::Issued { serial, issuer };
             Ok(Identity::User(
-                VerifiedCredential { user: ADMINISTRATOR.into(), source, expires }.into(),
+                VerifiedCredential { user: ADMINISTRATOR.into(), source, expires, scope: None }
+                    .into(),
             ))
         };
         match Role::of(&parsed) {

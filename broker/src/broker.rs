@@ -11,12 +11,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tidings_protocol::access::Grant;
+use tidings_protocol::keyed::{ReadId, ReadQuery, ReadResponse};
 use tidings_protocol::memory::Holder;
 use tidings_protocol::wire::{
     GroupRequest, LinkId, MqttSessionRequest, Outcome, Publish, PublisherClaim, Refusal, RequestId,
     Stream, Subscribe, ToClient,
 };
-use tidings_protocol::{LaneId, Limits, Moment, NodeId, Priority, SubscriptionId, Timestamp};
+use tidings_protocol::{
+    LaneId, Limits, Moment, NodeId, Priority, Settings, SubscriptionId, Timestamp,
+};
 use tidings_replication::{Disk, Replica, ReplicaConfig, ScanQuery};
 
 use crate::config::{BrokerConfig, StorageStatus};
@@ -25,14 +28,15 @@ use crate::delivery::TurnWork;
 use crate::fanout::Fanout;
 use crate::feed::Source;
 use crate::group::{Caller, GroupCoordinator, GroupOutput, GroupRouter};
-use crate::ingress::Ingress;
+use crate::ingress::{CheckedWrites, Ingress};
 use crate::io_context::IoContext;
+use crate::keyed::{KeyedContext, UsersCertainty};
 use crate::lane::{Committed, Lane, LaneOutput};
-use crate::lane_router::{LaneFailure, LaneRouter};
+use crate::lane_router::{LaneFailure, LaneRouter, READ_STREAM};
 use crate::log::{ConnectionAddress, Page, RangeTombstone, Route};
 use crate::message::{
     BrokerMessage, FeedItem, FeedMessage, FeedRequest, ListenerQuery, RoutedClaim, RoutedPublish,
-    outcome_of,
+    RoutedRead, outcome_of,
 };
 
 /// A node's broker. Call the `handle_` methods in any order, then [`advance`](Self::advance).
@@ -44,6 +48,7 @@ pub struct Broker {
     lanes: LaneRouter,
     fanout: Fanout,
     group_router: GroupRouter,
+    keyed_context: KeyedContext,
     /// The lane to poll first. It rotates, so that no lane starves when turns run out of budget.
     first_lane: usize,
     /// Coordinates the durable subscriptions and groups of the lanes that this broker leads.
@@ -76,6 +81,7 @@ impl Broker {
             lanes,
             fanout: Fanout::new(&config, heads.clone()),
             group_router: GroupRouter::new(config.limits),
+            keyed_context: KeyedContext::default(),
             first_lane: 0,
             storage_status: StorageStatus::Available,
             pages: Vec::new(),
@@ -111,7 +117,8 @@ impl Broker {
         if publish.lane.0 >= self.lanes.count() {
             return Err("there is no such lane");
         }
-        let request = RoutedPublish { route: self.route_to(link), publish, refusal };
+        let request =
+            RoutedPublish { route: self.route_to(link), publish, refusal, dedup_windows: None };
         self.ingress.handle_publish(
             request,
             is_retained,
@@ -122,9 +129,63 @@ impl Broker {
         Ok(())
     }
 
+    /// Takes a client's batch of keyed writes, which `decode_batch` has accepted. `denial` is why its user
+    /// may not send it.
+    pub fn handle_writes(
+        &mut self,
+        link: LinkId,
+        publish: Publish,
+        CheckedWrites { refusal, is_retained, dedup_windows }: CheckedWrites,
+        denial: Option<String>,
+        io: &mut dyn IoContext,
+    ) {
+        self.fanout.advertisements().register_publisher(link, publish.batch.publisher);
+        let (refusal, dedup_windows) = (refusal.or(denial), Some(dedup_windows));
+        let request = RoutedPublish { route: self.route_to(link), publish, refusal, dedup_windows };
+        self.ingress.handle_publish(
+            request,
+            is_retained,
+            &self.storage_status,
+            &mut self.lanes,
+            io,
+        );
+    }
+
+    /// Takes a client's read of a key or a schedule. The client repeats it if no response comes.
+    pub fn handle_read(
+        &mut self,
+        (link, id): (LinkId, ReadId),
+        query: ReadQuery,
+        grant: &Grant,
+        io: &mut dyn IoContext,
+    ) {
+        self.counters.keyed.reads += 1;
+        let response = match query.authorize(grant, self.lanes.count()) {
+            Ok(access) => {
+                let connection = ConnectionAddress { route: self.route_to(link), boot: self.boot };
+                let read = RoutedRead { connection, id, query, access };
+                return self.ingress.handle_read(read, &mut self.lanes, io);
+            }
+            // A denial waits until this node is sure of the user's rights.
+            Err(Refusal::Failed(_)) => ReadResponse::Retry,
+            Err(refusal) => ReadResponse::Refused(refusal),
+        };
+        io.send_client(link, READ_STREAM, ToClient::Read { id, response });
+    }
+
+    /// Gives the broker the settings by which schedules fire, and says how far their users can be relied on.
+    pub fn set_settings(&mut self, settings: &Arc<Settings>, users_certainty: UsersCertainty) {
+        if !Arc::ptr_eq(&self.keyed_context.settings, settings) {
+            self.keyed_context.settings = settings.clone();
+        }
+        self.keyed_context.users_certainty = users_certainty;
+    }
+
     /// Runs one turn, with a bounded amount of work. If more remains, the
     /// [`deadline`](Self::deadline) is now.
     pub fn advance(&mut self, io: &mut dyn IoContext) -> Result<(), LaneFailure> {
+        self.keyed_context.age_lag = io.age_lag();
+        self.keyed_context.has_storage = self.storage_status == StorageStatus::Available;
         self.fanout.begin_turn(self.lanes.view_mut(), io);
         loop {
             self.fanout.drain_view(self.lanes.view_mut(), &mut self.pages, io);
@@ -141,7 +202,7 @@ impl Broker {
             // Each of these may leave work for the lanes or for delivery, which then run again.
             let mut has_more = self.advance_groups(io);
             has_more |= self.ingress.release_retained(&mut self.lanes, io);
-            has_more |= self.lanes.advance_wills();
+            has_more |= self.lanes.advance_retained();
             has_more |= self.fanout.send_lane_requests(&mut self.lanes, io);
             self.fanout.feed_server().advance(self.lanes.view_mut(), io);
             has_more |= self.lanes.start_view_requests(io);
@@ -165,7 +226,7 @@ impl Broker {
         }
         let time = io.knows_time().then(|| io.time());
         while !self.is_budget_spent()
-            && let Some(output) = self.lanes.lane(lane).poll(io.now(), time)
+            && let Some(output) = self.lanes.lane(lane).poll(io.now(), time, &self.keyed_context)
         {
             match output {
                 LaneOutput::Send { to, message } => {
@@ -173,6 +234,9 @@ impl Broker {
                 }
                 LaneOutput::Disk(job) => io.start_disk_job(lane, job),
                 LaneOutput::Respond { route, message } => self.respond(route, message, io),
+                LaneOutput::ReadReply(reply) => {
+                    self.ingress.send_read_reply(reply, (self.me, self.boot), io)
+                }
                 LaneOutput::Committed(committed) => self.handle_committed(lane, committed, io),
                 LaneOutput::Restored { head } => {
                     self.group_coordinator.handle_stored(lane, head);
@@ -204,6 +268,10 @@ impl Broker {
         let view = self.lanes.view_mut();
         if let Some(gap) = committed.gap {
             view.handle_own_item(FeedItem::Gap(gap));
+        }
+        if is_ready_leader && let Some(cause) = &committed.keyed_cause {
+            let sample_count = committed.batches.iter().map(|stored| stored.batch.count).sum();
+            self.counters.keyed.record(cause, sample_count);
         }
         if committed.batches.is_empty() {
             view.handle_own_item(FeedItem::Commit { lane, head: committed.head, stored: None });
@@ -287,7 +355,7 @@ impl Broker {
     /// When [`advance`](Self::advance) must next be called, if nothing else happens.
     pub fn deadline(&self) -> Moment {
         let of_parts = self.fanout.deadline().min(self.group_coordinator.deadline());
-        self.lanes().iter().map(|lane| lane.replica.deadline()).fold(of_parts, Moment::min)
+        self.lanes().iter().map(Lane::deadline).fold(of_parts, Moment::min)
     }
 
     /// Takes a request of `user` to take or delete a named publisher's name. The client repeats it if
@@ -428,6 +496,9 @@ impl Broker {
         match message {
             BrokerMessage::Reply { link, message } => {
                 self.respond(self.route_to(link), *message, io)
+            }
+            BrokerMessage::ReadReply(reply) => {
+                self.ingress.send_read_reply(*reply, (self.me, self.boot), io)
             }
             BrokerMessage::Group { link, request, grant } => {
                 let caller = Caller { route: Route { broker: from, link }, grant };
@@ -580,6 +651,11 @@ impl Broker {
     /// Each lane's leader, as far as this broker knows.
     pub fn leaders(&self) -> impl Iterator<Item = Option<NodeId>> {
         LaneId::all(self.lanes.count()).map(|lane| self.lanes.leader(lane))
+    }
+
+    /// The limits that this broker enforces.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
     }
 
     /// The size of the lanes' logs on this node.

@@ -7,6 +7,8 @@ use tidings_protocol::access::DEAD_LETTER_PREFIX;
 use tidings_protocol::vitals::Latencies;
 use tidings_protocol::{Batch, LaneId};
 
+use crate::keyed::WriteCounters;
+
 /// Totals since the broker started.
 #[derive(Clone, Debug, Default)]
 pub struct SampleCounters {
@@ -20,6 +22,8 @@ pub struct SampleCounters {
     pub bytes: u64,
     /// The time from stamping to commit, for each stored sample.
     pub latencies: Latencies,
+    /// What became of keyed writes, keys and schedules.
+    pub keyed: WriteCounters,
 }
 
 impl SampleCounters {

@@ -5,7 +5,7 @@
 //! and its sender repeats it.
 
 use tidings_protocol::wire::{Stream, mqtt_session_lane};
-use tidings_protocol::{LaneId, Moment, NodeId, Timestamp};
+use tidings_protocol::{LaneId, Moment, NodeId, Priority, Timestamp};
 use tidings_replication::{Disk, ReplicaConfig, ScanQuery, StorageError};
 
 use crate::config::BrokerConfig;
@@ -14,12 +14,15 @@ use crate::io_context::IoContext;
 use crate::lane::Lane;
 use crate::log::RangeTombstone;
 use crate::message::{
-    BrokerMessage, FeedRequest, RoutedClaim, RoutedPublish, RoutedSessionRequest, Scan,
+    BrokerMessage, FeedRequest, RoutedClaim, RoutedPublish, RoutedRead, RoutedSessionRequest, Scan,
 };
 
 /// While this much waits on the link to a lane's leader, further batches and steps are not
 /// forwarded, and their clients send them again.
 pub const MAX_FORWARD_BACKLOG_BYTES: usize = 32 << 20;
+
+/// Reads of keys and their responses may be many or large, so they stay off the control stream.
+pub const READ_STREAM: Stream = Stream::Samples(Priority::NORMAL);
 
 /// A lane's replica can no longer keep its promises, so the node must stop.
 #[derive(Debug)]
@@ -154,6 +157,19 @@ impl LaneRouter {
         }
     }
 
+    /// Gives a read to this broker's own replica of `lane`, or if it reads a feed, to the lane's leader.
+    pub fn send_read(&mut self, lane: LaneId, read: RoutedRead, io: &mut dyn IoContext) {
+        if self.view.source() == Source::Own || self.leader(lane) == Some(self.me) {
+            self.lane(lane).handle_read(read);
+        } else if let Some(leader) = self.leader(lane)
+            && io
+                .peer_backlog(leader, READ_STREAM)
+                .is_some_and(|bytes| bytes < MAX_FORWARD_BACKLOG_BYTES)
+        {
+            io.send_peer(leader, READ_STREAM, BrokerMessage::Read(read.into()));
+        }
+    }
+
     /// Asks the lane to commit a tombstone, which removes a span of history. A leader usually finds the
     /// same tombstones by itself, so a remote leader is asked only if the tombstone `is_overdue`.
     pub fn request_tombstone(
@@ -212,6 +228,10 @@ impl LaneRouter {
             BrokerMessage::RangeTombstone { lane, tombstone } => {
                 lanes.get_mut(lane.index())?.handle_tombstone(*tombstone)
             }
+            BrokerMessage::Read(read) => {
+                let lane = read.query.lane(lanes.len() as u8);
+                lanes.get_mut(lane.index())?.handle_read(*read)
+            }
             BrokerMessage::Claim(routed) => {
                 lanes.get_mut(routed.claim.lane.index())?.handle_claim(routed)
             }
@@ -236,12 +256,12 @@ impl LaneRouter {
         self.view.scan(token, Scan { lane, query, patterns: None, min_head });
     }
 
-    /// Checks the MQTT wills that write retained values, which wait for read-index on the other lanes
-    /// as any retained write does. Returns whether any became ready to be proposed.
-    pub fn advance_wills(&mut self) -> bool {
+    /// Checks the MQTT wills and the schedules that write retained values, which wait for read-index on the other
+    /// lanes as any retained write does. Returns whether any became ready to be proposed.
+    pub fn advance_retained(&mut self) -> bool {
         let mut any_ready = false;
         for lane in &mut self.lanes {
-            any_ready |= lane.advance_wills(self.view.read_index());
+            any_ready |= lane.advance_retained(self.view.read_index());
         }
         any_ready
     }

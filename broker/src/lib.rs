@@ -10,7 +10,8 @@
 //! 5. `fanout` gives it to `delivery`, which matches it and sends it to subscriptions.
 //!
 //! Beside that path, `routing` carries best-effort samples, `group` coordinates durable
-//! subscriptions and groups, `mqtt_session` coordinates MQTT sessions, and [`history`] removes old
+//! subscriptions and groups, `mqtt_session` coordinates MQTT sessions, `keyed` decides on ids,
+//! conditions, buckets and schedules, and [`history`] removes old
 //! samples. `log` and `message` hold the data that goes to disks and to peers.
 
 mod advertisements;
@@ -24,6 +25,7 @@ mod group;
 pub mod history;
 mod ingress;
 mod io_context;
+mod keyed;
 pub mod lane;
 mod lane_router;
 mod log;
@@ -32,6 +34,7 @@ mod mqtt_session;
 mod position_check;
 mod read_index;
 mod routing;
+mod slots;
 
 pub use broker::Broker;
 pub use config::{BrokerConfig, StorageStatus};
@@ -39,7 +42,9 @@ pub use counters::SampleCounters;
 pub use delivery::{CPU_COST_PER_ENTRY, CPU_COST_PER_TURN, TurnWork};
 pub use fanout::FIRST_NODE_TOKEN;
 pub use feed::Source;
+pub use ingress::CheckedWrites;
 pub use io_context::IoContext;
+pub use keyed::{UsersCertainty, WriteCounters};
 pub use lane_router::LaneFailure;
 pub use log::{ConsumerGroup, ConsumerGroups, Incarnation, MqttSession};
 pub use message::{BrokerMessage, ListenerQuery};

@@ -31,10 +31,7 @@ pub async fn with_admin_client(
     work: impl AsyncFnOnce(&Client) -> Outcome,
 ) -> Outcome {
     let connection = Connection { is_inspecting: true, ..Connection::default() };
-    let client = connection.open(load_context(context)?, None).await?;
-    let done = work(&client).await;
-    client.close().await;
-    done
+    connection.with_client(context, None, work).await
 }
 
 /// Awaits a request, but gives up after ten seconds, as when the coordinator or a lane has no
@@ -52,6 +49,19 @@ pub async fn with_request_timeout<T>(
 }
 
 impl Connection {
+    /// Connects as [`open`](Self::open) does, runs `work`, and disconnects.
+    pub async fn with_client<T>(
+        &self,
+        context: Option<PathBuf>,
+        timeout: Option<Duration>,
+        work: impl AsyncFnOnce(&Client) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let client = self.open(load_context(context)?, timeout).await?;
+        let done = work(&client).await;
+        client.close().await;
+        done
+    }
+
     /// Connects, and tells the user if `--broker` was not available. Without `timeout`, the
     /// library's default applies.
     pub async fn open(&self, context: Context, timeout: Option<Duration>) -> Outcome<Client> {

@@ -23,7 +23,7 @@ pub enum Status {
     Invalid = 2,
     /// The cluster did not respond, or a timeout ran out.
     Unreachable = 3,
-    /// The cluster refused the request, denied it, or fenced the client.
+    /// The cluster refused the request, denied it, or fenced the client, or a condition or id conflicts.
     Refused = 4,
     /// A sample may or may not have been stored.
     Unknown = 5,
@@ -82,7 +82,9 @@ impl Status {
     fn of_client_error(error: &Error) -> Self {
         match error {
             Error::Invalid(_) => Self::Invalid,
-            Error::Refused(_) | Error::Denied(_) | Error::Fenced(_) => Self::Refused,
+            Error::Refused(_) | Error::Denied(_) | Error::Fenced(_) | Error::Conflict(_) => {
+                Self::Refused
+            }
             Error::Unreachable(_) => Self::Unreachable,
             Error::OutcomeUnknown(_) => Self::Unknown,
             _ => Self::Failed,

@@ -7,26 +7,30 @@
 use std::sync::Arc;
 
 use tidings_protocol::access::{Grant, Secret};
+use tidings_protocol::keyed::{ReadQuery, ReadResponse, Write};
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{
     ControlRequest, LinkEvent, LinkId, Links, NetAction, NetEvent, RequestId, Stream, ToBroker,
     ToClient, Welcome, decode,
 };
 use tidings_protocol::{
-    Flow, Limits, Moment, PublisherId, QosRule, Stamp, SubscriptionId, Timestamp,
+    Flow, Limits, Moment, Priority, PublisherId, QosRule, Stamp, SubscriptionId, Timestamp,
 };
 
 use crate::connection::{BrokerChange, Config, Failover, PendingRequests, ResponseSlot};
 use crate::error::{Error, bad_topic, client_closed};
 use crate::event::Event;
 use crate::group::{StepDraft, StepOutput};
-use crate::publish::{Draft, Publisher, Ticket};
+use crate::keyed::{PendingReads, ReadTicket};
+use crate::publish::{Draft, Publisher, Ticket, WriteTicket, Written};
 use crate::sample::PendingConfirmation;
 use crate::subscribe::{ConnectionTimes, Item, Request};
 use crate::subscriptions::Subscriptions;
 
 /// The panic message for a call that is made before the first welcome. It states what was expected.
 const NOT_CONNECTED: &str = "the client has been connected";
+
+const READ_STREAM: Stream = Stream::Samples(Priority::NORMAL);
 
 /// A client without its I/O.
 ///
@@ -41,9 +45,10 @@ pub struct Core {
     failover: Failover,
     requests: PendingRequests,
     publisher: Publisher,
+    reads: PendingReads,
     /// The open subscriptions, through which the caller acknowledges samples and reads cursors.
     pub subscriptions: Subscriptions,
-    /// Whether the start, or a control request, has left work for `advance`.
+    /// Whether the start, a control request or a read has left work for `advance`.
     is_dirty: bool,
 }
 
@@ -56,6 +61,7 @@ impl Core {
             subscriptions: Subscriptions::new((config.seed ^ config.seed >> 64) as u64),
             failover: Failover::new(config, now),
             requests: PendingRequests::new(),
+            reads: PendingReads::default(),
             is_dirty: true,
         }
     }
@@ -174,20 +180,65 @@ impl Core {
         if let Some(outcome) = ticket.outcome() {
             return outcome;
         }
-        let cause = match self.broker() {
-            Some(broker) => format!("{broker} gave no acknowledgement in time"),
-            None => format!("no broker is in reach ({})", self.describe_connection_failures()),
-        };
-        if self.publisher.withdraw(ticket) {
-            Err(self.rejection().unwrap_or(Error::Unreachable(format!("not stored: {cause}"))))
+        let is_withdrawn = self.publisher.withdraw(ticket);
+        Err(self.unacknowledged_error(is_withdrawn))
+    }
+
+    fn unacknowledged_error(&self, is_withdrawn: bool) -> Error {
+        let cause = self.describe_silence("acknowledgement");
+        if is_withdrawn {
+            self.rejection().unwrap_or(Error::Unreachable(format!("not stored: {cause}")))
         } else {
-            Err(Error::OutcomeUnknown(cause))
+            Error::OutcomeUnknown(cause)
         }
     }
 
-    /// For each flow, the ticket of the newest sample that has no outcome yet. A flush waits for these.
+    /// Says why no `awaited` has come.
+    fn describe_silence(&self, awaited: &str) -> String {
+        match self.broker() {
+            Some(broker) => format!("{broker} gave no {awaited} in time"),
+            None => format!("no broker is in reach ({})", self.describe_connection_failures()),
+        }
+    }
+
+    /// Queues a keyed write, and returns as [`publish`](Self::publish) does. The lifespans of its samples
+    /// count from `called_at`, which is when the first try was made.
+    pub fn write(
+        &mut self,
+        write: &Write<'_>,
+        called_at: Moment,
+        now: Moment,
+    ) -> Option<Result<WriteTicket, Error>> {
+        self.publisher.write(write, self.failover.welcome().expect(NOT_CONNECTED), called_at, now)
+    }
+
+    /// Like [`give_up`](Self::give_up), for a keyed write. Even a named publisher's is withdrawn.
+    pub fn give_up_write(&mut self, ticket: &WriteTicket) -> Result<Written, Error> {
+        ticket.outcome().unwrap_or_else(|| {
+            let is_withdrawn = self.publisher.withdraw_write(ticket);
+            Err(self.unacknowledged_error(is_withdrawn))
+        })
+    }
+
+    /// Starts a read of a key or a schedule, or of a page of their names. It is repeated until it has a
+    /// response, or the caller [gives up](Self::give_up_read).
+    pub fn read(&mut self, query: ReadQuery) -> ReadTicket {
+        self.is_dirty = true;
+        self.reads.start(query, self.welcome().expect(NOT_CONNECTED).lanes)
+    }
+
+    /// Stops waiting for a read, and returns its response if that has come.
+    pub fn give_up_read(&mut self, ticket: &ReadTicket) -> Result<ReadResponse, Error> {
+        ticket.response().cloned().unwrap_or_else(|| {
+            self.is_dirty = true;
+            self.reads.cancel(ticket.id());
+            Err(self.rejection().unwrap_or(Error::Unreachable(self.describe_silence("answer"))))
+        })
+    }
+
+    /// For each flow, the ticket of the newest sample or write that has no outcome yet. A flush waits for these.
     pub fn unsettled(&self) -> Vec<Ticket> {
-        self.publisher.outbox().unsettled()
+        self.publisher.unsettled()
     }
 
     /// How many samples a named publisher skipped because an earlier process had stored their sequence
@@ -312,7 +363,8 @@ impl Core {
             return Moment(0);
         }
         let has_broker = self.failover.primary().is_some();
-        let requests_at = if has_broker { self.requests.deadline() } else { Moment::NEVER };
+        let requests_at = self.requests.deadline().min(self.reads.deadline());
+        let requests_at = if has_broker { requests_at } else { Moment::NEVER };
         requests_at
             .min(self.failover.deadline())
             .min(self.publisher.deadline(has_broker))
@@ -326,7 +378,8 @@ impl Core {
         while let Some(event) = self.links.poll_event() {
             self.handle_link_event(event, now);
         }
-        self.failover.advance(self.publisher.outbox().waiting_since(), now, &mut self.links);
+        let waits = [self.publisher.waiting_since(), self.reads.waiting_since()];
+        self.failover.advance(waits.into_iter().flatten().min(), now, &mut self.links);
         if !self.failover.awaits_time() {
             self.subscriptions.note_time_known();
         }
@@ -338,6 +391,12 @@ impl Core {
         let lanes = self.welcome().expect("the primary has sent a welcome").lanes;
         self.publisher.advance_name_claim(lanes, &mut self.requests);
         self.requests.advance(now, |message| self.links.send(link, Stream::Control, message));
+        self.reads.advance(now);
+        while self.links.has_room(link, READ_STREAM)
+            && let Some(read) = self.reads.poll(now)
+        {
+            self.links.send(link, READ_STREAM, read);
+        }
         // Without cluster time a lifespan cannot be stated, and no majority is up to store a
         // sample.
         if let Some(time) = self.failover.time(now) {
@@ -352,6 +411,7 @@ impl Core {
     fn handle_broker_change(&mut self, BrokerChange { from, reason }: BrokerChange, now: Moment) {
         let welcome = Self::primary_welcome(&self.failover);
         self.requests.leave_broker();
+        self.reads.repeat_all();
         self.publisher.change_broker(welcome, now);
         self.subscriptions.leave_broker(|| match welcome {
             Some(to) => {
@@ -392,7 +452,18 @@ impl Core {
             ToClient::Outcome { publisher, flow, sequence, outcome } => {
                 self.publisher.handle_outcome(publisher, flow, sequence, outcome, now)
             }
-            ToClient::Resend { attempt } => self.publisher.handle_resend(attempt, now),
+            ToClient::Resend { attempt } => {
+                self.publisher.handle_resend(attempt, now);
+                if attempt.is_none() {
+                    self.reads.repeat_all();
+                }
+            }
+            ToClient::Read { id, response } => {
+                if let ReadResponse::Value(Some(stored)) = &response {
+                    self.publisher.observe(Some(stored.revision));
+                }
+                self.reads.handle_response(id, response, now);
+            }
             ToClient::Mismatch(mismatch) => self.publisher.handle_mismatch(mismatch),
             ToClient::Rules(rules) => self.publisher.handle_rules(&rules),
             ToClient::Response { id, response } => {

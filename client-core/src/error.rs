@@ -1,8 +1,11 @@
 //! The error type of every client request, and the errors that several crates build alike.
 
+use std::fmt;
+
+use tidings_protocol::keyed::split_key_topic;
 use tidings_protocol::topic::TopicError;
 use tidings_protocol::wire::Refusal;
-use tidings_protocol::{LimitError, QosError};
+use tidings_protocol::{LimitError, QosError, Stamp};
 
 /// Why a request failed.
 ///
@@ -32,6 +35,60 @@ pub enum Error {
     /// The broker could not carry on, as when its history is unreadable.
     #[error("{0}")]
     Failed(String),
+    /// Nothing was stored, because a condition does not hold or an id was used for other content.
+    #[error("{0}")]
+    Conflict(Conflict),
+}
+
+/// What a write conflicts with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Conflict {
+    /// A condition does not hold.
+    Condition {
+        /// The topic of the condition, which for a key is `$kv/BUCKET/KEY`.
+        topic: String,
+        /// The key's revision, or the stamp of the topic's last conditional write. `None` if there is none.
+        current: Option<Stamp>,
+    },
+    /// The id was used before, with other content.
+    Id {
+        /// The stamp of what was stored under the id.
+        first: Stamp,
+    },
+}
+
+impl fmt::Display for Conflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (topic, current) = match self {
+            Self::Condition { topic, current } => (topic, current),
+            Self::Id { first } => {
+                return write!(
+                    f,
+                    "the id was used at {first} for other content; give new content a new id"
+                );
+            }
+        };
+        f.write_str("the condition does not hold: ")?;
+        match (split_key_topic(topic), current) {
+            (Some((bucket, key)), Some(revision)) => write!(
+                f,
+                "the key {key:?} of the bucket {bucket:?} has the revision {revision}; read it again, and decide from its present value"
+            ),
+            (Some((bucket, key)), None) => write!(
+                f,
+                "the key {key:?} of the bucket {bucket:?} is absent, so it has no revision; put it if absent to create it"
+            ),
+            (None, Some(stamp)) => write!(
+                f,
+                "the last conditional write on {topic:?} has the stamp {stamp}; read up to it, and retry with that stamp"
+            ),
+            (None, None) => write!(
+                f,
+                "{topic:?} has had no conditional write; give none as the last stamp to make the first"
+            ),
+        }
+    }
 }
 
 /// The error for a `topic` that failed validation. One that is past a limit is refused, and any

@@ -1,14 +1,15 @@
 //! Internal to Tidings: the client's state machines, which do no I/O.
 //!
 //! `tidings-client` drives a [`Core`] over the real network, and the simulator drives the same code
-//! over a simulated one. The gateways use the parts directly: an [`Outbox`] to publish and a
-//! [`SubscriptionReader`] to subscribe.
+//! over a simulated one. The gateways use the parts directly: an [`Outbox`] to publish, a
+//! [`SubscriptionReader`] to subscribe, and a [`WriteOutbox`] and [`PendingReads`] for keyed writes.
 //!
 //! | Module | Owns |
 //! | --- | --- |
 //! | `client` | [`Core`], which routes between the parts below. |
 //! | `connection` | The connections to brokers, failover, and control requests. |
-//! | `publish` | Samples from the publish call until their outcome is known. |
+//! | `publish` | Samples and keyed writes, from the call until their outcome is known. |
+//! | `keyed` | The options that make a publish a keyed write, and reads of keys and schedules. |
 //! | `subscribe` | One plain subscription, from the broker's messages to the application. |
 //! | `group` | Membership of a durable subscription or group. |
 //! | `subscriptions` | The table of all of a client's subscriptions. |
@@ -19,6 +20,7 @@ mod connection;
 mod error;
 mod event;
 mod group;
+mod keyed;
 mod publish;
 mod sample;
 mod subscribe;
@@ -26,10 +28,11 @@ mod subscriptions;
 
 pub use client::Core;
 pub use connection::{Config, ResponseSlot, Timing};
-pub use error::{Error, bad_topic, client_closed, unexpected_response};
+pub use error::{Conflict, Error, bad_topic, client_closed, unexpected_response};
 pub use event::Event;
 pub use group::{StepDraft, StepOutput};
-pub use publish::{Draft, Outbox, QosRules, Ticket};
+pub use keyed::{KeyedOptions, PendingReads, ReadTicket, new_sample};
+pub use publish::{Draft, Outbox, QosRules, Ticket, WriteOutbox, WriteTicket, Written};
 pub use sample::{
     Acknowledger, Delivered, MemberRole, PendingConfirmation, Sample, return_unstarted,
 };

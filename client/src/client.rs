@@ -77,8 +77,8 @@ impl Client {
         self.handle.with_core(|core| core.welcome().expect("the client has connected").lanes)
     }
 
-    /// Waits until every sample published so far has an outcome, however long that takes. The
-    /// outcomes themselves are in the samples' receipts.
+    /// Waits until every sample and write that was sent so far has an outcome, however long that takes.
+    /// The outcomes themselves are in their receipts.
     ///
     /// ```no_run
     /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
@@ -94,7 +94,7 @@ impl Client {
     }
 
     /// Disconnects this client and its clones at once. Call [`flush`](Self::flush) first if samples
-    /// may still be on their way.
+    /// or writes may still be on their way.
     pub async fn close(self) {
         self.handle.close();
         self.handle.stopped().await;

@@ -105,8 +105,21 @@ impl Handle {
         self.shared.clock.now().wall
     }
 
-    pub async fn sleep_until(&self, moment: Moment) {
-        tokio::time::sleep_until(self.shared.clock.instant(moment)).await;
+    /// Waits for `settled`, but no longer than until `deadline` or until the driver has stopped.
+    pub async fn wait_until(&self, settled: impl Future<Output = ()>, deadline: Moment) {
+        // The timer is made only if it is polled, which it is not for what is settled already.
+        let timer = async { tokio::time::sleep_until(self.shared.clock.instant(deadline)).await };
+        tokio::select! {
+            biased;
+            () = settled => {}
+            () = self.stopped() => {}
+            () = timer => {}
+        }
+    }
+
+    /// Why calls fail, if the client has been closed.
+    pub fn error_if_closed(&self) -> Option<Error> {
+        self.shared.lock().error_if_closed()
     }
 
     /// Calls `act` under the lock, and then wakes the subscribers and the driver if it left them
@@ -248,7 +261,7 @@ impl Acknowledger for Handle {
         &self,
         id: SubscriptionId,
         sample: &Delivered,
-        refusal: Option<String>,
+        refusal: Option<tidings_protocol::wire::WorkRefusal>,
     ) -> Result<Option<PendingConfirmation>, Error> {
         self.with_core(|core| core.subscriptions.settle(id, sample, refusal))
     }
@@ -259,6 +272,10 @@ impl Acknowledger for Handle {
         pending: PendingConfirmation,
     ) -> Pin<Box<dyn Future<Output = Result<(), Error>> + Send + '_>> {
         Box::pin(self.confirmed(id, pending))
+    }
+
+    fn still_working(&self, id: SubscriptionId, sample: &Delivered) -> Result<(), Error> {
+        self.with_core(|core| core.subscriptions.still_working(id, sample))
     }
 
     fn return_unstarted(&self, id: SubscriptionId, sample: &Delivered) {

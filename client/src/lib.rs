@@ -26,6 +26,9 @@
 //! | publish, with any QoS | [`Client::publish`], [`Publish::send`], [`Client::advertise`] |
 //! | subscribe, replay or resume | [`Client::subscribe`], [`Sample::cursor`], [`Subscribe::durable`] |
 //! | share work | [`Subscribe::group`], [`Subscribe::standby`], [`Step`] |
+//! | publish once, on a condition, or atomically | [`Publish::id`], [`Publish::if_last`], [`Client::transaction`] |
+//! | publish later, or repeatedly | [`Publish::delay`], [`Publish::cron`], [`Client::cancel_schedule`] |
+//! | keep keys and values | [`Client::bucket`], [`Put::if_revision`], [`Put::ttl`], [`Bucket::watch`] |
 //! | ask and answer | [`Publish::request`], [`Client::reply`] |
 //! | operate a cluster | [`Client::status`], [`Client::set_policy`], [`Client::add_user`], [`Client::explain`] |
 //!
@@ -37,6 +40,7 @@ mod connect;
 mod context;
 mod driver;
 mod explain;
+mod keyed;
 mod publish;
 mod subscribe;
 mod tls;
@@ -45,15 +49,20 @@ pub use admin::{
     Backup, Clients, MqttSessionInfo, PublisherInfo, Rotation, SeekTo, SubscriptionInfo,
     SubscriptionKind, invitation_id,
 };
+pub use bytes::Bytes;
 pub use client::Client;
 pub use connect::Connect;
 pub use context::Context;
 pub use explain::{Explanation, Sought, Subscriber, Verdict};
+pub use keyed::{
+    Bucket, Committed, Delete, Entries, Entry, Get, Keys, Put, Schedule, Schedules, Transaction,
+    Watch, WatchEvent, WatchOptions,
+};
 pub use publish::{Advertise, Advertisement, Publish, Receipt};
 pub use subscribe::{Step, Subscribe, Subscription, matches};
-pub use tidings_client_core::{After, Error, Event, Sample, Timing};
-pub use tidings_protocol::access::{Protocol, Quota, Quotas, Rights, Role, User};
-pub use tidings_protocol::wire::{Gap, GapReason, Invitation, SavedState, SkipReason};
+pub use tidings_client_core::{After, Conflict, Error, Event, Sample, Timing, Written};
+pub use tidings_protocol::access::{Protocol, Quota, Quotas, Rights, Role, User, topic_level};
+pub use tidings_protocol::wire::{Gap, GapReason, Invitation, Redriven, SavedState, SkipReason};
 pub use tidings_protocol::{
     Address, Attributes, Channel, ClusterId, CursorError, CursorToken as Cursor, FeatureLevels,
     IssuingAuthority, LaneId, Mismatch, Order, Policy, Priority, PublisherId, QosError, QosRule,

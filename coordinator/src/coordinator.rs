@@ -272,7 +272,9 @@ impl Coordinator {
             }
             Output::ReadyToLead { .. } | Output::Discarded(_) => {}
             Output::ReadIndexReached(round) => self.reached_read_index = round,
-            Output::Scanned { .. } => unreachable!("the coordinator never scans"),
+            Output::Scanned { .. } | Output::RangesRead(_) => {
+                unreachable!("the coordinator never scans")
+            }
         }
         None
     }

@@ -7,12 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
-use tidings_protocol::format1::{ClusterMap, Member, Settings};
+use tidings_protocol::format1::{ClusterMap, Member, Setting, Settings};
 use tidings_protocol::vitals::ClusterEvent;
 use tidings_protocol::wire::{Candidate, ClusterChange, invitation_digest};
-use tidings_protocol::{
-    FeatureLevels, MemberState, NodeId, ReplicaSet, Roles, Rules, Setting, Timestamp,
-};
+use tidings_protocol::{FeatureLevels, MemberState, NodeId, ReplicaSet, Roles, Rules, Timestamp};
 
 use crate::changes::{self, ChangeId};
 use crate::event_log::{EventLog, Observation};
@@ -66,7 +64,9 @@ impl From<Entry> for message::Entry {
             Entry::Register(member) => Self::Register(member.into()),
             Entry::Configure(id, request, event) => {
                 let request = match request {
-                    ConfigRequest::Setting(setting) => changes::ConfigRequest::Setting(setting),
+                    ConfigRequest::Setting(setting) => {
+                        changes::ConfigRequest::Setting(setting.into())
+                    }
                     ConfigRequest::Membership(change, time) => {
                         changes::ConfigRequest::Cluster(change.into(), time)
                     }

@@ -4,6 +4,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use tidings_node::PeerFrame;
+use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{
     ControlRequest, Deframer, JoinResponse, Message, ToBroker, ToClient, decode, encode,
 };
@@ -12,6 +13,7 @@ use tidings_sim::sample_frames;
 use tidings_sim::scenario::Scenario;
 
 use crate::fixtures::project_text;
+use crate::keyed::{examine_writes, keyed_frames};
 
 /// A short run in which nodes and clients send many kinds of frame.
 const VARIED_TRAFFIC: &str = "
@@ -25,7 +27,7 @@ const VARIED_TRAFFIC: &str = "
     action = [{ at = '500ms', kind = 'purge', target = '#' }, { at = '600ms', kind = 'backup' }, { at = '700ms', kind = 'revoke', target = 's1' }]
 ";
 
-/// The frames of a simulated run, and the recorded frames of format 1 that the present protocol still has.
+/// The frames of two simulated runs, and the recorded frames of format 1 that the present protocol still has.
 pub fn seeds() -> Vec<Vec<u8>> {
     let scenario = Scenario::parse(VARIED_TRAFFIC).expect("the scenario is valid");
     let mut seeds = sample_frames(&scenario, 1);
@@ -34,6 +36,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let frames = frames.map(|frame| BASE64_STANDARD.decode(frame).expect("the fixture is base64"));
     assert!(2 * seeds.len() > recorded.lines().count(), "the run has too few kinds of frame");
     seeds.extend(frames.filter(|frame| try_input(frame)));
+    seeds.extend(keyed_frames());
     seeds
 }
 
@@ -44,6 +47,10 @@ pub fn try_input(input: &[u8]) -> bool {
     let frame = Bytes::copy_from_slice(input);
     match decode(&frame) {
         Ok(ToBroker::Publish(publish)) => examine(&publish.batch),
+        Ok(ToBroker::Write(publish)) => _ = examine_writes(&publish.batch),
+        Ok(ToBroker::Read { query, .. }) if query.authorize(&Grant::anonymous(), 6).is_ok() => {
+            assert!(query.lane(6).0 < 6, "a read that is allowed has a lane");
+        }
         Ok(ToBroker::Request { request: ControlRequest::Configure(setting), .. }) => {
             _ = setting.validate(&Limits::default())
         }

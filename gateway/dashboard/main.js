@@ -2,6 +2,8 @@
 
 import * as auth from "./auth.js";
 import { showCluster } from "./cluster.js";
+import { showIndexes } from "./indexes.js";
+import { forgetListings, listKeys, listSchedules } from "./listings.js";
 import { byId, html, show } from "./page.js";
 import { forgetPlots, showPlots } from "./plots.js";
 import { forgetTrial, startTrial, stopTrial } from "./trial.js";
@@ -35,8 +37,9 @@ function askToSignIn(reason) {
   lastOverview = undefined;
   forgetTrial();
   forgetPlots();
+  forgetListings();
   for (const element of document.querySelectorAll("[data-filled]")) element.replaceChildren();
-  /** @type {HTMLFormElement} */ (byId("trial")).reset();
+  for (const id of ["trial", "bucket"]) /** @type {HTMLFormElement} */ (byId(id)).reset();
   setSignedIn(false);
   showError(reason);
 }
@@ -85,6 +88,7 @@ async function pollOverview(showsAuthError = true) {
       byId("board").classList.remove("stale");
       showCluster(result);
       showPlots(result);
+      showIndexes(result);
     }
     await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
   }
@@ -129,6 +133,8 @@ onSubmit("sign-in", (field, form) => {
 });
 onSubmit("trial", (field) => startTrial(field("pattern"), field("filter")));
 byId("trial-stop").addEventListener("click", stopTrial);
+onSubmit("bucket", (field) => listKeys(field("bucket"), field("keys")));
+byId("list-schedules").addEventListener("click", () => listSchedules());
 byId("certificate").hidden = location.protocol !== "https:";
 byId("certificate").addEventListener("click", () => {
   auth.useCertificate();

@@ -30,7 +30,15 @@ interface Vitals {
   full: boolean;
   ready: boolean;
   lags_known: boolean;
-  lanes: { leader: string | null; stored_per_second: number }[];
+  lanes: {
+    leader: string | null;
+    stored_per_second: number;
+    indexes: IndexSizes;
+    schedule_overdue_seconds: number;
+    awaiting_retry: number;
+  }[];
+  index_limits: IndexSizes;
+  totals: { keyed: KeyedTotals };
   links: { to: string; up: boolean; via: string | null; round_trip_ms: number | null }[];
   laggards: { name: string; client: boolean; lag_seconds: number }[];
   stages: {
@@ -45,6 +53,24 @@ interface Vitals {
     latency_p50_ms: number | null;
     latency_p99_ms: number | null;
   };
+}
+
+interface IndexSizes {
+  keys: number;
+  conditional_topics: number;
+  ids: number;
+  schedules: number;
+}
+
+interface KeyedTotals {
+  stored: number;
+  duplicates: number;
+  conflicts: number;
+  refused: number;
+  expired_keys: number;
+  fired_schedules: number;
+  denied_schedules: number;
+  reads: number;
 }
 
 interface ClusterEvent {

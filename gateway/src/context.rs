@@ -6,22 +6,25 @@
 //! An endpoint is the state machine behind one socket. It publishes through an `Outbox`, the client
 //! library's queue of batches that have no outcome yet, and subscribes through a `SubscriptionReader`.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tidings_client_core::{
-    self as core, ConnectionTimes, Draft, Error, Item, Outbox, QosRules, SubscriptionReader,
+    self as core, ConnectionTimes, Draft, Error, Item, KeyedOptions, Outbox, QosRules,
+    SubscriptionReader, WriteOutbox,
 };
 use tidings_protocol::access::{Grant, ListenerKind, RateLimiters};
+use tidings_protocol::keyed::{Write, authorize_write, validate_write};
 use tidings_protocol::memory::{Holder, Lease, MemoryBudget, Purpose};
 use tidings_protocol::wire::{LinkId, ToBroker, ToClient, Welcome};
 use tidings_protocol::{
     Address, Limits, Moment, QosRule, Settings, Stamp, SubscriptionId, Timestamp,
 };
 
-use crate::{GatewayConfig, Rejection, Request, SocketAction, SocketId};
+use crate::{GatewayConfig, Rejection, Reply, Request, SocketAction, SocketId};
 
 /// A delivered batch under this size is copied, since it could keep a whole block of history in memory
 /// while it waits.
@@ -62,6 +65,9 @@ pub struct SharedState {
     pub random: fastrand::Rng,
     /// How many more packets this turn may handle.
     pub work_budget: usize,
+    /// The highest stamp that an HTTP client has been given for a keyed write or a read of a key. Whatever
+    /// comes over HTTP afterwards is stamped later.
+    pub http_causal_past: Option<Stamp>,
     memory: MemoryBudget,
     rate_limiters: RateLimiters,
     /// Each endpoint's own bounds limit this queue and `actions`.
@@ -92,6 +98,7 @@ impl SharedState {
             may_time_out: false,
             random,
             work_budget: 0,
+            http_causal_past: None,
             memory,
             rate_limiters: RateLimiters::default(),
             requests: VecDeque::new(),
@@ -111,13 +118,8 @@ impl SharedState {
         self.actions.pop_front()
     }
 
-    /// Ends the HTTP request on `socket` with a response that the driver builds from `outcome` alone. A
-    /// success has the stamp of the stored sample, or `None` if nothing was stored.
-    pub fn respond_and_close(
-        &mut self,
-        socket: SocketId,
-        outcome: Result<Option<Stamp>, Rejection>,
-    ) {
+    /// Ends the HTTP request on `socket` with a response that the driver builds from `outcome` alone.
+    pub fn respond_and_close(&mut self, socket: SocketId, outcome: Result<Reply, Rejection>) {
         self.actions.push_back((socket, SocketAction::Respond(outcome)));
         self.actions.push_back((socket, SocketAction::Close));
     }
@@ -187,14 +189,37 @@ impl EndpointContext<'_> {
         Ok(self.grant.check_publish(draft.topic, draft.flow.priority)?)
     }
 
+    /// The keyed write by which the user publishes or schedules `draft`.
+    pub fn make_write<'a>(
+        &mut self,
+        options: &'a KeyedOptions,
+        draft: &Draft<'a>,
+    ) -> Result<Write<'a>, Error> {
+        let SharedState { welcome, random, .. } = self.shared;
+        options.to_write(draft, &welcome.limits, &self.grant, || random.u128(..))
+    }
+
+    /// Like [`apply_rules_and_authorize`](Self::apply_rules_and_authorize), for a keyed write, which is also
+    /// validated. After that an outbox turns the write away only if it is full.
+    pub fn apply_rules_and_check_write<'w, 'a>(
+        &self,
+        write: &'w Write<'a>,
+        mut on_override: impl FnMut(&QosRule),
+    ) -> Result<Cow<'w, Write<'a>>, Error> {
+        let write = self.shared.qos_rules.apply_to_write(write, |_, rule| on_override(rule))?;
+        validate_write(&write, self.limits())?;
+        authorize_write(&write, &self.grant)?;
+        Ok(write)
+    }
+
     /// When the user may publish again, or `None` if the user is within its rate limit.
     pub fn rate_limited_until(&self) -> Option<Moment> {
         self.shared.rate_limiters.throttled_until(&self.grant, RateLimiters::BURST, self.now())
     }
 
-    /// Counts one sample against the user's rate limit.
-    pub fn charge_rate_limit(&mut self) {
-        self.shared.rate_limiters.charge(&self.grant, 1, self.shared.now);
+    /// Counts samples, or a write's actions, against the user's rate limit.
+    pub fn charge_rate_limit(&mut self, count: u32) {
+        self.shared.rate_limiters.charge(&self.grant, count, self.shared.now);
     }
 
     /// Sends the broker every batch that the outbox has ready. The broker takes them at once, so only the
@@ -214,7 +239,31 @@ impl EndpointContext<'_> {
                 // holds a ticket for the outcome of every other sample.
                 outbox.handle_outcome(publisher, flow, sequence, outcome.clone(), self.now());
             }
-            ToClient::Resend { attempt } => outbox.handle_resend(attempt, self.now()),
+            ToClient::Resend { attempt }
+                if attempt.is_none_or(|(publisher, _)| publisher == outbox.publisher()) =>
+            {
+                outbox.handle_resend(attempt.map(|(_, attempt)| attempt), self.now())
+            }
+            _ => {}
+        }
+    }
+
+    /// Like [`flush_outbox`](Self::flush_outbox), for keyed writes.
+    pub fn flush_writes(&mut self, writes: &mut WriteOutbox) {
+        writes.advance(self.now());
+        while let Some(publish) = writes.poll(self.shared.time, self.now(), |_| true) {
+            self.send(ToBroker::Write(publish));
+        }
+    }
+
+    /// Like [`pass_to_outbox`](Self::pass_to_outbox), for keyed writes.
+    pub fn pass_to_writes(&self, writes: &mut WriteOutbox, message: &ToClient) {
+        match *message {
+            ToClient::Outcome { publisher, flow, sequence, ref outcome } => {
+                // The result is only for writes whose tickets were dropped, as their clients have given up.
+                writes.handle_outcome(publisher, flow, sequence, outcome.clone(), self.now());
+            }
+            ToClient::Resend { attempt } => writes.handle_resend(attempt, self.now()),
             _ => {}
         }
     }

@@ -2,20 +2,21 @@
 
 use tidings_protocol::wire::Refusal;
 
-use crate::http::{ControlCall, EventStream};
+use crate::http::{ControlCall, EventStream, ReadCall};
 use crate::mqtt::Connection;
 
 /// An MQTT connection, or an HTTP request that outlasts the turn in which it is served.
 pub enum Endpoint {
     Mqtt(Box<Connection>),
     EventStream(Box<EventStream>),
+    Read(Box<ReadCall>),
     Control(ControlCall),
 }
 
 impl Endpoint {
     /// Whether the endpoint counts as a connected client, which a one-off request does not.
     pub fn is_client(&self) -> bool {
-        !matches!(self, Self::Control(_))
+        !matches!(self, Self::Read(_) | Self::Control(_))
     }
 
     /// About how much memory waits to be written to the client.
@@ -23,6 +24,7 @@ impl Endpoint {
         match self {
             Self::Mqtt(connection) => connection.unsent_bytes(),
             Self::EventStream(stream) => stream.unsent_bytes(),
+            Self::Read(call) => call.unsent_bytes(),
             Self::Control(_) => 0,
         }
     }
@@ -32,6 +34,7 @@ impl Endpoint {
         match self {
             Self::Mqtt(connection) => connection.handle_written(bytes),
             Self::EventStream(stream) => stream.handle_written(bytes),
+            Self::Read(call) => call.handle_written(bytes),
             Self::Control(_) => {}
         }
     }
@@ -40,6 +43,7 @@ impl Endpoint {
         match self {
             Self::Mqtt(connection) => connection.handle_closed(),
             Self::EventStream(stream) => stream.handle_closed(),
+            Self::Read(call) => call.handle_closed(),
             Self::Control(call) => call.handle_closed(),
         }
     }
@@ -50,6 +54,7 @@ impl Endpoint {
         match self {
             Self::Mqtt(connection) => connection.handle_refused(refusal),
             Self::EventStream(stream) => stream.handle_refused(refusal),
+            Self::Read(call) => call.handle_refused(refusal),
             Self::Control(_) => {}
         }
     }

@@ -20,9 +20,8 @@ use tidings_protocol::{Address, LaneId, Moment, PublisherId, Rules, Settings, Ti
 
 use crate::context::{Availability, EndpointContext, SharedState};
 use crate::endpoint::Endpoint;
-use crate::http::{
-    ControlCall, ControlRoute, EventStream, HttpPublisher, PendingRequests, check_ready,
-};
+use crate::http::{HttpPublisher, PendingRequests};
+use crate::http_dispatch::route_http_request;
 use crate::mqtt::Connection;
 use crate::takeover::{Claim, TakeoverQueue};
 use crate::timers::Timers;
@@ -31,7 +30,7 @@ use crate::{
     StreamKey,
 };
 
-/// The pseudo-socket whose link carries every sample that is published over HTTP.
+/// The pseudo-socket whose link carries every sample and keyed write that comes over HTTP.
 const HTTP_PUBLISHER_SOCKET: SocketId = SocketId(LinkId::MAX_SOCKET);
 /// About the most packets that one turn reads and writes.
 const WORK_BUDGET_PER_TURN: usize = 8192;
@@ -116,7 +115,7 @@ impl Gateway {
         now: Moment,
     ) -> Self {
         let mut random = fastrand::Rng::with_seed(boot);
-        let http_publisher = HttpPublisher::new(PublisherId(random.u128(..)));
+        let http_publisher = HttpPublisher::new(PublisherId(random.u128(..)), welcome.lanes);
 
         Self {
             shared: SharedState::new(config, welcome, memory, max_session_expiry, random, now),
@@ -191,7 +190,7 @@ impl Gateway {
             SocketEvent::Closed { socket } => {
                 if let Some(endpoint) = self.mark_dirty(socket) {
                     endpoint.handle_closed();
-                } else if self.pending_requests.cancel_unless_publish(socket) {
+                } else if self.pending_requests.cancel_unless_write(socket) {
                     self.context(socket).request(Request::Disconnect);
                 }
             }
@@ -257,6 +256,7 @@ impl Gateway {
         }
         match endpoint {
             Some(Endpoint::Control(call)) => call.handle_message(message, cx),
+            Some(Endpoint::Read(call)) => call.handle_message(message, cx),
             Some(Endpoint::Mqtt(connection)) => connection.handle_message(message, cx),
             Some(Endpoint::EventStream(stream)) => stream.handle_message(message, cx),
             None if socket == HTTP_PUBLISHER_SOCKET => {
@@ -394,7 +394,7 @@ impl Gateway {
     }
 
     /// Starts on an authenticated HTTP request. Its link to the broker ends at once, unless the request
-    /// needs an endpoint. A publish needs none, since it goes on over the shared HTTP publisher's link.
+    /// needs an endpoint. A write needs none, since it goes on over the shared HTTP publisher's link.
     fn serve_http_request(&mut self, socket: SocketId, request: HttpRequest, grant: Arc<Grant>) {
         let link = self.link_of(socket);
         let cx =
@@ -423,6 +423,7 @@ impl Gateway {
         let mut client_to_claim = None;
         let deadline = match &mut entry.endpoint {
             Endpoint::EventStream(stream) => stream.advance(cx),
+            Endpoint::Read(call) => call.advance(cx),
             Endpoint::Control(call) => (!call.has_ended()).then_some(Moment::NEVER),
             Endpoint::Mqtt(connection) => {
                 self.partial_connect_bytes -= connection.partial_connect_bytes();
@@ -489,31 +490,4 @@ impl Gateway {
             self.mark_dirty(successor);
         }
     }
-}
-
-/// Passes an HTTP request to its handler. Returns the endpoint that will finish the request, or `None` if
-/// the response has been sent or the shared HTTP publisher will send it.
-fn route_http_request(
-    request: HttpRequest,
-    publisher: &mut HttpPublisher,
-    cx: &mut EndpointContext<'_>,
-) -> Result<Option<Endpoint>, Rejection> {
-    let endpoint = match request {
-        HttpRequest::Ready => {
-            check_ready(cx)?;
-            cx.act(SocketAction::Respond(Ok(None)));
-            return Ok(None);
-        }
-        HttpRequest::Publish { topic, query, content_type, payload, lease } => {
-            publisher.publish(topic, &query, content_type, payload, lease, cx)?;
-            return Ok(None);
-        }
-        HttpRequest::Subscribe { query, last_event_id } => {
-            Endpoint::EventStream(EventStream::open(&query, last_event_id, cx)?.into())
-        }
-        HttpRequest::Metrics => Endpoint::Control(ControlCall::start(ControlRoute::Metrics, cx)?),
-        HttpRequest::Overview => Endpoint::Control(ControlCall::start(ControlRoute::Overview, cx)?),
-        HttpRequest::Token => Endpoint::Control(ControlCall::start(ControlRoute::Token, cx)?),
-    };
-    Ok(Some(endpoint))
 }

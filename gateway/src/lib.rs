@@ -9,6 +9,7 @@ mod context;
 mod endpoint;
 mod gateway;
 mod http;
+mod http_dispatch;
 mod mqtt;
 pub mod net;
 mod output;
@@ -21,4 +22,7 @@ pub use config::{GatewayConfig, GatewaySettings};
 pub use gateway::{Gateway, TurnInputs};
 pub use mqtt::SavedSubscriptions;
 pub use request::{Request, SignIn, StreamKey};
-pub use socket::{HttpRequest, Rejection, SocketAction, SocketEvent, SocketId};
+pub use socket::{
+    ContentHead, HttpRequest, KeyedHeaders, ReadRoute, Rejection, Reply, SocketAction, SocketEvent,
+    SocketId, WriteRoute,
+};

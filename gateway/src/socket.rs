@@ -2,9 +2,9 @@
 
 use bytes::{Bytes, BytesMut};
 use tidings_client_core::Error;
-use tidings_protocol::Stamp;
 use tidings_protocol::access::LoginAttempt;
 use tidings_protocol::memory::Lease;
+use tidings_protocol::{Stamp, Timestamp};
 
 /// Identifies one MQTT connection or one HTTP request. The driver never reuses a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,10 +21,36 @@ pub enum HttpRequest {
         query: Vec<(String, String)>,
         /// The `Content-Type` header, which becomes an attribute of the sample.
         content_type: Option<String>,
+        /// The sample's id and condition.
+        headers: KeyedHeaders,
         /// The request's body.
         payload: Bytes,
         /// The memory lease for the payload, if the driver has counted the payload against the budget.
         lease: Option<Lease>,
+    },
+    /// Any other request that stores something.
+    Write {
+        /// What the method and path ask for.
+        route: WriteRoute,
+        /// The query parameters in order, without `access_token`.
+        query: Vec<(String, String)>,
+        /// The `Content-Type` header, which becomes an attribute of a key's value.
+        content_type: Option<String>,
+        /// The write's id and condition.
+        headers: KeyedHeaders,
+        /// The request's body.
+        payload: Bytes,
+        /// The memory lease for the payload.
+        lease: Option<Lease>,
+    },
+    /// A request that reads keys or schedules.
+    Read {
+        /// What the path asks for.
+        route: ReadRoute,
+        /// The query parameters in order, without `access_token`.
+        query: Vec<(String, String)>,
+        /// The conditions on a key's revision.
+        headers: KeyedHeaders,
     },
     /// `GET /v1/subscribe`, which opens a stream of server-sent events.
     Subscribe {
@@ -41,6 +67,43 @@ pub enum HttpRequest {
     Overview,
     /// `POST /v1/token`. The dashboard uses it so that it keeps a token and never a password.
     Token,
+}
+
+/// The headers that give a request an id or a condition, as the client wrote them.
+#[derive(Debug, Default)]
+pub struct KeyedHeaders {
+    /// `Idempotency-Key`.
+    pub idempotency_key: Option<String>,
+    /// `If-Match`. The values of a repeated header are joined by commas.
+    pub if_match: Option<String>,
+    /// `If-None-Match`, likewise.
+    pub if_none_match: Option<String>,
+}
+
+/// The routes of keyed writes, besides publishing. The parts of a path are percent-decoded.
+#[derive(Debug)]
+pub enum WriteRoute {
+    /// `PUT /v1/kv/BUCKET/KEY`, with the bucket and the key.
+    Put(String, String),
+    /// `DELETE /v1/kv/BUCKET/KEY`, with the bucket and the key.
+    Delete(String, String),
+    /// `POST /v1/transaction`.
+    Transaction,
+    /// `DELETE /v1/schedules/NAME`.
+    CancelSchedule(String),
+}
+
+/// The routes that read keys and schedules. The parts of a path are percent-decoded.
+#[derive(Debug)]
+pub enum ReadRoute {
+    /// `GET /v1/kv/BUCKET/KEY`, with the bucket and the key.
+    Key(String, String),
+    /// `GET /v1/kv/BUCKET`.
+    Keys(String),
+    /// `GET /v1/schedules/NAME`.
+    Schedule(String),
+    /// `GET /v1/schedules`.
+    Schedules,
 }
 
 /// What the driver tells the gateway about a socket.
@@ -82,6 +145,46 @@ impl SocketEvent {
     pub const MAX_UNREPORTED_BYTES: usize = 64 << 10;
 }
 
+/// How an HTTP request has succeeded.
+#[derive(Debug)]
+pub enum Reply {
+    /// Status 200. The route decides the headers, and any body follows in writes.
+    Ok,
+    /// Status 200 for a sample with no id, condition or schedule. It has a stamp if it was stored.
+    Published(Option<Stamp>),
+    /// Status 200 for a keyed write, with the stamp that becomes the ETag, and the body.
+    Written(Option<Stamp>, serde_json::Value),
+    /// Status 204, with the stamp of a deletion.
+    NoContent(Option<Stamp>),
+    /// Status 304: the key still has this revision.
+    NotModified(Stamp),
+    /// Status 200 for a read. The body follows in writes.
+    Content(ContentHead),
+}
+
+impl Reply {
+    /// The stamp of what the request has stored.
+    pub fn stamp(&self) -> Option<Stamp> {
+        match *self {
+            Self::Published(stamp) | Self::Written(stamp, _) | Self::NoContent(stamp) => stamp,
+            Self::Ok | Self::NotModified(_) | Self::Content(_) => None,
+        }
+    }
+}
+
+/// What the headers say about the body of a read.
+#[derive(Debug)]
+pub struct ContentHead {
+    /// The size of the body.
+    pub bytes: usize,
+    /// The media type. For a key's value it is whatever the value's writer gave.
+    pub media_type: Option<String>,
+    /// The revision, if the body is a key's value.
+    pub revision: Option<Stamp>,
+    /// When that key expires, if it has a TTL.
+    pub expires: Option<Timestamp>,
+}
+
 /// Why an HTTP request was not carried out.
 #[derive(Debug)]
 pub enum Rejection {
@@ -89,6 +192,8 @@ pub enum Rejection {
     Unauthorized(String),
     /// Status 429: the user is at a limit, and may try again.
     Busy(String),
+    /// Status 404: there is no such key or schedule.
+    NotFound(String),
     /// Any other failure. The kind of error decides the status.
     Error(Error),
 }
@@ -106,9 +211,8 @@ pub enum SocketAction {
     Write(Bytes),
     /// Stops reading the socket if true, and resumes reading if false.
     Pause(bool),
-    /// Decides an HTTP response's status, and so comes before any write. The stamp is that of a sample
-    /// that the request has stored.
-    Respond(Result<Option<Stamp>, Rejection>),
+    /// Decides an HTTP response's status, and so comes before any write.
+    Respond(Result<Reply, Rejection>),
     /// Closes the socket after the earlier writes. Output that the client does not read soon is dropped.
     Close,
 }

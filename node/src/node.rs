@@ -61,7 +61,8 @@ impl Node {
         let mut replicas = Replicas::open(&config, coordinator_disk, lane_disks, now.moment)?;
         let last_logged = replicas.last_logged_time();
         let age_clock = AgeClock::open(coordinator_disk, last_logged, now.moment);
-        let last_running = age_clock.reading().map(|history_age| history_age.max(last_logged));
+        let last_running = age_clock.reading().unwrap_or_default().max(last_logged);
+        let last_running = (last_running > Timestamp::START).then_some(last_running);
         let mut io = NodeIo::new(&config, age_clock, now);
         for lane in replicas.broker.lanes() {
             io.clock.observe_stamp(lane.last_time(), now.moment);

@@ -5,14 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::access::Format1Users;
+use crate::access::{Format1Users, UserChange};
 use crate::topic::Pattern;
 use crate::{
     Authorities, Channel, CurrentAuthority, FIRST_FEATURE_LEVEL, FeatureLevels, MemberState,
-    NodeId, Placement, Policy, Roles, Timestamp,
+    NodeId, Placement, QosRule, Roles, Timestamp,
 };
 
 /// Format 1's [`ClusterMap`](crate::ClusterMap), in the coordinator's log and in `node.toml`.
@@ -75,6 +76,50 @@ impl From<Member> for crate::Member {
     }
 }
 
+/// Format 1's [`Policy`](crate::Policy).
+#[derive(Deserialize)]
+pub struct Policy {
+    pattern: String,
+    keep: Option<Duration>,
+    max_bytes: Option<u64>,
+    last: Option<u32>,
+    all: bool,
+    until_acked: bool,
+}
+
+impl From<Policy> for crate::Policy {
+    fn from(Policy { pattern, keep, max_bytes, last, all, until_acked }: Policy) -> Self {
+        Self { pattern, keep, max_bytes, last, all, until_acked, dedup: None }
+    }
+}
+
+/// Format 1's [`Setting`](crate::Setting), in the coordinator's log. Its variants are described there.
+#[derive(Deserialize)]
+#[allow(missing_docs)]
+pub enum Setting {
+    Rule(QosRule),
+    Policy(Policy),
+    Channel(Channel),
+    DeleteChannel(String),
+    Purge(String, Timestamp),
+    User(String, UserChange),
+    PurgesCompleted(Vec<(Pattern, Timestamp)>),
+}
+
+impl From<Setting> for crate::Setting {
+    fn from(old: Setting) -> Self {
+        match old {
+            Setting::Rule(rule) => Self::Rule(rule),
+            Setting::Policy(policy) => Self::Policy(policy.into()),
+            Setting::Channel(channel) => Self::Channel(channel),
+            Setting::DeleteChannel(name) => Self::DeleteChannel(name),
+            Setting::Purge(pattern, through) => Self::Purge(pattern, through),
+            Setting::User(name, change) => Self::User(name, change),
+            Setting::PurgesCompleted(purges) => Self::PurgesCompleted(purges),
+        }
+    }
+}
+
 /// Format 1's [`Settings`](crate::Settings), in the coordinator's checkpoint and in backups.
 #[derive(Deserialize)]
 pub struct Settings {
@@ -87,7 +132,11 @@ pub struct Settings {
 impl From<Settings> for crate::Settings {
     fn from(Settings { policies, purges, channels, users }: Settings) -> Self {
         Self {
-            policies,
+            policies: policies
+                .into_iter()
+                .map(|(pattern, policy)| (pattern, policy.into()))
+                .collect(),
+            dedup_windows: Vec::new(),
             purges,
             channels,
             users: crate::access::Users::from(users).into(),

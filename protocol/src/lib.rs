@@ -3,13 +3,15 @@
 //! Nothing here does I/O. Applications use `tidings-client`, which re-exports what they need.
 //!
 //! Each folder uses only those before it: `model` (samples, topics, QoS, stamps and cursors),
-//! [`access`] (users and their rights), `cluster` (members, settings and health) and [`wire`]
-//! (messages and their framing). [`format1`] reads what the first format stored, [`memory`] is a node's memory budget, and [`planted`] lists the
-//! bugs that tests can switch on.
+//! [`access`] (users and their rights), [`keyed`] (ids, conditions, buckets and schedules), `cluster`
+//! (members, settings and health) and [`wire`] (messages and their framing). [`format1`] reads what the
+//! first format stored, [`memory`] is a node's memory budget, and [`planted`] lists the bugs that tests
+//! can switch on.
 
 pub mod access;
 mod cluster;
 pub mod format1;
+pub mod keyed;
 pub mod memory;
 mod model;
 pub mod planted;
@@ -26,8 +28,8 @@ pub use model::{
     CursorToken, Epoch, FIRST_FEATURE_LEVEL, FeatureLevels, Flow, LaneId, LimitError, Limits,
     LogLimiter, Mismatch, Moment, NodeId, NodePublicKey, Now, Order, PerPriority, PerTrack, Pick,
     Position, Priority, PriorityScheduler, PrioritySet, PublisherId, QosError, Record, Records,
-    Reliability, Requested, Retention, Run, Selection, Shortfall, Stamp, StampError,
-    SubscriptionId, Timestamp, Track, TrackSet, Transport, TransportChoice, decode_attributes,
-    described, digest, encode_attributes, format, spelling, topic,
+    Reliability, Requested, Retention, Run, SLOT_NANOSECONDS, Selection, Shortfall, Stamp,
+    StampError, SubscriptionId, Timestamp, Track, TrackSet, Transport, TransportChoice,
+    decode_attributes, described, digest, encode_attributes, format, spelling, topic,
 };
 pub use tidings_filter::{Params, Value};

@@ -101,6 +101,10 @@ pub enum Bug {
     LateHeartbeat,
     /// A small rise of the wall clocks' median leaves cluster time's lead whole, so that time jumps ahead.
     LeadOutlivesRise,
+    /// Cluster time follows a clock that has jumped, when too few other clocks have been heard to outvote it.
+    FollowsLoneClock,
+    /// A shared group numbers its reports of gaps by its tickets, so a new coordinator may repeat a number.
+    ReusedLossNumbers,
     /// A new store asks nobody for history until its log names its peers.
     NoRepairPeers,
 
@@ -118,6 +122,23 @@ pub enum Bug {
     AnyNodeKey,
     /// A node goes on dialling a peer at its old address.
     StaleAddress,
+    /// A replica answers a read of a key without making sure that it has all that is committed.
+    StaleKeyReads,
+    /// A leader judges conditions and ids without regard to the writes that it has proposed and not
+    /// yet applied.
+    NoPendingWrites,
+    /// A new leader does not know the ids that earlier leaders stored.
+    ForgottenIds,
+    /// A schedule that has fired stays pending at the next leader.
+    RepeatedSchedule,
+    /// A schedule fires before it is due.
+    EarlySchedule,
+    /// A shared group retries a sample without waiting for its back-off or its member's delay.
+    EarlyRetry,
+    /// A new group coordinator ignores the saved attempts and due times.
+    ForgottenRetries,
+    /// A lane does not record which dead letters have been redriven.
+    RepeatedRedrive,
 }
 
 #[cfg(debug_assertions)]

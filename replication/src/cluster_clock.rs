@@ -34,6 +34,8 @@ const SLEW_DIVISOR: u32 = 100;
 struct ClockOffset {
     /// The member's wall clock minus this node's monotonic clock. Offsets sort by this field first.
     nanos: i128,
+    /// The same by the last reading alone, toward which `nanos` falls only gradually.
+    latest_nanos: i128,
     member: NodeId,
     heard_at: Moment,
 }
@@ -42,11 +44,16 @@ struct ClockOffset {
 ///
 /// When most clocks are set back, cluster time runs on ahead of them by a *lead*, so that stamps still rise
 /// and durations still pass. A node that restarts recovers the lead from its logs and from its peers.
+///
+/// When too few clocks have been heard to outvote one that jumps, the median *holds*: it runs on by the
+/// monotonic clock, for as long as the clocks that were not heard could have put it there.
 #[derive(Clone, Debug)]
 pub struct ClusterClock {
     me: NodeId,
     /// One for each member that has been heard, in rising order. A silent member keeps its last offset.
     offsets: Vec<ClockOffset>,
+    /// The median as an offset from the monotonic clock.
+    median_nanos: i128,
     member_count: usize,
     /// The moment from which the median can be trusted.
     known_from: Moment,
@@ -68,6 +75,7 @@ impl ClusterClock {
         let mut clock = Self {
             me,
             offsets: Vec::new(),
+            median_nanos: 0,
             member_count,
             known_from: Moment::NEVER,
             last: None,
@@ -82,7 +90,8 @@ impl ClusterClock {
     /// Notes that `member`'s wall clock read `wall` at our `moment`. Cluster time becomes known once a
     /// majority of the clocks agree or all have been heard, or a short wait after any majority was heard.
     pub fn observe(&mut self, member: NodeId, wall: Timestamp, moment: Moment) {
-        let mut nanos = i128::from(wall.0) - i128::from(moment.0);
+        let latest_nanos = i128::from(wall.0) - i128::from(moment.0);
+        let mut nanos = latest_nanos;
         if let Some(position) = self.offsets.iter().position(|offset| offset.member == member) {
             let last = self.offsets.remove(position);
             // A delayed heartbeat makes its sender's clock look behind by the delay.
@@ -92,8 +101,9 @@ impl ClusterClock {
                 nanos = nanos.max(last.nanos - max_fall.as_nanos() as i128);
             }
         }
-        self.offsets.push(ClockOffset { nanos, member, heard_at: moment });
+        self.offsets.push(ClockOffset { nanos, latest_nanos, member, heard_at: moment });
         self.offsets.sort_unstable();
+        self.update_median();
         for majority in self.offsets.windows(self.member_count / 2 + 1) {
             let spread = majority[majority.len() - 1].nanos - majority[0].nanos;
             let is_decided = spread <= AGREEMENT_TOLERANCE.as_nanos() as i128
@@ -103,10 +113,34 @@ impl ClusterClock {
         }
     }
 
+    /// Follows the middle one of the clocks that have been heard, unless that has jumped and the others do
+    /// not bear it out. With an odd number of members that have all been heard, it is always followed.
+    fn update_median(&mut self) {
+        let heard = self.offsets.len();
+        // Of two middle clocks the earlier counts: time that runs late expires nothing early.
+        let middle = self.offsets[(heard - 1) / 2];
+        let distance = |nanos: i128| nanos.abs_diff(self.median_nanos);
+        let has_jumped = distance(middle.nanos).max(distance(middle.latest_nanos))
+            > AGREEMENT_TOLERANCE.as_nanos();
+        // One wrong clock gives rise to a lead only if it is followed, so both bugs need that.
+        let follows_any = Bug::FollowsLoneClock.is_planted() || Bug::LeadOutlivesRise.is_planted();
+        // Until the first reading there is no time to hold, and this node's clock may be the wrong one.
+        if !has_jumped || self.last.is_none() || follows_any {
+            self.median_nanos = middle.nanos;
+            return;
+        }
+        // The median of all members lies between these two, whatever the unheard clocks read.
+        let members = self.member_count.max(heard);
+        let earliest = self.offsets[((members - 1) / 2).saturating_sub(members - heard)];
+        let latest = self.offsets[(members / 2).min(heard - 1)];
+        self.median_nanos = self.median_nanos.clamp(earliest.nanos, latest.nanos);
+    }
+
     /// Sets the cluster's size, and forgets the clocks of the nodes that have been removed.
     pub fn set_members(&mut self, count: usize, is_gone: impl Fn(NodeId) -> bool) {
         self.member_count = count;
         self.offsets.retain(|offset| offset.member == self.me || !is_gone(offset.member));
+        self.update_median();
     }
 
     /// Makes the time known after a short wait at most. The node calls this when the members that it has
@@ -146,11 +180,16 @@ impl ClusterClock {
         }
     }
 
-    /// The latest known cluster time, for telling peers. `None` unless it is ahead of the wall clocks,
-    /// since otherwise peers can work it out from those clocks.
+    /// The latest known cluster time, for telling peers. `None` unless it is ahead of the median, or far
+    /// ahead of some clock, which a peer that has just started may be unable to outvote. Otherwise peers
+    /// can work it out from the wall clocks.
     pub fn time_if_ahead(&self, moment: Moment) -> Option<Timestamp> {
         match self.last {
-            Some((time, _)) => (!self.lead.is_zero()).then_some(time),
+            Some((time, _)) => {
+                let has_slow_clock =
+                    self.median_nanos - self.offsets[0].nanos > STEP_THRESHOLD.as_nanos() as i128;
+                (has_slow_clock || !self.lead.is_zero()).then_some(time)
+            }
             None => self
                 .reached
                 .map(|(time, _)| time)
@@ -165,9 +204,7 @@ impl ClusterClock {
 
     /// The median of the wall clocks. Credentials are judged by this time, which may step in either direction.
     pub fn wall_time(&self, moment: Moment) -> Timestamp {
-        // Of two middle clocks the earlier counts: time that runs late expires nothing early.
-        let offset = self.offsets[(self.offsets.len() - 1) / 2].nanos;
-        Timestamp((i128::from(moment.0) + offset).try_into().unwrap_or(0))
+        Timestamp((i128::from(moment.0) + self.median_nanos).try_into().unwrap_or(0))
     }
 
     /// Cluster time at `moment`. Until [`is_known`](Self::is_known), it is an estimate that may run back.
@@ -278,6 +315,62 @@ mod tests {
         clock.observe(NodeId(3), wall, Moment(0));
         assert_eq!(read(&mut clock, 0), seconds(500));
         clock
+    }
+
+    #[test]
+    fn a_clock_that_cannot_be_outvoted_does_not_move_cluster_time() {
+        for wrong in [1, 3] {
+            for error_ms in [-400_000, -5_000, -300, 300, 3_600_000] {
+                let mut clock = clock_without_node_2();
+                for millis in (40..20_000).step_by(40) {
+                    let moment = Moment(0) + Duration::from_millis(millis);
+                    let wall = |error_ms| {
+                        let wall_ms = (500_000 + millis).saturating_add_signed(error_ms);
+                        Timestamp::START + Duration::from_millis(wall_ms)
+                    };
+                    for id in [1, 3] {
+                        let is_wrong = id == wrong && millis < 10_000;
+                        clock.observe(
+                            NodeId(id),
+                            wall(if is_wrong { error_ms } else { 0 }),
+                            moment,
+                        );
+                    }
+                    assert_eq!(clock.read(moment), wall(0), "node {wrong} is {error_ms} ms off");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn two_clocks_of_three_that_step_together_are_followed() {
+        let mut clock = clock_without_node_2();
+        for wall in [900, 100].map(|wall| Timestamp::START + seconds(wall)) {
+            for id in [1, 3] {
+                clock.observe(NodeId(id), wall, Moment(0));
+            }
+            assert_eq!((read(&mut clock, 0), clock.wall_time(Moment(0))), (seconds(900), wall));
+        }
+    }
+
+    #[test]
+    fn a_node_that_starts_beside_a_wrong_clock_gets_the_time_from_its_peer() {
+        let right = Timestamp::START + seconds(500);
+        for wrong in [100, 900].map(|wall| Timestamp::START + seconds(wall)) {
+            for (running_wall, started_wall) in [(right, wrong), (wrong, right)] {
+                let mut running = clock_without_node_2();
+                running.observe(NodeId(1), running_wall, Moment(0));
+                running.observe(NodeId(3), started_wall, Moment(0));
+                read(&mut running, 0);
+                let now = Now { moment: Moment(0), wall: started_wall };
+                let mut started = ClusterClock::new(NodeId(3), 3, now);
+                started.observe(NodeId(1), running_wall, Moment(0));
+                if let Some(time) = running.time_if_ahead(Moment(0)) {
+                    started.observe_peer_time(time, Moment(0));
+                }
+                assert_eq!(read(&mut started, 2), seconds(502), "{started_wall} at the start");
+            }
+        }
     }
 
     #[test]

@@ -21,8 +21,8 @@ mod timing;
 
 pub use crate::cluster_clock::ClusterClock;
 pub use crate::disk::{
-    DAMAGED_FILE_PREFIX, Disk, DiskDone, DiskJob, FileChange, FileDisk, StorageError, apply_all,
-    maintain_reserve, make_room_to_start,
+    DAMAGED_FILE_PREFIX, Disk, DiskDone, DiskJob, FileChange, FileDisk, FileRange, StorageError,
+    apply_all, maintain_reserve, make_room_to_start,
 };
 pub use crate::failure_detector::FailureDetector;
 pub use crate::log::{
@@ -30,5 +30,5 @@ pub use crate::log::{
     LogSizes, Salvage, SalvagedItem, ScanQuery, Scrub, Segment, SegmentBuilder, create_log,
 };
 pub use crate::members::TargetMembers;
-pub use crate::raft::{Output, RaftMessage, ReadIndexRound, Replica, ReplicaConfig};
+pub use crate::raft::{Output, Places, RaftMessage, ReadIndexRound, Replica, ReplicaConfig};
 pub use crate::timing::Timing;

@@ -32,7 +32,7 @@ macro_rules! caught {
 }
 
 caught! {
-    acknowledging_before_the_sync_loses_samples: AcknowledgeBeforeSync breaks Lost at 5,
+    acknowledging_before_the_sync_loses_samples: AcknowledgeBeforeSync breaks Lost at 19,
     no_duplicate_check_repeats_samples: NoDuplicateCheck breaks Repeated at 2,
     no_gap_check_stalls_a_publisher: NoGapCheck breaks Stalled at 24,
     resuming_one_sample_late_breaks_cursors: ResumeLate breaks Cursor at 1,
@@ -49,7 +49,6 @@ caught! {
     not_waiting_for_other_lanes_breaks_the_one_sequence: NoWatermark breaks Total at 15,
     ignoring_pins_removes_what_a_consumer_group_needs: NoPins breaks RemovedEarly at 43,
     a_gap_that_is_not_told_is_a_loss: SilentGap breaks Lost at 3,
-    dropping_a_tombstone_early_brings_an_older_value_back: EarlyTombstone breaks Selection at 24,
     working_on_one_key_at_once_breaks_its_order: NoKeyOrder breaks KeyOrder at 59,
     an_unfenced_holder_is_never_told: NoHolderFencing breaks Fencing at 24,
     unchecked_history_serves_damage: NoChecksums breaks Unwanted at 161,
@@ -58,8 +57,15 @@ caught! {
     unrecorded_packet_ids_store_qos_2_twice: NoPacketIds breaks Repeated at 8,
     sending_before_the_mqtt_session_is_saved_repeats_qos_2: SendBeforeSave breaks Repeated at 8,
     an_mqtt_session_that_nobody_closes_keeps_its_will: NoOrphans breaks Will at 8,
-    a_step_that_is_stored_twice_repeats_its_outputs: RepeatedStep breaks Repeated at 15,
+    a_step_that_is_stored_twice_repeats_its_outputs: RepeatedStep breaks Repeated at 75,
     leading_before_the_log_is_applied_repeats_outputs: LeadBeforeApplied breaks Repeated at 7,
+    a_replica_that_answers_at_once_gives_stale_values: StaleKeyReads breaks Linearizable at 33,
+    ignoring_uncommitted_writes_lets_two_win_one_condition: NoPendingWrites breaks Linearizable at 11,
+    ignoring_uncommitted_writes_stores_an_id_twice: NoPendingWrites breaks Duplicate at 10,
+    a_leader_that_forgets_ids_stores_them_again: ForgottenIds breaks Duplicate at 10,
+    a_schedule_that_stays_pending_fires_again: RepeatedSchedule breaks Schedule at 10,
+    firing_before_the_due_time_is_early: EarlySchedule breaks Early at 10,
+    retrying_at_once_cuts_the_back_off_short: EarlyRetry breaks Backoff at 16,
 }
 
 /// Asserts that the scenario passes as it is, and breaks the rule within 200 seeds once the bug is
@@ -96,8 +102,13 @@ regressions! {
     maintenance_that_never_pauses_keeps_old_replicas: "former-store-on-slow-disk" with NoMaintenancePause breaks Stalled,
     following_late_heartbeats_loses_samples: "late-heartbeat-then-silence" with LateHeartbeat breaks Lost,
     a_lead_that_outlives_its_cause_expires_samples_early: "lead-from-one-wrong-clock" with LeadOutlivesRise breaks Lost,
+    following_a_clock_that_nobody_can_outvote_loses_samples: "wrong-clock-while-a-node-is-down" with FollowsLoneClock breaks Lost,
+    a_report_with_an_earlier_ones_number_hides_a_gap: "gap-report-of-a-new-coordinator" with ReusedLossNumbers breaks Lost,
     a_new_store_that_asks_nobody_gives_history_up: "damage-on-new-store" with NoRepairPeers breaks RemovedEarly,
     replaying_from_a_lagging_replica_gives_purged_samples: "replay-before-a-purge" with UnfencedReplay breaks Purged,
+    ids_that_age_with_a_jump_of_the_clocks_are_stored_again: "id-as-the-clocks-jump" with AgeFollowsJumps breaks Duplicate,
+    a_restart_with_no_saved_age_does_not_follow_a_jump: "restart-of-a-new-node-after-a-jump" with AgeFollowsJumps breaks Duplicate,
+    dropping_a_tombstone_early_brings_an_older_value_back: "cleared-value-and-new-store" with EarlyTombstone breaks Selection,
 }
 
 /// Two seconds of one publisher, with the given keys and tables.
@@ -118,6 +129,16 @@ fn a_member_that_links_to_a_copy_of_a_removed_node_is_caught() {
 fn a_node_that_goes_on_dialling_an_old_address_is_caught() {
     let moves = "[[fault]]\nat = '500ms'\nkind = 'move'\ntargets = ['n1', 'n2']\nfor = '200ms'";
     catch_in(&with_publisher(moves), Bug::StaleAddress, Rule::Stalled);
+}
+
+#[test]
+fn a_new_leader_that_forgets_the_waiting_retries_is_caught() {
+    catch_in(include_str!("../scenarios/retry-backoff.toml"), Bug::ForgottenRetries, Rule::Backoff);
+}
+
+#[test]
+fn redriving_a_dead_letter_twice_is_caught() {
+    catch_in(include_str!("../scenarios/retry-backoff.toml"), Bug::RepeatedRedrive, Rule::Redrive);
 }
 
 #[test]

@@ -4,6 +4,8 @@
 
 mod http;
 mod native;
+mod scoped_tokens;
+pub mod templates;
 
 use std::time::{Duration, Instant};
 

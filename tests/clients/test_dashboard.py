@@ -301,3 +301,45 @@ def test_a_simulator_report_explains_its_phases_breaks_its_lines_and_fits_a_phon
         line => [...line.points].slice(1).map((point, n) => point.x - line.points[n].x)))"""
     assert 0 < page.locator("svg").last.locator("polyline").evaluate_all(longest_step) < 20
     photograph(page, "report")
+
+
+def test_it_shows_keys_and_schedules_as_text_until_a_sign_out(cluster, page):
+    cluster.dev(1)
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error))
+    for number in range(3):
+        cluster.run("kv", "put", "config", f"pump/{number}", "40")
+    cluster.run("kv", "put", "config", MARKUP, MARKUP, "--ttl", "1h")
+    cluster.run("pub", MARKUP, "go", "--cron", "0 6 * * *", "--schedule", "daily")
+    page.goto(cluster.run("dashboard").strip())
+    expect(part(page, "Keys, ids")).to_contain_text("4 of 2.1M")
+    expect(part(page, "Keys, ids")).to_contain_text("5 writes stored")
+
+    page.get_by_label("Bucket", exact=True).fill("a#")
+    page.get_by_role("button", name="Show keys").click()
+    expect(part(page, "Look into")).to_contain_text("the name of a bucket")
+    page.get_by_label("Bucket", exact=True).fill("config")
+    page.get_by_role("button", name="Show keys").click()
+    expect(page.locator("#keys li")).to_have_text([MARKUP, "pump/0", "pump/1", "pump/2"])
+    page.get_by_role("button", name=MARKUP).click()
+    expect(page.locator("#key-value pre")).to_have_text(MARKUP)
+    page.get_by_role("button", name="Show schedules").click()
+    expect(page.locator("#schedules td")).to_contain_text(["daily", MARKUP, "0 6 * * * in UTC"])
+    expect(page.locator("main img")).to_have_count(0)
+    photograph(page, "keys")
+
+    page.get_by_role("button", name="Sign out").click()
+    for name in ["keys", "key-value", "schedules", "indexes"]:
+        expect(page.locator(f"#{name}")).to_be_empty()
+    assert errors == []
+
+
+def test_a_browser_saves_a_stored_page_instead_of_showing_it(cluster, page):
+    address = cluster.dev(1)[0]["http"]
+    connection = HTTPConnection(address)
+    connection.request("PUT", "/v1/kv/b/page", "<title>ran</title>", {"Content-Type": "text/html"})
+    assert connection.getresponse().status == 200
+    page.goto(f"http://{address}/")
+    with page.expect_download():
+        page.evaluate("location.assign('v1/kv/b/page')")
+    assert page.title() == "Tidings"

@@ -64,3 +64,20 @@ def test_over_tls_a_plain_node_takes_only_a_certificate_of_its_cluster(cluster):
         "pub", address, *message, "yes", "--cert", home / "certificate", "--key", home / "key"
     )
     assert cluster.run("sub", "t", "--since", "start", "--until", "now") == "yes\n"
+
+
+@pytest.mark.parametrize("version", ["311", "5"])
+def test_a_delayed_message_arrives_at_each_qos(cluster, version):
+    address = cluster.dev(1)[0]["mqtt"]
+    session = ["-V", version, "-q", "1", "-c", "-i", "reader", "-t", "a/#"]
+    mosquitto("sub", address, *session, "-E")
+    for qos in "012":
+        publisher = ["-V", version, "-q", qos, "-c", "-i", "writer"]
+        mosquitto("pub", address, *publisher, "-t", f"$delayed/1/a/{qos}", "-m", "x")
+    got = mosquitto("sub", address, *session, "-C", "3", "-v").stdout
+    assert sorted(got.splitlines()) == ["a/0 x", "a/1 x", "a/2 x"]
+
+
+def test_the_older_version_is_disconnected_for_a_bad_delay(cluster):
+    message = ["-V", "311", "-q", "1", "-t", "$delayed/soon/a", "-m", "x"]
+    assert "lost" in mosquitto("pub", cluster.dev(1)[0]["mqtt"], *message, check=False).stderr

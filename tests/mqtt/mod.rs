@@ -4,8 +4,10 @@
 
 mod access;
 mod interop;
+mod keyed;
 mod messages;
 mod packets;
+mod scoped_rights;
 mod sessions;
 mod subscriptions;
 

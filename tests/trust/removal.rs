@@ -101,7 +101,7 @@ impl DirectoryCopy {
         let cluster = self.identity.cluster_identity.cluster;
         let tokens = UserTokens::new(cluster, self.identity.key.clone(), None);
         let expires = (SystemTime::now() + lifetime).into();
-        self.place.clone().token(tokens.issue(user, expires, is_recorded))
+        self.place.clone().token(tokens.issue(user, None, expires, is_recorded))
     }
 }
 

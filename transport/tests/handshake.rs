@@ -167,7 +167,8 @@ async fn a_link_proves_the_role_that_its_certificate_was_issued_for() {
     let node = NodeKeys::new(1);
     let user = |name: &str, issuer| {
         let source = CredentialSource::Issued { serial: SERIAL, issuer };
-        let proof = VerifiedCredential { user: name.into(), source, expires: far_future() };
+        let proof =
+            VerifiedCredential { user: name.into(), source, expires: far_future(), scope: None };
         Identity::User(proof.into())
     };
     let ann = node.certify("ann");

@@ -9,9 +9,10 @@ use tempfile::TempDir;
 use tidings_client::status::ClusterStatus;
 use tidings_client::{Client, Context};
 use tidings_node::runtime::{Identity, write_private};
+use tidings_protocol::keyed::home_lane_of_topic;
 use tidings_protocol::{ClusterMap, Member, MemberState, NodeId};
 
-use super::founding::found_cluster;
+use super::founding::{PortClaim, found_cluster};
 use super::node::LocalNode;
 use crate::error::{InvalidInput, error_message};
 use crate::measure::{Memory, ProcessSet};
@@ -37,6 +38,7 @@ pub struct LocalCluster {
     program: PathBuf,
     dir: PathBuf,
     _temporary_dir: Option<TempDir>,
+    _port_claims: Vec<PortClaim>,
 }
 
 impl LocalCluster {
@@ -53,8 +55,8 @@ impl LocalCluster {
         any_port: bool,
     ) -> Result<Self> {
         let dir = std::path::absolute(dir)?;
-        let newest = match newest_identity(&dir)? {
-            Some(newest) => newest,
+        let (newest, mut port_claims) = match newest_identity(&dir)? {
+            Some(newest) => (newest, Vec::new()),
             None => found_cluster(&dir, brokers.unwrap_or(3), lanes, any_port)?,
         };
         let founders = newest.cluster_identity.founders;
@@ -76,6 +78,8 @@ impl LocalCluster {
             if credential.is_none() {
                 credential = Some(identity.administrator_credential()?);
             }
+            // A new cluster has its claims already. If another cluster has the ports, the node will say so.
+            port_claims.extend(PortClaim::of(address));
             nodes.push(LocalNode::new(program, member.name.clone(), node_dir, address));
         }
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
@@ -92,6 +96,7 @@ impl LocalCluster {
             program: program.to_owned(),
             dir,
             _temporary_dir: None,
+            _port_claims: port_claims,
         })
     }
 
@@ -233,6 +238,15 @@ impl LocalCluster {
             bail!("a client did not get the broker that it asked for");
         }
         Ok(client)
+    }
+
+    /// The index of the node that leads the lane in which keyed writes to `topic` are decided.
+    pub(crate) async fn home_leader(&self, topic: &str) -> Result<usize> {
+        let lanes = self.poll_status().await?.lanes;
+        let home = home_lane_of_topic(topic, lanes.len() as u8);
+        let leader = lanes[usize::from(home.0)].leader.as_ref();
+        let index = self.nodes.iter().position(|node| Some(&node.name) == leader);
+        index.ok_or_else(|| anyhow!("the home lane of {topic} has no leader"))
     }
 
     /// The nodes' present processes, for reading their use of CPU and memory.

@@ -1,6 +1,7 @@
 //! Picks the ports of a new local cluster, and writes its nodes' directories.
 
 use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
@@ -9,6 +10,10 @@ use tidings_protocol::{Member, NodeId};
 
 const DEFAULT_MQTT_PORT: u16 = 1883;
 const DEFAULT_HTTP_PORT: u16 = 7480;
+/// Free ports are drawn from below the system's ephemeral range, so that no outgoing connection takes one.
+const DRAWN_PORTS: Range<u16> = 10_000..31_900;
+/// A node takes this many drawn ports in a row: its own, then one for MQTT and one for HTTP.
+const PORTS_PER_NODE: u16 = 3;
 
 /// A node's TCP addresses for MQTT and for HTTP. They follow from the node's own address, so they
 /// are the same at every start.
@@ -20,58 +25,96 @@ pub fn gateway_addresses(address: SocketAddr) -> [SocketAddr; 2] {
     ports.map(|port| SocketAddr::new(address.ip(), port))
 }
 
-/// The sockets that hold a node's ports while those of the other nodes are chosen.
-struct Reservation {
-    address: SocketAddr,
-    _udp: UdpSocket,
-    _tcp: Vec<TcpListener>,
+/// Keeps every local cluster on this host from drawing a node's ports, also before the node has bound
+/// them and while it is down. It holds the UDP port after the node's own, which the node does not use.
+#[derive(Debug)]
+pub struct PortClaim {
+    _socket: UdpSocket,
+}
+
+impl PortClaim {
+    /// Claims the ports of the node at `address`. `None` if they are claimed already, or are not among
+    /// those that are drawn.
+    pub fn of(address: SocketAddr) -> Option<Self> {
+        let port = Some(address.port()).filter(|port| DRAWN_PORTS.contains(port))?;
+        Some(Self { _socket: UdpSocket::bind((address.ip(), port + 1)).ok()? })
+    }
 }
 
 /// Writes the directory of each founding node within `dir`, and returns the first node's identity. With
-/// `any_port` the nodes get free ports at random, instead of those from `DEFAULT_PORT` up. The key of
-/// the cluster's root is not kept.
-pub fn found_cluster(dir: &Path, nodes: u8, lanes: u8, any_port: bool) -> Result<Identity> {
-    // The sockets stay open to the end, so that no two nodes are given the same port.
-    let mut reservations = Vec::new();
-    for offset in 0..u16::from(nodes) {
-        reservations.push(if any_port {
-            reserve_free_port()?
-        } else {
-            reserve_port(DEFAULT_PORT + offset)
-                .map_err(|problem| anyhow!("{problem}; try --any-port"))?
-        });
-    }
+/// `any_port` the nodes get free ports at random, instead of those from `DEFAULT_PORT` up. The claims to
+/// such ports are returned too, and must be kept while the cluster is in use. The key of the cluster's
+/// root is not kept.
+pub fn found_cluster(
+    dir: &Path,
+    nodes: u8,
+    lanes: u8,
+    any_port: bool,
+) -> Result<(Identity, Vec<PortClaim>)> {
+    let mut claims = Vec::new();
     let mut members = Vec::new();
-    for (reservation, number) in reservations.iter().zip(1..) {
-        members.push(Member::new(NodeId(number), format!("n{number}"), reservation.address.into()));
+    for number in 1..=nodes {
+        let address = if any_port {
+            let (address, claim) = draw_free_ports()?;
+            claims.push(claim);
+            address
+        } else {
+            let address = loopback(DEFAULT_PORT + u16::from(number - 1));
+            check_ports(address).map_err(|problem| anyhow!("{problem}; try --any-port"))?;
+            address
+        };
+        members.push(Member::new(NodeId(number.into()), format!("n{number}"), address.into()));
     }
     let (mut identities, _root) = Identity::found_cluster(members, lanes, Founding::NewRoot);
     // The first node is written last, since its directory is the sign that the cluster exists.
     for identity in identities.iter().rev() {
         Directory::lock(&dir.join(identity.map.name(identity.id)))?.initialise(identity)?;
     }
-    Ok(identities.remove(0))
+    Ok((identities.remove(0), claims))
 }
 
-/// Binds a node's port for UDP and TCP, and the gateway ports that go with it.
-fn reserve_port(port: u16) -> Result<Reservation, String> {
-    let address = SocketAddr::from(([127, 0, 0, 1], port));
-    let udp = UdpSocket::bind(address).map_err(|error| format!("port {port}: {error}"))?;
-    let mut tcp = Vec::new();
+fn loopback(port: u16) -> SocketAddr {
+    SocketAddr::from(([127, 0, 0, 1], port))
+}
+
+/// Checks that a node's port is free for UDP and TCP, and so are the gateway ports that go with it.
+fn check_ports(address: SocketAddr) -> Result<(), String> {
+    UdpSocket::bind(address).map_err(|error| format!("port {}: {error}", address.port()))?;
     for own in gateway_addresses(address).into_iter().chain([address]) {
-        tcp.push(TcpListener::bind(own).map_err(|error| format!("port {}: {error}", own.port()))?);
+        TcpListener::bind(own).map_err(|error| format!("port {}: {error}", own.port()))?;
     }
-    Ok(Reservation { address, _udp: udp, _tcp: tcp })
+    Ok(())
 }
 
-/// Picks a port below the system's ephemeral range, so that nothing takes it while its node is down.
-fn reserve_free_port() -> Result<Reservation> {
+/// Claims the ports of a node at `address`, if they are free. The claim comes first, since the check takes
+/// the ports for a moment, and so could fail the start of another cluster's node.
+fn claim_if_free(address: SocketAddr) -> Option<PortClaim> {
+    PortClaim::of(address).filter(|_| check_ports(address).is_ok())
+}
+
+/// Draws the address of a node whose ports are all free, and claims those.
+fn draw_free_ports() -> Result<(SocketAddr, PortClaim)> {
+    let choices = DRAWN_PORTS.len() as u64 / u64::from(PORTS_PER_NODE);
     for _ in 0..100 {
-        // Each node takes three ports in a row.
-        let port = 10_000 + 3 * (tidings_auth::random() % 7_300) as u16;
-        if let Ok(reservation) = reserve_port(port) {
-            return Ok(reservation);
+        let choice = (tidings_auth::random() as u64 % choices) as u16;
+        let address = loopback(DRAWN_PORTS.start + PORTS_PER_NODE * choice);
+        if let Some(claim) = claim_if_free(address) {
+            return Ok((address, claim));
         }
     }
     bail!("no free port was found")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_clusters_ports_are_free_for_its_nodes_and_cannot_be_drawn_again() {
+        let dir = tempfile::TempDir::new().unwrap();
+        let (identity, _claims) = found_cluster(dir.path(), 1, 1, true).unwrap();
+        let address = identity.listen.socket_addr().unwrap();
+        assert_eq!(check_ports(address), Ok(()));
+        assert!(claim_if_free(address).is_none());
+    }
 }

@@ -2,12 +2,14 @@
 
 mod audit;
 mod distribution;
+mod names;
 mod pace;
 mod usage;
 
 pub use audit::{Audit, Fault, Findings};
 pub(crate) use distribution::Distribution;
 pub use distribution::milliseconds;
+pub(crate) use names::scattered_name;
 pub use pace::Pace;
 pub use usage::Usage;
 pub(crate) use usage::{Memory, ProcessSet, disk_bytes, memory_bytes, open_files};

@@ -24,8 +24,13 @@ impl Payload {
 
     /// The payload of the next sample.
     pub fn next(&mut self) -> &[u8] {
-        self.bytes[1..9].copy_from_slice(&self.made.to_le_bytes());
         self.made += 1;
+        self.numbered(self.made - 1)
+    }
+
+    /// The payload of the sample with this number.
+    pub fn numbered(&mut self, number: u64) -> &[u8] {
+        self.bytes[1..9].copy_from_slice(&number.to_le_bytes());
         &self.bytes
     }
 }

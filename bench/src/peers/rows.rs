@@ -10,7 +10,7 @@ use crate::peers::measurement::Measurement;
 use crate::peers::systems::{JetStream, Mqtt, Nats, Tidings};
 use crate::peers::workloads::latency::{failover, latency};
 use crate::peers::workloads::throughput::{acknowledged, fan_out, fill, replay};
-use crate::peers::workloads::{SIZE, idle, scale};
+use crate::peers::workloads::{SIZE, idle, keyed, scale};
 
 /// Starts one system, runs a workload on it once, and stops it.
 pub type Side = fn() -> LocalBoxFuture<'static, Result<Measurement>>;
@@ -138,6 +138,36 @@ pub fn beside_peers() -> Vec<Row> {
             None,
             acknowledged(three_reliable_nodes().await?, 1, 512, 16 << 10),
             acknowledged(JetStream::start(true).await?, 1, 512, 16 << 10)
+        ),
+        row!(
+            "puts",
+            "key-value puts",
+            RATE,
+            SYNCED,
+            2.0,
+            None,
+            keyed::puts(three_reliable_nodes().await?),
+            keyed::puts(JetStream::start_bucket().await?)
+        ),
+        row!(
+            "ids",
+            "publish with ids",
+            RATE,
+            SYNCED,
+            2.0,
+            None,
+            keyed::publishes_with_ids(three_reliable_nodes().await?),
+            keyed::publishes_with_ids(JetStream::start(true).await?)
+        ),
+        row!(
+            "gets",
+            "key-value gets",
+            RATE,
+            SYNCED,
+            1.0,
+            None,
+            keyed::gets(three_reliable_nodes().await?),
+            keyed::gets(JetStream::start_bucket().await?)
         ),
         row!(
             "latency",

@@ -84,10 +84,20 @@ impl Soak {
                 .read(subscribers[1].subscribe("soak/#").order(Order::Total).explicit_ack().await?),
             durable.read(subscribers[2].subscribe("soak/#").durable("soak").await?),
             group.read(
-                subscribers[3].subscribe("soak/0/+").group("soakers").max_attempts(100).await?,
+                subscribers[3]
+                    .subscribe("soak/0/+")
+                    .group("soakers")
+                    .max_attempts(100)
+                    .backoff([Duration::from_millis(100)])
+                    .await?,
             ),
             group.read(
-                subscribers[4].subscribe("soak/0/+").group("soakers").max_attempts(100).await?,
+                subscribers[4]
+                    .subscribe("soak/0/+")
+                    .group("soakers")
+                    .max_attempts(100)
+                    .backoff([Duration::from_millis(100)])
+                    .await?,
             ),
         ]);
         let started = Instant::now();

@@ -53,7 +53,8 @@ pub struct Interest {
     trie: Option<Arc<Trie<()>>>,
     /// The encoding of the filter's text and parameters, and the parsed filter.
     filter: Option<(Vec<u8>, Filter)>,
-    channel: Option<String>,
+    /// The scope, if it is a channel's. A right to a channel may depend on its values.
+    channel: Option<Arc<Scope>>,
     /// What the subscription's user may read, unless that is everything in its patterns.
     acl: Option<Box<TopicAcl>>,
     /// The keys by which blocks of history are skipped.
@@ -109,7 +110,7 @@ impl Interest {
             trie: trie_of(&patterns),
             patterns,
             filter,
-            channel: scope.channel.clone(),
+            channel: scope.channel.is_some().then(|| scope.clone().into()),
             acl: None,
             parts: Vec::new(),
         })

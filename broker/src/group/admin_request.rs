@@ -10,11 +10,14 @@ use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{
     GroupKind, GroupOperation, GroupRequest, GroupResponse, GroupSpec, Refusal, SavedState,
 };
-use tidings_protocol::{Cursor, LaneId, Order, Position};
+use tidings_protocol::{Cursor, LaneId, Limits, Order, Position};
 
 use super::context::{Caller, GroupContext};
 use crate::log::{ConsumerGroup, ConsumerGroups, GroupChange};
 use crate::position_check::check_not_future;
+
+/// The most that one range of a cursor takes when it is encoded.
+const MAX_RANGE_BYTES: usize = 22;
 
 /// What the coordinator does about an admin request.
 pub enum Decision {
@@ -35,8 +38,11 @@ pub fn decide(
     let caller = request.caller;
     let name = &request.name;
     match (&request.operation, groups.all.get(name)) {
-        (GroupOperation::Heartbeat(_) | GroupOperation::Step(_), _) => {
-            unreachable!("heartbeats and steps are no admin requests")
+        (
+            GroupOperation::Heartbeat(_) | GroupOperation::Step(_) | GroupOperation::Redrive { .. },
+            _,
+        ) => {
+            unreachable!("heartbeats, steps and redrives are no admin requests")
         }
         (GroupOperation::Join { spec, start, .. }, None) => {
             let owner = from.grant.ownership().owner();
@@ -54,9 +60,7 @@ pub fn decide(
         (GroupOperation::Delete { replaces: 1.. }, None) => {
             Decision::Respond(GroupResponse::Deleted)
         }
-        (_, None) => {
-            refuse(Refusal::Invalid(format!("there is no durable subscription or group {name:?}")))
-        }
+        (_, None) => refuse(no_such_group(name)),
         (GroupOperation::Join { spec, start, .. }, Some(expired)) if expired.is_expired => {
             let missed_from = expired.cursor.executed_through().time();
             let new = ConsumerGroup {
@@ -67,7 +71,7 @@ pub fn decide(
             Decision::Propose(GroupChange::Put(new.into()))
         }
         (GroupOperation::Join { spec, update, replaces, .. }, Some(group)) => {
-            join_existing(request, spec, *update, *replaces, group)
+            join_existing(request, spec, *update, *replaces, group, context.limits)
         }
         (GroupOperation::Seek { .. }, Some(group))
             if group.holder == caller || Bug::IdleSeek.is_planted() =>
@@ -84,6 +88,10 @@ pub fn decide(
             propose_if_current(GroupChange::Remove, *replaces, group)
         }
     }
+}
+
+pub fn no_such_group(name: &str) -> Refusal {
+    Refusal::Invalid(format!("there is no durable subscription or group {name:?}"))
 }
 
 fn refuse(refusal: Refusal) -> Decision {
@@ -109,6 +117,7 @@ fn join_existing(
     may_update: bool,
     replaces: u64,
     group: &ConsumerGroup,
+    limits: &Limits,
 ) -> Decision {
     let name = &request.name;
     let asked_kind = spec.kind.display_name();
@@ -118,7 +127,6 @@ fn join_existing(
             "{name:?} is a {kind}, and cannot be used as a {asked_kind}"
         )));
     }
-    let mut new = group.passed_to(request.caller);
     if *spec != group.spec {
         if !may_update {
             let difference = first_difference(&group.spec, spec);
@@ -126,13 +134,19 @@ fn join_existing(
                 "the {asked_kind} {name:?} has {difference}; ask to update it, or give the same"
             )));
         }
+        let mut new = group.passed_to(request.caller);
         new.spec = spec.clone();
-        new.cursor = cursor_for_order(spec.order, &group.cursor);
+        // The whole cursor goes in one entry, which must fit a frame. Under very low limits, a shared
+        // group with very many waiting samples therefore repeats some that were done.
+        let max_ranges = limits.frame_bytes() / 2 / MAX_RANGE_BYTES;
+        new.cursor = cursor_for_order(spec.order, &group.cursor).with_max_ranges(max_ranges);
         new.generation = 0;
-    } else if spec.kind != GroupKind::Durable || group.holder == request.caller {
+        return propose_if_current(GroupChange::Update(new.into()), replaces, group);
+    }
+    if spec.kind != GroupKind::Durable || group.holder == request.caller {
         return Decision::Granted;
     }
-    propose_if_current(GroupChange::Put(new.into()), replaces, group)
+    propose_if_current(GroupChange::Put(group.passed_to(request.caller).into()), replaces, group)
 }
 
 /// The group as a seek to the cursor `to` leaves it. A stage that has state may move backward only

@@ -11,7 +11,7 @@ use tidings_protocol::{Epoch, LaneId, Limits, Moment, Priority, SubscriptionId, 
 
 use crate::history::HistoryConfig;
 use crate::lane::Lane;
-use crate::log::{Content, Route};
+use crate::log::{Content, GroupRetries, Route};
 
 /// A member that misses this many heartbeats is gone.
 pub const HEARTBEATS_PER_TIMEOUT: u32 = 5;
@@ -67,7 +67,12 @@ pub struct GroupContext<'a> {
     pub outputs: &'a mut Vec<GroupOutput>,
 }
 
-impl GroupContext<'_> {
+impl<'a> GroupContext<'a> {
+    /// What the lane has committed of the retries and redrives of the group `name`.
+    pub fn retries(&self, name: &str) -> &'a GroupRetries {
+        self.lanes[self.lane.index()].state().retries.of(name)
+    }
+
     /// An unused id for a subscription on the broker's internal link, `LinkId::Groups`.
     pub fn next_subscription_id(&mut self) -> SubscriptionId {
         *self.last_subscription_id += 1;

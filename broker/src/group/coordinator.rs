@@ -19,6 +19,8 @@ use crate::log::{ConsumerGroup, ConsumerGroups, GroupChange};
 
 /// No work is given out while this much waits for any peer.
 const MAX_PEER_BACKLOG_BYTES: usize = 16 << 20;
+/// A timer for a retry is at least this long, since cluster time may run slower than this host's.
+const MIN_RETRY_TIMER: Duration = Duration::from_millis(1);
 /// An expired group is removed after this many times its expiry.
 const EXPIRIES_REMEMBERED: u32 = 8;
 
@@ -33,7 +35,7 @@ pub struct GroupCoordinator {
     active: BTreeMap<String, GroupState>,
     /// The names of the active groups that need advancing.
     dirty: BTreeSet<String>,
-    /// The name of the shared group behind each subscription on `LinkId::Groups`.
+    /// The name of the group behind each subscription on `LinkId::Groups`.
     subscriptions: BTreeMap<SubscriptionId, String>,
     last_subscription_id: u64,
     /// The groups of MQTT shared subscriptions that have no member, each with the time at which it
@@ -41,6 +43,8 @@ pub struct GroupCoordinator {
     deserted: BTreeMap<String, Timestamp>,
     /// When members' timeouts are next checked.
     tick_at: Moment,
+    /// The groups that have a retry due before then, and when.
+    retry_timers: BTreeMap<String, Moment>,
     /// When unused groups are next looked for.
     sweep_at: Moment,
     /// Whether the links to all other nodes can take more work for members.
@@ -62,6 +66,7 @@ impl GroupCoordinator {
             last_subscription_id: 0,
             deserted: BTreeMap::new(),
             tick_at: Moment::NEVER,
+            retry_timers: BTreeMap::new(),
             sweep_at: Moment::default(),
             peers_have_room: true,
             outputs: Vec::new(),
@@ -105,14 +110,14 @@ impl GroupCoordinator {
             None if Bug::LeadBeforeApplied.is_planted() => lanes[lane.index()].state(),
             None => unreachable!("only a ready leader decides on a group"),
         };
-        let old_subscription = group.subscription_id();
+        let old_subscriptions = group.subscription_ids();
         act(group, &lane_state.groups, &mut context);
         group.update_memory_lease();
-        if group.subscription_id() != old_subscription {
-            if let Some(id) = old_subscription {
+        if group.subscription_ids() != old_subscriptions {
+            for id in old_subscriptions.into_iter().flatten() {
                 self.subscriptions.remove(&id);
             }
-            if let Some(id) = group.subscription_id() {
+            for id in group.subscription_ids().into_iter().flatten() {
                 self.subscriptions.insert(id, name.to_owned());
             }
         }
@@ -184,7 +189,7 @@ impl GroupCoordinator {
 
     pub(crate) fn deadline(&self) -> Moment {
         if self.dirty.is_empty() && self.outputs.is_empty() {
-            self.tick_at.min(self.sweep_at)
+            self.retry_timers.values().copied().fold(self.tick_at.min(self.sweep_at), Moment::min)
         } else {
             Moment(0)
         }
@@ -217,6 +222,12 @@ impl GroupCoordinator {
         if io.now() >= self.sweep_at {
             self.expire_unused_groups(lanes, io);
         }
+        self.retry_timers.retain(|name, &mut at| {
+            if io.now() >= at && self.active.contains_key(name) {
+                self.dirty.insert(name.clone());
+            }
+            io.now() < at
+        });
         while let Some(name) = self.dirty.first().cloned() {
             self.with_group(&name, lanes, io, |group, groups, context| {
                 group.advance(groups, context);
@@ -225,11 +236,21 @@ impl GroupCoordinator {
                 }
             });
             self.dirty.remove(&name);
+            self.set_retry_timer(&name, io);
             if self.active[&name].is_idle() {
                 self.active.remove(&name);
             }
         }
         std::mem::take(&mut self.outputs)
+    }
+
+    /// Has an active group advanced when its first retry is due, if the next tick would be too late.
+    fn set_retry_timer(&mut self, name: &str, io: &dyn IoContext) {
+        let Some(due) = self.active[name].next_due() else { return };
+        let at = io.now() + (due - io.time()).max(MIN_RETRY_TIMER);
+        if at < self.tick_at {
+            self.retry_timers.insert(name.to_owned(), at);
+        }
     }
 
     /// Removes the groups of MQTT shared subscriptions that have had no member since `before`.

@@ -9,27 +9,40 @@
 //! the member need not repeat that report.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use tidings_protocol::access::DEAD_LETTER_PREFIX;
 use tidings_protocol::memory::{Holder, Lease, Purpose};
+use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{
-    Gap, GapReason, GroupResponse, MemberHeartbeat, Notice, Refusal, SharedGroupOptions,
-    SkipReason, Start, Subscribe, ToClient, Until, WorkOutcome,
+    Gap, GapReason, GroupResponse, MemberHeartbeat, Notice, Refusal, Retry, Scope,
+    SharedGroupOptions, SkipReason, Start, Subscribe, ToClient, Until, WorkOutcome, WorkRefusal,
 };
 use tidings_protocol::{
     Batch, Cursor, Limits, Moment, PerPriority, Priority, PriorityScheduler, Reliability, Run,
-    Stamp, SubscriptionId,
+    Stamp, SubscriptionId, Timestamp,
 };
 
-use super::backlog::{Backlog, JobNumber};
+use super::backlog::Backlog;
 use super::context::{GroupContext, GroupOutput};
 use super::dead_letter::dead_letter;
+use super::failures::{FailedAttempt, Failures};
+use super::job_queues::JobNumber;
 use super::losses::Losses;
+use super::placement::{member_for_key, mix};
+use super::run_reader::RunReader;
 use super::worker::{Assignment, Worker};
 use crate::log::{ConsumerGroup, GroupChange};
 
 /// The flow-control window of the group's subscription, for each priority.
 const WINDOW_BYTES: u32 = 1 << 20;
+/// A save takes no further dead letter once it has this many, or they are this large.
+const MAX_SAVE_LETTERS: usize = 256;
+const MAX_SAVE_LETTER_BYTES: usize = 256 << 10;
+/// One round of giving out work looks at no more due retries once it has passed over this many.
+const MAX_RETRIES_PASSED_OVER: usize = 1024;
+/// While the backlog can set aside no more, the members are told so this often.
+const BACKLOG_NOTICE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Reads a shared group's samples and gives them out. It is replaced when the group's generation
 /// changes, as after an update or a seek.
@@ -48,10 +61,14 @@ pub struct Dispatcher {
     workers: BTreeMap<u64, Worker>,
     last_ticket: u64,
     scheduler: PriorityScheduler,
-    /// Whether an acknowledgement or a failure is not yet saved.
+    /// Whether a due retry goes before a first attempt. They take turns, so that neither starves.
+    is_retrys_turn: bool,
+    /// Whether the cursor has a change that should be saved at once.
     needs_save: bool,
-    /// The sample whose dead letter is proposed and not yet applied.
-    pending_dead_letter: Option<Stamp>,
+    /// The samples whose dead letters are proposed and not yet applied.
+    pending_dead_letters: Vec<Stamp>,
+    /// The earliest time for the next notice that the backlog is full.
+    backlog_notice_at: Moment,
     /// Responses for members, until [`take_responses`](Self::take_responses).
     responses: Vec<(u64, GroupResponse)>,
 }
@@ -59,18 +76,22 @@ pub struct Dispatcher {
 impl Dispatcher {
     /// Subscribes from the group's saved cursor.
     pub fn start(
+        name: &str,
         group: &ConsumerGroup,
         options: &SharedGroupOptions,
         context: &mut GroupContext<'_>,
     ) -> Self {
         let id = context.next_subscription_id();
+        let retries = context.retries(name);
+        let redriven = Scope { patterns: vec![retries.redrive_topic(name)], ..Scope::default() };
         let mut cursor = group.cursor.clone();
-        let mut losses = Losses::default();
+        // The clocks and the id make the numbers of this dispatcher's reports unlike any other's.
+        let mut losses = Losses::new(mix(mix(mix(id.0) ^ context.now.0) ^ context.time.0) >> 1);
         if let Some(span) = cursor.adapt_to_epochs(context.epochs) {
             losses.add_gap(Gap::new(GapReason::Epoch, span));
         }
         context.outputs.push(GroupOutput::Subscribe(Box::new(Subscribe {
-            extra_scopes: Vec::new(),
+            extra_scopes: vec![redriven],
             id,
             scope: group.spec.scope.clone(),
             is_probe: false,
@@ -87,15 +108,17 @@ impl Dispatcher {
             is_subscribed: false,
             generation: group.generation,
             options: options.clone(),
-            backlog: Backlog::new(cursor, &group.attempts, key_field, options.max_attempts),
+            backlog: Backlog::new(cursor, Failures::new(group, retries, options), key_field),
             lease: context.memory.lease((Holder::Group(id), Purpose::ReadAhead)),
             losses,
             workers: BTreeMap::new(),
             // Tickets start from the time, which puts them above those of an earlier coordinator.
             last_ticket: context.time.0,
             scheduler: PriorityScheduler::default(),
+            is_retrys_turn: true,
             needs_save: false,
-            pending_dead_letter: None,
+            pending_dead_letters: Vec::new(),
+            backlog_notice_at: Moment::default(),
             responses: Vec::new(),
         }
     }
@@ -126,6 +149,11 @@ impl Dispatcher {
             Some(worker) if self.is_subscribed => worker.min_valid_ticket(),
             _ => 0,
         }
+    }
+
+    /// The cluster time at which the first waiting retry is due.
+    pub fn next_due(&self) -> Option<Timestamp> {
+        self.backlog.queues().first_due().map(|(due, _)| due)
     }
 
     /// Whether the group gives out each sample at most once, and never retries it.
@@ -167,12 +195,10 @@ impl Dispatcher {
     fn dispatch_unstored(&mut self, run: &Run, context: &mut GroupContext<'_>) {
         let willing = self.workers.iter().filter(|(_, worker)| worker.takes_work());
         let members = Vec::from_iter(willing.map(|(&member, _)| member));
-        let mut offset = 0;
-        for index in 0..run.len() {
-            let (single, key) = self.backlog.single_sample(run, index, offset);
-            offset += single.batch.body.len();
+        let mut reader = RunReader::new(run.clone());
+        while let Some(single) = reader.next_sample() {
             self.last_ticket += 1;
-            let member = match key {
+            let member = match self.backlog.key_of(&single) {
                 Some(key) => member_for_key(key, members.iter().copied()),
                 None => members.get(self.last_ticket as usize % members.len().max(1)).copied(),
             };
@@ -201,7 +227,7 @@ impl Dispatcher {
         heartbeat: MemberHeartbeat,
         is_late: bool,
         group: &ConsumerGroup,
-        now: Moment,
+        context: &GroupContext<'_>,
     ) {
         self.last_ticket = self.last_ticket.max(heartbeat.ticket);
         self.losses.handle_ack(heartbeat.last_losses_seen);
@@ -209,25 +235,36 @@ impl Dispatcher {
             self.workers.entry(member).or_insert_with(|| Worker::new(self.last_ticket + 1));
         // The tickets whose outcomes the member need not repeat.
         let mut settled = Vec::new();
-        let mut first_completed = u64::MAX;
-        for WorkOutcome { stamp, track, ticket, refusal } in heartbeat.outcomes {
-            if refusal.is_some() || group.cursor.is_done(stamp, track) {
-                settled.push(ticket);
+        let mut first_progress = u64::MAX;
+        for WorkOutcome { stamp, track, ticket, attempt: number, refusal } in heartbeat.outcomes {
+            if let Some(refusal) = refusal {
+                let attempt =
+                    FailedAttempt { member, number, refused_ticket: Some(ticket), refusal };
+                self.backlog.fail(stamp, track, attempt, context.time);
+                if self.backlog.failures().is_saved(stamp) {
+                    settled.push(ticket);
+                } else {
+                    worker.record_refusal(ticket, stamp);
+                }
             } else {
-                self.needs_save |= worker.record_ack(ticket, stamp, track);
-            }
-            if refusal.is_none() {
+                if group.cursor.is_done(stamp, track) {
+                    settled.push(ticket);
+                } else {
+                    self.needs_save |= worker.record_ack(ticket, stamp, track);
+                }
                 self.backlog.acknowledge(stamp, track);
             }
             if let Some(held) = worker.complete(ticket) {
-                first_completed = first_completed.min(ticket);
-                self.needs_save |= refusal.is_some();
-                let shorten =
-                    |why: String| why.chars().take(WorkOutcome::MAX_REASON_CHARACTERS).collect();
-                self.backlog.release(held, refusal.map(|why| (member, shorten(why))));
+                first_progress = first_progress.min(ticket);
+                self.backlog.release(held);
             }
         }
-        worker.restart_timeouts(first_completed, now);
+        for (ticket, reports) in heartbeat.still_working {
+            if worker.note_still_working(ticket, reports) {
+                first_progress = first_progress.min(ticket);
+            }
+        }
+        worker.restart_timeouts(first_progress, context.now);
         if !settled.is_empty() {
             self.responses.push((member, GroupResponse::Settled(settled)));
         }
@@ -239,23 +276,34 @@ impl Dispatcher {
         }
     }
 
-    /// Takes back the member's work through `last_ticket`. With a `failure`, each sample uses up an
-    /// attempt.
-    fn take_back(&mut self, member: u64, last_ticket: u64, failure: Option<&str>) {
+    /// Takes back the member's work through `last_ticket`. With a `failure` and its cluster time, each
+    /// sample uses up an attempt.
+    fn take_back(
+        &mut self,
+        member: u64,
+        last_ticket: u64,
+        failure: Option<(WorkRefusal, Timestamp)>,
+    ) {
         let is_best_effort = self.is_best_effort();
         let Some(worker) = self.workers.get_mut(&member) else { return };
         while let Some(stamp) = worker.void_oldest(last_ticket) {
-            self.backlog.release(stamp, failure.map(|why| (member, why.to_owned())));
+            if let Some((refusal, time)) = failure.clone() {
+                let job = self.backlog.job(stamp);
+                let attempt =
+                    FailedAttempt { member, number: job.attempt, refused_ticket: None, refusal };
+                self.backlog.fail(stamp, job.track, attempt, time);
+            }
+            self.backlog.release(stamp);
             if is_best_effort {
                 self.losses.add_count(SkipReason::Unfinished, 1);
             }
-            self.needs_save |= failure.is_some();
         }
     }
 
     /// The member has timed out or lost its rights, so all that it holds has failed.
-    pub fn handle_lost_member(&mut self, member: u64) {
-        self.take_back(member, u64::MAX, Some("its member fell silent"));
+    pub fn handle_lost_member(&mut self, member: u64, time: Timestamp) {
+        let failure = WorkRefusal::new("its member fell silent", Retry::HandOn);
+        self.take_back(member, u64::MAX, Some((failure, time)));
         self.workers.remove(&member);
     }
 
@@ -268,7 +316,7 @@ impl Dispatcher {
         }
     }
 
-    /// The next save to propose, with the dead letter that goes in the same entry. `None` if
+    /// The next save to propose, with the dead letters that go in the same entry. `None` if
     /// nothing needs saving and `is_routine_save_due` says no for the present cursor. Also `None`
     /// while no member has acknowledged the report of a gap, since a cursor saved past the gap
     /// would hide it.
@@ -278,41 +326,49 @@ impl Dispatcher {
         group: &ConsumerGroup,
         is_routine_save_due: impl Fn(&Cursor) -> bool,
         context: &GroupContext<'_>,
-    ) -> Option<(GroupChange, Option<Batch>)> {
-        while let Some(stamp) = self.backlog.first_exhausted() {
-            if !self.drop_if_removed(stamp, context) && !self.drop_if_dead_letter(stamp) {
-                break;
-            }
-        }
+    ) -> Option<(GroupChange, Vec<Batch>)> {
+        let mut exhausted =
+            Vec::from_iter(self.backlog.queues().exhausted().take(MAX_SAVE_LETTERS));
+        exhausted.retain(|&stamp| {
+            !self.drop_if_removed(stamp, context) && !self.drop_if_dead_letter(stamp)
+        });
         if self.losses.has_unacknowledged_gap() {
             return None;
         }
-        self.pending_dead_letter = self.backlog.pop_exhausted();
-        let mut letter = None;
-        if let Some(stamp) = self.pending_dead_letter {
+        let mut letters = Vec::new();
+        let mut bytes = 0;
+        for (stamp, number) in exhausted.into_iter().zip(group.dead_letters + 1..) {
+            if bytes >= MAX_SAVE_LETTER_BYTES {
+                break;
+            }
+            let failure = self.backlog.failures().get(stamp).cloned().unwrap_or_default();
+            let letter = dead_letter(name, number, self.backlog.job(stamp), &failure, context.time);
+            bytes += letter.body.len();
+            letters.push(letter);
             // The job is held until the letter is stored, so that its key's next sample waits.
-            let job = self.backlog.hold(stamp);
-            let track = job.track;
-            letter = Some(dead_letter(name, group.dead_letters + 1, job, context.time));
+            let track = self.backlog.hold(stamp).track;
             self.backlog.acknowledge(stamp, track);
+            self.pending_dead_letters.push(stamp);
         }
-        let needs_save = std::mem::take(&mut self.needs_save) || letter.is_some();
+        let needs_save = std::mem::take(&mut self.needs_save)
+            || !letters.is_empty()
+            || self.backlog.failures().has_changes();
         if !needs_save && !is_routine_save_due(self.backlog.cursor()) {
             return None;
         }
-        let attempts = self.backlog.attempts_to_save();
+        let cursor = self.backlog.cursor().changes_since(&group.cursor);
         Some((
-            GroupChange::Save { serial: 0, cursor: self.backlog.cursor().clone(), attempts },
-            letter,
+            GroupChange::Progress { cursor, failures: self.backlog.take_failure_changes() },
+            letters,
         ))
     }
 
     /// Call this once a change to the group has been applied. Sends the best-effort work that
-    /// waited for the saved cursor, and tells members which of their acknowledgements are now
-    /// saved.
+    /// waited for the saved cursor, and tells members which of their outcomes are now saved.
     pub fn handle_saved(&mut self, group: &ConsumerGroup) {
-        if let Some(stamp) = self.pending_dead_letter.take() {
-            self.backlog.release(stamp, None);
+        self.backlog.handle_saved();
+        for stamp in self.pending_dead_letters.drain(..) {
+            self.backlog.release(stamp);
         }
         for (&member, worker) in &mut self.workers {
             worker.send_unsent(|ticket, stamp| {
@@ -323,31 +379,39 @@ impl Dispatcher {
                 }
                 is_saved
             });
-            let settled = worker.take_saved_acks(&group.cursor);
+            let settled = worker.take_saved_outcomes(&group.cursor, self.backlog.failures());
             if !settled.is_empty() {
                 self.responses.push((member, GroupResponse::Settled(settled)));
             }
         }
     }
 
-    /// Takes back overdue work, and repeats the report of losses. Called once for each heartbeat
-    /// interval.
+    /// Takes back overdue work, and repeats the reports of losses and of a full backlog. Called once for
+    /// each heartbeat interval.
     pub fn tick(&mut self, context: &GroupContext<'_>) {
         for member in Vec::from_iter(self.workers.keys().copied()) {
             let worker = self.workers.get_mut(&member).expect("the member was just listed");
             if let Some(last_ticket) = worker.last_overdue(self.options.ack_timeout, context.now) {
                 worker.pause_until(context.now + context.config.member_timeout);
-                self.take_back(member, last_ticket, Some("it was not acknowledged in time"));
+                let failure = WorkRefusal::new("it was not acknowledged in time", Retry::Backoff);
+                self.take_back(member, last_ticket, Some((failure, context.time)));
             }
+        }
+        if let Some(waiting) = self.backlog.full_set_aside()
+            && context.now >= self.backlog_notice_at
+        {
+            self.backlog_notice_at = context.now + BACKLOG_NOTICE_INTERVAL;
+            self.broadcast(GroupResponse::Backlogged(waiting as u64));
         }
         self.report_losses();
     }
 
-    /// Sends every member the report of gaps and skipped samples, if there is one. A new report
-    /// takes its number from the tickets.
+    /// Sends every member the report of gaps and skipped samples, if there is one.
     fn report_losses(&mut self) {
-        self.last_ticket += 1;
-        if let Some(report) = self.losses.report(self.last_ticket) {
+        if Bug::ReusedLossNumbers.is_planted() {
+            self.losses.number_after(self.last_ticket);
+        }
+        if let Some(report) = self.losses.report() {
             self.broadcast(report);
         }
     }
@@ -386,12 +450,13 @@ impl Dispatcher {
         is_dead_letter
     }
 
-    /// Gives out as much work as members have room for, retries first.
+    /// Gives out as much work as members have room for.
     pub fn dispatch(&mut self, context: &mut GroupContext<'_>) {
         let id = self.subscription_id;
         self.backlog.open_jobs(|priority, bytes| {
             context.outputs.push(GroupOutput::Credit { id, priority, bytes })
         });
+        self.backlog.release_due(context.time);
         // Keys are hashed over the willing members. Only the free ones can take a sample now.
         let mut willing = Vec::new();
         let mut free = BTreeSet::new();
@@ -403,36 +468,27 @@ impl Dispatcher {
                 }
             }
         }
-        self.dispatch_retries(&willing, &mut free, context);
-        self.dispatch_first_attempts(&willing, &mut free, context);
+        self.dispatch_suspects(&willing, &mut free, context);
+        self.dispatch_in_turn(&willing, &mut free, context);
         if self.losses.has_unreported_gap() {
             self.report_losses();
         }
     }
 
-    /// A retry goes to another member than the one that failed, and only once that member holds
-    /// nothing else. So a sample that kills whoever gets it does not use up the attempts of samples
-    /// that were queued beside it. `willing` are the members that take work, and `free` are those
-    /// of them that have room now.
-    fn dispatch_retries(
+    /// A sample whose last attempt had no answer goes to a member only once that holds nothing else. So
+    /// a sample that kills whoever gets it does not use up the attempts of samples that were queued
+    /// beside it.
+    fn dispatch_suspects(
         &mut self,
         willing: &[u64],
         free: &mut BTreeSet<u64>,
         context: &GroupContext<'_>,
     ) {
-        for stamp in Vec::from_iter(self.backlog.retries().take(4 * willing.len())) {
+        for stamp in Vec::from_iter(self.backlog.queues().suspects().take(4 * willing.len())) {
             if self.drop_if_removed(stamp, context) {
                 continue;
             }
-            let job = self.backlog.job(stamp);
-            let others = willing
-                .iter()
-                .copied()
-                .filter(|&member| willing.len() == 1 || Some(member) != job.failed_by);
-            let member = match job.key {
-                Some(key) => member_for_key(key, others),
-                None => self.least_busy(others.filter(|member| free.contains(member))),
-            };
+            let member = self.member_for(stamp, willing, free);
             // The chosen member gets nothing else in this call, so that it runs empty for the
             // retry.
             if let Some(member) = member
@@ -444,36 +500,58 @@ impl Dispatcher {
         }
     }
 
-    /// Offers each waiting job once, by priority and then in order. A job whose key belongs to a
-    /// full member is passed over.
-    fn dispatch_first_attempts(
+    /// Offers each ready job once, by priority and then in order, with due retries and first attempts
+    /// taking turns. A job whose member is full is passed over.
+    fn dispatch_in_turn(
         &mut self,
         willing: &[u64],
         free: &mut BTreeSet<u64>,
         context: &GroupContext<'_>,
     ) {
-        let mut last_offered: PerPriority<JobNumber> = PerPriority::default();
+        let mut last_untried: PerPriority<JobNumber> = PerPriority::default();
+        let mut last_retry: PerPriority<JobNumber> = PerPriority::default();
+        let mut retries_passed_over = 0;
         while !free.is_empty() {
-            let next = |priority| self.backlog.next_untried(priority, last_offered[priority]);
-            let waiting = Priority::all().filter(|&priority| next(priority).is_some()).collect();
+            let queues = self.backlog.queues();
+            let untried = |priority| queues.next_untried(priority, last_untried[priority]);
+            let retry = |priority| {
+                let next = queues.next_retry(priority, last_retry[priority]);
+                next.filter(|_| retries_passed_over < MAX_RETRIES_PASSED_OVER)
+            };
+            let has_job = |&priority: &Priority| untried(priority).or(retry(priority)).is_some();
+            let waiting = Priority::all().filter(has_job).collect();
             let Some(priority) = self.scheduler.pick(waiting) else { break };
-            let (number, stamp) = next(priority).expect("the priority has a waiting job");
+            let (untried, retry) = (untried(priority), retry(priority));
+            let retry = retry.filter(|_| self.is_retrys_turn || untried.is_none());
+            let (number, stamp) = retry.or(untried).expect("the priority has a waiting job");
+            let last_offered = if retry.is_some() { &mut last_retry } else { &mut last_untried };
             last_offered[priority] = number;
             if self.drop_if_removed(stamp, context) {
                 continue;
             }
-            let member = match self.backlog.job(stamp).key {
-                Some(key) => member_for_key(key, willing.iter().copied()),
-                None => self.least_busy(free.iter().copied()),
-            };
-            if let Some(member) = member
+            if let Some(member) = self.member_for(stamp, willing, free)
                 && free.contains(&member)
             {
                 self.assign(stamp, member, context.now);
+                self.is_retrys_turn = retry.is_none();
                 if !self.workers[&member].has_room() {
                     free.remove(&member);
                 }
+            } else if retry.is_some() {
+                retries_passed_over += 1;
             }
+        }
+    }
+
+    /// The member that should get a job. A retry goes to another member than the one that failed, if
+    /// there is one. `willing` are the members that take work, and `free` are those of them that have
+    /// room now. A key's member need not be free.
+    fn member_for(&self, stamp: Stamp, willing: &[u64], free: &BTreeSet<u64>) -> Option<u64> {
+        let job = self.backlog.job(stamp);
+        let is_eligible = |member: &u64| willing.len() == 1 || Some(*member) != job.failed_by;
+        match job.key {
+            Some(key) => member_for_key(key, willing.iter().copied().filter(is_eligible)),
+            None => self.least_busy(free.iter().copied().filter(is_eligible)),
         }
     }
 
@@ -494,7 +572,10 @@ impl Dispatcher {
         self.last_ticket += 1;
         let worker = self.workers.get_mut(&member).expect("work goes only to members");
         let bytes = job.run.batch.body.len();
-        worker.assign(self.last_ticket, Assignment { stamp, bytes, since: now, is_sent });
+        worker.assign(
+            self.last_ticket,
+            Assignment { stamp, bytes, since: now, working_reports: 0, is_sent },
+        );
         if is_sent {
             self.responses.push((member, job.work_message(self.last_ticket)));
         } else {
@@ -503,17 +584,4 @@ impl Dispatcher {
             self.needs_save = true;
         }
     }
-}
-
-/// The member that gets the samples with this key, or `None` if there are no members. By rendezvous
-/// hashing, a key moves only when its member leaves, or to a member that joins.
-fn member_for_key(key: u128, members: impl Iterator<Item = u64>) -> Option<u64> {
-    members.max_by_key(|member| mix(mix(key as u64 ^ (key >> 64) as u64) ^ member))
-}
-
-/// Scrambles the bits of a number, as a cheap hash. It is the finaliser of SplitMix64.
-fn mix(bits: u64) -> u64 {
-    let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
 }

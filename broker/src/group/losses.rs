@@ -6,15 +6,29 @@ use tidings_protocol::wire::{Gap, GapReason, GroupResponse, Loss, SkipReason};
 
 /// A group's unreported gaps and counts of skipped samples. Gaps widen and counts add up, so there
 /// is at most one of each for each reason.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Losses {
     gaps: BTreeMap<GapReason, Gap>,
     counts: BTreeMap<SkipReason, u64>,
     /// The number and content of the report that is repeated until a member acknowledges it.
     in_flight: Option<(u64, Vec<Loss>)>,
+    last_number: u64,
 }
 
 impl Losses {
+    /// Reports are numbered from `last_number` + 1, which must be far from the numbers that earlier
+    /// coordinators used. A member takes a report with the number of its last one for a repeat, and
+    /// acknowledges it unread. Neither tickets nor cluster time would serve, since a new coordinator may
+    /// start from the same ticket as the last, and from an earlier time.
+    pub fn new(last_number: u64) -> Self {
+        Self { gaps: BTreeMap::new(), counts: BTreeMap::new(), in_flight: None, last_number }
+    }
+
+    /// Numbers the next report `number` + 1. Only a planted bug does this.
+    pub fn number_after(&mut self, number: u64) {
+        self.last_number = number;
+    }
+
     /// Adds a gap, by widening any unreported one that has the same reason.
     pub fn add_gap(&mut self, new: Gap) {
         let gap = self.gaps.entry(new.reason).or_insert(new);
@@ -38,16 +52,16 @@ impl Losses {
         self.in_flight.is_none() && !self.gaps.is_empty()
     }
 
-    /// The report in flight, or else a new one with this `number`. `None` if there is nothing to
-    /// report.
-    pub fn report(&mut self, number: u64) -> Option<GroupResponse> {
+    /// The report in flight, or else a new one. `None` if there is nothing to report.
+    pub fn report(&mut self) -> Option<GroupResponse> {
         if self.in_flight.is_none() {
             let counts = std::mem::take(&mut self.counts)
                 .into_iter()
                 .map(|(reason, count)| Loss::Skipped(reason, count));
             let losses: Vec<_> =
                 std::mem::take(&mut self.gaps).into_values().map(Loss::Gap).chain(counts).collect();
-            self.in_flight = (!losses.is_empty()).then_some((number, losses));
+            self.last_number += 1;
+            self.in_flight = (!losses.is_empty()).then_some((self.last_number, losses));
         }
         self.in_flight
             .clone()

@@ -14,8 +14,13 @@ mod context;
 mod coordinator;
 mod dead_letter;
 mod dispatcher;
+mod failures;
+mod job_queues;
 mod losses;
+mod placement;
+mod redrive;
 mod router;
+mod run_reader;
 mod state;
 mod worker;
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{
     GroupKind, GroupOperation, GroupRequest, GroupResponse, LinkId, Refusal, SharedGroupOptions,
-    Stream, ToClient, check_name, home_lane,
+    Stream, ToClient, check_name, home_lane, parse_interest,
 };
 use tidings_protocol::{Limits, SubscriptionId};
 
@@ -32,8 +32,8 @@ impl GroupRouter {
 
     /// Returns the request if this broker's own group coordinator should handle it. Otherwise
     /// returns `None`, having refused the request, forwarded it to the lane's leader, or dropped it
-    /// for the client to repeat. A stage's step is dropped while storage is being evicted or the
-    /// link to the leader is backed up.
+    /// for the client to repeat. A step or a redrive is dropped while storage is being evicted, and a
+    /// step also while the link to the leader is backed up.
     pub fn route(
         &mut self,
         from: Caller,
@@ -45,9 +45,10 @@ impl GroupRouter {
         let link = from.route.link;
         let stream = request.stream();
         let is_step = matches!(request.operation, GroupOperation::Step(_));
+        let stores_samples = is_step || matches!(request.operation, GroupOperation::Redrive { .. });
         let refusal = match (self.admit(link, &mut request, lanes.count(), &from.grant), storage) {
             (Err(refusal), _) => Some(refusal),
-            (Ok(()), StorageStatus::Full(reason)) if is_step => {
+            (Ok(()), StorageStatus::Full(reason)) if stores_samples => {
                 Some(Refusal::Refused(reason.clone()))
             }
             (Ok(()), _) => None,
@@ -65,7 +66,7 @@ impl GroupRouter {
             }
             return None;
         }
-        if is_step && *storage == StorageStatus::Evicting {
+        if stores_samples && *storage == StorageStatus::Evicting {
             return None;
         }
         let Some(leader) = lanes.remote_leader(home_lane(&request.name, lanes.count())) else {
@@ -144,7 +145,8 @@ fn validate(
         GroupOperation::Heartbeat(heartbeat) => {
             require(heartbeat.holder.iter().all(|report| report.cursor.fits(lane_count)))?;
             require(heartbeat.ticket < 1 << 63)?;
-            require(heartbeat.outcomes.len() <= 2 * SharedGroupOptions::MAX_IN_FLIGHT as usize)?;
+            let longest_list = heartbeat.outcomes.len().max(heartbeat.still_working.len());
+            require(longest_list <= 2 * SharedGroupOptions::MAX_IN_FLIGHT as usize)?;
             require(heartbeat.outcomes.iter().all(|outcome| outcome.stamp.lane().0 < lane_count))?;
         }
         GroupOperation::Step(step) => {
@@ -155,6 +157,10 @@ fn validate(
         }
         GroupOperation::Seek { to, .. } => require(to.fits(lane_count))?,
         GroupOperation::Delete { .. } => {}
+        GroupOperation::Redrive { through, filter } => {
+            require(through.fits(lane_count))?;
+            parse_interest(&["#".into()], filter.as_deref(), limits)?;
+        }
     }
     Ok(())
 }

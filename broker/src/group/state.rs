@@ -17,15 +17,20 @@ use tidings_protocol::wire::{
     GroupKind, GroupOperation, GroupRequest, GroupResponse, GroupSnapshot, HolderReport,
     MemberHeartbeat, Refusal, Step, ToClient,
 };
-use tidings_protocol::{Batch, Cursor, LaneId, Moment, NodeId, PublisherId, Stamp, SubscriptionId};
+use tidings_protocol::{
+    Batch, Cursor, LaneId, Moment, NodeId, PublisherId, Stamp, SubscriptionId, Timestamp,
+};
 
-use super::admin_request::{Decision, decide};
+use super::admin_request::{Decision, decide, no_such_group};
 use super::context::{Caller, GroupContext, GroupOutput, HEARTBEATS_PER_TIMEOUT, max_unsaved_use};
 use super::dispatcher::Dispatcher;
+use super::redrive::{Redrive, RedriveAction, redrive_topic, stage_publisher};
 use crate::log::{ConsumerGroup, ConsumerGroups, Content, GroupChange, Route};
 
 /// While this many admin requests wait, further ones are dropped, and their clients repeat them.
 const MAX_WAITING_REQUESTS: usize = 64;
+/// A shared group's member gets at most this many ranges of the cursor, which it only shows.
+const MAX_SHOWN_RANGES: usize = 16;
 
 /// Where responses to a caller go.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,6 +73,10 @@ pub struct GroupState {
     unsaved_step: Option<(Box<Step>, PublisherId)>,
     /// Only for a shared group.
     dispatcher: Option<Dispatcher>,
+    /// The redrive in progress, and where its caller is. Other callers repeat theirs until it has ended.
+    redrive: Option<(Address, Box<Redrive>)>,
+    /// Whether the last change that was proposed was a redrive's.
+    was_redrive_last: bool,
 }
 
 impl GroupState {
@@ -77,12 +86,20 @@ impl GroupState {
 
     /// Whether the coordinator may drop this state.
     pub fn is_idle(&self) -> bool {
-        !self.has_pending_change && self.members.is_empty()
+        !self.has_pending_change && self.members.is_empty() && self.redrive.is_none()
     }
 
-    /// The subscription with which a shared group reads.
-    pub fn subscription_id(&self) -> Option<SubscriptionId> {
-        self.dispatcher.as_ref().map(Dispatcher::subscription_id)
+    /// The subscriptions with which a shared group reads its samples, and a redrive the dead letters.
+    pub fn subscription_ids(&self) -> [Option<SubscriptionId>; 2] {
+        [
+            self.dispatcher.as_ref().map(Dispatcher::subscription_id),
+            self.redrive.as_ref().map(|(_, redrive)| redrive.subscription_id()),
+        ]
+    }
+
+    /// The cluster time at which a shared group's first waiting retry is due.
+    pub fn next_due(&self) -> Option<Timestamp> {
+        self.dispatcher.as_ref()?.next_due()
     }
 
     /// Charges a shared group's backlog to the memory budget. Call this after anything that may
@@ -101,7 +118,7 @@ impl GroupState {
         (has_holder, staying - usize::from(has_holder))
     }
 
-    /// Checks the caller's rights, and then acts on a heartbeat, a stage's step or an admin
+    /// Checks the caller's rights, and then acts on a heartbeat, a step, a redrive or an admin
     /// request. Of steps, only the holder's newest is kept, for `advance` to propose.
     pub fn handle_request(
         &mut self,
@@ -124,7 +141,7 @@ impl GroupState {
             if self.members.get(&caller).is_some_and(|member| member.address == address) {
                 self.members.remove(&caller);
                 if let Some(dispatcher) = &mut self.dispatcher {
-                    dispatcher.handle_lost_member(caller);
+                    dispatcher.handle_lost_member(caller, context.time);
                 }
             }
             respond(address, caller, GroupResponse::Ended(refusal), context);
@@ -140,11 +157,60 @@ impl GroupState {
                     .as_ref()
                     .is_none_or(|(old, _)| (old.fence, old.serial) < (step.fence, step.serial));
                 if is_newest && group.is_some_and(|group| group.holder == caller) {
-                    let publisher = PublisherId::named(&format!("$stage/{}", self.name));
+                    let publisher = stage_publisher(&self.name);
                     self.unsaved_step = Some((step, from.grant.own_publisher_id(publisher)));
                 }
             }
+            GroupOperation::Redrive { through, filter } => {
+                let asked = (through.position.floor(context.lane), filter.as_deref());
+                if let Err(refusal) = self.handle_redrive(address, caller, asked, group, context) {
+                    respond(address, caller, GroupResponse::Ended(refusal), context);
+                }
+            }
             _ => self.handle_admin_request(from, request, groups, context),
+        }
+    }
+
+    /// Starts a redrive of the dead letters through a time that pass a filter, unless one is running.
+    fn handle_redrive(
+        &mut self,
+        address: Address,
+        caller: u64,
+        (through, filter): (Timestamp, Option<&str>),
+        group: Option<&ConsumerGroup>,
+        context: &mut GroupContext<'_>,
+    ) -> Result<(), Refusal> {
+        match &mut self.redrive {
+            Some((known, running)) if running.caller() == caller => *known = address,
+            Some(_) => {}
+            // The caller has seen more of the lane than this coordinator, which may have been deposed.
+            None if through > context.lanes[context.lane.index()].state().head => {}
+            None => {
+                let group = group.ok_or_else(|| no_such_group(&self.name))?;
+                let redrive =
+                    Redrive::start(&self.name, group, caller, (through, filter), context)?;
+                self.redrive = Some((address, redrive.into()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Proposes the redrive's next copies, or responds to its caller once there are no more.
+    fn advance_redrive(&mut self, context: &mut GroupContext<'_>) {
+        let Some((address, redrive)) = &mut self.redrive else { return };
+        match redrive.next_action(&self.name, context) {
+            RedriveAction::Propose(change, copies) => self.propose(change, copies, context),
+            RedriveAction::Finish(response) => {
+                respond(*address, redrive.caller(), response, context);
+                self.stop_redrive(context);
+            }
+            RedriveAction::Wait => {}
+        }
+    }
+
+    fn stop_redrive(&mut self, context: &mut GroupContext<'_>) {
+        if let Some((_, redrive)) = self.redrive.take() {
+            context.outputs.push(GroupOutput::Unsubscribe(redrive.subscription_id()));
         }
     }
 
@@ -189,6 +255,7 @@ impl GroupState {
     ) {
         debug_assert!(!self.has_pending_change, "a group has one pending change at most");
         self.has_pending_change = true;
+        self.was_redrive_last = matches!(change, GroupChange::Redrive { .. });
         let content = Content::for_group(self.name.clone(), change, batches);
         context.outputs.push(GroupOutput::Propose(context.lane, content));
     }
@@ -202,12 +269,18 @@ impl GroupState {
         with_cursor: bool,
         context: &GroupContext<'_>,
     ) -> GroupResponse {
+        let is_shared = matches!(group.spec.kind, GroupKind::Shared(_));
+        let max_ranges = if is_shared { MAX_SHOWN_RANGES } else { usize::MAX };
+        let reads_redriven = with_cursor && group.spec.kind == GroupKind::Standby;
         GroupResponse::Snapshot(Box::new(GroupSnapshot {
             generation: group.generation,
             fence: group.fence,
             holder: group.holder,
             saved_serial: group.saved_serial,
-            cursor: with_cursor.then(|| group.cursor.clone()),
+            cursor: with_cursor.then(|| group.cursor.with_max_ranges(max_ranges)),
+            redrive_topic: reads_redriven
+                .then(|| redrive_topic(&self.name, group, context).ok())
+                .flatten(),
             state: if with_cursor { group.step_state.state.clone() } else { None },
             missed_span: if group.holder == caller { group.missed_span } else { None },
             min_valid_ticket: self
@@ -303,9 +376,10 @@ impl GroupState {
             }
         }
         if let GroupKind::Shared(options) = &group.spec.kind {
-            let dispatcher =
-                self.dispatcher.get_or_insert_with(|| Dispatcher::start(group, options, context));
-            dispatcher.handle_heartbeat(caller, heartbeat, is_late, group, context.now);
+            let dispatcher = self
+                .dispatcher
+                .get_or_insert_with(|| Dispatcher::start(&self.name, group, options, context));
+            dispatcher.handle_heartbeat(caller, heartbeat, is_late, group, context);
             if has_moved && !is_late {
                 dispatcher.resend(caller);
             }
@@ -342,6 +416,12 @@ impl GroupState {
             }
             _ => self.stop_dispatching(context),
         }
+        // If the group has changed under a redrive, its caller's next repeat is decided afresh.
+        if let Some((_, redrive)) = &self.redrive
+            && !groups.all.get(&self.name).is_some_and(|group| redrive.is_for(group))
+        {
+            self.stop_redrive(context);
+        }
         for (from, request) in std::mem::take(&mut self.waiting_requests) {
             self.handle_request(from, request, groups, context);
         }
@@ -354,13 +434,19 @@ impl GroupState {
         }
     }
 
-    /// Takes a message that delivery has sent to a shared group's subscription.
+    /// Takes a message that delivery has sent to the subscription of a shared group or a redrive.
     pub fn handle_delivery(
         &mut self,
         message: ToClient,
         groups: &ConsumerGroups,
         context: &mut GroupContext<'_>,
     ) {
+        if let Some((_, redrive)) = &mut self.redrive
+            && message.subscription() == Some(redrive.subscription_id())
+        {
+            redrive.handle_delivery(message);
+            return;
+        }
         let is_confirmation = matches!(message, ToClient::Subscribed { .. });
         if let Some(dispatcher) = &mut self.dispatcher
             && let Err(refusal) = dispatcher.handle_delivery(message, context)
@@ -406,7 +492,7 @@ impl GroupState {
             member.heard_at = context.now.min(member.heard_at + stalled);
             let is_alive = context.now < member.heard_at + timeout;
             if !is_alive && let Some(dispatcher) = &mut self.dispatcher {
-                dispatcher.handle_lost_member(caller);
+                dispatcher.handle_lost_member(caller, context.time);
             }
             is_alive
         });
@@ -415,10 +501,13 @@ impl GroupState {
         }
     }
 
-    /// Proposes the next change, if none is pending: a step, else a save, else a new holder. Then
-    /// gives out a shared group's work.
+    /// Proposes the next change, if none is pending: a step, else a save, else a new holder. A
+    /// redrive takes turns with those. Then gives out a shared group's work.
     pub fn advance(&mut self, groups: &ConsumerGroups, context: &mut GroupContext<'_>) {
         let Some(group) = groups.all.get(&self.name) else { return };
+        if !self.has_pending_change && !self.was_redrive_last {
+            self.advance_redrive(context);
+        }
         if !self.has_pending_change {
             self.propose_step(group, context);
         }
@@ -431,6 +520,9 @@ impl GroupState {
             && let Some(successor) = self.standby_to_appoint(group)
         {
             self.propose(GroupChange::Put(group.passed_to(successor).into()), Vec::new(), context);
+        }
+        if !self.has_pending_change {
+            self.advance_redrive(context);
         }
         let Some(dispatcher) = &mut self.dispatcher else { return };
         if context.knows_members {
@@ -478,10 +570,10 @@ impl GroupState {
     fn propose_save(&mut self, group: &ConsumerGroup, context: &mut GroupContext<'_>) {
         if let Some(dispatcher) = &mut self.dispatcher {
             let is_due = |cursor: &Cursor| is_routine_save_due(group, cursor, context);
-            if let Some((change, dead_letter)) =
+            if let Some((change, dead_letters)) =
                 dispatcher.next_save(&self.name, group, is_due, context)
             {
-                self.propose(change, Vec::from_iter(dead_letter), context);
+                self.propose(change, dead_letters, context);
             }
             return;
         }

@@ -9,9 +9,12 @@ use std::time::Duration;
 use tidings_protocol::wire::SharedGroupOptions;
 use tidings_protocol::{Cursor, Moment, Stamp, Track};
 
+use super::failures::Failures;
+
 /// A member that holds this much gets no more.
 const MAX_HELD_BYTES: usize = 4 << 20;
-/// The most unsaved acknowledgements that are tracked for a member. It repeats any others.
+/// The most unsaved acknowledgements, and the most unsaved refusals, that are tracked for a member. It
+/// repeats any others.
 const MAX_UNSAVED_ACKS: usize = 2 * SharedGroupOptions::MAX_IN_FLIGHT as usize;
 
 /// One sample that a member holds.
@@ -20,8 +23,10 @@ pub struct Assignment {
     pub stamp: Stamp,
     pub bytes: usize,
     /// The start of the acknowledgement timeout: when the sample was given out, or when the member
-    /// last finished something that was given out before it.
+    /// last finished something that was given out before it, or said that it is still working.
     pub since: Moment,
+    /// How often the member has said that it is still working on the sample.
+    pub working_reports: u64,
     /// In a best-effort group, a sample is sent only once the saved cursor has passed it.
     pub is_sent: bool,
 }
@@ -40,6 +45,8 @@ pub struct Worker {
     paused_until: Moment,
     /// The member's acknowledgements that the saved cursor has not passed, by ticket.
     unsaved_acks: BTreeMap<u64, (Stamp, Track)>,
+    /// The member's refusals that are not yet saved, by ticket.
+    unsaved_refusals: BTreeMap<u64, Stamp>,
 }
 
 impl Worker {
@@ -100,11 +107,23 @@ impl Worker {
         self.complete(ticket)
     }
 
-    /// Restarts the timeouts of the assignments from this ticket on, which were queued behind work
-    /// that is now finished.
+    /// Restarts the timeouts of the assignments from this ticket on, which may be queued behind work
+    /// that has made progress.
     pub fn restart_timeouts(&mut self, first_ticket: u64, now: Moment) {
         for (_, assignment) in self.held.range_mut(first_ticket..) {
             assignment.since = now;
+        }
+    }
+
+    /// Notes that the member has said `reports` times that it is still working under this ticket.
+    /// Returns whether that is news.
+    pub fn note_still_working(&mut self, ticket: u64, reports: u64) -> bool {
+        match self.held.get_mut(&ticket) {
+            Some(held) if reports > held.working_reports => {
+                held.working_reports = reports;
+                true
+            }
+            _ => false,
         }
     }
 
@@ -143,9 +162,24 @@ impl Worker {
         has_room
     }
 
-    /// Takes the tickets of the acknowledgements that the `saved` cursor has passed.
-    pub fn take_saved_acks(&mut self, saved: &Cursor) -> Vec<u64> {
+    /// Remembers a refusal until it is saved, unless too many are remembered already.
+    pub fn record_refusal(&mut self, ticket: u64, stamp: Stamp) {
+        if self.unsaved_refusals.len() < MAX_UNSAVED_ACKS {
+            self.unsaved_refusals.insert(ticket, stamp);
+        }
+    }
+
+    /// Takes the tickets of the acknowledgements that the `saved` cursor has passed, and of the
+    /// refusals that `failures` has saved.
+    pub fn take_saved_outcomes(&mut self, saved: &Cursor, failures: &Failures) -> Vec<u64> {
         let mut tickets = Vec::new();
+        self.unsaved_refusals.retain(|&ticket, &mut stamp| {
+            let is_saved = failures.is_saved(stamp);
+            if is_saved {
+                tickets.push(ticket);
+            }
+            !is_saved
+        });
         self.unsaved_acks.retain(|&ticket, &mut (stamp, track)| {
             let is_saved = saved.is_done(stamp, track);
             if is_saved {

@@ -10,8 +10,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::Stamp;
 use tidings_protocol::format::encode;
+use tidings_protocol::{Stamp, digest};
+
+use crate::log::PackedMap;
 
 /// Where the catalog is kept: a map from topics to bytes, which may outgrow memory and need not be
 /// durable.
@@ -42,6 +44,54 @@ impl CatalogStore for BTreeMap<String, Vec<u8>> {
     fn clear(&mut self) -> io::Result<()> {
         BTreeMap::clear(self);
         Ok(())
+    }
+}
+
+/// Past this size in memory, further topics go to the [`CatalogStore`].
+const MAX_MEMORY_BYTES: usize = 96 << 20;
+
+/// A store that keeps the records of topics that start with `$` in memory. Keys and schedules come by the
+/// million, in no order, and a store on disk would cost more processor time than writing them did.
+struct TieredStore {
+    /// By a hash of the topic.
+    memory: PackedMap,
+    disk: Box<dyn CatalogStore>,
+    /// Whether `disk` may have a topic that starts with `$`.
+    has_overflowed: bool,
+}
+
+impl TieredStore {
+    fn memory_key(topic: &str) -> Option<[u8; 12]> {
+        topic
+            .starts_with('$')
+            .then(|| *digest(topic).to_le_bytes().first_chunk().expect("a digest is longer"))
+    }
+}
+
+impl CatalogStore for TieredStore {
+    fn get(&mut self, topic: &str) -> io::Result<Option<Vec<u8>>> {
+        match Self::memory_key(topic).map(|key| self.memory.get(&key)) {
+            Some(Some(value)) => Ok(Some(value.to_vec())),
+            Some(None) if !self.has_overflowed => Ok(None),
+            _ => self.disk.get(topic),
+        }
+    }
+
+    fn set(&mut self, topic: &str, value: Option<Vec<u8>>) -> io::Result<()> {
+        let Some(key) = Self::memory_key(topic) else { return self.disk.set(topic, value) };
+        // Once a topic may be on disk, only those that are in memory already stay there.
+        self.has_overflowed |= self.memory.bytes() >= MAX_MEMORY_BYTES;
+        if self.has_overflowed && self.memory.get(&key).is_none() {
+            return self.disk.set(topic, value);
+        }
+        self.memory.set(&key, value.as_deref(), |_| ());
+        Ok(())
+    }
+
+    fn clear(&mut self) -> io::Result<()> {
+        self.memory = PackedMap::default();
+        self.has_overflowed = false;
+        self.disk.clear()
     }
 }
 
@@ -98,7 +148,7 @@ impl TopicRecord {
 /// The topics' records. Those in use stay in memory until `flush`, so that a busy topic's is
 /// written once.
 pub struct Catalog {
-    store: Box<dyn CatalogStore>,
+    store: TieredStore,
     /// Each record as it was read from the store, and as it is now.
     cached: BTreeMap<String, (TopicRecord, TopicRecord)>,
     /// Topics whose last superseded sample was dropped by a rewrite of this round, which is not yet
@@ -107,7 +157,8 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(store: Box<dyn CatalogStore>) -> Self {
+    pub fn new(disk: Box<dyn CatalogStore>) -> Self {
+        let store = TieredStore { memory: PackedMap::default(), disk, has_overflowed: false };
         Self { store, cached: BTreeMap::new(), just_cleaned: BTreeSet::new() }
     }
 

@@ -64,7 +64,7 @@ impl Disposition {
             is_current = result.replaced_at.is_none();
         }
         if is_current {
-            let is_clear = record.payload.is_empty();
+            let is_clear = record.is_clear();
             let ends_at = if is_clear { time } else { record.expiry(origin) } + input.config.grace;
             if ends_at > input.time {
                 result.changes_at = Some(ends_at);

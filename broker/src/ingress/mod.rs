@@ -1,31 +1,39 @@
 //! Admits the requests that this broker's clients send to lanes' leaders: reliable batches, claims
-//! on publishers' names, and requests about MQTT sessions.
+//! on publishers' names, requests about MQTT sessions, and keyed writes and reads.
 //!
-//! It remembers which lane each client uses, so that it can ask the client to resend when the way
-//! to that lane's leader changes.
+//! It remembers which lanes each client uses, so that it can ask the client to resend when the way
+//! to such a lane's leader changes.
 
 mod causal_past;
 mod retained;
+mod writes;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
+use tidings_protocol::keyed::ReadResponse;
 use tidings_protocol::wire::{LinkId, MqttSessionRequest, Stream, ToClient, mqtt_session_lane};
 use tidings_protocol::{LaneId, Timestamp};
 
 use self::causal_past::{CausalPastChecks, PastCheck};
 use self::retained::{Offer, RetainedBatches};
+pub use self::writes::CheckedWrites;
 use crate::config::StorageStatus;
 use crate::io_context::IoContext;
-use crate::lane_router::LaneRouter;
-use crate::log::ConnectionAddress;
-use crate::message::{RoutedClaim, RoutedPublish, RoutedSessionRequest};
+use crate::lane_router::{LaneRouter, READ_STREAM};
+use crate::log::{ConnectionAddress, Incarnation, Route};
+use crate::message::{
+    BrokerMessage, ReadReply, RoutedClaim, RoutedPublish, RoutedRead, RoutedSessionRequest,
+};
 use crate::read_index::ReadIndex;
+
+/// While this much waits on the link to a reader's broker, large values are not sent there.
+const MAX_READ_BACKLOG_BYTES: usize = 4 << 20;
 
 /// The publishing side of this broker's clients.
 #[derive(Debug, Default)]
 pub struct Ingress {
-    /// The lane of each link that has sent a request to a leader.
-    lane_of_link: BTreeMap<LinkId, LaneId>,
+    /// Each link with each lane that it has sent a request to.
+    lanes_in_use: BTreeSet<(LinkId, LaneId)>,
     past_checks: CausalPastChecks,
     retained: RetainedBatches,
 }
@@ -79,7 +87,7 @@ impl Ingress {
                 }
             }
         }
-        self.lane_of_link.insert(link, request.publish.lane);
+        self.lanes_in_use.insert((link, request.publish.lane));
         if let StorageStatus::Full(reason) = storage {
             request.refusal.get_or_insert_with(|| reason.clone());
         }
@@ -119,7 +127,7 @@ impl Ingress {
         lanes: &mut LaneRouter,
         io: &mut dyn IoContext,
     ) {
-        self.lane_of_link.insert(routed.route.link, routed.claim.lane);
+        self.lanes_in_use.insert((routed.route.link, routed.claim.lane));
         lanes.send_claim(routed, io);
     }
 
@@ -132,26 +140,68 @@ impl Ingress {
         io: &mut dyn IoContext,
     ) {
         let lane = mqtt_session_lane(&request.client, lanes.count());
-        self.lane_of_link.insert(connection.route.link, lane);
+        self.lanes_in_use.insert((connection.route.link, lane));
         lanes.send_mqtt_session_request(lane, RoutedSessionRequest { connection, request }, io);
+    }
+
+    /// Forwards a read of a key or a schedule to a replica of its lane.
+    pub fn handle_read(
+        &mut self,
+        read: RoutedRead,
+        lanes: &mut LaneRouter,
+        io: &mut dyn IoContext,
+    ) {
+        let lane = read.query.lane(lanes.count());
+        self.lanes_in_use.insert((read.connection.route.link, lane));
+        lanes.send_read(lane, read, io);
+    }
+
+    /// Sends the response to a read toward its client. `own` is this run of this broker. A large response
+    /// that finds a link full becomes a request to retry, so that a client's reads queue a bounded amount.
+    pub fn send_read_reply(&self, mut reply: ReadReply, own: Incarnation, io: &mut dyn IoContext) {
+        let Route { broker, link } = reply.connection.route;
+        if broker != own.0 {
+            let backlog = io.peer_backlog(broker, READ_STREAM);
+            if reply.response.is_large() && backlog >= Some(MAX_READ_BACKLOG_BYTES) {
+                reply.response = ReadResponse::Retry;
+            }
+            io.send_peer(broker, READ_STREAM, BrokerMessage::ReadReply(reply.into()));
+        } else if reply.connection.incarnation() == own && self.awaits_response(link) {
+            if reply.response.is_large() && !io.client_has_room(link, READ_STREAM) {
+                reply.response = ReadResponse::Retry;
+            }
+            io.send_client(
+                link,
+                READ_STREAM,
+                ToClient::Read { id: reply.id, response: reply.response },
+            );
+        }
+    }
+
+    /// The lanes that the link has sent requests to.
+    fn lanes_of(&self, link: LinkId) -> impl Iterator<Item = LaneId> {
+        self.lanes_in_use.range((link, LaneId(0))..=(link, LaneId(u8::MAX))).map(|&(_, lane)| lane)
     }
 
     /// Whether the link has sent a request to a leader, and is still open.
     pub fn awaits_response(&self, link: LinkId) -> bool {
-        self.lane_of_link.contains_key(&link)
+        self.lanes_of(link).next().is_some()
     }
 
     /// Tells the clients of the affected lanes to resend whatever has no response yet.
     pub fn ask_to_resend(&self, is_affected: impl Fn(LaneId) -> bool, io: &mut dyn IoContext) {
-        for (&link, &lane) in &self.lane_of_link {
-            if is_affected(lane) {
+        let mut last_told = None;
+        for &(link, lane) in &self.lanes_in_use {
+            if is_affected(lane) && last_told.replace(link) != Some(link) {
                 io.send_client(link, Stream::Control, ToClient::Resend { attempt: None });
             }
         }
     }
 
     pub fn handle_lost_client(&mut self, link: LinkId) {
-        self.lane_of_link.remove(&link);
+        for lane in Vec::from_iter(self.lanes_of(link)) {
+            self.lanes_in_use.remove(&(link, lane));
+        }
         self.past_checks.forget(link);
     }
 }

@@ -13,21 +13,24 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{
-    ControlResponse, GapReason, Publish, PublisherClaim, Refusal, ToClient, mqtt_session_publisher,
+    ControlResponse, GapReason, Outcome, Publish, PublisherClaim, Refusal, ToClient,
+    mqtt_session_publisher,
 };
 use tidings_protocol::{Limits, Moment, Stamp, Timestamp};
 
 use super::pipeline::Pipeline;
 use super::proposed::{Decision, ProposedPublishers};
 use super::publish_queue::PublishQueue;
-use super::slots::Slots;
+
 use super::wills::RetainedWills;
+use crate::keyed::{KeyedContext, KeyedWriter, Proposal, RecordLoader};
 use crate::log::{
-    Content, Entry, LaneState, MqttSessionChange, Publishers, RangeTombstone, Route, Verdict,
+    Cause, Content, Entry, LaneState, MqttSessionChange, Publishers, RangeTombstone, Route, Verdict,
 };
 use crate::message::{RoutedClaim, RoutedPublish, outcome_of};
 use crate::mqtt_session::MqttSessionCoordinator;
 use crate::read_index::ReadIndex;
+use crate::slots::Slots;
 
 /// A proposal takes no further batch once it is this large.
 const MAX_PROPOSAL_BYTES: usize = 256 << 10;
@@ -48,6 +51,7 @@ pub struct Leader {
     changes: Vec<Content>,
     mqtt_sessions: MqttSessionCoordinator,
     wills: RetainedWills,
+    keyed: KeyedWriter,
     /// The latest time that readers have asked the lane to reach.
     wanted_mark: Option<Timestamp>,
     /// Whether [`Content::MissedVoters`] has yet to be proposed, as the term's first entry.
@@ -68,6 +72,7 @@ impl Leader {
             changes: Vec::new(),
             mqtt_sessions: MqttSessionCoordinator::default(),
             wills: RetainedWills::default(),
+            keyed: KeyedWriter::new(slots),
             wanted_mark: None,
             missed_voters: false,
             slots,
@@ -103,6 +108,15 @@ impl Leader {
         &mut self.mqtt_sessions
     }
 
+    pub fn keyed(&mut self) -> &mut KeyedWriter {
+        &mut self.keyed
+    }
+
+    /// The cluster time at which a key may expire or a schedule be due.
+    pub fn deadline(&self) -> Timestamp {
+        self.keyed.deadline()
+    }
+
     /// Asks that the next proposal move the lane's head to `time` or beyond. An empty entry is
     /// added for that if the other entries do not reach so far.
     pub fn request_mark(&mut self, time: Timestamp) {
@@ -125,15 +139,17 @@ impl Leader {
         self.pipeline.handle_committed(head, now);
     }
 
-    /// Checks on the MQTT wills that are retained, which must wait to learn the other lanes'
-    /// highest stamps. Returns whether any became ready to be proposed.
-    pub fn advance_wills(&mut self, read_index: &mut ReadIndex) -> bool {
-        self.wills.advance(self.slots.lane, read_index)
+    /// Checks on the MQTT wills and the schedules that are retained, which must wait to learn the other
+    /// lanes' highest stamps. Returns whether any became ready to be proposed.
+    pub fn advance_retained(&mut self, read_index: &mut ReadIndex) -> bool {
+        let has_ready_will = self.wills.advance(self.slots.lane, read_index);
+        self.keyed.advance_retained(read_index) || has_ready_will
     }
 
-    /// Whether [`take_entries`](Self::take_entries) has anything to do.
-    pub fn has_work(&self) -> bool {
+    /// Whether [`take_entries`](Self::take_entries) has anything to do at cluster time `time`.
+    pub fn has_work(&self, time: Timestamp) -> bool {
         self.wanted_mark.is_some()
+            || time >= self.deadline()
             || self.missed_voters
             || self.wills.has_ready()
             || !self.changes.is_empty()
@@ -147,7 +163,8 @@ impl Leader {
     pub fn take_entries(
         &mut self,
         state: &LaneState,
-        limits: &Limits,
+        (limits, context): (&Limits, &KeyedContext),
+        loader: &mut RecordLoader,
         (now, time): (Moment, Timestamp),
         mut respond: impl FnMut(Route, ToClient),
     ) -> Vec<Bytes> {
@@ -165,6 +182,10 @@ impl Leader {
             let earliest = earliest_after(content.causal_past(), time);
             entries.push(self.stamp(content, earliest));
         }
+        let (tables, last_time) = (&state.tables, &mut self.last_time);
+        let mut proposal =
+            Proposal { tables, limits, context, time, last_time, entries: &mut entries };
+        self.keyed.run_timers(loader, &mut proposal);
         // MQTT sessions get at most half of a proposal, so that many of them hold up no sample for
         // long.
         let mut bytes = 0;
@@ -182,6 +203,9 @@ impl Leader {
         {
             bytes += request.memory_bytes();
             match self.proposed.decide(&request, publishers, time) {
+                Decision::Propose(Verdict::Stored) if request.dedup_windows.is_some() => {
+                    self.stamp_writes(request, state, (limits, context), (now, time), &mut entries)
+                }
                 Decision::Propose(verdict) => {
                     entries.push(self.stamp_publish(request, verdict, publishers, (now, time)))
                 }
@@ -226,6 +250,27 @@ impl Leader {
             .stamp(Content::Publish { epoch, settled_below, packet_ids, batch, verdict }, earliest);
         self.pipeline.handle_proposed(self.last_time, priority, bytes, now);
         entry
+    }
+
+    /// Decides on a client's batch of keyed writes, appends its entries, and records it as in flight.
+    fn stamp_writes(
+        &mut self,
+        request: RoutedPublish,
+        state: &LaneState,
+        (limits, context): (&Limits, &KeyedContext),
+        (now, time): (Moment, Timestamp),
+        entries: &mut Vec<Bytes>,
+    ) {
+        self.proposed.record_publish(&request, &Verdict::Stored, &state.publishers);
+        let bytes = request.memory_bytes();
+        let RoutedPublish { publish, dedup_windows, .. } = request;
+        let priority = publish.batch.flow.priority;
+        let past = publish.causal_past.filter(|_| !Bug::NoCausalWait.is_planted());
+        let floor = past.map_or(Timestamp::START, Stamp::time);
+        let (tables, last_time) = (&state.tables, &mut self.last_time);
+        let mut proposal = Proposal { tables, limits, context, time, last_time, entries };
+        self.keyed.decide_batch(publish, &dedup_windows.unwrap_or_default(), floor, &mut proposal);
+        self.pipeline.handle_proposed(self.last_time, priority, bytes, now);
     }
 
     /// Appends the entries for all waiting claims, and responds to those that are rejected.
@@ -337,6 +382,12 @@ impl Leader {
             Content::Publish { batch, verdict, .. } => {
                 let route = self.proposed.take_route(batch.publisher)?;
                 Some((route, outcome_of(batch, verdict.outcome(entry.time))))
+            }
+            Content::Keyed { keyed, .. } => {
+                self.keyed.handle_applied(entry);
+                let Cause::Client { batch, outcomes, .. } = &keyed.cause else { return None };
+                let route = self.proposed.take_route(batch.publisher)?;
+                Some((route, outcome_of(batch, Outcome::Written(outcomes.clone()))))
             }
             Content::MqttSession { client, change, .. } => {
                 if matches!(**change, MqttSessionChange::Open { .. }) {

@@ -9,10 +9,12 @@ mod pipeline;
 mod proposed;
 mod publish_queue;
 mod replica;
-mod slots;
+
 mod truncation;
 mod wills;
 
 pub use self::replica::Lane;
 pub(crate) use self::replica::{Committed, LaneOutput};
-pub use crate::log::{Content, Entry, LaneState, Page, StoredBatch, encode_lost_span, summarize};
+pub use crate::log::{
+    Content, Entry, LaneState, Page, StoredBatch, TableId, encode_lost_span, summarize,
+};

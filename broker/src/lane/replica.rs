@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidings_protocol::format::encode;
+use tidings_protocol::format::encode_large;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{Gap, GapReason, ToClient};
 use tidings_protocol::{LaneId, Limits, Moment, NodeId, Timestamp};
@@ -18,14 +18,16 @@ use tidings_replication::{
 };
 
 use super::leader::Leader;
-use super::slots::Slots;
+
 use super::truncation::DiscardedBatches;
 use crate::history::AgeLag;
+use crate::keyed::{KeyedContext, Reads, RecordLoader};
 use crate::log::{
-    Content, Entry, Incarnation, LaneState, Page, RangeTombstone, Route, StoredBatch,
+    Cause, Content, Entry, Incarnation, LaneState, Page, RangeTombstone, Route, StoredBatch,
 };
-use crate::message::{RoutedClaim, RoutedPublish, RoutedSessionRequest};
+use crate::message::{ReadReply, RoutedClaim, RoutedPublish, RoutedRead, RoutedSessionRequest};
 use crate::read_index::ReadIndex;
+use crate::slots::Slots;
 
 /// What a lane needs the broker to do, or to know.
 #[derive(Debug)]
@@ -41,6 +43,7 @@ pub enum LaneOutput {
         route: Route,
         message: ToClient,
     },
+    ReadReply(ReadReply),
     Committed(Committed),
     /// The replica has installed a checkpoint at `head`. The entries before it were not seen here,
     /// and must be read from history.
@@ -70,6 +73,8 @@ pub struct Committed {
     /// Set if the entry reports samples that were lost when the log was truncated. Live readers
     /// have already passed those stamps, so the broker must tell them.
     pub gap: Option<Gap>,
+    /// For an entry of keyed writes, why it was proposed.
+    pub keyed_cause: Option<Cause>,
 }
 
 /// This node's replica of one lane.
@@ -93,6 +98,10 @@ pub struct Lane {
     discarded: Option<DiscardedBatches>,
     /// Responses for `poll` to give out: at most one for each request since the last call.
     responses: VecDeque<(Route, ToClient)>,
+    reads: Reads,
+    loader: RecordLoader,
+    /// When the leader's next key expires or its next schedule is due, as of the last `poll`.
+    timers_due_at: Moment,
 }
 
 impl Lane {
@@ -120,6 +129,9 @@ impl Lane {
             is_ready_leader: false,
             discarded: None,
             responses: VecDeque::new(),
+            reads: Reads::new(lane),
+            loader: RecordLoader::default(),
+            timers_due_at: Moment::NEVER,
         })
     }
 
@@ -147,6 +159,8 @@ impl Lane {
         self.replica.discard();
         if self.replica.is_blank() {
             self.state = LaneState::default();
+            self.reads = Reads::new(self.slots.lane);
+            self.loader = RecordLoader::default();
         }
     }
 
@@ -171,10 +185,22 @@ impl Lane {
         tombstone
     }
 
-    /// Checks on the MQTT wills that are retained, which must wait to learn the other lanes'
-    /// highest stamps. Returns whether any became ready to be proposed.
-    pub(crate) fn advance_wills(&mut self, read_index: &mut ReadIndex) -> bool {
-        self.leader.advance_wills(read_index)
+    /// Checks on the MQTT wills and the schedules that are retained, which must wait to learn the other
+    /// lanes' highest stamps. Returns whether any became ready to be proposed.
+    pub(crate) fn advance_retained(&mut self, read_index: &mut ReadIndex) -> bool {
+        self.leader.advance_retained(read_index)
+    }
+
+    /// Takes a read of a key or a schedule, which waits until this replica is known to be up to date.
+    pub(crate) fn handle_read(&mut self, read: RoutedRead) {
+        let is_unchecked = Bug::StaleKeyReads.is_planted();
+        let round = if is_unchecked { self.reached } else { self.replica.request_read_index() };
+        self.reads.enqueue(read, round);
+    }
+
+    /// When `poll` must next be called, if nothing else happens.
+    pub(crate) fn deadline(&self) -> Moment {
+        self.replica.deadline().min(self.timers_due_at)
     }
 
     /// Proposes a change to a consumer group. The proposal is lost if the leader changes.
@@ -258,10 +284,18 @@ impl Lane {
     ///
     /// `time` is cluster time. Nothing is proposed until that is known, because a stamp that is too
     /// high can never be taken back.
-    pub(crate) fn poll(&mut self, now: Moment, time: Option<Timestamp>) -> Option<LaneOutput> {
+    pub(crate) fn poll(
+        &mut self,
+        now: Moment,
+        time: Option<Timestamp>,
+        context: &KeyedContext,
+    ) -> Option<LaneOutput> {
         loop {
             if let Some((route, message)) = self.responses.pop_front() {
                 return Some(LaneOutput::Respond { route, message });
+            }
+            if let Some(reply) = self.reads.poll_reply() {
+                return Some(LaneOutput::ReadReply(reply));
             }
             if let Some(output) = self.replica.poll(now) {
                 let Some(output) = self.handle_replica_output(output, now) else { continue };
@@ -269,19 +303,65 @@ impl Lane {
                 return Some(output);
             }
             self.leader.set_syncing(self.replica.is_syncing());
-            if self.leader.has_work()
+            if time.is_some_and(|time| self.advance_reads(now, time)) {
+                continue;
+            }
+            if let Some(job) = self.loader.poll_read() {
+                return Some(LaneOutput::Disk(job));
+            }
+            if let Some(time) = time
+                && self.leader.has_work(time)
                 && self.replica.can_propose()
-                && let Some(time) = time
             {
                 let respond = |route, message| self.responses.push_back((route, message));
-                let entries =
-                    self.leader.take_entries(&self.state, &self.limits, (now, time), respond);
+                let entries = self.leader.take_entries(
+                    &self.state,
+                    (&self.limits, context),
+                    &mut self.loader,
+                    (now, time),
+                    respond,
+                );
                 if !entries.is_empty() {
                     self.replica.propose(entries);
                 }
-            } else if !self.replica.checkpoint_if_due(|| encode(&self.state)) {
+            } else if !self.replica.checkpoint_if_due(|| encode_large(&self.state)) {
+                self.timers_due_at = time.map_or(Moment::NEVER, |time| self.next_timer(now, time));
                 return None;
             }
+        }
+    }
+
+    /// Serves a read that is ready, or starts the scan that reads or schedules wait for. Returns whether
+    /// it did anything.
+    fn advance_reads(&mut self, now: Moment, time: Timestamp) -> bool {
+        let tables = &self.state.tables;
+        if self.reads.serve_next(self.reached, tables, time, &mut self.loader)
+            || self.reads.advance_listing(tables, now)
+        {
+            return true;
+        }
+        let Some(query) = self.loader.poll_scan() else { return false };
+        self.replica.scan(RecordLoader::SCAN_TOKEN, query);
+        true
+    }
+
+    /// When a listing or the leader's timers next have something to do. A leader that cannot propose
+    /// needs no timer, since whatever changes that causes a turn.
+    fn next_timer(&self, now: Moment, time: Timestamp) -> Moment {
+        let of_leader = match self.leader.deadline() {
+            deadline if deadline < Timestamp::END && self.replica.can_propose() => {
+                now + (deadline - time)
+            }
+            _ => Moment::NEVER,
+        };
+        of_leader.min(self.reads.deadline())
+    }
+
+    /// Gives the records that the loader has read to the reads and schedules that wait for them.
+    fn handle_loaded(&mut self, records: Vec<(Timestamp, Option<Bytes>)>) {
+        for (time, record) in records {
+            self.reads.handle_loaded(time, record.as_ref(), &self.state.tables);
+            self.leader.keyed().handle_loaded(time, record.as_ref());
         }
     }
 
@@ -317,7 +397,19 @@ impl Lane {
                 self.reached = round;
                 LaneOutput::ReadIndex(round)
             }
-            Output::Scanned { token, entries, through } => {
+            Output::Scanned { token: RecordLoader::SCAN_TOKEN, entries, through, places } => {
+                match self.loader.handle_scanned(&entries, through, places) {
+                    Ok(records) => self.handle_loaded(records),
+                    Err(error) => return Some(LaneOutput::Failed(error)),
+                }
+                return None;
+            }
+            Output::RangesRead(ranges) => {
+                let records = self.loader.handle_ranges(ranges);
+                self.handle_loaded(records);
+                return None;
+            }
+            Output::Scanned { token, entries, through, .. } => {
                 LaneOutput::Scanned { token, result: self.page(&entries, through) }
             }
             Output::Restored(checkpoint) => match LaneState::decode(&checkpoint) {
@@ -335,7 +427,9 @@ impl Lane {
     /// for it.
     fn apply(&mut self, entry: Entry) -> Committed {
         self.state.apply(&entry);
-        if let Some(response) = self.leader.handle_applied(&entry, &self.state) {
+        if self.is_leader()
+            && let Some(response) = self.leader.handle_applied(&entry, &self.state)
+        {
             self.responses.push_back(response);
         }
         let gap = match &entry.content {
@@ -349,6 +443,10 @@ impl Lane {
             batches: entry.stored(self.slots.lane).collect(),
             changed_group: entry.content.group_change().map(|(name, _)| name.to_owned()),
             gap,
+            keyed_cause: match entry.content {
+                Content::Keyed { keyed, .. } => Some(keyed.cause),
+                _ => None,
+            },
         }
     }
 

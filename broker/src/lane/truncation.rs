@@ -2,7 +2,7 @@
 //!
 //! After power loss, a log that has lost its end looks like one whose last write was torn. If that
 //! replica and one that lags elect a leader while the third is away, the third later has to discard
-//! what only it holds. The leader notes such an election in the log ([`Content::MissedVoters`]).
+//! what only it holds. The leader notes such an election in the log (`Content::MissedVoters`).
 //! The returning replica cannot tell whether its discarded batches had been acknowledged, so it
 //! reports each that no publisher has sent again.
 
@@ -15,7 +15,7 @@ use tidings_protocol::wire::GapReason;
 use tidings_protocol::{Batch, Flow, Moment, PublisherId, Timestamp};
 use tidings_replication::ReadIndexRound;
 
-use crate::log::{Content, Entry, LaneState, RangeTombstone, RangeTombstoneId, Verdict};
+use crate::log::{Entry, LaneState, RangeTombstone, RangeTombstoneId};
 
 /// Publishers get this long to reconnect and resend what was never acknowledged.
 const RESEND_TIME: Duration = Duration::from_secs(5);
@@ -61,11 +61,11 @@ impl DiscardedBatches {
         self.caught_up = caught_up;
         self.report_at = now + RESEND_TIME;
         for entry in entries.iter().filter_map(|bytes| Entry::decode(bytes).ok()) {
-            if let Content::Publish { batch, verdict: Verdict::Stored, .. } = entry.content {
+            if let Some(batch) = entry.content.accepted_batch() {
                 let key = (batch.publisher, batch.flow);
                 let first =
                     self.flows.get(&key).map_or(entry.time, |flow| flow.first.min(entry.time));
-                let batch = Batch { body: Bytes::new(), ..batch };
+                let batch = Batch { body: Bytes::new(), ..*batch };
                 self.flows.insert(key, DiscardedFlow { first, last: entry.time, batch });
             }
         }

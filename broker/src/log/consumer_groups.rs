@@ -8,11 +8,13 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidings_protocol::access::{Grant, user_of};
+use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{
-    Activity, GroupKind, GroupOperation, GroupRecord, GroupRequest, GroupSpec, Refusal,
+    Activity, GroupKind, GroupOperation, GroupRequest, GroupSpec, Refusal,
 };
 use tidings_protocol::{Cursor, Stamp, Timestamp};
+
+use super::failure::Failure;
 
 /// A durable subscription or group, as its home lane has committed it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,7 +48,8 @@ pub struct ConsumerGroup {
     pub missed_span: Option<(Timestamp, Timestamp)>,
     /// How many dead letters the group has stored.
     pub dead_letters: u64,
-    /// For a shared group, the number of failed attempts at each sample that is not done.
+    /// The failed attempts that format 1 saved for a shared group. The group's next save moves them to
+    /// the lane's table of retries.
     pub attempts: Vec<(Stamp, u32)>,
     /// For a stage, what its steps have saved.
     pub step_state: StepState,
@@ -103,22 +106,6 @@ impl ConsumerGroup {
     pub fn passed_to(&self, holder: u64) -> Self {
         Self { holder, saved_serial: 0, missed_span: None, is_expired: false, ..self.clone() }
     }
-
-    /// The group as it is listed for operators.
-    pub fn record(&self, name: &str) -> GroupRecord {
-        GroupRecord {
-            name: name.to_owned(),
-            owner: user_of(&self.owner).to_owned(),
-            began: self.began.clone(),
-            spec: self.spec.clone(),
-            cursor: self.cursor.clone(),
-            fence: self.fence,
-            last_used: self.last_used,
-            is_expired: self.is_expired,
-            dead_letters: self.dead_letters,
-            activity: self.step_state.activity.clone(),
-        }
-    }
 }
 
 /// A change to a consumer group. The leader proposes one at a time for each group, so a change
@@ -128,7 +115,8 @@ pub enum GroupChange {
     /// Creates or replaces the group under a new fencing number. A `generation` of 0 is replaced by
     /// that number.
     Put(Box<ConsumerGroup>),
-    /// Saves a cursor. The entry's sample, if it has one, is a dead letter.
+    /// Saves a holder's cursor. Format 1 also saved a shared group this way, with its `attempts` and
+    /// with any dead letter as the entry's sample.
     Save {
         serial: u64,
         cursor: Cursor,
@@ -147,6 +135,21 @@ pub enum GroupChange {
     /// Like `Put`, for a group that an MQTT shared subscription makes. Such a group is removed once
     /// no MQTT session subscribes to it.
     PutForMqtt(Box<ConsumerGroup>),
+    /// Like `Put`, for a new definition. The group's retries and redrives go on.
+    Update(Box<ConsumerGroup>),
+    /// Saves what has changed in a shared group. The entry's samples are dead letters.
+    Progress {
+        /// To be merged into the saved cursor.
+        cursor: Cursor,
+        /// `None` for a sample that had failed and is now done.
+        failures: Vec<(Stamp, Option<Failure>)>,
+    },
+    /// Gives dead letters back to the group. The entry's samples are their copies.
+    Redrive {
+        caller: u64,
+        /// To be merged into the cursor of the dead letters that have been given back.
+        letters: Cursor,
+    },
 }
 
 /// The consumer groups of one lane.
@@ -169,7 +172,10 @@ impl ConsumerGroups {
         sample_count: u32,
     ) {
         match (change, self.all.get_mut(name)) {
-            (GroupChange::Put(new) | GroupChange::PutForMqtt(new), _) => {
+            (
+                GroupChange::Put(new) | GroupChange::PutForMqtt(new) | GroupChange::Update(new),
+                _,
+            ) => {
                 self.last_fence += 1;
                 let fence = self.last_fence;
                 let generation = if new.generation == 0 { fence } else { new.generation };
@@ -199,6 +205,13 @@ impl ConsumerGroups {
                     activity: activity.clone().or(old.activity),
                 };
             }
+            (GroupChange::Progress { cursor, .. }, Some(group)) => {
+                group.cursor.merge(cursor);
+                group.attempts = Vec::new();
+                group.last_used = time;
+                group.dead_letters += u64::from(sample_count);
+            }
+            (GroupChange::Redrive { .. }, Some(group)) => group.last_used = time,
             (GroupChange::Expire, Some(group)) => {
                 group.is_expired = true;
                 group.attempts = Vec::new();

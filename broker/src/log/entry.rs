@@ -9,6 +9,7 @@ use tidings_protocol::{Batch, LaneId, Order, PublisherId, Record, Stamp, Timesta
 use tidings_replication::{EntrySummary, StorageError};
 
 use super::consumer_groups::GroupChange;
+use super::keyed_entry::{Cause, KeyedEntry};
 use super::keys;
 use super::mqtt_sessions::MqttSessionChange;
 use super::range_tombstone::RangeTombstone;
@@ -91,6 +92,13 @@ pub enum Content {
         /// The batches, in stamp order.
         parts: Vec<Part>,
     },
+    /// Keyed writes, the expiry of keys, or the firing of schedules.
+    Keyed {
+        /// The decisions, and what they change besides the samples.
+        keyed: Box<KeyedEntry>,
+        /// The batches, in stamp order.
+        parts: Vec<Part>,
+    },
 }
 
 /// One of several batches in an entry. Their bodies follow the header in order.
@@ -102,7 +110,26 @@ pub struct Part {
     batch: Batch,
 }
 
+impl Part {
+    /// A batch whose first stamp is `offset` nanoseconds after its entry's time.
+    pub fn new(offset: u32, batch: Batch) -> Self {
+        Self { offset, body_bytes: batch.body.len(), batch }
+    }
+}
+
 impl Content {
+    /// For a client's batch that this entry stores, or whose keyed writes it decides, the batch's header.
+    pub(crate) fn accepted_batch(&self) -> Option<&Batch> {
+        match self {
+            Self::Publish { batch, verdict: Verdict::Stored, .. } => Some(batch),
+            Self::Keyed { keyed, .. } => match &keyed.cause {
+                Cause::Client { batch, .. } => Some(batch),
+                Cause::Expiry | Cause::Schedules { .. } => None,
+            },
+            _ => None,
+        }
+    }
+
     /// The content that changes a consumer group and stores `batches` atomically with the change.
     pub(crate) fn for_group(name: String, change: GroupChange, mut batches: Vec<Batch>) -> Self {
         let change = Box::new(change);
@@ -113,7 +140,7 @@ impl Content {
         let mut offset = 0;
         for batch in batches {
             let count = batch.count;
-            parts.push(Part { offset, body_bytes: batch.body.len(), batch });
+            parts.push(Part::new(offset, batch));
             offset += count;
         }
         Self::MultiBatch { group_change: Some((name, change)), parts }
@@ -192,7 +219,7 @@ impl Entry {
             | Content::Group { samples: Some(batch), .. }
             | Content::MqttSession { will: Some(batch), .. }
             | Content::Kept(batch) => batch.body = body,
-            Content::MultiBatch { parts, .. } => {
+            Content::MultiBatch { parts, .. } | Content::Keyed { parts, .. } => {
                 for part in parts {
                     if part.body_bytes > body.len() {
                         return Err(StorageError::damaged("an entry"));
@@ -208,6 +235,19 @@ impl Entry {
         Ok(entry)
     }
 
+    /// The time of an encoded entry, which is read without decoding the rest.
+    pub(crate) fn time_of(bytes: &[u8]) -> Option<Timestamp> {
+        postcard::from_bytes(bytes).ok()
+    }
+
+    /// Every record that the entry stores, with its time and the bytes that encode it.
+    pub(crate) fn records(&self) -> impl Iterator<Item = (Timestamp, Record<'_>, &[u8])> {
+        self.batches().flat_map(|(first, batch)| {
+            let indexed = batch.records().zip(0..);
+            indexed.map(move |((record, encoded), index)| (first.plus(index), record, encoded))
+        })
+    }
+
     /// The batches that the entry stores, each with the time of its first sample.
     pub(crate) fn batches(&self) -> impl Iterator<Item = (Timestamp, &Batch)> {
         let (single, parts) = match &self.content {
@@ -217,7 +257,7 @@ impl Entry {
             Content::Group { samples: batch, .. } | Content::MqttSession { will: batch, .. } => {
                 (batch.as_ref(), &[][..])
             }
-            Content::MultiBatch { parts, .. } => (None, &parts[..]),
+            Content::MultiBatch { parts, .. } | Content::Keyed { parts, .. } => (None, &parts[..]),
             _ => (None, &[][..]),
         };
         let parts = parts.iter().map(|part| (self.time.plus(part.offset), &part.batch));
@@ -236,10 +276,8 @@ impl Entry {
             return kept.pop();
         }
         let first = kept[0].time;
-        let part = |(time, batch): (Timestamp, &Batch)| Part {
-            offset: (time.0 - first.0) as u32,
-            body_bytes: batch.body.len(),
-            batch: batch.clone(),
+        let part = |(time, batch): (Timestamp, &Batch)| {
+            Part::new((time.0 - first.0) as u32, batch.clone())
         };
         let parts = kept.iter().flat_map(Self::batches).map(part).collect();
         Some(Self { time: first, content: Content::MultiBatch { group_change: None, parts } })

@@ -14,6 +14,7 @@ use tidings_protocol::wire::{FlowSequences, Outcome, PublisherRecord, mqtt_sessi
 use tidings_protocol::{Batch, Flow, PublisherId, Timestamp};
 
 use super::entry::{Content, Entry, Verdict};
+use super::keyed_entry::Cause;
 use super::mqtt_sessions::MqttSessionChange;
 
 /// How often, by the log's own time, idle publishers are looked for.
@@ -198,6 +199,14 @@ impl Publishers {
                     record.packet_ids.extend(packet_ids);
                 }
                 record.record_batch(batch, verdict.outcome(entry.time), *settled_below);
+            }
+            Content::Keyed { keyed, .. } => {
+                if let Cause::Client { epoch, settled_below, batch, outcomes } = &keyed.cause {
+                    let record = self.records.entry(batch.publisher).or_default();
+                    record.epoch = *epoch;
+                    record.last_active = entry.time;
+                    record.record_batch(batch, Outcome::Written(outcomes.clone()), *settled_below);
+                }
             }
             Content::Claim { publisher, holder: 0 } => drop(self.records.remove(publisher)),
             &Content::Claim { publisher, holder } => {

@@ -9,6 +9,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use tidings_protocol::access::REDRIVE_PREFIX;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{Gap, GapReason};
 use tidings_protocol::{Limits, Timestamp};
@@ -52,7 +53,7 @@ const MAX_MERGED_PURGES: usize = 64;
 
 impl RangeTombstoneId {
     /// Whether this is a purge that has not been merged.
-    fn is_purge(&self) -> bool {
+    pub(crate) fn is_purge(&self) -> bool {
         self.reason == GapReason::Purged && !self.is_forced
     }
 
@@ -90,7 +91,12 @@ impl RangeTombstone {
     fn gap_for(&self, patterns: &[Pattern], after: Timestamp) -> Option<Gap> {
         let overlaps =
             |wanted: &&Pattern| self.id.pattern.as_ref().is_none_or(|own| own.overlaps(wanted));
-        let to = patterns.iter().filter(overlaps).map(|wanted| self.reach(wanted)).max()?;
+        // Every group reads a redrive topic, which is pinned only once it has samples. So trimming it
+        // is no gap, and whatever else removes its samples is a gap in the group's own patterns too.
+        let can_lose =
+            |wanted: &&Pattern| self.id.is_purge() || !wanted.as_str().starts_with(REDRIVE_PREFIX);
+        let affected = patterns.iter().filter(overlaps).filter(can_lose);
+        let to = affected.map(|wanted| self.reach(wanted)).max()?;
         // A reader may have passed truncated samples before their loss was known.
         let is_found_late = self.id.reason == GapReason::Truncated;
         let from = if is_found_late { self.from } else { self.from.max(after.plus(1)) };

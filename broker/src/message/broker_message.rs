@@ -12,7 +12,7 @@ use tidings_replication::RaftMessage;
 use super::advertisement::AdvertisementMessage;
 use super::feed::FeedMessage;
 use super::relay::RelayMessage;
-use super::request::{RoutedClaim, RoutedPublish, RoutedSessionRequest};
+use super::request::{ReadReply, RoutedClaim, RoutedPublish, RoutedRead, RoutedSessionRequest};
 use crate::log::RangeTombstone;
 
 /// A message from one broker to another. Any may be lost with its link, so senders repeat what
@@ -70,6 +70,10 @@ pub enum BrokerMessage {
     Relay(RelayMessage),
     /// Traffic between a broker without replicas and the broker that feeds it.
     Feed(FeedMessage),
+    /// A read from a client of a broker that has no replica, for its lane's leader.
+    Read(Box<RoutedRead>),
+    /// The response to a read of one of the receiver's clients.
+    ReadReply(Box<ReadReply>),
 }
 
 impl BrokerMessage {

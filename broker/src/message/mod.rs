@@ -13,4 +13,6 @@ pub use self::feed::{
     FEED_WINDOW_BYTES, FeedItem, FeedMessage, FeedRequest, InterestVersions, Scan,
 };
 pub use self::relay::{InterestItem, InterestUpdate, RelayMessage};
-pub use self::request::{RoutedClaim, RoutedPublish, RoutedSessionRequest, outcome_of};
+pub use self::request::{
+    ReadReply, RoutedClaim, RoutedPublish, RoutedRead, RoutedSessionRequest, outcome_of,
+};

@@ -1,10 +1,13 @@
 //! Clients' requests on their way to a lane's leader, each with the route back to its client.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
-use tidings_protocol::Batch;
+use tidings_protocol::keyed::{ReadAccess, ReadId, ReadQuery, ReadResponse};
 use tidings_protocol::wire::{
-    MqttSessionRequest, Outcome, Publish, PublisherClaim, RequestId, ToClient,
+    LinkId, MqttSessionRequest, Outcome, Publish, PublisherClaim, RequestId, ToClient,
 };
+use tidings_protocol::{Batch, NodeId};
 
 use crate::log::{ConnectionAddress, Route};
 
@@ -17,6 +20,9 @@ pub struct RoutedPublish {
     /// Why the publisher's broker refuses the batch. The leader ignores this for a resend, which
     /// gets its first outcome.
     pub refusal: Option<String>,
+    /// `None` if the batch holds records. For a batch of keyed writes, how long each write's ids are to be
+    /// remembered. The writes past the end of the list have the default.
+    pub dedup_windows: Option<Vec<Duration>>,
 }
 
 impl RoutedPublish {
@@ -27,7 +33,7 @@ impl RoutedPublish {
 
     /// The response that tells the publisher that the batch was not taken, and must be sent again.
     pub fn resend_response(&self) -> ToClient {
-        ToClient::Resend { attempt: Some(self.publish.attempt) }
+        ToClient::Resend { attempt: Some(self.publish.attempt_id()) }
     }
 }
 
@@ -52,4 +58,30 @@ pub struct RoutedClaim {
 pub struct RoutedSessionRequest {
     pub connection: ConnectionAddress,
     pub request: MqttSessionRequest,
+}
+
+/// A read of a key or a schedule, on its way to a replica of its lane.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RoutedRead {
+    pub connection: ConnectionAddress,
+    pub id: ReadId,
+    /// Already checked by the client's broker.
+    pub query: ReadQuery,
+    pub access: ReadAccess,
+}
+
+impl RoutedRead {
+    /// The client's broker and link.
+    pub fn reader(&self) -> (NodeId, LinkId) {
+        (self.connection.route.broker, self.connection.route.link)
+    }
+}
+
+/// The response to a read, on its way to its client. The address names a run of the client's broker, so
+/// that a value cannot reach another client that has the link's number after a restart.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReadReply {
+    pub connection: ConnectionAddress,
+    pub id: ReadId,
+    pub response: ReadResponse,
 }

@@ -6,7 +6,6 @@
 
 use std::time::Duration;
 
-use tidings_protocol::access::user_of;
 use tidings_protocol::wire::{
     MqttSessionOperation, MqttSessionResponse, MqttSessionUpdate, OpenedMqttSession,
     mqtt_session_publisher,
@@ -100,7 +99,7 @@ fn open(
         unreachable!("the caller has matched the operation");
     };
     if let Some(old) = old {
-        if user_of(&old.owner) != user.user && !may_take_over {
+        if !user.may_replace(&old.owner) && !may_take_over {
             return Decision::Respond(MqttSessionResponse::Denied);
         }
         if Some(old.holder) != replaces {

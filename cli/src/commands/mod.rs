@@ -12,11 +12,13 @@ mod context;
 mod demo;
 mod dev;
 mod history;
+mod kv;
 mod offline;
 mod publish;
 mod publishers;
 mod qos;
 mod request;
+mod schedules;
 mod serve;
 mod sim;
 mod stage;
@@ -54,11 +56,15 @@ enum Command {
     Dev(dev::Dev),
     Init(Box<serve::Init>),
     Serve(Box<serve::Serve>),
-    Pub(publish::Pub),
+    Pub(Box<publish::Pub>),
     Sub(Box<subscribe::Sub>),
     Request(request::Request),
     Reply(request::Reply),
     Run(Box<stage::Run>),
+    #[command(subcommand)]
+    Kv(kv::Kv),
+    #[command(subcommand)]
+    Schedules(schedules::Schedules),
     #[command(subcommand)]
     Qos(qos::Qos),
     #[command(subcommand)]
@@ -102,8 +108,10 @@ impl Arguments {
     /// How many worker threads the runtime needs. `None` means that the main thread is enough.
     pub fn worker_threads(&self) -> Option<usize> {
         match &self.command {
-            // `sub` blocks on its output, so its connection needs a thread of its own.
-            Command::Sub(_) => Some(1),
+            // These commands block on their output, so the connection needs a thread of its own.
+            Command::Sub(_)
+            | Command::Kv(kv::Kv::List(_) | kv::Kv::Watch(_))
+            | Command::Schedules(schedules::Schedules::List { .. }) => Some(1),
             Command::Bench(bench) => bench.worker_threads(),
             _ => None,
         }
@@ -125,6 +133,8 @@ impl Arguments {
             Command::Request(request) => request.run(context).await,
             Command::Reply(reply) => reply.run(context).await,
             Command::Run(stage) => stage.run(context).await,
+            Command::Kv(kv) => kv.run(context).await,
+            Command::Schedules(schedules) => schedules.run(context).await,
             Command::Qos(qos) => {
                 with_admin_client(context, async |client| qos.run(client).await).await
             }

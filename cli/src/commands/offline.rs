@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use tidings_node::RaftGroup;
 use tidings_node::runtime::{
-    self, Directory, Identity, LaneSummary, Passwords, Rebuilt, RebuiltAuthority,
+    self, Directory, Identity, KeyedCounts, LaneSummary, Passwords, Rebuilt, RebuiltAuthority,
 };
 use tidings_protocol::access::EVERYONE;
 
@@ -123,6 +123,7 @@ impl Check {
         }
         let members = identity.map.members.len();
         let samples = findings.iter().map(|finding| finding.samples).sum::<u64>();
+        let KeyedCounts { keys, schedules } = findings.iter().map(|finding| finding.keyed).sum();
         if self.repair && members == 1 && !problems.is_empty() {
             for problem in &problems {
                 note(problem);
@@ -131,11 +132,11 @@ impl Check {
         }
         if self.json {
             print_json(
-                &json!({ "intact": problems.is_empty(), "samples": samples, "problems": problems }),
+                &json!({ "intact": problems.is_empty(), "samples": samples, "keys": keys, "schedules": schedules, "problems": problems }),
             )?;
         } else if problems.is_empty() {
             print(format_args!(
-                "intact: {samples} samples in {} lanes",
+                "intact: {samples} samples in {} lanes, with {keys} keys and {schedules} pending schedules",
                 identity.cluster_identity.lanes
             ))?;
         } else {
@@ -207,7 +208,8 @@ fn report(rebuilt: &Rebuilt, dir: &Path, as_json: bool) -> Outcome {
     let samples = lanes.iter().map(|lane| lane.samples).sum::<u64>();
     let names = lanes.iter().map(|lane| lane.consumer_groups).sum::<usize>();
     let users = settings.users.starting_at("").filter(|user| user.name != EVERYONE).count();
-    let policies = settings.policies.len();
+    let KeyedCounts { keys, schedules } = lanes.iter().map(|lane| lane.keyed).sum();
+    let policies = settings.whole_policies().len();
     let channels = settings.channels.len();
     let losses = losses(rebuilt);
     let (authority, root_key) = match &rebuilt.authority {
@@ -219,11 +221,13 @@ fn report(rebuilt: &Rebuilt, dir: &Path, as_json: bool) -> Outcome {
     if as_json {
         let lane = |lane: &LaneSummary| {
             let last = lane.last.map(|time| time.to_string());
-            json!({ "samples": lane.samples, "last": last, "subscriptions": lane.consumer_groups })
+            json!({ "samples": lane.samples, "last": last, "subscriptions": lane.consumer_groups, "keys": lane.keyed.keys, "schedules": lane.keyed.schedules })
         };
         return Ok(print_json(&json!({
             "samples": samples,
             "subscriptions": names,
+            "keys": keys,
+            "schedules": schedules,
             "policies": policies,
             "channels": channels,
             "qos_rules": rules,
@@ -242,11 +246,16 @@ fn report(rebuilt: &Rebuilt, dir: &Path, as_json: bool) -> Outcome {
             lane.samples.to_string(),
             or_dash(lane.last),
             lane.consumer_groups.to_string(),
+            lane.keyed.keys.to_string(),
+            lane.keyed.schedules.to_string(),
         ]
     };
-    print_table(["LANE", "SAMPLES", "LAST", "SUBSCRIPTIONS"], lanes.iter().enumerate().map(row))?;
+    print_table(
+        ["LANE", "SAMPLES", "LAST", "SUBSCRIPTIONS", "KEYS", "SCHEDULES"],
+        lanes.iter().enumerate().map(row),
+    )?;
     print(format_args!(
-        "\nkept: {samples} samples, {names} durable subscriptions and groups, {policies} policies, {channels} channels, {rules} QoS rules, {users} users"
+        "\nkept: {samples} samples, {names} durable subscriptions and groups, {policies} policies, {channels} channels, {rules} QoS rules, {users} users, {keys} keys, {schedules} pending schedules"
     ))?;
     for loss in &losses {
         print(format_args!("loss: {loss}"))?;
@@ -284,7 +293,7 @@ fn losses(rebuilt: &Rebuilt) -> Vec<String> {
     for (number, lane) in rebuilt.lanes.iter().enumerate() {
         if lane.lost_state {
             losses.push(format!(
-                "lane {number} has lost its checkpoint, and maybe durable subscriptions and groups with it"
+                "lane {number} has lost its checkpoint, and maybe durable subscriptions and groups with it, or remembered ids and the stamps of conditional writes"
             ));
         }
         for (from, to) in &lane.losses {

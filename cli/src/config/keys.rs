@@ -56,6 +56,9 @@ pub struct NodeKeys {
     /// The `aud` that its tokens must have
     #[arg(long, value_name = "TEXT")]
     token_audience: Option<String>,
+    /// The claim in its tokens that names a user as their template, or `off`. Each `sub` is then a user of its own, who has the template's rights and need not be added [default: as at the last start]
+    #[arg(long, value_name = "CLAIM")]
+    token_template_claim: Option<String>,
 }
 
 fn is_off(path: &Path) -> bool {
@@ -64,7 +67,7 @@ fn is_off(path: &Path) -> bool {
 
 impl NodeKeys {
     /// The fields as keys of the config file.
-    pub const NAMES: [&str; 12] = [
+    pub const NAMES: [&str; 13] = [
         "authority-certificate",
         "authority-key",
         "node-certificate",
@@ -77,6 +80,7 @@ impl NodeKeys {
         "token-keys",
         "token-issuer",
         "token-audience",
+        "token-template-claim",
     ];
 
     /// Fills in from `file` what the flags left out. `beside` resolves a path that is relative to
@@ -98,6 +102,7 @@ impl NodeKeys {
             token_keys: path(self.token_keys, file.token_keys),
             token_issuer: self.token_issuer.or(file.token_issuer),
             token_audience: self.token_audience.or(file.token_audience),
+            token_template_claim: self.token_template_claim.or(file.token_template_claim),
         }
     }
 
@@ -139,6 +144,21 @@ impl NodeKeys {
             }
             _ => return Err("token-keys, token-issuer and token-audience go together".into()),
         };
+        let token_template_claim = match self.token_template_claim.as_deref() {
+            None => last.token_template_claim.clone().filter(|_| tokens.is_some()),
+            Some(claim) if claim.eq_ignore_ascii_case(OFF) => None,
+            Some(_) if tokens.is_none() => {
+                return Err(
+                    "token-template-claim needs token-keys, token-issuer and token-audience".into(),
+                );
+            }
+            Some(claim @ ("" | "sub" | "exp" | "iat" | "jti")) => {
+                return Err(format!(
+                    "token-template-claim cannot be {claim:?}; name a claim such as role"
+                ));
+            }
+            Some(claim) => Some(claim.to_owned()),
+        };
         let node = match (&self.node_certificate, &self.node_key, &self.node_authority) {
             (None, None, None) => last.node.clone(),
             (Some(path), ..) if is_off(path) => None,
@@ -149,7 +169,7 @@ impl NodeKeys {
             }),
             _ => return Err("node-certificate, node-key and node-authority go together".into()),
         };
-        Ok(KeyFiles { served, client_authority, tokens, node })
+        Ok(KeyFiles { served, client_authority, tokens, token_template_claim, node })
     }
 
     /// Whether the user has given an authority of their own.

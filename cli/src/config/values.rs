@@ -1,12 +1,13 @@
-//! Parsers for the durations, times, rates and attributes that flags take.
+//! Parsers for the durations, times, stamps, rates and attributes that flags take.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tidings_client::{Client, Timestamp};
+use tidings_client::{Client, Stamp, StampError, Timestamp, Value};
 pub use tidings_protocol::spelling::{When, duration, named_value as attribute, since, time};
 
 use crate::connection::with_request_timeout;
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 
 /// Turns a flag's time into a timestamp. A duration ago counts from cluster time, whatever the
 /// clock of this host says.
@@ -35,6 +36,41 @@ pub enum Until {
 /// Parses the value of `sub --until`: `now`, a time, or a duration ago.
 pub fn until(text: &str) -> Result<Until, String> {
     if text.eq_ignore_ascii_case("now") { Ok(Until::Now) } else { time(text).map(Until::Time) }
+}
+
+/// The value of `pub --if-last`. `None` stands for a topic that has had no conditional write.
+#[derive(Clone, Copy, Debug)]
+pub struct LastWrite(pub Option<Stamp>);
+
+/// Parses the value of `pub --if-last`: a stamp, or `none`.
+pub fn last_write(text: &str) -> Result<LastWrite, String> {
+    if text.trim().eq_ignore_ascii_case("none") {
+        return Ok(LastWrite(None));
+    }
+    let stamp = unquoted_stamp(text);
+    let stamp = stamp.map_err(|error| format!("{error}. For a topic's first write, give none"))?;
+    Ok(LastWrite(Some(stamp)))
+}
+
+/// Parses the revision of a key.
+pub fn revision(text: &str) -> Result<Stamp, String> {
+    unquoted_stamp(text).map_err(|error| {
+        format!("{error}. A revision is the stamp that `kv put` and `kv get --json` print")
+    })
+}
+
+/// Parses a stamp, which may still have the quotes of a JSON string or an ETag.
+fn unquoted_stamp(text: &str) -> Result<Stamp, StampError> {
+    text.trim().trim_matches('"').parse()
+}
+
+/// Fails if two of the values of `--attribute` have the same name.
+pub fn check_distinct(attributes: &[(String, Value)]) -> Outcome {
+    let mut names = BTreeSet::new();
+    match attributes.iter().find(|(name, _)| !names.insert(name)) {
+        Some((name, _)) => Err(Failure::invalid(format!("the attribute {name:?} is given twice"))),
+        None => Ok(()),
+    }
 }
 
 /// Parses a number of samples per second, and returns the interval between two samples.

@@ -1,9 +1,11 @@
-//! What commands read from the user: confirmations, lines of payloads, and `{field}` templates.
+//! What commands read from the user: confirmations, payloads, lines of payloads, and `{field}` templates.
 
 mod confirmation;
 mod lines;
+mod payload;
 mod template;
 
 pub use confirmation::Confirmation;
-pub use lines::{Lines, payload_too_large};
+pub use lines::Lines;
+pub use payload::{Input, open_input, read_payload};
 pub use template::{Fields, Template};

@@ -1,4 +1,4 @@
-//! Topics and attribute values with `{field}` placeholders, filled from each payload's JSON.
+//! Topics, attribute values, ids and names with `{field}` placeholders, filled from each payload's JSON.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -9,6 +9,9 @@ use tidings_filter::parse_payload;
 /// How much room a topic's buffer starts with for each field and the text after it, so that it seldom has
 /// to grow.
 const TYPICAL_FIELD_BYTES: usize = 32;
+
+/// From this size on, whole numbers that differ may be parsed as the same float.
+const MIN_INEXACT_FLOAT: f64 = (1u64 << 53) as f64;
 
 /// Text with any number of `{field}` placeholders.
 #[derive(Debug)]
@@ -66,6 +69,24 @@ impl<'a> Fields<'a> {
 impl Template {
     /// Parses a topic. Every brace must belong to a field, or be doubled to stand for itself.
     pub fn topic(text: &str) -> Result<Self, String> {
+        Self::parse_strictly(text).ok_or_else(|| {
+            format!(
+                "bad topic {text:?}: a field is written as in quakes/{{net}}, and a brace itself as {{{{ or }}}}"
+            )
+        })
+    }
+
+    /// Parses the id or name that `flag` gives. Braces work as in a topic.
+    pub fn name(flag: &str, text: &str) -> Result<Self, String> {
+        Self::parse_strictly(text).ok_or_else(|| {
+            format!(
+                "bad {flag} {text:?}: a field is written as in order-{{id}}, and a brace itself as {{{{ or }}}}"
+            )
+        })
+    }
+
+    /// `None` if a brace neither belongs to a field nor is doubled.
+    fn parse_strictly(text: &str) -> Option<Self> {
         let mut template = Self { head: String::new(), placeholders: Vec::new() };
         let mut rest = text;
         while let Some(at) = rest.find(['{', '}']) {
@@ -82,15 +103,11 @@ impl Template {
                     template.placeholders.push((field.to_owned(), String::new()));
                     after
                 }
-                _ => {
-                    return Err(format!(
-                        "bad topic {text:?}: a field is written as in quakes/{{net}}, and a brace itself as {{{{ or }}}}"
-                    ));
-                }
+                _ => return None,
             };
         }
         template.push(rest);
-        Ok(template)
+        Some(template)
     }
 
     /// Parses an attribute's value. Only braces around a plain name are a field, so a value that is
@@ -163,6 +180,26 @@ impl Template {
         Ok(topic.into())
     }
 
+    /// Fills in an id or a name, which `place` names for errors. It must tell one sample from another, so
+    /// a field may not be blank, or a number whose last digits are lost.
+    pub fn fill_name(&self, fields: &Fields<'_>, place: &str) -> Result<String, String> {
+        let mut name = self.head.clone();
+        for (field, rest) in &self.placeholders {
+            let value = fields.get(field, place)?;
+            if value.is_f64() && value.as_f64().is_some_and(|n| n.abs() >= MIN_INEXACT_FLOAT) {
+                return Err(format!(
+                    "its {field:?} is too large a number to be exact in {place}; write it as text"
+                ));
+            }
+            let text = as_text(value);
+            if text.trim().is_empty() {
+                return Err(format!("its {field:?} is blank, and {place} needs it"));
+            }
+            name.extend([&text, rest.as_str()]);
+        }
+        Ok(name)
+    }
+
     /// Fills in an attribute's value. A value that is one field alone keeps that field's type.
     pub fn fill_attribute(&self, fields: &Fields<'_>) -> Result<tidings_client::Value, String> {
         let mut text = self.head.clone();
@@ -208,6 +245,19 @@ mod tests {
         for topic in ["a/{", "a/}", "{}", "{a{b}}", "{a}}"] {
             assert!(Template::topic(topic).is_err(), "{topic}");
         }
+    }
+
+    #[test]
+    fn an_id_takes_any_field_that_tells_samples_apart() {
+        let template = Template::name("--id", "o-{order id}").unwrap();
+        let fill = |value: &str| {
+            let payload = format!(r#"{{"order id": {value}}}"#);
+            template.fill_name(&Fields::of(payload.as_bytes()), "the id")
+        };
+        assert_eq!(fill(r#""a/7""#).unwrap(), "o-a/7");
+        assert_eq!(fill("18446744073709551615").unwrap(), "o-18446744073709551615");
+        assert!(fill("18446744073709551617").unwrap_err().contains("write it as text"));
+        assert!(fill(r#"" ""#).unwrap_err().contains("blank"));
     }
 
     #[test]

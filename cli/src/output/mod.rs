@@ -3,11 +3,13 @@
 //! Data goes to standard output, and everything else to standard error. Text that came from the
 //! cluster is escaped before it reaches a terminal.
 
+mod data;
 mod help;
 mod list;
 mod terminal;
 mod time;
 
+pub use data::DataOutput;
 #[cfg(test)]
 pub use help::EXAMPLES;
 pub use help::with_examples;

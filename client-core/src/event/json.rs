@@ -87,6 +87,7 @@ impl Event {
             Self::BudgetRestored => "budget-restored",
             Self::Waiting { .. } => "waiting",
             Self::Skipped { .. } => "skipped",
+            Self::Backlogged { .. } => "backlogged",
             Self::Gap(_) => "gap",
             Self::Failover { .. } => "failover",
             Self::Disconnected { .. } => "disconnected",
@@ -117,6 +118,7 @@ impl Serialize for Event {
             Self::Overruled(rule) => json!({ "pattern": rule.pattern }),
             Self::DeadlineMissed { topic } | Self::Resumed { topic } => json!({ "topic": topic }),
             Self::Active { fence } => json!({ "fence": fence }),
+            Self::Backlogged { waiting } => json!({ "waiting": waiting }),
             _ => json!({}),
         };
         object["event"] = self.kind().into();

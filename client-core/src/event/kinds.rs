@@ -76,6 +76,13 @@ pub enum Event {
         /// The number of samples since the last such event.
         count: u64,
     },
+    /// So many of the shared group's samples wait for a retry, or behind one of their key, that the
+    /// group reads no newer ones until some are done. Nothing is lost.
+    #[non_exhaustive]
+    Backlogged {
+        /// How many samples wait.
+        waiting: u64,
+    },
     /// An unknown number of samples may be missing.
     Gap(Gap),
     /// The client has moved to another broker. Stored samples go on with no gap and no repeat.
@@ -121,6 +128,10 @@ impl fmt::Display for Event {
             Self::Active { fence } => write!(f, "active, with fencing number {fence}"),
             Self::Waiting { lane } => write!(f, "waiting for lane {lane}, which has no leader"),
             Self::Skipped { reason, count } => write!(f, "skipped {count}: {reason}"),
+            Self::Backlogged { waiting } => write!(
+                f,
+                "backlogged: {waiting} samples wait for a retry or behind one, so the group reads no newer ones until some are done; mend what fails, or give samples up"
+            ),
             Self::Gap(gap) => write!(f, "gap: {gap}"),
             Self::Failover { from, to, reason } => {
                 write!(f, "failover from {from} to {to}: {reason}")

@@ -1,4 +1,4 @@
-//! A member's first request to its group coordinator: a join, a seek or a deletion.
+//! A member's first request to its group coordinator: a join, a seek, a redrive or a deletion.
 //!
 //! The request names the fencing number that it expects the group to have, so that a copy which was
 //! held up on its way cannot undo a newer change. The first try names 0, and the coordinator
@@ -15,7 +15,7 @@ use crate::subscribe::{GroupIntent, Membership, Request};
 /// The first request, which a `GroupMember` repeats until the coordinator accepts or refuses it.
 #[derive(Debug)]
 pub struct JoinAttempt {
-    /// Where a new group starts, or where a seek goes. `None` for a deletion.
+    /// Where a new group starts, where a seek goes, or where a redrive ends. `None` for a deletion.
     start: Option<Cursor>,
     expected_fence: u64,
 }
@@ -49,6 +49,9 @@ impl JoinAttempt {
                 GroupOperation::Join { spec, start, update: *update, replaces }
             }
             (Some(to), &GroupIntent::Seek(state)) => GroupOperation::Seek { to, replaces, state },
+            (Some(through), GroupIntent::Redrive(filter)) => {
+                GroupOperation::Redrive { through, filter: filter.clone() }
+            }
             _ => GroupOperation::Delete { replaces },
         }
     }

@@ -13,7 +13,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use tidings_protocol::wire::{
     Gap, GapReason, GroupKind, GroupOperation, GroupRequest, GroupResponse, GroupSnapshot,
-    SkipReason, Step, ToBroker, ToClient, Until, Welcome, WorkOutcome,
+    Redriven, Scope, SkipReason, Step, ToBroker, ToClient, Until, Welcome, WorkOutcome,
+    WorkRefusal,
 };
 use tidings_protocol::{Cursor, Moment, Stamp, SubscriptionId, Track};
 
@@ -39,7 +40,7 @@ pub const MEMBER_ID_BITS: u32 = 48;
 enum Phase {
     /// A probe subscription is turning the requested start into a cursor.
     Probing,
-    /// The member repeats its join, seek or deletion until the coordinator accepts or refuses it.
+    /// The member repeats its first request until the coordinator accepts or refuses it.
     Joining(JoinAttempt),
     /// Another member of the standby group is active.
     Standby,
@@ -67,6 +68,10 @@ pub struct GroupMember {
     /// The state that was saved with the cursor from which the member last began.
     saved_state: Option<Bytes>,
     is_resumed: bool,
+    /// The topic on which a standby group gets the dead letters that are given back to it.
+    redrive_topic: Option<String>,
+    /// The coordinator's response, if the request was a redrive.
+    redriven: Option<Redriven>,
     heartbeats: Heartbeats,
     /// Whether the application has had `Event::Subscribed`. Once the member has joined, `events` are
     /// held back until then.
@@ -106,6 +111,8 @@ impl GroupMember {
             dropped_inboxes: Vec::new(),
             saved_state: None,
             is_resumed: false,
+            redrive_topic: None,
+            redriven: None,
             heartbeats: Heartbeats::new(),
             has_reported_subscribed: false,
             events: EventQueue::default(),
@@ -125,6 +132,10 @@ impl GroupMember {
     /// Whether the group existed before this member joined.
     pub(crate) fn is_resumed(&self) -> bool {
         self.is_resumed
+    }
+
+    pub(crate) fn redriven(&self) -> Option<Redriven> {
+        self.redriven
     }
 
     /// The cursor of the samples that the application has finished. `None` unless the member is the
@@ -333,6 +344,10 @@ impl GroupMember {
                 }
             }
             (GroupResponse::Deleted, Phase::Joining(_)) => self.finish(Ok(())),
+            (GroupResponse::Redriven(redriven), Phase::Joining(_)) => {
+                self.redriven = Some(redriven);
+                self.finish(Ok(()));
+            }
             (GroupResponse::Snapshot(snapshot), Phase::Joining(join)) => {
                 let expected_new_group = join.expects_new_group();
                 self.complete_join(*snapshot, expected_new_group, welcome)?
@@ -353,6 +368,9 @@ impl GroupMember {
             }
             (GroupResponse::Notice(notice), Phase::Working(_)) => {
                 self.events.push(Event::from_notice(notice))
+            }
+            (GroupResponse::Backlogged(waiting), Phase::Working(_)) => {
+                self.events.push(Event::Backlogged { waiting })
             }
             // Anything else is a late response to a request that was repeated.
             _ => {}
@@ -378,6 +396,7 @@ impl GroupMember {
         // A group's generation equals its fencing number only until the holder changes.
         let has_created = expected_new_group && is_holder && snapshot.generation == snapshot.fence;
         self.is_resumed = !has_created;
+        self.redrive_topic = snapshot.redrive_topic;
         self.saved_state = snapshot.state;
         if let GroupKind::Shared(options) = kind {
             let capacity = self.request.max_unacked.unwrap_or(DEFAULT_WORKER_CAPACITY) as u32;
@@ -444,21 +463,24 @@ impl GroupMember {
     fn read_from(&mut self, cursor: Cursor, until: Until, welcome: &Welcome) -> Result<(), Error> {
         self.last_inbox_number += 1;
         let request = Request { cursor: Some(cursor), until, ..self.request.clone() };
-        let inbox = Inbox::new(inbox_id(self.id, self.last_inbox_number), request, welcome)?;
+        let mut inbox = Inbox::new(inbox_id(self.id, self.last_inbox_number), request, welcome)?;
+        if let Some(topic) = &self.redrive_topic {
+            inbox.add_scope(Scope { patterns: vec![topic.clone()], ..Scope::default() });
+        }
         self.replace_inbox(Some(inbox));
         Ok(())
     }
 
-    /// Acknowledges a sample that was delivered in `role`, or refuses it if `refusal` gives a
-    /// reason. Returns the confirmation to wait for, if one will come.
+    /// Acknowledges a sample that was delivered in `role`, or refuses it if there is a
+    /// `refusal`. Returns the confirmation to wait for, if one will come.
     pub fn settle(
         &mut self,
         (stamp, track, role): (Stamp, Track, MemberRole),
-        refusal: Option<String>,
+        refusal: Option<WorkRefusal>,
     ) -> Option<PendingConfirmation> {
         match (role, &mut self.phase) {
-            (MemberRole::Worker { ticket, .. }, Phase::Working(worker)) => {
-                worker.record_outcome(WorkOutcome { stamp, track, ticket, refusal });
+            (MemberRole::Worker { ticket, attempt }, Phase::Working(worker)) => {
+                worker.record_outcome(WorkOutcome { stamp, track, ticket, attempt, refusal });
                 Some(PendingConfirmation::Ticket(ticket))
             }
             (MemberRole::Holder { .. }, Phase::Holding(holder)) => {
@@ -469,6 +491,17 @@ impl GroupMember {
             }
             _ => None,
         }
+    }
+
+    /// Has the next heartbeat restart the ack timeout of a shared group's sample.
+    pub(crate) fn still_working(&mut self, ticket: u64) -> Result<(), Error> {
+        match (&self.end, &mut self.phase) {
+            (Some(Err(error)), _) => return Err(error.clone()),
+            (_, Phase::Working(worker)) => worker.still_working(ticket)?,
+            _ => return Err(Error::Invalid("the sample is not of a shared group".into())),
+        }
+        self.heartbeats.make_due_now();
+        Ok(())
     }
 
     /// Notes that the application never began a shared group's sample, so that it uses up no attempt
@@ -561,6 +594,11 @@ impl GroupMember {
     fn next_from_inbox(&mut self, clocks: Clocks<'_>) -> Option<Item> {
         let inbox = self.inbox.as_mut()?;
         let mut item = inbox.next(clocks)?;
+        if let Item::Sample(sample) = &mut item
+            && self.redrive_topic.is_some()
+        {
+            sample.unwrap_redriven();
+        }
         match (&mut item, &self.phase) {
             (Item::Event(Event::Subscribed), _) if self.has_reported_subscribed => {
                 return self.next(clocks);

@@ -5,12 +5,14 @@
 //! repeat until the coordinator reports it as settled. A `GroupMember` owns the [`GroupWorker`].
 //!
 //! A ticket is the number of one assignment. An outcome is the application's acknowledgement or refusal
-//! of the sample, and it is settled once the coordinator has recorded it.
+//! of the sample, and it is settled once the coordinator has saved it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use tidings_protocol::wire::{Loss, MemberHeartbeat, SharedGroupOptions, SkipReason, WorkOutcome};
+use tidings_protocol::wire::{
+    Loss, MemberHeartbeat, Retry, SharedGroupOptions, SkipReason, WorkOutcome, WorkRefusal,
+};
 use tidings_protocol::{
     Cursor, Order, PerPriority, PriorityScheduler, Reliability, Requested, Run, Stamp, Track,
 };
@@ -53,8 +55,11 @@ pub struct GroupWorker {
     scheduler: PriorityScheduler,
     /// The tickets of the stored samples that are queued, or were returned unstarted.
     queued_tickets: BTreeSet<u64>,
-    /// The stored samples that the application has been given and has not finished, by ticket.
-    in_progress: BTreeMap<u64, (Stamp, Track)>,
+    /// The stored samples that the application has been given and has not finished, by ticket. Each
+    /// has the number of its attempt.
+    in_progress: BTreeMap<u64, (Stamp, Track, u32)>,
+    /// For those of them of which the application has said that it is still working, how often it has.
+    still_working: BTreeMap<u64, u64>,
     /// The outcomes that the coordinator has not yet reported as settled, by ticket.
     outcomes: BTreeMap<u64, WorkOutcome>,
     /// The tickets whose outcomes are new since the last heartbeat.
@@ -88,6 +93,7 @@ impl GroupWorker {
             scheduler: PriorityScheduler::default(),
             queued_tickets: BTreeSet::new(),
             in_progress: BTreeMap::new(),
+            still_working: BTreeMap::new(),
             outcomes: BTreeMap::new(),
             unsent_tickets: Vec::new(),
             highest_ticket: 0,
@@ -195,7 +201,7 @@ impl GroupWorker {
             match sample.stamp {
                 Some(stamp) => {
                     self.queued_tickets.remove(&ticket);
-                    self.in_progress.insert(ticket, (stamp, sample.track));
+                    self.in_progress.insert(ticket, (stamp, sample.track, attempt));
                 }
                 None => self.best_effort_bytes -= memory_bytes(&sample),
             }
@@ -210,6 +216,7 @@ impl GroupWorker {
                     stamp,
                     track: sample.track,
                     ticket,
+                    attempt,
                     refusal: None,
                 });
             }
@@ -227,6 +234,22 @@ impl GroupWorker {
         self.outcomes.entry(outcome.ticket).or_insert(outcome);
     }
 
+    /// Has heartbeats ask that the ack timeout of this ticket be restarted. Fails unless the sample is
+    /// in progress.
+    pub fn still_working(&mut self, ticket: u64) -> Result<(), Error> {
+        if self.in_progress.contains_key(&ticket) {
+            *self.still_working.entry(ticket).or_default() += 1;
+            Ok(())
+        } else if ticket < self.revoked_below {
+            Err(Error::Refused(
+                "the group has taken the sample back, so another member may be working on it"
+                    .into(),
+            ))
+        } else {
+            Err(Error::Invalid("the sample has been acknowledged or refused already".into()))
+        }
+    }
+
     /// Notes that the application never began a sample, so leaving costs that sample no attempt.
     pub fn return_unstarted(&mut self, ticket: u64) {
         if self.in_progress.remove(&ticket).is_some() {
@@ -236,9 +259,10 @@ impl GroupWorker {
 
     /// Refuses every sample in progress as the member leaves, so that each uses up an attempt.
     pub fn refuse_in_progress(&mut self) {
-        for (ticket, (stamp, track)) in std::mem::take(&mut self.in_progress) {
-            let refusal = Some("its member left without acknowledging it".into());
-            self.record_outcome(WorkOutcome { stamp, track, ticket, refusal });
+        for (ticket, (stamp, track, attempt)) in std::mem::take(&mut self.in_progress) {
+            let reason = "its member left without acknowledging it";
+            let refusal = Some(WorkRefusal::new(reason, Retry::HandOn));
+            self.record_outcome(WorkOutcome { stamp, track, ticket, attempt, refusal });
         }
     }
 
@@ -284,6 +308,8 @@ impl GroupWorker {
             let unsent = unsent_tickets.iter().filter_map(|ticket| self.outcomes.get(ticket));
             unsent.take(MAX_OUTCOMES_PER_HEARTBEAT).cloned().collect()
         };
+        self.still_working.retain(|ticket, _| self.in_progress.contains_key(ticket));
+        heartbeat.still_working = Vec::from_iter(self.still_working.clone());
         self.reported_capacity = self.present_capacity();
         self.owes_losses_ack = false;
         heartbeat.max_in_flight = self.reported_capacity;

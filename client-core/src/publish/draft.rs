@@ -22,3 +22,8 @@ pub struct Draft<'a> {
     /// The number that a named publisher means the sample to have. `None` takes the next number.
     pub sequence: Option<u64>,
 }
+
+/// A lifespan in the unit in which records state it.
+pub fn whole_microseconds(lifespan: Duration) -> u64 {
+    lifespan.as_micros().try_into().unwrap_or(u64::MAX)
+}

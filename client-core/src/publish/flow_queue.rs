@@ -13,11 +13,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tidings_protocol::keyed::Write;
 use tidings_protocol::wire::FlowSequences;
-use tidings_protocol::{Batch, Flow, Moment, PublisherId, Record, Records, Stamp, Timestamp};
+use tidings_protocol::{Batch, Flow, Moment, PublisherId, Record, Records, Timestamp};
 
+use super::batched_writes::{BatchedWrites, with_lifespans_from};
+use super::draft::whole_microseconds;
 use super::repeat_check::RepeatCheck;
-use super::ticket::{OutcomeSlot, Ticket};
+use super::ticket::{Accepted, OutcomeSlot, Ticket};
 use crate::error::Error;
 
 /// The window: how many batches, and how many bytes, one flow may have sent without an outcome. Further
@@ -39,12 +42,15 @@ pub struct PendingBatch {
     batch: Batch,
     /// The MQTT packet ids that the lane records together with the batch.
     packet_ids: Vec<u16>,
+    /// `None` unless the body holds keyed writes in place of records.
+    writes: Option<Box<BatchedWrites>>,
     created_at: Moment,
     /// The records so far. `None` once the batch has been sent.
     unsent_body: Option<Vec<u8>>,
     /// The body's size plus `BATCH_OVERHEAD_BYTES`.
     memory_bytes: usize,
-    /// True once the batch has gathered samples for too long to take another.
+    /// True once the batch has gathered samples for too long to take another, or has all the writes that
+    /// it may.
     is_closed: bool,
     times_sent: u32,
     outcome: OutcomeSlot,
@@ -63,6 +69,7 @@ impl PendingBatch {
                 body: Default::default(),
             },
             packet_ids: Vec::new(),
+            writes: None,
             created_at: now,
             unsent_body: Some(Vec::new()),
             memory_bytes: BATCH_OVERHEAD_BYTES,
@@ -90,6 +97,10 @@ impl PendingBatch {
         self.batch.count
     }
 
+    pub fn writes(&self) -> Option<&BatchedWrites> {
+        self.writes.as_deref()
+    }
+
     pub fn was_sent_only_once(&self) -> bool {
         self.times_sent == 1
     }
@@ -99,9 +110,8 @@ impl PendingBatch {
         Arc::strong_count(&self.outcome) > 1
     }
 
-    /// Sets the batch's outcome, whose stamp is that of the first sample, or `None` for best-effort
-    /// samples. Returns false, and changes nothing, if the batch already had an outcome.
-    pub fn set_outcome(&self, outcome: Result<Option<Stamp>, Error>) -> bool {
+    /// Sets the batch's outcome. Returns false, and changes nothing, if it already had one.
+    pub fn set_outcome(&self, outcome: Result<Accepted, Error>) -> bool {
         self.outcome.set(outcome).is_ok()
     }
 }
@@ -218,6 +228,25 @@ impl FlowQueue {
         self.repeat_check.as_ref().map_or(0, |check| check.uncompared())
     }
 
+    /// The batch that takes the next sample or write, and the bytes that it occupies if it is new.
+    #[inline]
+    fn open_batch(
+        &mut self,
+        publisher: PublisherId,
+        flow: Flow,
+        now: Moment,
+    ) -> (&mut PendingBatch, usize) {
+        if let Some(last) = self.batches.back_mut() {
+            last.is_closed |= now - last.created_at >= Batch::MAX_LINGER;
+        }
+        let mut overhead_bytes = 0;
+        if self.batches.back().is_none_or(PendingBatch::is_closed) {
+            self.batches.push_back(PendingBatch::new(publisher, flow, now));
+            overhead_bytes = BATCH_OVERHEAD_BYTES;
+        }
+        (self.batches.back_mut().expect("the last batch has room"), overhead_bytes)
+    }
+
     /// Adds a sample to the last batch, or to a new one. The record's expiry is set from
     /// `lifespan`. Returns the sample's ticket, and how many more bytes the queue now occupies.
     pub fn push(
@@ -229,19 +258,10 @@ impl FlowQueue {
         now: Moment,
     ) -> (Ticket, usize) {
         self.unnumbered += 1;
-        if let Some(last) = self.batches.back_mut() {
-            last.is_closed |= now - last.created_at >= Batch::MAX_LINGER;
-        }
-        let mut overhead_bytes = 0;
-        if self.batches.back().is_none_or(PendingBatch::is_closed) {
-            self.batches.push_back(PendingBatch::new(publisher, flow, now));
-            overhead_bytes = BATCH_OVERHEAD_BYTES;
-        }
-        let pending = self.batches.back_mut().expect("the last batch has room");
+        let (pending, overhead_bytes) = self.open_batch(publisher, flow, now);
         // A record's expiry counts from when its batch was begun.
         record.expires_after_us = lifespan.map(|lifespan| {
-            let after = (now - pending.created_at).saturating_add(lifespan);
-            after.as_micros().try_into().unwrap_or(u64::MAX)
+            whole_microseconds((now - pending.created_at).saturating_add(lifespan))
         });
         let body = pending.unsent_body.as_mut().expect("a batch with room is unsent");
         let length_before = body.len();
@@ -252,28 +272,61 @@ impl FlowQueue {
         (pending.ticket_of_last_sample(), overhead_bytes + record_bytes)
     }
 
+    /// Like [`push`](Self::push), for a keyed write in a cluster of `lanes` lanes. The lifespans of its
+    /// samples count from `called_at`.
+    pub fn push_write(
+        &mut self,
+        (publisher, flow): (PublisherId, Flow),
+        write: &Write<'_>,
+        lanes: u8,
+        called_at: Moment,
+        now: Moment,
+    ) -> (Ticket, usize) {
+        self.unnumbered += 1;
+        let (pending, overhead_bytes) = self.open_batch(publisher, flow, now);
+        let body = pending.unsent_body.as_mut().expect("a batch with room is unsent");
+        let length_before = body.len();
+        with_lifespans_from(write, called_at, pending.created_at).append_to(body);
+        let write_bytes = body.len() - length_before;
+        let writes = pending.writes.get_or_insert_with(|| BatchedWrites::new(lanes).into());
+        let index = writes.push(write_bytes, write.actions.len() as u32);
+        pending.is_closed |= writes.is_full();
+        pending.memory_bytes += write_bytes;
+        pending.batch.count += 1;
+        (Ticket::new(pending.outcome.clone(), flow, index), overhead_bytes + write_bytes)
+    }
+
     /// Attaches an MQTT packet id to the batch of the sample that was just pushed.
     pub fn note_packet_id(&mut self, id: u16) {
         self.batches.back_mut().expect("the sample was just pushed").packet_ids.push(id);
     }
 
-    /// Replaces an unsent sample with a placeholder, so that the other tickets of its batch keep
-    /// their indexes. Returns false if the sample has been sent.
-    pub fn withdraw(&mut self, ticket: &Ticket) -> bool {
-        for pending in &mut self.batches {
-            if let Some(index) = ticket.index_in(&pending.outcome)
-                && let Some(body) = &mut pending.unsent_body
-            {
-                let mut lengths = Records(body).map(|(_, encoded)| encoded.len());
-                let start: usize = lengths.by_ref().take(index as usize).sum();
-                let end = start + lengths.next().expect("the ticket's sample is in its batch");
-                let mut placeholder = Vec::new();
-                Record::WITHDRAWN.append_to(&mut placeholder);
-                body.splice(start..end, placeholder);
-                return true;
-            }
+    /// Takes back an unsent sample or write. Returns the bytes that this frees, or `None` if it has been
+    /// sent. A sample leaves a placeholder, so that the other tickets of its batch keep their indexes.
+    pub fn withdraw(&mut self, ticket: &Ticket) -> Option<usize> {
+        let mut batches = self.batches.iter_mut().enumerate();
+        let (place, index, pending) = batches.find_map(|(place, pending)| {
+            Some((place, ticket.index_in(&pending.outcome)?, pending))
+        })?;
+        let body = pending.unsent_body.as_mut()?;
+        let Some(writes) = &mut pending.writes else {
+            let mut lengths = Records(body).map(|(_, encoded)| encoded.len());
+            let start: usize = lengths.by_ref().take(index as usize).sum();
+            let end = start + lengths.next().expect("the ticket's sample is in its batch");
+            let mut placeholder = Vec::new();
+            Record::WITHDRAWN.append_to(&mut placeholder);
+            body.splice(start..end, placeholder);
+            return Some(0);
+        };
+        if body.drain(writes.withdraw(index)).len() > 0 {
+            pending.batch.count -= 1;
+            self.unnumbered -= 1;
         }
-        false
+        if pending.batch.count > 0 {
+            return Some(0);
+        }
+        pending.set_outcome(Err(Error::Unreachable("not stored: it was withdrawn".into())));
+        self.batches.remove(place).map(|emptied| emptied.memory_bytes)
     }
 
     /// The ticket of the newest sample that has no outcome.

@@ -10,6 +10,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use tidings_protocol::keyed::Write;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{ControlRequest, FlowSequences, Outcome, Publish, PublisherClaim};
@@ -18,9 +19,10 @@ use tidings_protocol::{
     Reliability, Retention, Stamp, Timestamp, encode_attributes,
 };
 
+use super::batched_writes::failures;
 use super::draft::Draft;
 use super::flow_queue::FlowQueue;
-use super::ticket::Ticket;
+use super::ticket::{Accepted, Ticket};
 use crate::error::{Error, bad_topic};
 use crate::event::Event;
 
@@ -46,6 +48,8 @@ pub struct Outbox {
     /// The highest stamp that has been delivered to the client. The owner keeps it current, and the
     /// lane stamps the client's causally ordered samples above it.
     pub causal_past: Option<Stamp>,
+    /// The highest stamp in any outcome so far.
+    highest_acknowledged: Option<Stamp>,
     /// The lane that stores the publisher's samples. Once set, it stays the same.
     lane: Option<LaneId>,
     /// Rises with each broker that the publisher moves to, so that the lane can refuse late copies of
@@ -76,6 +80,7 @@ impl Outbox {
             holder,
             is_superseded: false,
             causal_past: None,
+            highest_acknowledged: None,
             lane: None,
             publisher_epoch: 0,
             attempt: 0,
@@ -97,6 +102,10 @@ impl Outbox {
 
     pub(super) fn set_publisher(&mut self, publisher: PublisherId) {
         self.publisher = publisher;
+    }
+
+    pub(super) fn highest_acknowledged(&self) -> Option<Stamp> {
+        self.highest_acknowledged
     }
 
     fn is_named(&self) -> bool {
@@ -192,11 +201,7 @@ impl Outbox {
                 return Ok(Ticket::already_stored(flow));
             }
         }
-        let may_be_forgotten =
-            now - self.last_stored_at > Batch::DEDUPLICATION_WINDOW - ID_RENEWAL_MARGIN;
-        if may_be_forgotten && !self.is_named() && self.flows.values().all(FlowQueue::is_empty) {
-            self.renew_id(now);
-        }
+        self.renew_id_if_idle(now);
 
         let record = Record { topic, attributes, expires_after_us: None, retention, payload };
         let queue = self.flows.entry(flow).or_default();
@@ -205,9 +210,42 @@ impl Outbox {
         Ok(ticket)
     }
 
+    /// Queues a valid keyed write. An outbox that takes writes must take no samples.
+    pub(super) fn push_write(
+        &mut self,
+        write: &Write<'_>,
+        flow: Flow,
+        lanes: u8,
+        called_at: Moment,
+        now: Moment,
+    ) -> Ticket {
+        self.renew_id_if_idle(now);
+        let queue = self.flows.entry(flow).or_default();
+        let (ticket, added_bytes) =
+            queue.push_write((self.publisher, flow), write, lanes, called_at, now);
+        self.buffered_bytes[flow.priority] += added_bytes;
+        ticket
+    }
+
     /// Has the lane record an MQTT packet id together with the sample that was just pushed.
     pub fn note_packet_id(&mut self, ticket: &Ticket, id: u16) {
         self.flows.get_mut(&ticket.flow()).expect("the sample was just pushed").note_packet_id(id);
+    }
+
+    /// Takes a new id if the publisher has been idle for so long that its lane may forget the old one.
+    fn renew_id_if_idle(&mut self, now: Moment) {
+        let may_be_forgotten =
+            now - self.last_stored_at > Batch::DEDUPLICATION_WINDOW - ID_RENEWAL_MARGIN;
+        if may_be_forgotten && !self.is_named() && self.flows.values().all(FlowQueue::is_empty) {
+            self.renew_id(now);
+        }
+    }
+
+    /// Gives up on what was sent, for `reason`, and goes on under a new id that is derived from `id`.
+    pub(super) fn start_afresh_as(&mut self, id: PublisherId, reason: &str, now: Moment) {
+        self.abandon_sent(|_| true, reason);
+        self.publisher = id;
+        self.renew_id(now);
     }
 
     /// Starts again under a new publisher id. No batch that was sent under the old one may be left.
@@ -232,7 +270,9 @@ impl Outbox {
             return false;
         }
         let queue = self.flows.get_mut(&ticket.flow());
-        queue.is_some_and(|queue| queue.withdraw(ticket)) || Bug::WithdrawSent.is_planted()
+        let freed_bytes = queue.and_then(|queue| queue.withdraw(ticket));
+        self.buffered_bytes[ticket.flow().priority] -= freed_bytes.unwrap_or(0);
+        freed_bytes.is_some() || Bug::WithdrawSent.is_planted()
     }
 
     /// For each flow, the ticket of the newest sample that has no outcome.
@@ -260,12 +300,27 @@ impl Outbox {
         let result = match outcome {
             Outcome::Stored(time) => {
                 self.last_stored_at = now;
-                Ok(self.lane.map(|lane| Stamp::new(time, lane)))
+                let stamp_at = |time| self.lane.map(|lane| Stamp::new(time, lane));
+                let last = stamp_at(time.plus(batch.sample_count() - 1));
+                self.highest_acknowledged = self.highest_acknowledged.max(last);
+                Ok(Accepted::Samples(stamp_at(time)))
             }
-            Outcome::Relayed => Ok(None),
+            Outcome::Written(outcomes) if outcomes.len() == batch.sample_count() as usize => {
+                let writes = batch.writes()?;
+                let outcomes = writes.spread(outcomes);
+                self.last_stored_at = now;
+                let highest = writes.highest_stamp(&outcomes, self.lane?);
+                self.highest_acknowledged = self.highest_acknowledged.max(highest);
+                Ok(Accepted::Writes(outcomes))
+            }
+            Outcome::Written(_) => {
+                Err(Error::OutcomeUnknown("the broker's answer does not fit the batch".into()))
+            }
+            Outcome::Relayed => Ok(Accepted::Samples(None)),
             Outcome::Refused(reason) => Err(Error::Refused(reason)),
             // This outcome is of a copy that was sent through an earlier broker.
             Outcome::Fenced => return None,
+
             Outcome::Superseded | Outcome::PublisherExpired if is_named => {
                 self.is_superseded = true;
                 if batch.was_sent_only_once() {
@@ -276,8 +331,7 @@ impl Outbox {
                 }
             }
             Outcome::Superseded | Outcome::PublisherExpired => {
-                self.abandon_sent(|_| true, "the publisher's session expired in its lane");
-                self.renew_id(now);
+                self.start_afresh_as(publisher, "the publisher's session expired in its lane", now);
                 return None;
             }
         };
@@ -285,6 +339,8 @@ impl Outbox {
             Err(Error::Refused(reason)) if !flow.is_stored() || !batch.has_tickets() => {
                 Some(Event::Refused { reason: reason.clone(), count: batch.sample_count().into() })
             }
+            Ok(Accepted::Writes(outcomes)) if !batch.has_tickets() => failures(outcomes)
+                .map(|(count, reason)| Event::Refused { reason: reason.into(), count }),
             _ => None,
         };
         let is_first_outcome = batch.set_outcome(result);

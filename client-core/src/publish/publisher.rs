@@ -1,9 +1,10 @@
 //! The publishing half of a client: what a sample must pass before it enters the outbox.
 //!
 //! `Core` calls this for each publish. A sample gets the operator's QoS rules, and must be within
-//! the user's rights and rate. A named publisher also claims its name here.
+//! the user's rights and rate, and so must a keyed write. A named publisher also claims its name here.
 
-use tidings_protocol::access::RateLimiters;
+use tidings_protocol::access::{Grant, RateLimiters};
+use tidings_protocol::keyed::Write;
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::{
     ControlResponse, LinkId, Links, Outcome, Refusal, Stream, ToBroker, Welcome,
@@ -14,6 +15,8 @@ use super::draft::Draft;
 use super::outbox::Outbox;
 use super::qos_rules::QosRules;
 use super::ticket::Ticket;
+use super::write_outbox::WriteOutbox;
+use super::write_ticket::WriteTicket;
 use crate::connection::{Config, PendingRequests, ResponseSlot};
 use crate::error::{Error, bad_topic};
 use crate::event::{Event, EventQueue};
@@ -30,6 +33,11 @@ enum NameClaim {
 /// A client's one publisher.
 pub struct Publisher {
     outbox: Outbox,
+    /// `None` until the first keyed write.
+    writes: Option<WriteOutbox>,
+    /// The random id from which `writes` derives its own, even if the publisher has a name.
+    anonymous_id: PublisherId,
+    buffer_bytes: usize,
     /// `None` for an anonymous publisher.
     name: Option<String>,
     name_claim: NameClaim,
@@ -51,6 +59,9 @@ impl Publisher {
         };
         Self {
             outbox: Outbox::new(id, holder, config.buffer_bytes, now),
+            writes: None,
+            anonymous_id: PublisherId(config.seed),
+            buffer_bytes: config.buffer_bytes,
             name: config.name.clone(),
             name_claim,
             rules: QosRules::default(),
@@ -110,17 +121,68 @@ impl Publisher {
             }
             return Some(Err(refusal.into()));
         }
-        if let Some(until) = self.rate_limiters.throttled_until(grant, RateLimiters::BURST, now) {
-            self.is_dirty |= self.throttled_until != until;
-            self.throttled_until = until;
-            return None;
-        }
-        if !self.outbox.has_room(draft.flow.priority) {
+        if self.is_throttled(grant, now) || !self.outbox.has_room(draft.flow.priority) {
             return None;
         }
         self.is_dirty = true;
         self.rate_limiters.charge(grant, 1, now);
         Some(self.outbox.push(&draft, limits, now))
+    }
+
+    /// Whether the user is over its rate limit. If so, the core gets a turn when that ends.
+    fn is_throttled(&mut self, grant: &Grant, now: Moment) -> bool {
+        let until = self.rate_limiters.throttled_until(grant, RateLimiters::BURST, now);
+        if let Some(until) = until {
+            self.is_dirty |= self.throttled_until != until;
+            self.throttled_until = until;
+        }
+        until.is_some()
+    }
+
+    /// Checks a keyed write and queues it. Returns as [`publish`](Self::publish) does.
+    pub fn write(
+        &mut self,
+        write: &Write<'_>,
+        Welcome { limits, grant, lanes, .. }: &Welcome,
+        called_at: Moment,
+        now: Moment,
+    ) -> Option<Result<WriteTicket, Error>> {
+        if self.is_throttled(grant, now) {
+            return None;
+        }
+        let write = match self.rules.apply_to_write_and_report(write, &mut self.events) {
+            Ok(write) => write,
+            Err(error) => return Some(Err(error)),
+        };
+        let writes = self.writes.get_or_insert_with(|| {
+            WriteOutbox::new(grant.own_publisher_id(self.anonymous_id), *lanes, self.buffer_bytes)
+        });
+        let queued = writes.push(&write, limits, grant, called_at, now)?;
+        if queued.is_ok() {
+            self.is_dirty = true;
+            self.rate_limiters.charge(grant, write.actions.len() as u32, now);
+        }
+        Some(queued)
+    }
+
+    /// Takes back a keyed write if it has not been sent. Returns whether it did.
+    pub fn withdraw_write(&mut self, ticket: &WriteTicket) -> bool {
+        // A flush, or a write that waits for room, may be able to go on.
+        self.is_dirty = true;
+        self.writes.as_mut().is_some_and(|writes| writes.withdraw(ticket))
+    }
+
+    /// For each flow of samples or writes, the ticket of the newest that has no outcome.
+    pub fn unsettled(&self) -> Vec<Ticket> {
+        let mut tickets = self.outbox.unsettled();
+        tickets.extend(self.writes.iter().flat_map(WriteOutbox::unsettled));
+        tickets
+    }
+
+    /// Since when samples or writes have waited without getting any outcome.
+    pub fn waiting_since(&self) -> Option<Moment> {
+        let of_writes = self.writes.as_ref().and_then(WriteOutbox::waiting_since);
+        self.outbox.waiting_since().into_iter().chain(of_writes).min()
     }
 
     /// Takes back an anonymous publisher's sample if it has not been sent. Returns whether it did.
@@ -150,8 +212,11 @@ impl Publisher {
 
     /// When a throttled publish may go on or, if there is a broker to send to, a resend is due.
     pub fn deadline(&self, has_broker: bool) -> Moment {
-        let resend_at = if has_broker { self.outbox.deadline() } else { Moment::NEVER };
-        self.throttled_until.min(resend_at)
+        if !has_broker {
+            return self.throttled_until;
+        }
+        let of_writes = self.writes.as_ref().map_or(Moment::NEVER, WriteOutbox::deadline);
+        self.throttled_until.min(self.outbox.deadline()).min(of_writes)
     }
 
     /// Clears the dirty flag, and ends a throttle whose time has passed.
@@ -201,6 +266,16 @@ impl Publisher {
             let stream = Stream::Samples(publish.batch.flow.priority);
             links.send(link, stream, ToBroker::Publish(publish));
         }
+        let Some(writes) = &mut self.writes else { return };
+        writes.observe(self.outbox.causal_past);
+        writes.observe(self.outbox.highest_acknowledged());
+        writes.advance(now);
+        while let Some(publish) =
+            writes.poll(time, now, |priority| links.has_room(link, Stream::Samples(priority)))
+        {
+            let stream = Stream::Samples(publish.batch.flow.priority);
+            links.send(link, stream, ToBroker::Write(publish));
+        }
     }
 
     /// Leaves the last broker, and joins the one that sent `welcome` if there is a new one.
@@ -210,6 +285,9 @@ impl Publisher {
             self.rules.update(&welcome.rules);
             self.outbox.set_publisher(welcome.grant.own_publisher_id(self.outbox.publisher()));
             self.outbox.join_broker(welcome.lane, now);
+            if let Some(writes) = &mut self.writes {
+                writes.join_broker(&welcome.grant, now);
+            }
         }
     }
 
@@ -223,14 +301,27 @@ impl Publisher {
         outcome: Outcome,
         now: Moment,
     ) {
-        if let Some(event) = self.outbox.handle_outcome(publisher, flow, sequence, outcome, now) {
+        let event = match &mut self.writes {
+            Some(writes) if publisher != self.outbox.publisher() => {
+                let event = writes.handle_outcome(publisher, flow, sequence, outcome, now);
+                self.outbox.causal_past = self.outbox.causal_past.max(writes.causal_past());
+                event
+            }
+            _ => self.outbox.handle_outcome(publisher, flow, sequence, outcome, now),
+        };
+        if let Some(event) = event {
             self.events.push(event);
         }
     }
 
     /// Schedules the resend that a broker has asked for. See [`Outbox::handle_resend`].
-    pub fn handle_resend(&mut self, attempt: Option<u32>, now: Moment) {
-        self.outbox.handle_resend(attempt, now);
+    pub fn handle_resend(&mut self, attempt: Option<(PublisherId, u32)>, now: Moment) {
+        if attempt.is_none_or(|(publisher, _)| publisher == self.outbox.publisher()) {
+            self.outbox.handle_resend(attempt.map(|(_, attempt)| attempt), now);
+        }
+        if let Some(writes) = &mut self.writes {
+            writes.handle_resend(attempt, now);
+        }
     }
 
     pub fn handle_mismatch(&mut self, mismatch: Mismatch) {

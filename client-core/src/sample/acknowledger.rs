@@ -6,6 +6,7 @@ use std::fmt::Debug;
 use std::pin::Pin;
 
 use tidings_protocol::SubscriptionId;
+use tidings_protocol::wire::WorkRefusal;
 
 use super::received::Delivered;
 use crate::error::Error;
@@ -24,13 +25,13 @@ pub enum PendingConfirmation {
 
 /// The running client that delivered a sample, through which the sample is acknowledged.
 pub trait Acknowledger: Debug + Send + Sync {
-    /// Marks the sample as executed, or as refused if `refusal` gives a reason. Returns the
+    /// Marks the sample as executed, or as refused if there is a `refusal`. Returns the
     /// confirmation to wait for, if one will come.
     fn settle(
         &self,
         id: SubscriptionId,
         sample: &Delivered,
-        refusal: Option<String>,
+        refusal: Option<WorkRefusal>,
     ) -> Result<Option<PendingConfirmation>, Error>;
 
     /// Waits for a confirmation that [`settle`](Self::settle) returned.
@@ -39,6 +40,9 @@ pub trait Acknowledger: Debug + Send + Sync {
         id: SubscriptionId,
         pending: PendingConfirmation,
     ) -> Pin<Box<dyn Future<Output = Result<(), Error>> + Send + '_>>;
+
+    /// Has the ack timeout of a shared group's sample restarted.
+    fn still_working(&self, id: SubscriptionId, sample: &Delivered) -> Result<(), Error>;
 
     /// Gives a sample back to its shared group without using up one of the sample's attempts.
     fn return_unstarted(&self, id: SubscriptionId, sample: &Delivered);

@@ -1,9 +1,10 @@
 //! The public [`Sample`] type, which the application reads and acknowledges.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use tidings_protocol::wire::WorkOutcome;
+use tidings_protocol::wire::{Retry, WorkRefusal};
 use tidings_protocol::{
     Attributes, CursorToken as Cursor, Order, Priority, PublisherId, Reliability, Retention, Stamp,
     SubscriptionId, decode_attributes,
@@ -183,8 +184,9 @@ impl Sample {
         client.settle(*id, &self.delivered, None).map(drop)
     }
 
-    /// Gives the sample back to its shared group for another attempt. After its last attempt it
-    /// becomes a dead letter, with the first 256 characters of `reason`.
+    /// Gives the sample back to its shared group for another attempt, after the group's back-off.
+    /// After its last attempt it becomes a dead letter, with the first 256 characters of `reason`.
+    /// The call waits until the cluster has saved the refusal.
     ///
     /// ```no_run
     /// # use tidings_client::*; async fn example(job: Sample) -> Result<(), Error> {
@@ -195,8 +197,60 @@ impl Sample {
     /// # Ok(()) }
     /// ```
     pub async fn refuse(&self, reason: impl Into<String>) -> Result<(), Error> {
-        let reason = reason.into().chars().take(WorkOutcome::MAX_REASON_CHARACTERS).collect();
-        self.settle_and_confirm(Some(reason)).await
+        self.refuse_with(&reason.into(), Retry::Backoff).await
+    }
+
+    /// Like [`refuse`](Self::refuse), but the next attempt comes after `delay`, which may be 7 days at
+    /// most. This uses up an attempt too.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(job: Sample) -> Result<(), Error> {
+    /// job.refuse_for("rate limited", std::time::Duration::from_secs(90)).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn refuse_for(
+        &self,
+        reason: impl Into<String>,
+        delay: Duration,
+    ) -> Result<(), Error> {
+        self.refuse_with(&reason.into(), Retry::After(delay)).await
+    }
+
+    /// Has the sample's shared group make it a dead letter now, whatever attempts it has left.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(job: Sample) -> Result<(), Error> {
+    /// job.give_up("there is no such customer").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn give_up(&self, reason: impl Into<String>) -> Result<(), Error> {
+        self.refuse_with(&reason.into(), Retry::Never).await
+    }
+
+    /// Restarts the ack timeout of a shared group's sample, and of those that this member was given
+    /// after it. Call this well before the timeout runs out.
+    ///
+    /// [`Error::Refused`] means that the group has taken the sample back, so another member may be
+    /// working on it.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(job: Sample) -> Result<(), Error> {
+    /// for page in job.payload().chunks(4096) {
+    ///     println!("rendering {} bytes", page.len());
+    ///     job.still_working()?;
+    /// }
+    /// job.ack().await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn still_working(&self) -> Result<(), Error> {
+        self.delivered.timed_ticket()?;
+        let (client, id) = self.subscription()?;
+        client.still_working(*id, &self.delivered)
+    }
+
+    async fn refuse_with(&self, reason: &str, retry: Retry) -> Result<(), Error> {
+        self.delivered.check_refusal(retry)?;
+        self.settle_and_confirm(Some(WorkRefusal::new(reason, retry))).await
     }
 
     /// The client and the subscription through which to acknowledge the sample. Fails if the
@@ -206,9 +260,9 @@ impl Sample {
         self.subscription.as_ref().ok_or_else(|| Error::Invalid(problem.into()))
     }
 
-    /// Acknowledges the sample, or refuses it if `refusal` gives a reason, and waits for the group
+    /// Acknowledges the sample, or refuses it if there is a `refusal`, and waits for the group
     /// coordinator's confirmation if one will come.
-    async fn settle_and_confirm(&self, refusal: Option<String>) -> Result<(), Error> {
+    async fn settle_and_confirm(&self, refusal: Option<WorkRefusal>) -> Result<(), Error> {
         let (client, id) = self.subscription()?;
         let pending = client.settle(*id, &self.delivered, refusal)?;
         match pending {

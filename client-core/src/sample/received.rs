@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidings_protocol::wire::SkipReason;
+use tidings_protocol::wire::{Backoff, Retry, SkipReason, redriven_record};
 use tidings_protocol::{
     AckTracker, Cursor, Flow, Order, Priority, PublisherId, Record, Records, Reliability,
     Requested, Run, Stamp, Timestamp, Track,
@@ -156,6 +156,38 @@ impl Delivered {
         role: MemberRole,
     ) -> Self {
         Self { sample, cursor_before: cursor_at_join, is_next_in_track: false, role }
+    }
+
+    /// If the sample is a redriven copy, turns it into the sample that it gives back.
+    pub(crate) fn unwrap_redriven(&mut self) {
+        let Some(original) = redriven_record(&self.record()) else { return };
+        let start = self.encoded.len() - original.len();
+        self.sample.encoded = self.encoded.slice(start..);
+        self.sample.payload_bytes = self.record().payload.len();
+    }
+
+    /// Checks that the sample can be refused, and that its group can honour `retry`.
+    pub(crate) fn check_refusal(&self, retry: Retry) -> Result<(), Error> {
+        let problem = if !matches!(self.role, MemberRole::Worker { .. }) {
+            "only a member of a shared group can refuse a sample or give it up"
+        } else if retry != Retry::Backoff && self.reliability == Reliability::BestEffort {
+            "the sample or its group is best-effort, so it is neither tried again nor made a dead letter"
+        } else if matches!(retry, Retry::After(delay) if delay > Backoff::MAX_DELAY) {
+            "a retry may be put off for 7 days at most; for longer, schedule a new sample"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(problem.into()))
+    }
+
+    /// The ticket under which a shared group times the sample. Fails if it has no ack timeout.
+    pub(crate) fn timed_ticket(&self) -> Result<u64, Error> {
+        let problem = match self.role {
+            MemberRole::Worker { ticket, .. } if self.stamp.is_some() => return Ok(ticket),
+            MemberRole::Worker { .. } => "a best-effort sample has no ack timeout to restart",
+            _ => "only a sample of a shared group has an ack timeout to restart",
+        };
+        Err(Error::Invalid(problem.into()))
     }
 
     /// The cursor as it will be once this sample is done. If no earlier sample of its track was

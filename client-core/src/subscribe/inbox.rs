@@ -191,6 +191,11 @@ impl Inbox {
         SubscriptionReport::Plain(progress.into())
     }
 
+    /// Makes a new inbox read the samples of `scope` too.
+    pub(crate) fn add_scope(&mut self, scope: wire::Scope) {
+        self.subscribe.extra_scopes.push(scope);
+    }
+
     /// How many samples have been skipped so far, by reason.
     pub(crate) fn skipped(&self) -> BTreeMap<SkipReason, u64> {
         self.events.skipped_totals()

@@ -77,4 +77,7 @@ pub enum GroupIntent {
     Seek(Option<SavedState>),
     /// Deletes the group and its cursor.
     Delete,
+    /// Gives back the group's dead letters from before the request's start. If there is a filter, only
+    /// those that pass it.
+    Redrive(Option<String>),
 }

@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use tidings_protocol::wire::{
-    LinkId, Links, SkipReason, Step, Stream, SubscriptionReport, ToBroker, ToClient, Welcome,
+    LinkId, Links, Redriven, SkipReason, Step, Stream, SubscriptionReport, ToBroker, ToClient,
+    Welcome, WorkRefusal,
 };
 use tidings_protocol::{Cursor, Moment, Stamp, SubscriptionId, Track};
 
@@ -131,12 +132,10 @@ impl Subscriptions {
         &mut self,
         id: SubscriptionId,
         sample: &Delivered,
-        refusal: Option<String>,
+        refusal: Option<WorkRefusal>,
     ) -> Result<Option<PendingConfirmation>, Error> {
-        if refusal.is_some() && !matches!(sample.role, MemberRole::Worker { .. }) {
-            return Err(Error::Invalid(
-                "only a member of a shared group can refuse a sample".into(),
-            ));
+        if let Some(refusal) = &refusal {
+            sample.check_refusal(refusal.retry)?;
         }
         let Some(stamp) = sample.stamp else { return Ok(None) };
         match sample.role {
@@ -152,6 +151,20 @@ impl Subscriptions {
                 Ok(pending)
             }
         }
+    }
+
+    /// Has the ack timeout of a shared group's sample restarted. Fails if the member no longer holds
+    /// the sample.
+    pub fn still_working(&mut self, id: SubscriptionId, sample: &Delivered) -> Result<(), Error> {
+        let ticket = sample.timed_ticket()?;
+        self.member(id)?.still_working(ticket)?;
+        self.schedule_send(id);
+        Ok(())
+    }
+
+    /// What a redrive has done, once it has ended.
+    pub fn redriven(&mut self, id: SubscriptionId) -> Option<Redriven> {
+        self.member(id).ok()?.redriven()
     }
 
     /// Begins a holder's step, which acknowledges the samples `done`.

@@ -1,4 +1,4 @@
-//! Listing, seeking and deleting durable subscriptions and groups.
+//! Listing, seeking, redriving and deleting durable subscriptions and groups.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use tidings_client_core::{GroupIntent, Membership, Request, unexpected_response};
 use tidings_protocol::Requested;
 use tidings_protocol::wire::{
-    ControlRequest, ControlResponse, GroupKind, GroupRecord, SavedState, Scope, Start,
+    ControlRequest, ControlResponse, GroupKind, GroupRecord, Redriven, SavedState, Scope, Start,
 };
 
 use crate::{After, Client, Cursor, Error, Order, Subscription, Timestamp, Value};
@@ -40,8 +40,12 @@ pub struct SubscriptionInfo {
     pub last_used: Timestamp,
     /// True if it has been unused for so long that the cluster no longer keeps samples for it.
     pub is_expired: bool,
-    /// How many samples a shared group has given up on and moved to its dead-letter topic.
+    /// How many samples a shared group or stage has given up on and moved to its dead-letter topic.
     pub dead_letters: u64,
+    /// How many of those dead letters have been [given back](Client::redrive).
+    pub redriven: u64,
+    /// How many samples have failed in a shared group, and are not yet done or dead letters.
+    pub retrying: u64,
 }
 
 /// The kinds of subscription whose cursor the cluster keeps.
@@ -59,6 +63,8 @@ pub enum SubscriptionKind {
         max_attempts: u32,
         /// How long a member may take over one sample.
         ack_timeout: Duration,
+        /// How long a sample waits after each failed attempt. The last step repeats.
+        backoff: Vec<Duration>,
     },
     /// A standby group, whose active member receives every sample.
     Standby,
@@ -67,7 +73,17 @@ pub enum SubscriptionKind {
 impl SubscriptionInfo {
     fn new(
         GroupRecord {
-            name, owner, spec, cursor, fence, last_used, is_expired, dead_letters, ..
+            name,
+            owner,
+            spec,
+            cursor,
+            fence,
+            last_used,
+            is_expired,
+            dead_letters,
+            redriven,
+            retrying,
+            ..
         }: GroupRecord,
     ) -> Self {
         let kind = match spec.kind {
@@ -76,6 +92,7 @@ impl SubscriptionInfo {
                 key: sharing.key,
                 max_attempts: sharing.max_attempts,
                 ack_timeout: sharing.ack_timeout,
+                backoff: sharing.backoff.steps().to_vec(),
             },
             GroupKind::Standby => SubscriptionKind::Standby,
         };
@@ -94,6 +111,8 @@ impl SubscriptionInfo {
             last_used,
             is_expired,
             dead_letters,
+            redriven,
+            retrying,
         }
     }
 }
@@ -110,7 +129,7 @@ pub enum SeekTo {
     Now,
 }
 
-/// The request for a seek or a deletion. Neither uses its pattern, but a valid request needs one.
+/// The request for a seek, a redrive or a deletion. None uses its pattern, but a valid request needs one.
 fn placeholder_request() -> Request {
     Request::new(vec!["#".into()])
 }
@@ -161,7 +180,7 @@ impl Client {
             SeekTo::Now => {}
         }
         request.qos.order = request.cursor.as_ref().map(|cursor| cursor.order);
-        self.change_group(request, name.into(), GroupIntent::Seek(state)).await
+        self.change_group(request, name.into(), GroupIntent::Seek(state)).await.map(drop)
     }
 
     /// Moves the cursor of a durable subscription or group to just after a place. Its members are
@@ -216,22 +235,48 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn delete_subscription(&self, name: impl Into<String>) -> Result<(), Error> {
-        self.change_group(placeholder_request(), name.into(), GroupIntent::Delete).await
+        self.change_group(placeholder_request(), name.into(), GroupIntent::Delete).await.map(drop)
     }
 
-    /// Sends a seek or a deletion to the group's coordinator, and waits until the change has been made.
-    /// The request runs as a subscription that yields no samples and then ends.
+    /// Gives the dead letters that a shared group or stage has made so far back to it alone, with fresh
+    /// attempts. With a `filter`, only the dead letters that pass it are given back.
+    ///
+    /// Each dead letter is given back once, so after an error or a cancellation it is safe to call
+    /// this again. Only an administrator may redrive.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let redriven = client.redrive("workers", Some("customer = 'acme'")).await?;
+    /// println!("{} jobs are queued again", redriven.count);
+    /// # Ok(()) }
+    /// ```
+    pub async fn redrive(
+        &self,
+        name: impl Into<String>,
+        filter: Option<&str>,
+    ) -> Result<Redriven, Error> {
+        let intent = GroupIntent::Redrive(filter.map(str::to_owned));
+        let mut request = placeholder_request();
+        // The filter goes in the request too, so that a bad one is refused before anything is sent.
+        request.scope.filter = filter.map(str::to_owned);
+        let ended = self.change_group(request, name.into(), intent).await?;
+        ended.redriven().ok_or_else(unexpected_response)
+    }
+
+    /// Sends a seek, a redrive or a deletion to the group's coordinator, and waits until the change has
+    /// been made. The request runs as a subscription that yields no samples, and is returned once it
+    /// has ended.
     async fn change_group(
         &self,
         request: Request,
         name: String,
         intent: GroupIntent,
-    ) -> Result<(), Error> {
+    ) -> Result<Subscription, Error> {
         let request = Request { membership: Some(Membership { name, intent }), ..request };
         let mut change = Subscription::open(self.handle(), request, Requested::default(), true)?;
         while let Some(event) = change.next().await {
             event?;
         }
-        Ok(())
+        Ok(change)
     }
 }

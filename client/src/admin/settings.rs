@@ -15,7 +15,7 @@ impl Client {
     }
 
     /// Sets the history policy for the pattern that `policy` names. A policy that sets nothing
-    /// removes the pattern's present one.
+    /// removes the pattern's present one. Any other replaces the whole of it, `dedup` included.
     ///
     /// ```no_run
     /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
@@ -36,12 +36,12 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn policies(&self) -> Result<Vec<Policy>, Error> {
-        Ok(self.settings().await?.policies.into_iter().map(|(_, policy)| policy).collect())
+        Ok(self.settings().await?.whole_policies())
     }
 
     /// Removes the stored samples that match a pattern, even if a subscriber has yet to get them.
     /// It removes those stamped at or before `through`, or with `None` all so far. Retained values
-    /// stay current.
+    /// and keys stay current, and schedules stay pending.
     ///
     /// ```no_run
     /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {

@@ -151,9 +151,11 @@ impl Client {
         user: &str,
         lasts: Duration,
         public_key: Option<Vec<u8>>,
+        rights: Option<Box<Rights>>,
     ) -> Result<String, Error> {
+        let user = user.to_owned();
         match self
-            .request(ControlRequest::Issue { user: user.to_owned(), valid_for: lasts, public_key })
+            .request(ControlRequest::Issue { user, valid_for: lasts, public_key, rights })
             .await?
         {
             ControlResponse::Credential(text) => Ok(text),
@@ -171,7 +173,27 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn issue_token(&self, user: &str, lasts: Duration) -> Result<String, Error> {
-        self.issue_credential(user, lasts, None).await
+        self.issue_credential(user, lasts, None, None).await
+    }
+
+    /// Makes a token that allows only what both `rights` and the user's rights allow, whenever it is used.
+    /// It cannot administer or monitor, and it owns its subscriptions, sessions and schedules apart from
+    /// the user, together with the user's other tokens that have the same rights.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let rights = Rights::default().subscribe("orders/42/#");
+    /// let token = client.scoped_token("web", Duration::from_secs(900), rights).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn scoped_token(
+        &self,
+        user: &str,
+        lasts: Duration,
+        rights: Rights,
+    ) -> Result<String, Error> {
+        self.issue_credential(user, lasts, None, Some(rights.into())).await
     }
 
     /// Makes a context with a new key and a certificate for a user. The key is made here, and is
@@ -186,7 +208,7 @@ impl Client {
     /// ```
     pub async fn issue_certificate(&self, user: &str, lasts: Duration) -> Result<Context, Error> {
         let UserKey { public_der, private_pem } = UserKey::generate();
-        let certificate = self.issue_credential(user, lasts, Some(public_der)).await?;
+        let certificate = self.issue_credential(user, lasts, Some(public_der), None).await?;
         Ok(self.context_for(user).with_certificate(certificate, private_pem))
     }
 }

@@ -17,24 +17,31 @@ pub struct SubscriptionFacts {
     pub progress: Option<SubscriptionProgress>,
     /// The rights of the subscription's user.
     pub grant: Grant,
+    /// Whether `grant` may allow more than the subscriber's own credential does.
+    pub are_rights_unknown: bool,
     /// A clause for explanations that says where the subscriber is, or when it was last heard of.
     pub status: String,
     /// When the cursor was saved, if it is one that the cluster keeps.
     pub saved_at: Option<Timestamp>,
-    pub shared_group: Option<SharedGroupFacts>,
+    pub group: Option<GroupFacts>,
 }
 
-/// What else is known of a subscription that is a shared group.
-pub struct SharedGroupFacts {
+/// What else is known of a subscription that is durable or a group.
+pub struct GroupFacts {
     pub name: String,
+    pub is_shared: bool,
+    /// How many samples have failed, and are not yet done or dead letters.
+    pub retrying: u64,
     /// How many samples the group has given up on.
     pub dead_letters: u64,
+    /// How many of those have been given back to the group.
+    pub redriven: u64,
 }
 
 impl SubscriptionFacts {
     /// The facts about a subscription that is neither durable nor a group.
     pub fn plain(progress: Option<SubscriptionProgress>, grant: Grant, status: String) -> Self {
-        Self { progress, grant, status, saved_at: None, shared_group: None }
+        Self { progress, grant, status, are_rights_unknown: false, saved_at: None, group: None }
     }
 
     /// What has become of `sample` in this subscription, as of cluster time `time`.
@@ -80,11 +87,10 @@ impl SubscriptionFacts {
             let reason = "it is kept only as its topic's retained value, and is no part of history";
             return excluded(Verdict::NeverStored, reason.into());
         }
-        if let Some(topic_acl) = self.grant.subscription_acl(&patterns, scope.channel.as_deref())?
+        if let Some(topic_acl) = self.grant.subscription_acl(&patterns, Some(scope))?
             && !topic_acl.allows_sample(record.topic, record.attributes)
         {
-            let user = &self.grant.user;
-            return excluded(Verdict::Denied, format!("the user {user:?} may not read it"));
+            return excluded(Verdict::Denied, describe_denial(&self.grant));
         }
         if qos.strict
             && let Some(shortfall) = qos.shortfalls(sample.batch.flow).next()
@@ -110,7 +116,7 @@ impl SubscriptionFacts {
         // that was delivered, so a sample above it was skipped. A shared group's cursor cannot be read
         // in this way.
         let (was_delivered, was_skipped) = match passed_by {
-            Some(cursor) if self.shared_group.is_none() => {
+            Some(cursor) if self.group.as_ref().is_none_or(|group| !group.is_shared) => {
                 (cursor.causal_past == Some(sample.stamp), cursor.causal_past < Some(sample.stamp))
             }
             _ => (false, false),
@@ -148,6 +154,21 @@ impl SubscriptionFacts {
             "the cursor has passed it, so it was delivered unless the terms or rights were different then"
         };
         Explanation::new(Verdict::Acknowledged, reason)
+    }
+}
+
+/// Says that the holder of `grant` may not read a sample, and where its rights come from.
+fn describe_denial(grant: &Grant) -> String {
+    let user = &grant.user;
+    match grant.scope().map(|scope| (&scope.rights, &scope.template)) {
+        Some((Some(rights), _)) => format!(
+            "this token of the user {user:?} may not read it: it allows at most the patterns {:?} and the channels {:?}",
+            rights.subscribe, rights.channels
+        ),
+        Some((_, Some(template))) => format!(
+            "the user {user:?} may not read it, by the rights of the template {template:?} with its token's claims"
+        ),
+        _ => format!("the user {user:?} may not read it"),
     }
 }
 

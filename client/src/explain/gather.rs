@@ -1,21 +1,23 @@
 //! [`Client::explain`]: gathers the samples and the subscriber's facts, and explains each sample.
 
-use tidings_protocol::decode_attributes;
-use tidings_protocol::wire::{SharedGroupOptions, TracePage, TracedSample};
+use tidings_protocol::keyed::SCHEDULE_PREFIX;
+use tidings_protocol::wire::{TracePage, TracedSample};
 
+use super::background::add_background;
 use super::diagnosis::SubscriptionFacts;
+use super::group_fate::{find_fate, unwrap_copy};
 use super::history::{record_of, trace_stamp, trace_topic};
+use super::schedules::find_schedules;
 use super::subscribers::subscriptions_of;
 use super::types::{Explanation, Sought, Subscriber, Verdict};
-use crate::{Client, Error, Stamp, Timestamp};
+use crate::{Client, Error, Timestamp};
 
-/// The most of a group's dead letters that are searched for one sample.
-const MAX_DEAD_LETTERS_READ: usize = 10_000;
 const NOT_STORED: &str = "A sample that was refused or was best-effort is never stored";
 
 impl Client {
     /// Says why a subscriber did or did not get samples, by its options and its user's rights as they
-    /// are now. Only an administrator may call this.
+    /// are now. For a topic, its pending schedules and those that were denied come last. Only an
+    /// administrator may call this.
     ///
     /// ```no_run
     /// # use tidings_client::*; async fn example(client: Client, stamp: Stamp) -> Result<(), Error> {
@@ -29,14 +31,13 @@ impl Client {
         sought: Sought,
         subscriber: Subscriber,
     ) -> Result<Vec<Explanation>, Error> {
-        let (TracePage { samples, mut gaps, .. }, stamp, topic) = match sought {
-            Sought::Stamp(stamp) => {
+        let (topic, TracePage { samples, mut gaps, .. }, stamp) = match &sought {
+            &Sought::Stamp(stamp) => {
                 let traces = trace_stamp(self, stamp).await?;
-                let topic = traces.samples.first().map(|found| record_of(found).topic.to_owned());
-                (traces, Some(stamp), topic)
+                (topic_of(&traces), traces, Some(stamp))
             }
             Sought::Topic { topic, since, count } => {
-                (trace_topic(self, &topic, since, count).await?, None, Some(topic))
+                (Some(topic.clone()), trace_topic(self, topic, *since, *count).await?, None)
             }
         };
         let subscriptions =
@@ -48,12 +49,19 @@ impl Client {
             gaps.truncate(if samples.is_empty() { 1 } else { 0 });
         }
         let mut all: Vec<_> = gaps.into_iter().map(Explanation::of_gap).collect();
-        for sample in &samples {
-            all.push(Explanation {
-                stamp: Some(sample.stamp),
-                topic: Some(record_of(sample).topic.to_owned()),
-                ..explain_sample(self, sample, &subscriptions, time).await?
-            });
+        for (index, sample) in samples.iter().enumerate() {
+            if stamp.is_none() && record_of(sample).topic.starts_with(SCHEDULE_PREFIX) {
+                continue;
+            }
+            let mut explanation = explain_sample(self, sample, &subscriptions, time).await?;
+            add_background(self, sample, &samples[index + 1..], &mut explanation).await?;
+            all.push(Explanation { stamp: Some(sample.stamp), ..explanation });
+        }
+        let mut are_schedules_unread = false;
+        if let Sought::Topic { topic, since, count } = &sought {
+            let findings = find_schedules(self, topic, *since, *count).await?;
+            all.extend(findings.explanations);
+            are_schedules_unread = findings.is_partial;
         }
         if all.is_empty() {
             let absence = if stamp.is_some() {
@@ -62,6 +70,11 @@ impl Client {
                 "nothing has been stored on that topic since then"
             };
             all.push(Explanation::new(Verdict::NeverStored, format!("{absence}. {NOT_STORED}")));
+        }
+        if are_schedules_unread && let Some(last) = all.last_mut() {
+            last.add_remark(
+                "There are too many schedules to read all, so others may be for this topic",
+            );
         }
         for explanation in &mut all {
             explanation.stamp = explanation.stamp.or(stamp);
@@ -73,50 +86,55 @@ impl Client {
     }
 }
 
+/// The topic on which subscribers get the first traced sample.
+fn topic_of(traces: &TracePage) -> Option<String> {
+    let sample = traces.samples.first()?;
+    let copy = unwrap_copy(sample).map(|(_, copy)| copy);
+    Some(record_of(copy.as_ref().unwrap_or(sample)).topic.to_owned())
+}
+
 /// Diagnoses a sample against each of the subscriber's subscriptions, and returns the explanation in
-/// which the sample came closest to being acknowledged.
+/// which the sample came closest to being acknowledged. A redriven copy is for its own group alone.
 async fn explain_sample(
     client: &Client,
     sample: &TracedSample,
     subscriptions: &[SubscriptionFacts],
     time: Timestamp,
 ) -> Result<Explanation, Error> {
-    let diagnoses = subscriptions.iter().map(|facts| (facts, facts.diagnose(sample, time)));
-    let Some((facts, explanation)) = diagnoses.max_by_key(|(_, explanation)| explanation.verdict)
-    else {
-        return Ok(Explanation::new(Verdict::NoPatternMatched, "the client has no subscription"));
+    let copy = unwrap_copy(sample);
+    let redriven_to = copy.as_ref().map(|&(group, _)| group);
+    let sample = copy.as_ref().map_or(sample, |(_, copy)| copy);
+    let topic = record_of(sample).topic;
+    let may_get_it = |facts: &&SubscriptionFacts| {
+        redriven_to.is_none_or(|name| facts.group.as_ref().is_some_and(|group| group.name == name))
     };
-    match &facts.shared_group {
-        Some(group) if group.dead_letters > 0 && explanation.verdict == Verdict::Acknowledged => {
-            check_dead_letters(client, &group.name, sample.stamp, explanation).await
+    let candidates = subscriptions.iter().filter(may_get_it);
+    let closest = candidates.max_by_key(|facts| facts.diagnose(sample, time).verdict);
+    let mut explanation = match (topic.strip_prefix(SCHEDULE_PREFIX), closest) {
+        (Some(name), _) => Explanation::new(
+            Verdict::NeverStored,
+            format!(
+                "it is a change to the schedule {name:?}, whose sample is stamped when it fires"
+            ),
+        ),
+        (None, Some(facts)) => {
+            let mut explanation = find_fate(client, facts, sample, time).await?;
+            if facts.are_rights_unknown && explanation.verdict > Verdict::Denied {
+                explanation.add_remark(
+                    "The owner has a scoped token or an identity provider's, whose rights may deny it; they are known only for a connected client",
+                );
+            }
+            explanation
         }
-        _ => Ok(explanation),
-    }
-}
-
-/// Corrects an `Acknowledged` explanation if the sample is among the group's dead letters, since a
-/// group's cursor also passes the samples that it gives up on.
-async fn check_dead_letters(
-    client: &Client,
-    group: &str,
-    stamp: Stamp,
-    mut explanation: Explanation,
-) -> Result<Explanation, Error> {
-    let topic = SharedGroupOptions::dead_letter_topic(group);
-    let letters = trace_topic(client, &topic, stamp.time(), MAX_DEAD_LETTERS_READ).await?;
-    let stamp = stamp.to_string();
-    for letter in &letters.samples {
-        let attributes = decode_attributes(record_of(letter).attributes).unwrap_or_default();
-        if attributes.text("tidings-stamp") == Some(&stamp) {
-            let why = attributes.text("tidings-reason").unwrap_or_default();
-            let reason = format!("the group gave up on it, and moved it to {topic}: {why}");
-            return Ok(Explanation::new(Verdict::Evicted, reason));
+        (None, None) if redriven_to.is_some() => {
+            Explanation::new(Verdict::NoPatternMatched, "it is for another subscriber")
         }
+        (None, None) => {
+            Explanation::new(Verdict::NoPatternMatched, "the client has no subscription")
+        }
+    };
+    if let Some(name) = redriven_to {
+        explanation.add_remark(&format!("It is a dead letter that was redriven to {name:?} alone"));
     }
-    let may_have_missed_it =
-        letters.samples.len() == MAX_DEAD_LETTERS_READ || !letters.gaps.is_empty();
-    if may_have_missed_it {
-        explanation.reason += &format!(", unless it was moved to {topic}");
-    }
-    Ok(explanation)
+    Ok(Explanation { topic: Some(topic.to_owned()), ..explanation })
 }

@@ -9,10 +9,23 @@ use tidings_protocol::{Record, Records};
 
 use crate::{Client, Error, Gap, LaneId, Stamp, Timestamp};
 
+/// The most dead letters that are searched for one sample or topic.
+pub const MAX_DEAD_LETTERS_READ: usize = 10_000;
+
 /// The sample with this stamp if it can be found, and the gaps that may cover it.
 pub async fn trace_stamp(client: &Client, stamp: Stamp) -> Result<TracePage, Error> {
     let trace = TraceRequest { lane: stamp.lane(), after: stamp.time().previous(), topic: None };
     trace_lane(client, trace, 1).await
+}
+
+/// The first sample after `sample` that has its topic and its lane.
+pub async fn trace_next_on_topic(
+    client: &Client,
+    sample: &TracedSample,
+) -> Result<Option<TracedSample>, Error> {
+    let topic = Some(record_of(sample).topic.to_owned());
+    let trace = TraceRequest { lane: sample.stamp.lane(), after: sample.stamp.time(), topic };
+    Ok(trace_lane(client, trace, 1).await?.samples.into_iter().next())
 }
 
 /// The first `max_samples` on `topic` since a time, from all lanes in the order of their stamps.

@@ -8,7 +8,7 @@ use tidings_protocol::wire::{
 };
 use tidings_protocol::{Requested, bind_channel};
 
-use super::diagnosis::{SharedGroupFacts, SubscriptionFacts};
+use super::diagnosis::{GroupFacts, SubscriptionFacts};
 use super::types::Subscriber;
 use crate::{Client, Error};
 
@@ -31,31 +31,43 @@ async fn grant_of(client: &Client, user: &str) -> Result<Grant, Error> {
     }
 }
 
-/// The facts about a durable subscription or group. It has the rights of `member_user` if that is
+/// The facts about a durable subscription or group. It has the rights of `member` if that is
 /// known, and otherwise those of its owner.
 async fn group_facts(
     client: &Client,
     name: String,
-    member_user: Option<&str>,
+    member: Option<&Grant>,
 ) -> Result<SubscriptionFacts, Error> {
     let response = client.request(ControlRequest::Groups { from: name.clone() }).await?;
     let ControlResponse::Groups(records, _) = response else { return Err(unexpected_response()) };
     let Some(record) = records.into_iter().find(|record| record.name == name) else {
         return Err(Error::Invalid(format!("there is no durable subscription or group {name:?}")));
     };
-    let grant = grant_of(client, member_user.unwrap_or(&record.owner)).await?;
+    let are_rights_unknown = member.is_none() && record.has_scoped_owner;
+    let mut grant = match member {
+        Some(grant) => grant.clone(),
+        None => grant_of(client, &record.owner).await?,
+    };
+    // An identity provider's user was never added, so no denial follows from its having no rights here.
+    if are_rights_unknown && grant == Grant::without_rights(&record.owner) {
+        grant = Grant::anonymous();
+    }
     let status = if record.is_expired {
         format!("{name:?} has expired, and was last used at {}", record.last_used)
     } else {
         format!("{name:?} last saved its cursor at {}", record.last_used)
     };
     let spec = record.spec;
-    let (qos, shared_group) = match &spec.kind {
-        GroupKind::Shared(options) => {
-            let group = SharedGroupFacts { name, dead_letters: record.dead_letters };
-            (options.requested(spec.order), Some(group))
-        }
-        _ => (Requested { order: Some(spec.order), ..Requested::default() }, None),
+    let (qos, is_shared) = match &spec.kind {
+        GroupKind::Shared(options) => (options.requested(spec.order), true),
+        _ => (Requested { order: Some(spec.order), ..Requested::default() }, false),
+    };
+    let group = GroupFacts {
+        name,
+        is_shared,
+        retrying: record.retrying,
+        dead_letters: record.dead_letters,
+        redriven: record.redriven,
     };
     let progress = SubscriptionProgress {
         scope: spec.scope,
@@ -67,8 +79,9 @@ async fn group_facts(
         progress: Some(progress),
         grant,
         status,
+        are_rights_unknown,
         saved_at: Some(record.last_used),
-        shared_group,
+        group: Some(group),
     })
 }
 
@@ -82,14 +95,15 @@ async fn client_facts(
     let inspection = Inspection::Client { id: id.clone(), topic: topic.to_owned() };
     let (node_reports, silent_nodes) = client.inspect(inspection).await?;
     let connections = node_reports.into_iter().filter_map(|report| match report {
-        NodeReport::Client(connection, reports) => Some((connection, reports)),
+        NodeReport::Client(connection, reports, grant) => Some((connection, reports, *grant)),
         _ => None,
     });
-    let Some((connection, reports)) = connections.max_by_key(|(connection, _)| connection.since)
+    let Some((connection, reports, grant)) =
+        connections.max_by_key(|(connection, ..)| connection.since)
     else {
         return mqtt_session_facts(client, id, &silent_nodes).await;
     };
-    let grant = grant_of(client, &connection.user).await?;
+
     let status = format!("{id:?} is connected to {}", connection.broker);
     let Some(reports) = reports else {
         let status = status + ", but does not answer, so what it asks for is not known";
@@ -98,9 +112,7 @@ async fn client_facts(
     let mut all = Vec::new();
     for report in reports {
         all.push(match report {
-            SubscriptionReport::Group(name) => {
-                group_facts(client, name, Some(&connection.user)).await?
-            }
+            SubscriptionReport::Group(name) => group_facts(client, name, Some(&grant)).await?,
             SubscriptionReport::Plain(mut progress) => {
                 resolve_channel(client, &mut progress.scope).await?;
                 SubscriptionFacts::plain(Some(*progress), grant.clone(), status.clone())

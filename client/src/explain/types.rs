@@ -40,9 +40,11 @@ pub enum Subscriber {
 pub enum Verdict {
     /// No lane has the sample, or ever had it.
     NeverStored,
+    /// The sample is not stored yet, because its schedule is pending.
+    Scheduled,
     /// The subscriber does not ask for the sample's topic, or did not yet.
     NoPatternMatched,
-    /// The subscriber's user may not read the sample.
+    /// The subscriber may not read the sample, or the user of its schedule could no longer publish it.
     Denied,
     /// A term of the filter, or a strict request, keeps the sample back.
     FilteredOut,
@@ -50,7 +52,7 @@ pub enum Verdict {
     Evicted,
     /// The sample's lifespan has ended, or it is older than the subscription's freshness.
     Expired,
-    /// The sample waits for the subscriber, or for its acknowledgement.
+    /// The sample waits for the subscriber, for its acknowledgement, or for its group to try it again.
     Pending,
     /// The subscriber is done with the sample.
     Acknowledged,
@@ -60,6 +62,7 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::NeverStored => "never stored",
+            Self::Scheduled => "scheduled",
             Self::NoPatternMatched => "no pattern matched",
             Self::Denied => "denied",
             Self::FilteredOut => "filtered out",
@@ -85,11 +88,31 @@ pub struct Explanation {
     pub reason: String,
     /// The part of the filter that does not hold.
     pub term: Option<String>,
+    /// The name of the schedule that has published the sample, or was to publish it.
+    pub schedule: Option<String>,
+    /// When the sample's next attempt in its group is due, or else when its schedule is or was due.
+    pub due: Option<Timestamp>,
+    /// How many attempts at the sample have failed, if its group is to try it again.
+    pub attempts: Option<u32>,
 }
 
 impl Explanation {
     pub(super) fn new(verdict: Verdict, reason: impl Into<String>) -> Self {
-        Self { stamp: None, topic: None, verdict, reason: reason.into(), term: None }
+        Self {
+            stamp: None,
+            topic: None,
+            verdict,
+            reason: reason.into(),
+            term: None,
+            schedule: None,
+            due: None,
+            attempts: None,
+        }
+    }
+
+    /// Adds a sentence to the reason.
+    pub(super) fn add_remark(&mut self, sentence: &str) {
+        self.reason.extend([". ", sentence]);
     }
 
     /// The explanation for a span from which samples have been removed.

@@ -2,21 +2,25 @@
 
 use std::borrow::Cow;
 use std::future::IntoFuture;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
-use tidings_client_core::{Core, Draft, client_closed};
+use tidings_client_core::{Core, Draft, KeyedOptions, Written, client_closed};
+use tidings_protocol::keyed::Write;
 use tidings_protocol::wire::{ControlRequest, ControlResponse};
 use tidings_protocol::{
-    Attributes, Flow, Moment, Order, Priority, Reliability, Retention, Stamp, Value,
+    Attributes, Flow, Moment, Order, Priority, Reliability, Retention, Stamp, Timestamp, Value,
 };
 
-use super::receipt::Receipt;
+use super::receipt::{Awaited, Receipt};
+use super::write::{DEFAULT_TIMEOUT, queue_write};
 use crate::client::BoxFuture;
-use crate::driver::PendingRequest;
+use crate::driver::{Handle, PendingRequest};
 use crate::{Client, Error, Event, Sample};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The options of a sample that has none.
+static NO_KEYED_OPTIONS: KeyedOptions = KeyedOptions::NONE;
 
 impl Client {
     /// Publishes one sample to `topic`. Set its payload and QoS, then `.await`.
@@ -36,7 +40,12 @@ impl Client {
 /// One sample and its QoS.
 ///
 /// Awaiting it gives the stamp once the sample is stored. A best-effort sample has no stamp, and
-/// gives `None` once its broker has it. To keep many samples in flight, use [`send`](Self::send).
+/// gives `None` once its broker has it. A schedule gives `None` once it is stored. To keep many samples
+/// in flight, use [`send`](Self::send).
+///
+/// A sample with an [id](Self::id), a [condition](Self::if_last) or a [schedule](Self::delay) cannot be
+/// best-effort or have a [`sequence`](Self::sequence). It keeps its order among the others of that kind on
+/// its topic, and comes after all that had been acknowledged to this client.
 #[derive(Debug)]
 #[must_use = "nothing is published until it is awaited or sent"]
 pub struct Publish<'a> {
@@ -51,6 +60,8 @@ pub struct Publish<'a> {
     retention: Retention,
     lifespan: Option<Duration>,
     timeout: Duration,
+    /// `None` for an ordinary sample.
+    keyed: Option<Box<KeyedOptions>>,
 }
 
 impl<'a> Publish<'a> {
@@ -67,6 +78,7 @@ impl<'a> Publish<'a> {
             retention: Retention::None,
             lifespan: None,
             timeout: DEFAULT_TIMEOUT,
+            keyed: None,
         }
     }
 
@@ -143,10 +155,124 @@ impl<'a> Publish<'a> {
         self
     }
 
+    /// The sample is stored once for its topic, whichever client or broker repeats it within 10 minutes, or
+    /// the time that a [policy](crate::Policy) sets. A repeat gives the first stamp. Other content under the
+    /// same id is an [`Error::Conflict`].
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let written = client.publish("payments").payload("9.99").id("payment-42").written().await?;
+    /// println!("a repeat: {}", written.is_duplicate);
+    /// # Ok(()) }
+    /// ```
+    pub fn id(mut self, id: impl Into<String>) -> Self {
+        self.keyed.get_or_insert_default().id = Some(id.into());
+        self
+    }
+
+    /// Stores the sample only if the topic's last conditional write has this stamp, or with `None` if there
+    /// has been none. Otherwise the error is an [`Error::Conflict`], with the stamp that it has.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let opened = client.publish("accounts/7").payload("opened").if_last(None).await?;
+    /// client.publish("accounts/7").payload("deposited 10").if_last(opened).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn if_last(mut self, stamp: Option<Stamp>) -> Self {
+        self.keyed.get_or_insert_default().if_last = Some(stamp);
+        self
+    }
+
+    /// Has the cluster publish the sample this much later: exactly once, and never early. The sample is
+    /// stamped then, and its lifespan starts then.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let half_an_hour = std::time::Duration::from_secs(1800);
+    /// client.publish("reminders/42").payload("cart").delay(half_an_hour).schedule("cart-42").await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.keyed.get_or_insert_default().delay = Some(delay);
+        self
+    }
+
+    /// Like [`delay`](Self::delay), but at this [cluster time](Client::time), or at once if that has passed.
+    pub fn deliver_at(mut self, time: impl Into<Timestamp>) -> Self {
+        self.keyed.get_or_insert_default().deliver_at = Some(time.into());
+        self
+    }
+
+    /// Has the cluster publish the sample at each time that a cron line names, until the schedule is
+    /// [cancelled](Client::cancel_schedule). The line has five fields, or six that begin with the second.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let report = client.publish("reports/daily").cron("0 6 * * *").time_zone("Europe/Berlin");
+    /// report.schedule("daily").await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn cron(mut self, line: impl Into<String>) -> Self {
+        self.keyed.get_or_insert_default().cron = Some(line.into());
+        self
+    }
+
+    /// The time zone of the [cron line](Self::cron), such as `Europe/Berlin`. The default is UTC.
+    pub fn time_zone(mut self, name: impl Into<String>) -> Self {
+        self.keyed.get_or_insert_default().time_zone = Some(name.into());
+        self
+    }
+
+    /// Names the schedule, which replaces any pending one of that name. Without this, a name is made up,
+    /// and [`written`](Self::written) gives it.
+    pub fn schedule(mut self, name: impl Into<String>) -> Self {
+        self.keyed.get_or_insert_default().schedule = Some(name.into());
+        self
+    }
+
     /// How long to wait for room in the buffer and for the outcome, together. The default is 30 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
+    }
+
+    pub(crate) fn handle(&self) -> &Arc<Handle> {
+        self.client.handle()
+    }
+
+    pub(crate) fn is_schedule(&self) -> bool {
+        self.keyed.as_deref().is_some_and(KeyedOptions::is_schedule)
+    }
+
+    fn draft(&self) -> Result<Draft<'_>, Error> {
+        let flow = Flow::new(self.reliability, self.order, self.priority)?;
+        if self.lifespan == Some(Duration::ZERO) {
+            return Err(Error::Refused("a lifespan must be above zero".into()));
+        }
+        Ok(Draft {
+            topic: &self.topic,
+            attributes: &self.attributes,
+            payload: &self.payload,
+            flow,
+            lifespan: self.lifespan,
+            retention: self.retention,
+            sequence: self.sequence,
+        })
+    }
+
+    /// The sample as a keyed write.
+    pub(crate) fn to_write(&self) -> Result<Write<'_>, Error> {
+        let (draft, options) = (self.draft()?, self.keyed.as_deref().unwrap_or(&NO_KEYED_OPTIONS));
+        self.handle().with_core(|core| {
+            options.to_write(&draft, core.limits(), core.grant(), tidings_auth::random)
+        })
+    }
+
+    /// Publishes as awaiting does, and gives the details: whether the sample was a duplicate, and the name
+    /// and due time of a schedule.
+    pub async fn written(self) -> Result<Written, Error> {
+        self.send().await?.written().await
     }
 
     /// Queues the sample, waiting only if the buffer of its priority is full or the user is over
@@ -168,25 +294,19 @@ impl<'a> Publish<'a> {
     /// ```
     pub async fn send(self) -> Result<Receipt, Error> {
         let handle = self.client.handle();
-        let flow = Flow::new(self.reliability, self.order, self.priority)?;
-        if self.lifespan == Some(Duration::ZERO) {
-            return Err(Error::Refused("a lifespan must be above zero".into()));
+        if self.keyed.is_some() {
+            // The box keeps the future of an ordinary sample small.
+            let queued = async { queue_write(handle, &self.to_write()?, self.timeout).await };
+            return Box::pin(queued).await;
         }
+        let draft = self.draft()?;
         // A loop of sends that never wait must not keep the driver's task from running.
         tokio::task::coop::consume_budget().await;
         let called_at = handle.now();
         let publish = |core: &mut Core, now: Moment| {
-            let draft = Draft {
-                topic: &self.topic,
-                attributes: &self.attributes,
-                payload: &self.payload,
-                flow,
-                // Time spent waiting for room counts against the lifespan.
-                lifespan: self.lifespan.map(|lifespan| lifespan.saturating_sub(now - called_at)),
-                retention: self.retention,
-                sequence: self.sequence,
-            };
-            core.publish(draft, now)
+            // Time spent waiting for room counts against the lifespan.
+            let lifespan = draft.lifespan.map(|lifespan| lifespan.saturating_sub(now - called_at));
+            core.publish(Draft { lifespan, ..draft }, now)
         };
         let ticket = match handle.try_publish(|core| publish(core, called_at)) {
             Some(result) => result?,
@@ -199,7 +319,7 @@ impl<'a> Publish<'a> {
                 }
             }
         };
-        Ok(Receipt::new(handle.clone(), ticket, called_at + self.timeout))
+        Ok(Receipt::new(handle.clone(), Awaited::Sample(ticket), called_at + self.timeout))
     }
 
     /// The error for a sample that could not even be queued before the timeout.
@@ -216,7 +336,8 @@ impl<'a> Publish<'a> {
     /// Publishes the sample as a request, and waits until the timeout for the first reply.
     ///
     /// If no subscription's patterns match the topic, the call fails at once and publishes nothing.
-    /// A request with no lifespan of its own expires with its timeout.
+    /// A request with no lifespan of its own expires with its timeout. It may have a
+    /// [condition](Self::if_last), but no id and no schedule.
     ///
     /// ```no_run
     /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
@@ -224,6 +345,16 @@ impl<'a> Publish<'a> {
     /// # Ok(()) }
     /// ```
     pub async fn request(mut self) -> Result<Sample, Error> {
+        if self.is_schedule() {
+            return Err(Error::Invalid(
+                "a request cannot be scheduled, since it waits for its reply now".into(),
+            ));
+        }
+        if self.keyed.as_ref().is_some_and(|keyed| keyed.id.is_some()) {
+            return Err(Error::Invalid(
+                "a request cannot have an id, since a repeat would get no reply; put the id in an attribute, for the replier to check".into(),
+            ));
+        }
         let Self { client, timeout, .. } = self;
         let topic = self.topic.to_string();
         self.lifespan.get_or_insert(timeout);

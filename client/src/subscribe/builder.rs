@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidings_client_core::{Request, client_closed};
 use tidings_protocol::topic::Pattern;
-use tidings_protocol::wire::{Start, Until, parse_interest};
+use tidings_protocol::wire::{Backoff, Start, Until, parse_interest};
 use tidings_protocol::{Limits, Order, Pick, Reliability, Timestamp, Value};
 
 use super::group_options::GroupOptions;
@@ -223,6 +223,21 @@ impl<'a> Subscribe<'a> {
     /// The default is 30 s.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.group_options.ack_timeout = Some(timeout);
+        self
+    }
+
+    /// How long a shared group waits before it tries a sample again, after the first failure, the
+    /// second, and so on. The last step repeats, and jitter adds up to a fifth. The default is 1 s,
+    /// 5 s, 15 s and 40 s. Meanwhile only later samples of the same [key](Self::key) wait.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// let steps = [1, 10, 60].map(std::time::Duration::from_secs);
+    /// let jobs = client.subscribe("jobs/#").group("workers").backoff(steps).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn backoff(mut self, steps: impl IntoIterator<Item = Duration>) -> Self {
+        self.group_options.backoff = Some(Backoff::new(steps));
         self
     }
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use tidings_client_core::{Error, GroupIntent, Membership};
-use tidings_protocol::wire::{GroupKind, SharedGroupOptions};
+use tidings_protocol::wire::{Backoff, GroupKind, Refusal, SharedGroupOptions};
 use tidings_protocol::{Order, Reliability, Requested};
 
 /// The group options as the application set them. Each is set by the builder method of its name.
@@ -16,6 +16,7 @@ pub struct GroupOptions {
     pub key: Option<String>,
     pub max_attempts: Option<u32>,
     pub ack_timeout: Option<Duration>,
+    pub backoff: Option<Result<Backoff, Refusal>>,
     pub hot: bool,
     pub update: bool,
 }
@@ -35,10 +36,14 @@ impl GroupOptions {
 
     /// The membership that the options ask for, or `None` for a plain subscription.
     pub fn into_membership(self, qos: &Requested) -> Result<Option<Membership>, Error> {
-        let Self { durable, group, standby, key, max_attempts, ack_timeout, hot, update } = self;
+        let Self { durable, group, standby, key, max_attempts, ack_timeout, backoff, hot, update } =
+            self;
         let invalid = |problem: &str| Err(Error::Invalid(problem.into()));
         if group.is_none() && (key.is_some() || max_attempts.is_some() || ack_timeout.is_some()) {
             return invalid("key(), max_attempts() and ack_timeout() are for a shared group");
+        }
+        if group.is_none() && backoff.is_some() {
+            return invalid("backoff() is for a shared group");
         }
         if hot && standby.is_none() {
             return invalid("hot() is for a standby group");
@@ -54,6 +59,7 @@ impl GroupOptions {
                     key,
                     max_attempts: max_attempts.unwrap_or(SharedGroupOptions::DEFAULT_MAX_ATTEMPTS),
                     ack_timeout: ack_timeout.unwrap_or(SharedGroupOptions::DEFAULT_ACK_TIMEOUT),
+                    backoff: backoff.transpose()?.unwrap_or_default(),
                     reliability: qos.reliability,
                     strict: qos.strict,
                     freshness: qos.freshness,

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 
 use futures_core::Stream;
 use tidings_client_core::{Acknowledger, Item, Request};
-use tidings_protocol::wire::SkipReason;
+use tidings_protocol::wire::{Redriven, SkipReason};
 use tidings_protocol::{
     CursorToken as Cursor, Order, Reliability, Requested, Stamp, SubscriptionId, Track,
 };
@@ -99,6 +99,11 @@ impl Subscription {
     /// from the saved cursor, and any start that was asked for does not apply.
     pub fn is_resumed(&self) -> bool {
         self.handle.with_core(|core| core.subscriptions.is_resumed(self.id))
+    }
+
+    /// What the redrive that ran as this subscription has done, once it has ended.
+    pub(crate) fn redriven(&self) -> Option<Redriven> {
+        self.handle.with_core(|core| core.subscriptions.redriven(self.id))
     }
 
     /// Waits for the next event. It is safe to cancel.

@@ -10,8 +10,8 @@ use tidings_protocol::wire::{
 };
 
 use super::metrics;
-use crate::SocketAction;
 use crate::context::EndpointContext;
+use crate::{Reply, SocketAction};
 
 const TOKEN_LIFETIME: Duration = Duration::from_secs(8 * 3600);
 
@@ -43,6 +43,7 @@ impl ControlCall {
                 user: cx.grant.user.clone(),
                 valid_for: TOKEN_LIFETIME,
                 public_key: None,
+                rights: None,
             },
         };
         cx.send(ToBroker::Request { id: RequestId(0), request });
@@ -63,7 +64,7 @@ impl ControlCall {
         match result {
             Ok(response) => {
                 let body = self.render(response);
-                cx.act(SocketAction::Respond(Ok(None)));
+                cx.act(SocketAction::Respond(Ok(Reply::Ok)));
                 cx.act(SocketAction::Write(body.into()));
             }
             Err(refusal) => cx.act(SocketAction::Respond(Err(refusal.into()))),

@@ -14,9 +14,9 @@ use tidings_protocol::{Cursor, Moment, Pick, SubscriptionId, Timestamp, spelling
 
 use super::query::Query;
 use super::readiness::check_takes_clients;
-use crate::SocketAction;
 use crate::context::{Availability, EndpointContext};
 use crate::output::OutputBuffer;
+use crate::{Reply, SocketAction};
 
 /// A quiet stream is sent its cursor this often, which also keeps proxies from closing it.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -128,7 +128,7 @@ impl EventStream {
         if matches!(event, Event::Subscribed) {
             self.is_confirmed = true;
             self.deadline = cx.now() + KEEP_ALIVE;
-            cx.act(SocketAction::Respond(Ok(None)));
+            cx.act(SocketAction::Respond(Ok(Reply::Ok)));
             self.output.buffer().extend(b"retry: 500\n");
         } else if !self.is_confirmed {
             // The only event that can precede the confirmation is a notice that a lane is awaited.
@@ -210,11 +210,14 @@ fn parse_request(
     let since = query.take_one("since", spelling::since)?;
     let since = since.map(|when| Start::Since(when.resolve(now)));
     let last = query.take_one("last", u32::from_str)?.map(|count| Start::Select(Pick::Last(count)));
-    query.reject_unknown("pattern, filter, channel, param, since, after, last, until, reliability, order, freshness and min-interval")?;
-    let mut starts = [after, since, last].into_iter().flatten();
+    let retained = query.take_flag("retained")?.then_some(Start::Select(Pick::Retained));
+    query.reject_unknown("pattern, filter, channel, param, since, after, last, retained, until, reliability, order, freshness and min-interval")?;
+    let mut starts = [after, since, last, retained].into_iter().flatten();
     request.start = starts.next().unwrap_or(Start::Now);
     if starts.next().is_some() {
-        return Err(Error::Invalid("a subscription takes one of since, after and last".into()));
+        return Err(Error::Invalid(
+            "a subscription takes one of since, after, last and retained".into(),
+        ));
     }
     // A browser reconnects to the same URL, so its `Last-Event-ID` overrides the start in the query.
     if let Some(id) = last_event_id

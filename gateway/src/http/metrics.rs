@@ -5,7 +5,7 @@
 use std::fmt;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use serde::Serialize;
@@ -13,6 +13,9 @@ use tidings_protocol::access::Protocol;
 use tidings_protocol::health::ConditionKind;
 use tidings_protocol::vitals::{Latencies, Overview, StageVitals, Vitals};
 use tidings_protocol::wire::{GapReason, SkipReason};
+
+use super::keyed_metrics::write_keyed_metrics;
+use super::metrics_writer::{Labels, MetricsWriter, label, optional, single, single_count};
 
 /// Renders the metrics of the one node in `overview` that comes with measurements (its `vitals`), which is
 /// the node that was scraped.
@@ -42,13 +45,6 @@ struct Scrape {
     vitals: Vitals,
 }
 
-/// The name and value of each label of one series.
-type Labels = Vec<(&'static str, String)>;
-
-fn label(name: &'static str, value: impl ToString) -> Labels {
-    vec![(name, value.to_string())]
-}
-
 /// The `reason` label, whose value is the variant's name.
 fn reason(reason: impl Serialize) -> Labels {
     label("reason", json_name(reason))
@@ -59,72 +55,6 @@ fn json_name(variant: impl Serialize) -> String {
     serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
 }
 
-/// The one series of a gauge that has no labels.
-fn single(value: impl Into<f64>) -> [(Labels, f64); 1] {
-    [(Vec::new(), value.into())]
-}
-
-/// The one series of a counter that has no labels.
-fn single_count(count: u64) -> [(Labels, u64); 1] {
-    [(Vec::new(), count)]
-}
-
-/// The series of a gauge that has no labels, and is left out while it has no value.
-fn optional(value: Option<u64>) -> Option<(Labels, f64)> {
-    value.map(|value| (Vec::new(), value as f64))
-}
-
-/// Writes one metric family at a time: its name, its help text and its series.
-struct MetricsWriter<'a>(DescriptorEncoder<'a>);
-
-impl MetricsWriter<'_> {
-    /// Writes a counter or gauge, with one series for each set of labels and its value.
-    fn family(
-        &mut self,
-        kind: MetricType,
-        name: &str,
-        help: &str,
-        series: impl IntoIterator<Item = (Labels, f64)>,
-    ) -> fmt::Result {
-        let mut family = self.0.encode_descriptor(name, help, None, kind)?;
-        for (labels, value) in series {
-            let write = |metric: &mut MetricEncoder<'_>| match kind {
-                MetricType::Counter => metric.encode_counter::<NoLabelSet, _, f64>(&value, None),
-                _ => metric.encode_gauge(&value),
-            };
-            if labels.is_empty() {
-                write(&mut family)?
-            } else {
-                write(&mut family.encode_family(&labels)?)?
-            }
-        }
-        Ok(())
-    }
-
-    fn gauge(
-        &mut self,
-        name: &str,
-        help: &str,
-        series: impl IntoIterator<Item = (Labels, f64)>,
-    ) -> fmt::Result {
-        self.family(MetricType::Gauge, name, help, series)
-    }
-
-    fn counter(
-        &mut self,
-        name: &str,
-        help: &str,
-        series: impl IntoIterator<Item = (Labels, u64)>,
-    ) -> fmt::Result {
-        self.family(
-            MetricType::Counter,
-            name,
-            help,
-            series.into_iter().map(|(labels, count)| (labels, count as f64)),
-        )
-    }
-}
-
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut writer = MetricsWriter(encoder);
@@ -133,6 +63,7 @@ impl Collector for Scrape {
         self.write_lanes_and_storage(&mut writer)?;
         self.write_stages(&mut writer)?;
         self.write_traffic(&mut writer)?;
+        write_keyed_metrics(&self.vitals, &mut writer)?;
         self.write_losses_and_delays(&mut writer)
     }
 }

@@ -57,12 +57,14 @@ impl PendingRequests {
         self.admitted.retain(|(id, ..)| *id != socket);
     }
 
-    /// Drops the request of a socket that has closed, and returns whether one was dropped. A publish is
-    /// kept, so that its sample is published even if nobody waits for the response.
-    pub fn cancel_unless_publish(&mut self, socket: SocketId) -> bool {
+    /// Drops the request of a socket that has closed, and returns whether one was dropped. A publish or
+    /// other write is kept, so that it is carried out even if nobody waits for the response.
+    pub fn cancel_unless_write(&mut self, socket: SocketId) -> bool {
         let admitted = self.admitted.iter().find(|(id, ..)| *id == socket);
         let request = self.authenticating.get(&socket).or(admitted.map(|(_, request, _)| request));
-        let cancels = request.is_some_and(|held| !matches!(**held, HttpRequest::Publish { .. }));
+        let cancels = request.is_some_and(|held| {
+            !matches!(**held, HttpRequest::Publish { .. } | HttpRequest::Write { .. })
+        });
         if cancels {
             self.remove(socket);
         }

@@ -1,26 +1,28 @@
-//! `POST /v1/publish/TOPIC`. All of a node's POSTs share one publisher, and so share its batches.
+//! The publisher of all the samples and keyed writes that come to a node over HTTP. They share its batches,
+//! and a lane remembers the node rather than each request. Any such request is called a POST here.
 //!
-//! A request gets its response once its sample has an outcome, or has timed out.
+//! A request gets its response once its sample or write has an outcome, or has timed out.
 //!
 //! The publisher's outbox is the client library's queue of samples that have no outcome yet. A ticket is
 //! the handle through which one sample's outcome is read.
 
 use std::collections::VecDeque;
-use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidings_client_core::{Draft, Error, Outbox, Ticket};
+use tidings_client_core::{Draft, Error, KeyedOptions, Outbox, Ticket, WriteOutbox, WriteTicket};
+use tidings_protocol::access::Grant;
+use tidings_protocol::keyed::{Write, Writes};
 use tidings_protocol::memory::Lease;
 use tidings_protocol::wire::ToClient;
-use tidings_protocol::{
-    Attributes, Flow, LaneId, Limits, Moment, PublisherId, Retention, Stamp, spelling,
-};
+use tidings_protocol::{LaneId, Limits, Moment, PublisherId};
 
-use super::query::Query;
+use super::post_options::PostOptions;
 use super::readiness::check_takes_clients;
+use super::write_reply::WriteKind;
 use crate::context::EndpointContext;
-use crate::{Rejection, SocketId};
+use crate::{Rejection, Reply, SocketId};
 
 /// How long a request waits for its sample's outcome.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(30);
@@ -32,79 +34,46 @@ const MAX_SMALL_PAYLOAD_BYTES: usize = 64 << 10;
 /// clients' samples then wait behind at most one large payload on links and disks.
 const MAX_PAUSE: Duration = Duration::from_millis(200);
 
-/// A valid POST whose sample is not yet in the outbox.
+/// A request's body, and the memory lease for it.
+pub struct Upload {
+    pub payload: Bytes,
+    pub lease: Option<Lease>,
+}
+
+/// A valid POST that has not been responded to.
 struct Post {
     socket: SocketId,
-    topic: String,
-    payload: Bytes,
-    options: PostOptions,
-    times_out_at: Moment,
-    /// The memory lease for the payload.
-    lease: Option<Lease>,
+    arrived_at: Moment,
+    is_large: bool,
+    _lease: Option<Lease>,
 }
 
 impl Post {
-    fn is_large(&self) -> bool {
-        self.payload.len() > MAX_SMALL_PAYLOAD_BYTES
+    /// Fails if the user is over its rate limit.
+    fn admit(upload: Upload, cx: &EndpointContext<'_>) -> Result<Self, Rejection> {
+        if cx.rate_limited_until().is_some() {
+            return Err(Rejection::Busy(cx.grant.rate_limit_message()));
+        }
+        let is_large = upload.payload.len() > MAX_SMALL_PAYLOAD_BYTES;
+        Ok(Self { socket: cx.socket, arrived_at: cx.now(), is_large, _lease: upload.lease })
     }
 
-    /// The POST's sample, in the form that the QoS rules and the outbox take.
-    fn draft(&self) -> Draft<'_> {
-        Draft {
-            topic: &self.topic,
-            attributes: &self.options.attributes,
-            payload: &self.payload,
-            flow: self.options.flow,
-            lifespan: self.options.lifespan,
-            retention: self.options.retention,
-            sequence: None,
-        }
+    fn times_out_at(&self) -> Moment {
+        self.arrived_at + PUBLISH_TIMEOUT
     }
 }
 
-/// What a POST's query and `Content-Type` say about its sample.
-struct PostOptions {
-    attributes: Attributes,
-    flow: Flow,
-    lifespan: Option<Duration>,
-    retention: Retention,
+/// What a large POST is to store, while it waits for its turn.
+enum QueuedContent {
+    Sample(PostOptions, Bytes),
+    /// One encoded write, and the rights of its user.
+    Write(Vec<u8>, WriteKind, Arc<Grant>),
 }
 
-impl PostOptions {
-    fn parse(query: &[(String, String)], content_type: Option<String>) -> Result<Self, Rejection> {
-        let mut query = Query::new(query);
-        let flow = Flow::new(
-            query.take_one("reliability", FromStr::from_str)?.unwrap_or_default(),
-            query.take_one("order", FromStr::from_str)?,
-            query.take_one("priority", FromStr::from_str)?.unwrap_or_default(),
-        )?;
-        let lifespan = query.take_one("lifespan", spelling::duration)?;
-        let retain = query.take_one("retain", |text| {
-            if text.is_empty() { Ok(true) } else { text.to_lowercase().parse() }
-        })?;
-        let mut attributes = Attributes::default();
-        if let Some(content_type) = content_type {
-            attributes.insert(Attributes::CONTENT_TYPE, content_type);
-        }
-        for (name, value) in query.take_named_values("attribute")? {
-            attributes.insert(name, value);
-        }
-        query.reject_unknown("attribute, lifespan, order, priority, reliability and retain")?;
-        if lifespan == Some(Duration::ZERO) {
-            return Err(Error::Refused("a lifespan must be above zero".into()).into());
-        }
-        let retention = if retain == Some(true) { Retention::Retained } else { Retention::None };
-        Ok(Self { attributes, flow, lifespan, retention })
-    }
-}
-
-/// A POST whose sample is in the outbox.
-struct SentPost {
-    socket: SocketId,
-    ticket: Ticket,
-    times_out_at: Moment,
-    is_large: bool,
-    _lease: Option<Lease>,
+/// The handle on the outcome of a POST that is in one of the outboxes.
+enum PostTicket {
+    Sample(Ticket),
+    Write(WriteTicket, WriteKind),
 }
 
 /// The one publisher through which a node publishes every POST.
@@ -112,10 +81,11 @@ pub struct HttpPublisher {
     id: PublisherId,
     /// `None` until the node gets its first HTTP request.
     outbox: Option<Outbox>,
-    /// The outbox's buffer bounds this list.
-    sent: Vec<SentPost>,
+    writes: WriteOutbox,
+    /// The buffers of the outboxes bound this list.
+    sent: Vec<(Post, PostTicket)>,
     /// Large POSTs that wait to be sent, oldest first. The memory budget bounds this queue.
-    large_queue: VecDeque<Post>,
+    large_queue: VecDeque<(Post, QueuedContent)>,
     /// When the large sample that has no outcome yet was sent.
     large_sent_at: Option<Moment>,
     /// No large sample is sent before this time.
@@ -127,10 +97,12 @@ pub struct HttpPublisher {
 }
 
 impl HttpPublisher {
-    pub fn new(id: PublisherId) -> Self {
+    /// `id` must be random. The cluster has `lanes` lanes.
+    pub fn new(id: PublisherId, lanes: u8) -> Self {
         Self {
             id,
             outbox: None,
+            writes: WriteOutbox::new(id, lanes, OUTBOX_BYTES),
             sent: Vec::new(),
             large_queue: VecDeque::new(),
             large_sent_at: None,
@@ -149,34 +121,59 @@ impl HttpPublisher {
         }
     }
 
-    /// Checks a POST and queues its sample. On success a later [`advance`](Self::advance) responds.
+    /// Checks a sample and queues it, as a keyed write if it has any `keyed` option. On success a later
+    /// [`advance`](Self::advance) responds.
     pub fn publish(
         &mut self,
-        topic: String,
-        query: &[(String, String)],
-        content_type: Option<String>,
-        payload: Bytes,
-        lease: Option<Lease>,
+        mut options: PostOptions,
+        keyed: &KeyedOptions,
+        upload: Upload,
         cx: &mut EndpointContext<'_>,
     ) -> Result<(), Rejection> {
-        let options = PostOptions::parse(query, content_type)?;
+        let payload = upload.payload.clone();
+        let mut draft = options.draft(&payload);
+        if !keyed.is_empty() {
+            let write = cx.make_write(keyed, &draft)?;
+            return self.write(&write, WriteKind::Publish, upload, cx);
+        }
         check_takes_clients(cx)?;
-        let times_out_at = cx.now() + PUBLISH_TIMEOUT;
-        let mut post = Post { socket: cx.socket, topic, payload, options, times_out_at, lease };
-        let mut draft = post.draft();
         cx.apply_rules_and_authorize(&mut draft, |_| {})?;
-        let Draft { flow, lifespan, .. } = draft;
-        post.options.flow = flow;
-        post.options.lifespan = lifespan;
-        if cx.rate_limited_until().is_some() {
-            return Err(Rejection::Busy(cx.grant.rate_limit_message()));
-        }
-        if post.is_large() {
-            self.large_queue.push_back(post);
+        let post = Post::admit(upload, cx)?;
+        if post.is_large {
+            let Draft { flow, lifespan, .. } = draft;
+            options.flow = flow;
+            options.lifespan = lifespan;
+            self.large_queue.push_back((post, QueuedContent::Sample(options, payload)));
         } else {
-            self.push_to_outbox(post, cx)?;
+            let ticket = self.push_sample(&draft, cx)?;
+            self.sent.push((post, ticket));
         }
-        cx.charge_rate_limit();
+        cx.charge_rate_limit(1);
+        self.is_dirty = true;
+        Ok(())
+    }
+
+    /// Like [`publish`](Self::publish), for a keyed write that was made from `upload`.
+    pub fn write(
+        &mut self,
+        write: &Write<'_>,
+        kind: WriteKind,
+        upload: Upload,
+        cx: &mut EndpointContext<'_>,
+    ) -> Result<(), Rejection> {
+        check_takes_clients(cx)?;
+        let write = cx.apply_rules_and_check_write(write, |_| {})?;
+        let post = Post::admit(upload, cx)?;
+        if post.is_large {
+            let mut encoded = Vec::new();
+            write.append_to(&mut encoded);
+            let content = QueuedContent::Write(encoded, kind, cx.grant.clone());
+            self.large_queue.push_back((post, content));
+        } else {
+            let ticket = self.push_write(&write, &cx.grant, &post, cx)?;
+            self.sent.push((post, PostTicket::Write(ticket, kind)));
+        }
+        cx.charge_rate_limit(write.actions.len() as u32);
         self.is_dirty = true;
         Ok(())
     }
@@ -185,16 +182,20 @@ impl HttpPublisher {
         if let Some(outbox) = &mut self.outbox {
             cx.pass_to_outbox(outbox, message);
         }
+        cx.pass_to_writes(&mut self.writes, message);
         self.is_dirty = true;
     }
 
     /// When the publisher must next be advanced.
     pub fn deadline(&self) -> Moment {
+        if self.is_dirty {
+            return Moment(0);
+        }
         let resend_at = self.outbox.as_ref().map_or(Moment::NEVER, Outbox::deadline);
-        if self.is_dirty { Moment(0) } else { self.next_timer.min(resend_at) }
+        self.next_timer.min(resend_at).min(self.writes.deadline())
     }
 
-    /// Sends the outbox's batches, and responds to each POST that has an outcome or has timed out.
+    /// Sends the outboxes' batches, and responds to each POST that has an outcome or has timed out.
     pub fn advance(&mut self, cx: &mut EndpointContext<'_>) {
         let now = cx.now();
         if now < self.deadline() {
@@ -202,19 +203,24 @@ impl HttpPublisher {
         }
         self.is_dirty = false;
         let Some(outbox) = &mut self.outbox else { return };
+        outbox.causal_past = cx.shared.http_causal_past;
+        self.writes.observe(cx.shared.http_causal_past);
         cx.flush_outbox(outbox);
-        self.sent.retain(|post| {
-            let outcome = match post.ticket.outcome() {
-                Some(outcome) => outcome,
-                None if now >= post.times_out_at => Err(give_up(outbox, &post.ticket)),
+        cx.flush_writes(&mut self.writes);
+        self.sent.retain(|(post, ticket)| {
+            let response = match take_outcome(ticket, &mut self.writes, cx) {
+                Some(response) => response,
+                None if now >= post.times_out_at() => {
+                    Err(give_up(ticket, outbox, &mut self.writes).into())
+                }
                 None => return true,
             };
-            respond(post.socket, outcome, cx);
+            cx.shared.respond_and_close(post.socket, response);
             false
         });
         self.advance_large_queue(cx);
-        let timeouts = self.sent.iter().map(|post| post.times_out_at);
-        let queue_timeout = self.large_queue.front().map(|post| post.times_out_at);
+        let timeouts = self.sent.iter().map(|(post, _)| post.times_out_at());
+        let queue_timeout = self.large_queue.front().map(|(post, _)| post.times_out_at());
         let pause_end = (self.paused_until > now).then_some(self.paused_until);
         self.next_timer =
             timeouts.chain(queue_timeout).chain(pause_end).min().unwrap_or(Moment::NEVER);
@@ -224,12 +230,13 @@ impl HttpPublisher {
     /// its outcome and the pause after that is over.
     fn advance_large_queue(&mut self, cx: &mut EndpointContext<'_>) {
         let now = cx.now();
-        let overdue = self.large_queue.partition_point(|post| now >= post.times_out_at);
-        for post in self.large_queue.drain(..overdue) {
+        let overdue = self.large_queue.partition_point(|(post, _)| now >= post.times_out_at());
+        for (post, _) in self.large_queue.drain(..overdue) {
             let problem = "not stored: it waited too long behind other large samples";
-            respond(post.socket, Err(Error::Unreachable(problem.into())), cx);
+            cx.shared
+                .respond_and_close(post.socket, Err(Error::Unreachable(problem.into()).into()));
         }
-        if !self.sent.iter().any(|post| post.is_large)
+        if !self.sent.iter().any(|(post, _)| post.is_large)
             && let Some(sent_at) = self.large_sent_at.take()
             && !self.large_queue.is_empty()
         {
@@ -237,50 +244,87 @@ impl HttpPublisher {
         }
         if self.large_sent_at.is_none()
             && now >= self.paused_until
-            && let Some(post) = self.large_queue.pop_front()
+            && let Some((post, content)) = self.large_queue.pop_front()
         {
             debug_assert!(
-                self.sent.iter().all(|post| !post.is_large),
+                self.sent.iter().all(|(post, _)| !post.is_large),
                 "one large sample at a time"
             );
             self.large_sent_at = Some(now);
-            let socket = post.socket;
-            if let Err(error) = self.push_to_outbox(post, cx) {
-                respond(socket, Err(error), cx);
+            let pushed = match content {
+                QueuedContent::Sample(options, payload) => {
+                    self.push_sample(&options.draft(&payload), cx)
+                }
+                QueuedContent::Write(encoded, kind, grant) => {
+                    let write = Writes(&encoded).next().expect("the write was encoded here");
+                    let pushed = self.push_write(&write, &grant, &post, cx);
+                    pushed.map(|ticket| PostTicket::Write(ticket, kind))
+                }
+            };
+            match pushed {
+                Ok(ticket) => self.sent.push((post, ticket)),
+                Err(error) => cx.shared.respond_and_close(post.socket, Err(error.into())),
             }
             self.is_dirty = true;
         }
     }
 
-    /// Hands a POST's sample to the outbox, and keeps the request until the sample has an outcome. Fails if
-    /// the outbox is full at that priority, or refuses the sample.
-    fn push_to_outbox(&mut self, post: Post, cx: &EndpointContext<'_>) -> Result<(), Error> {
-        let priority = post.options.flow.priority;
-        let Some(outbox) = self.outbox.as_mut().filter(|outbox| outbox.has_room(priority)) else {
-            let problem = "not stored: too many samples wait for their lane";
-            return Err(Error::Unreachable(problem.into()));
-        };
-        let ticket = outbox.push(&post.draft(), cx.limits(), cx.now())?;
-        self.sent.push(SentPost {
-            socket: post.socket,
-            ticket,
-            times_out_at: post.times_out_at,
-            is_large: post.is_large(),
-            _lease: post.lease,
-        });
-        Ok(())
+    /// Hands a sample to the outbox. Fails if the outbox is full at that priority, or refuses the sample.
+    fn push_sample(
+        &mut self,
+        draft: &Draft<'_>,
+        cx: &EndpointContext<'_>,
+    ) -> Result<PostTicket, Error> {
+        let outbox = self.outbox.as_mut().filter(|outbox| outbox.has_room(draft.flow.priority));
+        outbox.ok_or_else(lane_is_full)?.push(draft, cx.limits(), cx.now()).map(PostTicket::Sample)
+    }
+
+    /// Hands a write that has been checked to its outbox. Fails if that is full for the write's lane.
+    fn push_write(
+        &mut self,
+        write: &Write<'_>,
+        grant: &Grant,
+        post: &Post,
+        cx: &EndpointContext<'_>,
+    ) -> Result<WriteTicket, Error> {
+        let pushed = self.writes.push(write, cx.limits(), grant, post.arrived_at, cx.now());
+        pushed.ok_or_else(lane_is_full)?
     }
 }
 
-/// Withdraws a timed-out sample if it has not been sent. The error says whether it may yet be stored.
-fn give_up(outbox: &mut Outbox, ticket: &Ticket) -> Error {
-    if outbox.withdraw(ticket) {
+fn lane_is_full() -> Error {
+    Error::Unreachable("not stored: too many samples wait for their lane".into())
+}
+
+/// The response to a POST, once it has an outcome. What is published afterwards is stamped later than a
+/// keyed write, and a keyed write later than a sample, whatever their lanes.
+fn take_outcome(
+    ticket: &PostTicket,
+    writes: &mut WriteOutbox,
+    cx: &mut EndpointContext<'_>,
+) -> Option<Result<Reply, Rejection>> {
+    Some(match ticket {
+        PostTicket::Sample(ticket) => {
+            let outcome = ticket.outcome()?.inspect(|&stamp| writes.observe(stamp));
+            outcome.map(Reply::Published).map_err(Into::into)
+        }
+        PostTicket::Write(ticket, kind) => {
+            let outcome = ticket.outcome()?;
+            cx.shared.http_causal_past = cx.shared.http_causal_past.max(writes.causal_past());
+            outcome.map_err(Into::into).and_then(|written| kind.reply(written, ticket))
+        }
+    })
+}
+
+/// Withdraws a timed-out sample or write if it has not been sent. The error says whether it may yet be stored.
+fn give_up(ticket: &PostTicket, outbox: &mut Outbox, writes: &mut WriteOutbox) -> Error {
+    let is_withdrawn = match ticket {
+        PostTicket::Sample(ticket) => outbox.withdraw(ticket),
+        PostTicket::Write(ticket, _) => writes.withdraw(ticket),
+    };
+    if is_withdrawn {
         Error::Unreachable("not stored: its lane took nothing in time".into())
     } else {
         Error::OutcomeUnknown("no acknowledgement came in time".into())
     }
-}
-
-fn respond(socket: SocketId, outcome: Result<Option<Stamp>, Error>, cx: &mut EndpointContext<'_>) {
-    cx.shared.respond_and_close(socket, outcome.map_err(Into::into));
 }

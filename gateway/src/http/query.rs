@@ -1,9 +1,9 @@
-//! Parses the query parameters of an HTTP request, for the publish and subscribe handlers.
+//! Parses the query parameters of an HTTP request, for the handlers.
 
 use std::fmt::Display;
 
 use tidings_client_core::Error;
-use tidings_protocol::{Value, spelling};
+use tidings_protocol::{Attributes, Value, spelling};
 
 /// The parameters that no handler has taken yet. Any that is left at the end is an error.
 pub struct Query<'a>(Vec<&'a (String, String)>);
@@ -31,10 +31,34 @@ impl<'a> Query<'a> {
         }
     }
 
+    /// Takes a parameter that is `true`, `false`, or given with no value, which means true.
+    pub fn take_flag(&mut self, name: &str) -> Result<bool, Error> {
+        let parse =
+            |text: &str| if text.is_empty() { Ok(true) } else { text.to_lowercase().parse() };
+        Ok(self.take_one(name, parse)?.unwrap_or(false))
+    }
+
     /// Takes every value of a parameter whose values have the form `NAME=VALUE`.
     pub fn take_named_values(&mut self, name: &str) -> Result<Vec<(String, Value)>, Error> {
         let parse = |text| spelling::named_value(text).map_err(|error| bad_parameter(name, error));
         self.take_all(name).into_iter().map(parse).collect()
+    }
+
+    /// Takes every `attribute`, and adds the request's `Content-Type` as one more.
+    pub fn take_attributes(&mut self, content_type: Option<String>) -> Result<Attributes, Error> {
+        let mut attributes = Attributes::default();
+        if let Some(content_type) = content_type {
+            attributes.insert(Attributes::CONTENT_TYPE, content_type);
+        }
+        for (name, value) in self.take_named_values("attribute")? {
+            attributes.insert(name, value);
+        }
+        Ok(attributes)
+    }
+
+    /// Fails if there is any parameter.
+    pub fn reject_all(self) -> Result<(), Error> {
+        self.reject_unknown("access_token")
     }
 
     /// Fails if a parameter is left. `known` lists the valid names, for the error's text.

@@ -11,6 +11,7 @@ use tidings_protocol::topic::check_topic;
 use tidings_protocol::wire::Will;
 use tidings_protocol::{Priority, Record, encode_attributes};
 
+use super::keyed::parse_keyed_options;
 use super::message::SampleOptions;
 use super::packet::{
     MqttError, ReasonCode, TOPIC_ALIAS_MAXIMUM, Version, check_strings, max_packet_bytes, require,
@@ -158,6 +159,11 @@ fn check_will(will: LastWill, cx: &EndpointContext<'_>) -> Result<CheckedWill, M
         .map_err(|error| MqttError::from_topic_error(ReasonCode::TopicNameInvalid, topic, error))?;
     limits.check_payload(publish.payload.len())?;
     let options = SampleOptions::parse(&publish, limits)??;
+    require(
+        parse_keyed_options(topic, &publish)?.1.is_empty(),
+        ReasonCode::ImplementationSpecificError,
+        "a will cannot have tidings-id, tidings-if-last or a topic under $delayed/; to delay it, set its Will Delay Interval",
+    )?;
     let mut draft = options.draft(topic, &publish);
     cx.apply_rules_and_authorize(&mut draft, |_| {})
         .map_err(|error| MqttError::from_client_error(ReasonCode::TopicNameInvalid, error))?;

@@ -223,7 +223,12 @@ impl Connection {
                     Err(error) => self.pending_error = Some(error.into()),
                 }
             }
-            MqttSessionResponse::Saved(_) => self.writer.handle_saved(),
+            MqttSessionResponse::Saved(_) => {
+                self.writer.handle_saved();
+                if let Some(session) = &mut self.session {
+                    session.handle_saved();
+                }
+            }
             MqttSessionResponse::Refused(reason) => {
                 self.end_without_session(ReasonCode::QuotaExceeded.because(reason), cx);
             }
@@ -304,7 +309,10 @@ impl Connection {
         {
             let keeps_will = self.keeps_will
                 && self.will_target.as_ref().is_none_or(|target| target.is_allowed(&cx.grant));
-            let last = last_update.take().map(|update| *update);
+            let mut last = last_update.take().map(|update| *update);
+            if let (Some(session), Some(last)) = (&mut self.session, &mut last) {
+                session.finish(last);
+            }
             lease.start(MqttSessionOperation::Close {
                 last,
                 expiry: self.session_expiry,
@@ -461,7 +469,9 @@ impl Connection {
         let exceeds_receive_maximum = self.writer.version() == Version::V5
             && session.unacknowledged_count() >= cx.shared.config.mqtt.receive_maximum.into()
             && self.reader.next_is_acknowledged_publish();
-        !session.takes_packets() || self.rate_limited_until(cx).is_some() || exceeds_receive_maximum
+        !session.takes_packet(self.reader.next_is_publish())
+            || self.rate_limited_until(cx).is_some()
+            || exceeds_receive_maximum
     }
 
     /// When the next packet may be taken, if it is a PUBLISH and the user is over its rate limit.

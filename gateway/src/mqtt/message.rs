@@ -14,12 +14,13 @@ use tidings_protocol::{
     decode_attributes,
 };
 
+use super::keyed::{ID_PROPERTY, IF_LAST_PROPERTY, is_keyed_property};
 use super::packet::{MqttError, ReasonCode, check_strings, require, sanitize};
 
 /// The user property by which a publisher sets a sample's priority.
 const PRIORITY_PROPERTY: &str = "tidings-priority";
 /// The user property that shows a subscriber a sample's stamp.
-const STAMP_PROPERTY: &str = "tidings-stamp";
+pub const STAMP_PROPERTY: &str = "tidings-stamp";
 /// The attribute that holds the Payload Format Indicator.
 const UTF8_ATTRIBUTE: &str = "$utf8";
 /// The attribute that lists the user properties in JSON, if plain attributes would lose their order,
@@ -115,10 +116,15 @@ fn to_attributes(
     )?;
     // A stamp is allowed, since a client may pass one on with the rest of a message that it received.
     let is_unknown = |name: &str| {
-        name.starts_with("tidings-") && name != PRIORITY_PROPERTY && name != STAMP_PROPERTY
+        name.starts_with("tidings-")
+            && name != PRIORITY_PROPERTY
+            && name != STAMP_PROPERTY
+            && !is_keyed_property(name)
     };
     if let Some((name, _)) = user_properties.iter().find(|(name, _)| is_unknown(name)) {
-        let reason = format!("bad {name}: a PUBLISH takes only {PRIORITY_PROPERTY}");
+        let reason = format!(
+            "bad {name}: a PUBLISH takes only {PRIORITY_PROPERTY}, {ID_PROPERTY} and {IF_LAST_PROPERTY}"
+        );
         return Err(ReasonCode::ImplementationSpecificError.because(reason));
     }
     let mut attributes = Attributes::default();
@@ -134,7 +140,9 @@ fn to_attributes(
     if let Some(data) = &properties.correlation_data {
         attributes.set_correlation(data);
     }
-    add_user_properties(user_properties, &mut attributes);
+    let mut passed_on = user_properties.clone();
+    passed_on.retain(|(name, _)| !is_keyed_property(name));
+    add_user_properties(&passed_on, &mut attributes);
     Ok(attributes)
 }
 

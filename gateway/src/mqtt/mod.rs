@@ -7,6 +7,7 @@ mod connect;
 mod connection;
 mod disconnect;
 mod keep_alive;
+mod keyed;
 mod message;
 mod packet;
 mod session;

@@ -3,18 +3,16 @@
 //! The acceptor gives it connections. A handler only reads its request, opens a socket to the gateway's
 //! core for it, and turns what the core responds into an HTTP response.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
-use axum::extract::{FromRequestParts, Path, Request, State, WebSocketUpgrade};
+use axum::extract::{FromRequestParts, Request, State, WebSocketUpgrade};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Extension, Json, Router};
+use axum::{Extension, Router};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use serde_json::json;
@@ -26,29 +24,19 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::connection_info::ConnectionInfo;
-use super::dashboard;
 use super::errors::error_response;
 use super::login::Login;
 use super::origin_guard::OriginGuard;
-use super::socket_handle::{EventSender, SocketHandle};
+use super::router_state::RouterState;
+use super::socket_handle::EventSender;
 use super::uploads::Uploads;
 use super::websocket::upgrade_to_mqtt;
+use super::{dashboard, keyed_routes};
 use crate::{HttpRequest, Rejection};
 
-const ROUTES_HELP: &str = "there are only the dashboard at /, POST /v1/publish/TOPIC and /v1/token, GET /v1/subscribe, /v1/overview, /metrics and /ready, and the WebSocket /mqtt";
-/// A client that sends one of these headers relies on it, so its POST is refused rather than published.
-const UNSUPPORTED_HEADERS: [&str; 4] =
-    ["If-Match", "If-None-Match", "If-Unmodified-Since", "Idempotency-Key"];
+const ROUTES_HELP: &str = "there are only the dashboard at /, POST /v1/publish/TOPIC, /v1/transaction and /v1/token, GET /v1/subscribe, /v1/kv/BUCKET, /v1/schedules, /v1/overview, /metrics and /ready, GET, PUT and DELETE /v1/kv/BUCKET/KEY, GET and DELETE /v1/schedules/NAME, and the WebSocket /mqtt";
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEADER_BYTES: usize = 128 << 10;
-
-/// What the middleware and all request handlers share.
-struct RouterState {
-    events: Arc<EventSender>,
-    guard: OriginGuard,
-    limits: Limits,
-    uploads: Uploads,
-}
 
 /// Serves the HTTP and HTTPS listeners.
 pub struct HttpServer {
@@ -70,7 +58,7 @@ impl HttpServer {
             uploads: Uploads::new(limits, memory),
         });
         let routes = Router::new()
-            .route("/v1/publish/{*topic}", post(publish))
+            .merge(keyed_routes::routes())
             .route("/v1/subscribe", get(subscribe))
             .route(
                 "/mqtt",
@@ -130,10 +118,10 @@ async fn guard_and_upgrade(
         Err(problem) => return error_response(StatusCode::FORBIDDEN, problem),
     };
     let preflight = [
-        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, PUT, DELETE"),
         (
             header::ACCESS_CONTROL_ALLOW_HEADERS,
-            "authorization, content-type, last-event-id, x-requested-with",
+            "authorization, content-type, idempotency-key, if-match, if-none-match, last-event-id, x-requested-with",
         ),
     ];
     let headers = request.headers();
@@ -173,40 +161,14 @@ async fn guard_and_upgrade(
         .extend(fixed.map(|(name, value)| (name, HeaderValue::from_static(value))));
     if let Some(origin) = origin {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        let exposed = HeaderValue::from_static("etag, retry-after, tidings-expires");
+        response.headers_mut().insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, exposed);
     }
     response
 }
 
 fn header_text(headers: &HeaderMap, name: &str) -> Option<String> {
     headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
-}
-
-/// `POST /v1/publish/TOPIC`, which responds with the stored sample's stamp.
-async fn publish(
-    State(state): State<Arc<RouterState>>,
-    Path(topic): Path<String>,
-    Login(login, query): Login,
-    request: Request,
-) -> Response {
-    if let Some(name) =
-        UNSUPPORTED_HEADERS.iter().find(|&&name| request.headers().contains_key(name))
-    {
-        return error_response(
-            StatusCode::BAD_REQUEST,
-            format!("{name} is not supported, so nothing was published"),
-        );
-    }
-    let content_type = header_text(request.headers(), "content-type");
-    let (payload, lease) = match state.uploads.read_body(request.into_body()).await {
-        Ok(read) => read,
-        Err((status, problem)) => return error_response(status, problem),
-    };
-    let request = HttpRequest::Publish { topic, query, content_type, payload, lease: Some(lease) };
-    let handle = state.events.open(login, Some(request.into())).await;
-    match handle.response().await {
-        Ok(stamp) => Json(json!({ "stamp": stamp.map(|stamp| stamp.to_string()) })).into_response(),
-        Err(rejection) => rejection.into_response(),
-    }
 }
 
 /// `GET /v1/subscribe`, whose body is the server-sent events that the core writes.
@@ -221,14 +183,7 @@ async fn subscribe(
     let handle = state.events.open(login, Some(request.into())).await;
     let content_type = [(header::CONTENT_TYPE, "text/event-stream")];
     match handle.response().await {
-        Ok(_) => {
-            let next_chunk = async |(handle, mut unreported_bytes): (SocketHandle, usize)| {
-                let bytes = handle.next_write(&mut unreported_bytes).await?;
-                Some((Ok::<_, Infallible>(bytes), (handle, unreported_bytes)))
-            };
-            let chunks = futures_util::stream::unfold((handle, 0), next_chunk);
-            (content_type, Body::from_stream(chunks)).into_response()
-        }
+        Ok(_) => (content_type, handle.into_body()).into_response(),
         // A browser gives up for good on any status but 200, and tries again when a stream ends.
         Err(
             Rejection::Error(Error::Unreachable(message) | Error::Failed(message))

@@ -3,6 +3,7 @@
 //! Events reach the core through one bounded channel that all sockets share. The core's actions wait in a
 //! mailbox for each socket, so that the core never blocks on a slow client.
 
+use std::convert::Infallible;
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
@@ -11,14 +12,15 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
+use axum::body::Body;
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt};
-use tidings_protocol::Stamp;
+
 use tidings_protocol::access::LoginAttempt;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, WriteHalf};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use crate::{HttpRequest, Rejection, SocketAction, SocketEvent, SocketId};
+use crate::{HttpRequest, Rejection, Reply, SocketAction, SocketEvent, SocketId};
 
 /// The most bytes in one `Received` event.
 const READ_BYTES: usize = 32 << 10;
@@ -38,7 +40,7 @@ pub struct Notification {
 struct MailboxState {
     /// Output that waits to be written. The core bounds it by counting `Written` events.
     bytes: BytesMut,
-    response: Option<Box<Result<Option<Stamp>, Rejection>>>,
+    response: Option<Box<Result<Reply, Rejection>>>,
     /// How much has been read from the socket, and has not yet been through a turn of the core.
     unhandled_bytes: usize,
     is_paused: bool,
@@ -150,9 +152,8 @@ impl Drop for SocketHandle {
 }
 
 impl SocketHandle {
-    /// Waits for the core's response to an HTTP request. A success has a stamp only if the request stored a
-    /// sample.
-    pub async fn response(&self) -> Result<Option<Stamp>, Rejection> {
+    /// Waits for the core's response to an HTTP request.
+    pub async fn response(&self) -> Result<Reply, Rejection> {
         *self.mailbox.wait_for(|state| state.response.take()).await
     }
 
@@ -183,6 +184,15 @@ impl SocketHandle {
             .await;
         *unreported_bytes += bytes.len();
         (!bytes.is_empty()).then(|| bytes.freeze())
+    }
+
+    /// The body of an HTTP response, which is all that the core writes until it closes the socket.
+    pub fn into_body(self) -> Body {
+        let next_chunk = async |(handle, mut unreported_bytes): (Self, usize)| {
+            let bytes = handle.next_write(&mut unreported_bytes).await?;
+            Some((Ok::<_, Infallible>(bytes), (handle, unreported_bytes)))
+        };
+        Body::from_stream(futures_util::stream::unfold((self, 0), next_chunk))
     }
 
     /// Relays bytes both ways between an MQTT client and the core, until either end closes.

@@ -2,7 +2,7 @@
 //!
 //! The file is a series of frames, each a length in four bytes and then a sealed [`BackupFrame`], that
 //! is, one encoded with a format tag and a checksum: the header, each lane's state followed by its
-//! entries, and the end.
+//! entries, and the end. A lane's state may be far larger than a response, so it is cut into parts.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -18,14 +18,17 @@ pub enum BackupFrame {
     /// The header of a backup of version 1, which is only read.
     #[serde(skip_serializing)]
     Format1Header(Box<Format1Header>),
-    /// Begins the next lane, with the encoded state that the lane has after all its entries.
+    /// Begins the next lane, with the encoded state that the lane has after all its entries. If
+    /// [`StatePart`](Self::StatePart) frames come before this one, it has only the end of that state.
     Lane(Bytes),
     /// Encoded log entries of the present lane, in order.
     Entries(Vec<Bytes>),
-    /// Ends the file, with the number of entries in it, so that a missing frame is noticed.
+    /// Ends the file, with the number of entries and `StatePart` frames in it, so that a missing frame is noticed.
     End(u64),
     /// The feature level that the backup needs, and a [`BackupHeader`] in the self-describing encoding.
     Header(u8, Bytes),
+    /// The next bytes of the next lane's encoded state.
+    StatePart(Bytes),
 }
 
 /// What a backup holds besides the lanes.

@@ -1,9 +1,9 @@
 //! Owns the backups that clients are taking from this node. A client asks for one part at a time, and
-//! each part is one page of a lane's history.
+//! each part is one piece of a lane's state, or one page of its history.
 //!
 //! A backup is of the moment at which it began, so no segment may be rewritten while one is open.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,6 +32,11 @@ const LEASE: Duration = Duration::from_secs(30);
 /// waiting for compaction.
 const SHORT_LEASE: Duration = Duration::from_secs(5);
 const MAX_BACKUPS: usize = 4;
+/// The most bytes of a lane's state in one part.
+const STATE_PART_BYTES: usize = 1 << 20;
+/// A backup holds a copy of the lanes' states until it has sent them. No other backup begins while more
+/// bytes than this are held.
+const MAX_HELD_STATE_BYTES: usize = 64 << 20;
 
 /// A lane, and the time after which a page of it begins.
 type PageStart = (LaneId, Timestamp);
@@ -41,7 +46,9 @@ const FIRST_PAGE: PageStart = (LaneId(0), Timestamp::START);
 /// One lane as it was when a backup began.
 struct LaneSnapshot {
     head: Timestamp,
-    encoded_state: Bytes,
+    /// The parts of the lane's encoded state that have yet to be sent. They share one buffer, which is
+    /// freed with the last of them.
+    unsent_state: VecDeque<Bytes>,
     range_tombstones: Arc<RangeTombstones>,
 }
 
@@ -54,8 +61,9 @@ struct Backup {
     is_first_pass: bool,
     /// The result of the first pass, keyed by a hash of the topic.
     latest_retained: BTreeMap<PublisherId, Stamp>,
-    /// The size of the lanes' logs, for the client's progress bar.
+    /// The size of the lanes' logs and states, for the client's progress bar.
     total_bytes: u64,
+    /// How many entries and `StatePart` frames have been sent.
     entries_sent: u64,
     /// The only part that the client may ask for next. `None` once the last has been sent.
     next_part: Option<BackupPart>,
@@ -91,9 +99,15 @@ impl Backups {
         if self.open.len() >= MAX_BACKUPS {
             return Err(Refusal::Refused(format!("{MAX_BACKUPS} backups are in progress")));
         }
+        let held = self.open.values().map(|backup| unsent_state_bytes(&backup.lanes));
+        if held.sum::<usize>() > MAX_HELD_STATE_BYTES {
+            return Err(Refusal::Refused(
+                "another backup is in progress, and two would take too much memory; try again once it has ended".into(),
+            ));
+        }
         let lanes = Vec::from_iter(replicas.broker.lanes().iter().map(|lane| LaneSnapshot {
             head: lane.head(),
-            encoded_state: encode(lane.state()).into(),
+            unsent_state: split_state(encode(lane.state()).into()),
             range_tombstones: lane.state().range_tombstones.clone(),
         }));
         debug_assert!(lanes.iter().all(|lane| lane.head >= intact_through));
@@ -113,9 +127,9 @@ impl Backups {
         let mut backup = Backup {
             number: self.serial,
             is_first_pass: lanes.iter().any(|lane| lane.range_tombstones.purges().next().is_some()),
+            total_bytes: replicas.broker.stored_bytes() + unsent_state_bytes(&lanes) as u64,
             lanes,
             latest_retained: BTreeMap::new(),
-            total_bytes: replicas.broker.stored_bytes(),
             entries_sent: 0,
             next_part: None,
             scan: None,
@@ -126,21 +140,28 @@ impl Backups {
         Ok(response)
     }
 
-    /// Starts to read `part`, which must be the one that the last response named.
+    /// Sends or starts to read `part`, which must be the one that the last response named.
     pub fn read_next_part(
         &mut self,
         (link, id): Requester,
         part: BackupPart,
         broker: &mut Broker,
+        io: &mut NodeIo,
     ) -> Result<(), Refusal> {
         let backup = self.open.get_mut(&link);
         let backup =
             backup.filter(|backup| backup.next_part == Some(part) && backup.scan.is_none());
-        let (Some(backup), BackupPart::Next { lane, after, .. }) = (backup, part) else {
+        let (Some(backup), BackupPart::Next { lane, after, state_sent, .. }) = (backup, part)
+        else {
             return Err(Refusal::Failed(
                 "the backup was interrupted, by the loss of its broker or by a long pause; take it again".into(),
             ));
         };
+        if let Some(response) = backup.next_state_part(lane, state_sent) {
+            backup.responded_at = io.now();
+            io.respond((link, id), Ok(response));
+            return Ok(());
+        }
         self.serial += 1;
         let token = FIRST_NODE_TOKEN + self.serial;
         backup.scan = Some((token, id));
@@ -183,7 +204,36 @@ impl Backups {
     }
 }
 
+fn split_state(state: Bytes) -> VecDeque<Bytes> {
+    state.chunks(STATE_PART_BYTES).map(|part| state.slice_ref(part)).collect()
+}
+
+fn unsent_state_bytes(lanes: &[LaneSnapshot]) -> usize {
+    lanes.iter().flat_map(|lane| &lane.unsent_state).map(Bytes::len).sum()
+}
+
 impl Backup {
+    /// The next part of the state of `lane`, of which `state_sent` bytes have gone. `None` if only the last
+    /// part is left, which goes with the lane's first page.
+    fn next_state_part(&mut self, lane: LaneId, state_sent: u64) -> Option<ControlResponse> {
+        let unsent = &mut self.lanes[lane.index()].unsent_state;
+        if self.is_first_pass || unsent.len() <= 1 {
+            return None;
+        }
+        let part = unsent.pop_front()?;
+        let state_sent = state_sent + part.len() as u64;
+        let mut bytes = Vec::new();
+        BackupFrame::StatePart(part).append_to(&mut bytes);
+        self.entries_sent += 1;
+        self.next_part = Some(BackupPart::Next {
+            backup: self.number,
+            lane,
+            after: Timestamp::START,
+            state_sent,
+        });
+        Some(self.response(bytes))
+    }
+
     /// Turns a scanned page into the next part. The parts of the first pass have no bytes.
     fn part_from_page(&mut self, page: &Page) -> ControlResponse {
         let Some(BackupPart::Next { lane, after, .. }) = self.next_part else {
@@ -196,8 +246,8 @@ impl Backup {
             return self.make_part(Vec::new(), next.or(Some(FIRST_PAGE)));
         }
         let mut bytes = Vec::new();
-        if after == Timestamp::START {
-            BackupFrame::Lane(self.lanes[lane.index()].encoded_state.clone()).append_to(&mut bytes);
+        if let Some(end_of_state) = self.lanes[lane.index()].unsent_state.pop_front() {
+            BackupFrame::Lane(end_of_state).append_to(&mut bytes);
         }
         let entries = self.entries_in(page, (lane, after));
         self.entries_sent += entries.len() as u64;
@@ -288,8 +338,16 @@ impl Backup {
 
     /// Wraps `bytes` in a response, and records which part the client may ask for after it.
     fn make_part(&mut self, bytes: Vec<u8>, next: Option<PageStart>) -> ControlResponse {
-        self.next_part =
-            next.map(|(lane, after)| BackupPart::Next { backup: self.number, lane, after });
+        self.next_part = next.map(|(lane, after)| BackupPart::Next {
+            backup: self.number,
+            lane,
+            after,
+            state_sent: 0,
+        });
+        self.response(bytes)
+    }
+
+    fn response(&self, bytes: Vec<u8>) -> ControlResponse {
         ControlResponse::Backup {
             bytes: bytes.into(),
             total_bytes: self.total_bytes,

@@ -9,6 +9,7 @@ use tidings_protocol::NodeId;
 use tidings_protocol::health::{Condition, ConditionKind, cluster_condition, node_condition};
 use tidings_protocol::spelling::show_age;
 
+use super::keyed_vitals::add_keyed_conditions;
 use crate::base::Replicas;
 use crate::maintenance::Maintenance;
 use crate::mesh::Fullness;
@@ -29,6 +30,7 @@ pub fn conditions(
     add_cluster_conditions(&mut all, replicas, maintenance, io);
     add_clock_conditions(&mut all, io);
     add_own_conditions(&mut all, maintenance, io);
+    add_keyed_conditions(&mut all, &replicas.broker, io);
     all
 }
 

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tidings_broker::IoContext;
+use tidings_protocol::access::Grant;
 use tidings_protocol::health::merge_health;
 use tidings_protocol::reports::node_overview;
 use tidings_protocol::vitals::{ClientInfo, Overview};
@@ -51,6 +52,7 @@ struct ClientQuery {
     inspection: InspectionId,
     link: LinkId,
     client: ClientInfo,
+    grant: Box<Grant>,
     deadline: Moment,
 }
 
@@ -116,14 +118,14 @@ impl Inspections {
         &mut self,
         inspection: InspectionId,
         link: LinkId,
-        client: ClientInfo,
+        (client, grant): (ClientInfo, Box<Grant>),
         topic: String,
         io: &mut NodeIo,
     ) {
         self.last_serial += 1;
         let id = self.last_serial;
         let deadline = io.now() + CLIENT_TIMEOUT;
-        self.client_queries.insert(id, ClientQuery { inspection, link, client, deadline });
+        self.client_queries.insert(id, ClientQuery { inspection, link, client, grant, deadline });
         io.send_client(link, Stream::Control, ToClient::ReportSubscriptions { id, topic });
     }
 
@@ -140,7 +142,7 @@ impl Inspections {
             && let Some(query) = self.client_queries.remove(&id)
         {
             subscriptions.truncate(SubscriptionReport::MAX);
-            let report = NodeReport::Client(query.client, Some(subscriptions));
+            let report = NodeReport::Client(query.client, Some(subscriptions), query.grant);
             self.send_report(query.inspection, report, replicas, io);
         }
     }
@@ -185,8 +187,8 @@ impl Inspections {
         while let Some(oldest) = self.client_queries.first_entry()
             && now >= oldest.get().deadline
         {
-            let ClientQuery { inspection, client, .. } = oldest.remove();
-            self.send_report(inspection, NodeReport::Client(client, None), replicas, io);
+            let ClientQuery { inspection, client, grant, .. } = oldest.remove();
+            self.send_report(inspection, NodeReport::Client(client, None, grant), replicas, io);
         }
         let is_overdue = |open: &OpenInspection| {
             now >= open.deadline || !open.awaited.iter().any(|&id| io.mesh.liveness().is_up(id))

@@ -8,10 +8,10 @@ use tidings_gateway::SavedSubscriptions;
 use tidings_protocol::access::user_of;
 use tidings_protocol::format::encode;
 use tidings_protocol::wire::{
-    ControlResponse, MqttSessionRecord, PublisherClaim, PublisherRecord, Scope,
+    ControlResponse, GroupSampleState, MqttSessionRecord, PublisherClaim, PublisherRecord, Scope,
     SubscriptionProgress,
 };
-use tidings_protocol::{PublisherId, Timestamp};
+use tidings_protocol::{Flow, Order, PublisherId, Stamp, Timestamp, Track};
 
 /// A page ends once it has this many bytes.
 const PAGE_BYTES: usize = 1 << 20;
@@ -32,15 +32,38 @@ pub fn consumer_groups_page(first: String, broker: &Broker) -> ControlResponse {
     groups.sort_by_key(|&(name, _)| name);
     let mut records = Vec::new();
     let mut bytes = 0;
-    for (name, group) in groups {
+    for (name, _) in groups {
         if bytes >= PAGE_BYTES {
             return ControlResponse::Groups(records, Some(name.clone()));
         }
-        let record = group.record(name);
+        let home = tidings_protocol::wire::home_lane(name, broker.lanes().len() as u8);
+        let record = broker.lanes()[home.index()].state().group_record(name);
         bytes += encode(&record).len();
         records.push(record);
     }
     ControlResponse::Groups(records, None)
+}
+
+/// The failures of one sample in the group `name`, and whether it is a dead letter that was given back.
+pub fn group_sample_state(
+    name: &str,
+    stamp: Stamp,
+    flow: Flow,
+    broker: &Broker,
+) -> ControlResponse {
+    let mut states = broker.lanes().iter().map(|lane| lane.state());
+    let Some(home) = states.find(|state| state.groups.all.contains_key(name)) else {
+        return ControlResponse::GroupSample(GroupSampleState::default());
+    };
+    let retries = home.retries.of(name);
+    let failure = retries.failures.get(&stamp);
+    let track = Track::of(flow, Order::Publisher);
+    let to_retry = failure.filter(|failure| failure.final_reason.is_none());
+    ControlResponse::GroupSample(GroupSampleState {
+        failed_attempts: failure.map_or(0, |failure| failure.attempts),
+        retry_due: to_retry.map(|failure| failure.due).filter(|&due| due > Timestamp::START),
+        is_redriven: retries.redriven.as_ref().is_some_and(|cursor| cursor.is_done(stamp, track)),
+    })
 }
 
 /// The named publishers from the id `first` on.

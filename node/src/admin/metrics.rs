@@ -10,6 +10,9 @@ use tidings_protocol::vitals::{Laggard, LaneVitals, LinkVitals, StageVitals, Vit
 
 use super::conditions::conditions;
 use super::consumer_lag::{LagReport, consumer_groups_led};
+use super::keyed_vitals::{
+    awaiting_retry, index_limits, index_sizes, keyed_totals, schedule_overdue,
+};
 use crate::base::{NodeConfig, Replicas};
 use crate::clients::Clients;
 use crate::maintenance::Maintenance;
@@ -50,6 +53,7 @@ pub fn collect_metrics(
     let backlog = maintenance.space().large_backlog(broker.stored_bytes());
     vitals.largest_backlog = backlog.map(|backlog| (backlog.title.clone(), backlog.bytes));
     vitals.lanes = lane_metrics(broker, io);
+    vitals.index_limits = index_limits(&config.limits);
 
     vitals.clients = clients.count();
     for (_, client) in clients.credentials().connections() {
@@ -61,6 +65,7 @@ pub fn collect_metrics(
     vitals.lags_known = lags.is_complete;
     vitals.recent = io.meters.rates().clone();
     vitals.totals = io.meters.totals(&broker.counters);
+    vitals.totals.keyed = keyed_totals(&broker.counters.keyed);
     vitals
 }
 
@@ -73,6 +78,11 @@ fn lane_metrics(broker: &Broker, io: &NodeIo) -> Vec<LaneVitals> {
         vitals.stored_bytes = lane.replica.stored_bytes();
         vitals.stored = broker.counters.stored[index];
         vitals.stored_per_second = io.meters.stored_per_second(index);
+        vitals.indexes = index_sizes(lane.state());
+        if let Some(state) = lane.leader_state() {
+            vitals.schedule_overdue_seconds = schedule_overdue(state, io.time()).as_secs_f64();
+            vitals.awaiting_retry = awaiting_retry(state);
+        }
         all.push(vitals);
     }
     all

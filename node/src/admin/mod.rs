@@ -12,6 +12,7 @@ mod conditions;
 mod consumer_lag;
 mod event_recorder;
 mod inspections;
+mod keyed_vitals;
 pub mod lane_queries;
 mod metrics;
 mod monitoring;

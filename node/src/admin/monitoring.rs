@@ -135,7 +135,8 @@ impl Monitoring {
                     .max_by_key(|(_, client)| client.since);
                 if let Some((link, client)) = newest {
                     let info = clients.describe((link, client), &replicas.broker, io);
-                    self.inspections.ask_client(id, link, info, topic, io);
+                    let grant = Box::new(client.grant.as_ref().clone());
+                    self.inspections.ask_client(id, link, (info, grant), topic, io);
                     return;
                 }
                 NodeReport::Nothing

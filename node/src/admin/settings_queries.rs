@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use tidings_broker::IoContext;
 use tidings_coordinator::Coordinator;
-use tidings_protocol::access::{ADMINISTRATOR, Users};
+use tidings_protocol::access::{ADMINISTRATOR, Rights, Users, validate_token_rights};
 use tidings_protocol::format::encode;
 use tidings_protocol::reports::node_administrator;
 use tidings_protocol::wire::{
     AuthorityHolders, AuthorityReport, ControlRequest, ControlResponse, Refusal,
 };
-use tidings_protocol::{ClusterMap, CurrentAuthority, Member, Settings, Timestamp};
+use tidings_protocol::{ClusterMap, CurrentAuthority, Limits, Member, Settings, Timestamp};
 
 use crate::base::Requester;
 use crate::node_io::{CredentialOrder, CryptoJob, NodeIo};
@@ -52,9 +52,9 @@ pub fn respond(
             &settings.users,
             io.clock.median_wall(),
         )),
-        ControlRequest::Issue { user, valid_for, public_key } => {
+        ControlRequest::Issue { user, valid_for, public_key, rights } => {
             if let Err(refusal) =
-                issue(requester, &user, valid_for, public_key, &settings.users, io)
+                issue(requester, &user, valid_for, public_key, rights, &settings.users, io)
             {
                 io.respond(requester, Err(refusal));
             }
@@ -104,11 +104,20 @@ fn issue(
     user: &str,
     lifetime: Duration,
     public_key: Option<Vec<u8>>,
+    rights: Option<Box<Rights>>,
     users: &Users,
     io: &mut NodeIo,
 ) -> Result<(), Refusal> {
     if !(MIN_CREDENTIAL_LIFETIME..=MAX_CREDENTIAL_LIFETIME).contains(&lifetime) {
         return Err(Refusal::Invalid("a credential lasts from a second to a hundred years".into()));
+    }
+    if let Some(rights) = &rights {
+        if public_key.is_some() {
+            return Err(Refusal::Invalid(
+                "only a token can carry rights, and no certificate".into(),
+            ));
+        }
+        validate_token_rights(rights, &Limits::CEILING)?;
     }
     let issued_at = io.clock.median_wall();
     let is_built_in = user == ADMINISTRATOR;
@@ -124,6 +133,7 @@ fn issue(
         expires: issued_at + lifetime,
         is_recorded: !is_built_in && (public_key.is_some() || lifetime > MAX_UNRECORDED_LIFETIME),
         public_key,
+        rights,
         authorities: io.map().authorities.clone(),
     };
     io.start_crypto_job(CryptoJob::Issue { requester, order: order.into() });

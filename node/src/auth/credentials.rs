@@ -2,7 +2,8 @@
 //! It keeps the grants current as users change and credentials expire. The client front end calls it,
 //! and passes each resulting [`CredentialChange`] to the connection.
 //!
-//! Every signed-in link belongs to exactly one user's account, and an account lasts while it has a link.
+//! The links that have the same user, and whose tokens have the same scope, share one grant. It lasts
+//! while it has a link.
 //!
 //! A credential is what proved the client's user: a password, a token or a certificate. A grant is "in
 //! doubt" while this node may have missed a change of rights. A connection is "lasting" unless it is a
@@ -14,14 +15,22 @@ use std::sync::Arc;
 
 use tidings_gateway::SignIn;
 use tidings_protocol::access::{
-    CredentialSource, Grant, Issuer, Protocol, RateLimiters, Users, VerifiedCredential,
+    CredentialScope, CredentialSource, Grant, Issuer, Protocol, RateLimiters, Users,
+    VerifiedCredential,
 };
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{LinkId, Refusal};
 use tidings_protocol::{Authorities, AuthorityId, Batch, Moment, Signers, Timestamp, Transport};
 
-/// A change to the users is applied to this many accounts in each turn, so that no turn takes long.
-const ACCOUNTS_PER_TURN: usize = 512;
+/// A change to the users is applied to this many grants in each turn, so that no turn takes long.
+const GRANTS_PER_TURN: usize = 512;
+
+/// A user's name, and the scope of its token.
+type GrantKey = (String, Option<Arc<CredentialScope>>);
+
+fn key_of(grant: &Grant) -> GrantKey {
+    (grant.user.clone(), grant.scope().cloned())
+}
 
 /// The record of one client that has signed in.
 pub struct SignedIn {
@@ -48,18 +57,17 @@ impl SignedIn {
             user: self.grant.user.clone(),
             source: self.source,
             expires: self.expires,
+            scope: self.grant.scope().cloned(),
         }
     }
 }
 
-/// The signed-in clients of one user.
-struct Account {
+/// The signed-in clients that have the same user and scope.
+struct SharedGrant {
     grant: Arc<Grant>,
-    /// The version of the users against which the account was last reviewed.
+    /// The version of the users against which the grant was last reviewed.
     users: Arc<Users>,
     links: BTreeSet<LinkId>,
-    /// How many of `links` are lasting connections, which count against the user's quota.
-    connections: u32,
 }
 
 /// What must happen to a signed-in connection.
@@ -74,9 +82,8 @@ pub enum CredentialChange {
 
 /// What to do with a client's batch.
 pub enum PublishDecision {
-    Accept,
-    /// The batch is refused for good, for this reason.
-    Deny(String),
+    /// The batch goes to the broker. With a `denial` it is refused for good, for that reason.
+    Admit { denial: Option<String> },
     /// The client is told to send the batch again later.
     Resend,
 }
@@ -87,15 +94,17 @@ pub struct Credentials {
     by_link: BTreeMap<LinkId, SignedIn>,
     /// Limits the publish rate of native clients. The gateway keeps limiters of its own.
     rate_limiters: RateLimiters,
-    accounts: BTreeMap<String, Account>,
+    grants: BTreeMap<GrantKey, SharedGrant>,
+    /// Each user's lasting connections, under any scope, which count against its quota. No set is empty.
+    lasting_links: BTreeMap<String, BTreeSet<LinkId>>,
     /// The links whose credentials expire, by the wall time at which they do.
     expiries: BTreeSet<(Timestamp, LinkId)>,
-    /// The version of the users with which the last pass over the accounts began.
+    /// The version of the users with which the last pass over the grants began.
     users_at_last_pass: Arc<Users>,
     /// The version of the map against which the credentials' issuers were last checked.
     checked_map_version: u64,
-    /// The name from which that pass goes on. `None` once the pass has ended.
-    pass_resumes_at: Option<String>,
+    /// The grant from which that pass goes on. `None` once the pass has ended.
+    pass_resumes_at: Option<GrantKey>,
     /// The value of `Grant::may_be_stale` for the grants that are made from now on.
     grants_may_be_stale: bool,
     /// What must be passed on to the connections. It has at most two changes for each link, since the
@@ -134,30 +143,23 @@ impl Credentials {
         time: Timestamp,
         wall: Timestamp,
     ) -> Result<Arc<Grant>, Refusal> {
-        let VerifiedCredential { user, source, expires } = credential;
-        self.review_account(&user, users, wall);
-        let account = self.accounts.entry(user).or_insert_with_key(|user| Account {
-            grant: make_grant(user, users, self.grants_may_be_stale),
+        let VerifiedCredential { user, source, expires, scope } = credential;
+        let key = (user, scope);
+        self.review_grant(&key, users, wall);
+        let grant = match self.grants.get(&key) {
+            Some(shared) => shared.grant.clone(),
+            None => make_grant(&key, users, self.grants_may_be_stale),
+        };
+        if sign_in.client.is_some() {
+            self.make_room(&sign_in, &grant)?;
+            self.lasting_links.entry(grant.user.clone()).or_default().insert(link);
+        }
+        let shared = self.grants.entry(key).or_insert_with(|| SharedGrant {
+            grant: grant.clone(),
             users: users.clone(),
             links: BTreeSet::new(),
-            connections: 0,
         });
-        let grant = account.grant.clone();
-        let is_lasting = sign_in.client.is_some();
-        if is_lasting
-            && let Some(quota) = grant.quotas.connections
-            && account.connections >= quota
-        {
-            let displaced = account.displace_for(&sign_in, &mut self.by_link).ok_or_else(|| {
-                let user = &grant.user;
-                Refusal::Refused(format!(
-                    "the user {user:?} may have {quota} connections to a broker"
-                ))
-            })?;
-            self.changes.extend(displaced);
-        }
-        account.links.insert(link);
-        account.connections += u32::from(is_lasting);
+        shared.links.insert(link);
         if expires < Timestamp::END {
             self.expiries.insert((expires, link));
         }
@@ -186,33 +188,60 @@ impl Credentials {
         Ok(grant)
     }
 
+    /// Checks a new lasting connection against its user's quota. At the quota, a client that has come back
+    /// displaces its old connection. A scoped token displaces only connections with the same rights.
+    fn make_room(&mut self, new: &SignIn, grant: &Grant) -> Result<(), Refusal> {
+        let user = &grant.user;
+        let (Some(quota), Some(links)) = (grant.quotas.connections, self.lasting_links.get(user))
+        else {
+            return Ok(());
+        };
+        if links.len() < quota as usize {
+            return Ok(());
+        }
+        let ownership = grant.ownership();
+        let is_own = |link: &LinkId| self.by_link[link].grant.ownership().scope == ownership.scope;
+        let own_links = Vec::from_iter(links.iter().copied().filter(is_own));
+        let displaced = displace_for(new, &own_links, &mut self.by_link).ok_or_else(|| {
+            Refusal::Refused(format!("the user {user:?} may have {quota} connections to a broker"))
+        })?;
+        self.changes.extend(displaced);
+        Ok(())
+    }
+
     /// Forgets the client on `link`, if it had signed in.
     pub fn remove(&mut self, link: LinkId) {
         let Some(client) = self.by_link.remove(&link) else { return };
         self.expiries.remove(&(client.expires, link));
-        let user = &client.grant.user;
-        let account = self.accounts.get_mut(user).expect("each signed-in link has an account");
-        account.links.remove(&link);
-        account.connections -= u32::from(client.client_id.is_some());
-        if account.links.is_empty() {
-            self.accounts.remove(user);
+        let key = key_of(&client.grant);
+        let shared = self.grants.get_mut(&key).expect("each signed-in link has a grant");
+        shared.links.remove(&link);
+        if shared.links.is_empty() {
+            self.grants.remove(&key);
+        }
+        if let Some(links) = self.lasting_links.get_mut(&client.grant.user) {
+            links.remove(&link);
+            if links.is_empty() {
+                self.lasting_links.remove(&client.grant.user);
+            }
         }
     }
 
-    /// Checks a batch against its user's rights and rate, and counts it toward that rate. An error
-    /// is a protocol violation.
+    /// Checks a batch against its user's rate and, by `authorize`, its rights. Counts its `samples` toward
+    /// that rate. An error is a protocol violation.
     pub fn check_publish(
         &mut self,
         link: LinkId,
-        batch: &Batch,
+        (batch, samples): (&Batch, u32),
+        authorize: impl FnOnce(&Grant) -> Result<(), Refusal>,
         now: Moment,
     ) -> Result<PublishDecision, &'static str> {
         // The gateway has checked each of its own clients' samples.
         if link.is_of_gateway() {
-            return Ok(PublishDecision::Accept);
+            return Ok(PublishDecision::Admit { denial: None });
         }
         let Some(SignedIn { grant, .. }) = self.by_link.get(&link) else {
-            return Ok(PublishDecision::Accept);
+            return Ok(PublishDecision::Admit { denial: None });
         };
         // Publishing under another user's publisher id closes the link. A mere denial would use up that
         // publisher's sequence numbers.
@@ -225,18 +254,15 @@ impl Credentials {
             return Ok(PublishDecision::Resend);
         }
         if is_over_rate {
-            return Ok(PublishDecision::Deny(grant.rate_limit_message()));
+            return Ok(PublishDecision::Admit { denial: Some(grant.rate_limit_message()) });
         }
-        let refusal = grant.check_batch(batch).err();
+        let refusal = authorize(grant).err();
         // A denial is final, so it waits until this node is sure of the user's rights.
         if refusal.is_some() && grant.may_be_stale && batch.flow.is_stored() {
             return Ok(PublishDecision::Resend);
         }
-        self.rate_limiters.charge(grant, batch.count, now);
-        Ok(match refusal {
-            Some(refusal) => PublishDecision::Deny(refusal.into_reason()),
-            None => PublishDecision::Accept,
-        })
+        self.rate_limiters.charge(grant, samples, now);
+        Ok(PublishDecision::Admit { denial: refusal.map(Refusal::into_reason) })
     }
 
     /// Counts `samples` toward the rate of the user on `link`. Returns false, and counts nothing, if
@@ -250,7 +276,7 @@ impl Credentials {
         true
     }
 
-    /// Whether a pass over the accounts is unfinished, so that [`review`](Self::review) is due at once.
+    /// Whether a pass over the grants is unfinished, so that [`review`](Self::review) is due at once.
     pub fn is_reviewing(&self) -> bool {
         self.pass_resumes_at.is_some()
     }
@@ -259,18 +285,18 @@ impl Credentials {
     /// the users. This is also true for a link that has not signed in.
     pub fn is_grant_current(&self, link: LinkId, users: &Arc<Users>) -> bool {
         let Some(client) = self.by_link.get(&link) else { return true };
-        let account = &self.accounts[&client.grant.user];
-        Arc::ptr_eq(&account.users, users) && !account.grant.may_be_stale
+        let shared = &self.grants[&key_of(&client.grant)];
+        Arc::ptr_eq(&shared.users, users) && !shared.grant.may_be_stale
     }
 
-    /// Ends expired credentials, and applies changed `users` to the next accounts. `grants_may_be_stale` says
+    /// Ends expired credentials, and applies changed `users` to the next grants. `grants_may_be_stale` says
     /// that `users` may be out of date. Expiries need no deadline, since heartbeats give the node
     /// turns often enough.
     pub fn review(&mut self, users: &Arc<Users>, grants_may_be_stale: bool, wall: Timestamp) {
         if std::mem::replace(&mut self.grants_may_be_stale, grants_may_be_stale)
             != grants_may_be_stale
         {
-            self.pass_resumes_at = Some(String::new());
+            self.pass_resumes_at = Some(GrantKey::default());
         }
         while let Some(&(expires, link)) = self.expiries.first()
             && expires <= wall
@@ -281,16 +307,16 @@ impl Credentials {
         }
         if self.pass_resumes_at.is_none() && !Arc::ptr_eq(&self.users_at_last_pass, users) {
             self.users_at_last_pass = users.clone();
-            self.pass_resumes_at = Some(String::new());
+            self.pass_resumes_at = Some(GrantKey::default());
         }
         let Some(first) = self.pass_resumes_at.take() else { return };
-        let names = self.accounts.range(first..).map(|(name, _)| name.clone());
-        let mut names = Vec::from_iter(names.take(ACCOUNTS_PER_TURN + 1));
-        if names.len() > ACCOUNTS_PER_TURN {
-            self.pass_resumes_at = names.pop();
+        let keys = self.grants.range(first..).map(|(key, _)| key.clone());
+        let mut keys = Vec::from_iter(keys.take(GRANTS_PER_TURN + 1));
+        if keys.len() > GRANTS_PER_TURN {
+            self.pass_resumes_at = keys.pop();
         }
-        for name in &names {
-            self.review_account(name, users, wall);
+        for key in &keys {
+            self.review_grant(key, users, wall);
         }
     }
 
@@ -310,23 +336,25 @@ impl Credentials {
         }
     }
 
-    /// Brings one user's grant up to date, and disconnects the links whose credentials no longer count.
-    fn review_account(&mut self, name: &str, users: &Arc<Users>, wall: Timestamp) {
-        let Some(account) = self.accounts.get_mut(name) else { return };
+    /// Brings one grant up to date, and disconnects the links whose credentials no longer count.
+    fn review_grant(&mut self, key: &GrantKey, users: &Arc<Users>, wall: Timestamp) {
+        let Some(shared) = self.grants.get_mut(key) else { return };
         if Bug::StaleGrants.is_planted() {
             return;
         }
-        let old_users = std::mem::replace(&mut account.users, users.clone());
-        let user_is_same = Arc::ptr_eq(&old_users, users) || !old_users.differs_from(users, name);
+        let (name, scope) = key;
+        let old_users = std::mem::replace(&mut shared.users, users.clone());
+        let user_is_same =
+            Arc::ptr_eq(&old_users, users) || !old_users.differs_from(users, name, scope.as_ref());
         let doubt_is_same =
-            account.grant.is_unrestricted || account.grant.may_be_stale == self.grants_may_be_stale;
+            shared.grant.is_unrestricted || shared.grant.may_be_stale == self.grants_may_be_stale;
         if user_is_same && doubt_is_same {
             return;
         }
-        let grant = make_grant(name, users, self.grants_may_be_stale);
-        let grant_has_changed = std::mem::replace(&mut account.grant, grant.clone()) != grant;
-        for &link in &account.links {
-            let client = self.by_link.get_mut(&link).expect("each link of an account is signed in");
+        let grant = make_grant(key, users, self.grants_may_be_stale);
+        let grant_has_changed = std::mem::replace(&mut shared.grant, grant.clone()) != grant;
+        for &link in &shared.links {
+            let client = self.by_link.get_mut(&link).expect("each link of a grant is signed in");
             client.grant = grant.clone();
             if let Err(reason) = users.check_credential(&client.credential(), wall) {
                 self.changes.push((link, CredentialChange::Disconnect(reason)));
@@ -338,47 +366,45 @@ impl Credentials {
     }
 }
 
-impl Account {
-    /// Makes room at the connection quota for a client that has come back, whose old connection may
-    /// be dead. Returns what must happen to the old connections, or `None` if the client is a new one.
-    fn displace_for(
-        &self,
-        new: &SignIn,
-        by_link: &mut BTreeMap<LinkId, SignedIn>,
-    ) -> Option<Vec<(LinkId, CredentialChange)>> {
-        let links = || self.links.iter().copied();
-        let same_client = Vec::from_iter(links().filter(|link| {
-            let old = &by_link[link];
-            old.protocol == new.protocol && old.client_id.as_deref() == new.client.as_deref()
-        }));
-        // A browser cannot name itself, so a resumed event stream is recognised by its query.
-        let resumed_query =
-            new.stream.filter(|stream| stream.is_resumed).map(|stream| stream.query_hash);
-        let oldest_same_stream = links()
-            .filter(|link| resumed_query.is_some() && by_link[link].stream_query == resumed_query)
-            .min_by_key(|link| by_link[link].since);
+/// Makes room at the connection quota for a client that has come back, whose old connection among `links`
+/// may be dead. Returns what must happen to the old connections, or `None` if the client is a new one.
+fn displace_for(
+    new: &SignIn,
+    links: &[LinkId],
+    by_link: &mut BTreeMap<LinkId, SignedIn>,
+) -> Option<Vec<(LinkId, CredentialChange)>> {
+    let links = || links.iter().copied();
+    let same_client = Vec::from_iter(links().filter(|link| {
+        let old = &by_link[link];
+        old.protocol == new.protocol && old.client_id.as_deref() == new.client.as_deref()
+    }));
+    // A browser cannot name itself, so a resumed event stream is recognised by its query.
+    let resumed_query =
+        new.stream.filter(|stream| stream.is_resumed).map(|stream| stream.query_hash);
+    let oldest_same_stream = links()
+        .filter(|link| resumed_query.is_some() && by_link[link].stream_query == resumed_query)
+        .min_by_key(|link| by_link[link].since);
 
-        let mut changes = Vec::new();
-        if let Some(link) = oldest_same_stream {
-            by_link.entry(link).and_modify(|old| old.stream_query = None);
-            changes.push((link, CredentialChange::Replaced));
-        } else if same_client.is_empty() {
-            return None;
-        }
-        // An MQTT client's old connection is ended by the takeover of its MQTT session.
-        if new.protocol == Protocol::Native {
-            for link in same_client {
-                let reason = "the client has connected again".into();
-                changes.push((link, CredentialChange::Disconnect(reason)));
-            }
-        }
-        Some(changes)
+    let mut changes = Vec::new();
+    if let Some(link) = oldest_same_stream {
+        by_link.entry(link).and_modify(|old| old.stream_query = None);
+        changes.push((link, CredentialChange::Replaced));
+    } else if same_client.is_empty() {
+        return None;
     }
+    // An MQTT client's old connection is ended by the takeover of its MQTT session.
+    if new.protocol == Protocol::Native {
+        for link in same_client {
+            let reason = "the client has connected again".into();
+            changes.push((link, CredentialChange::Disconnect(reason)));
+        }
+    }
+    Some(changes)
 }
 
-/// The grant of `user`. An unrestricted grant is never in doubt, since it denies nothing.
-fn make_grant(user: &str, users: &Users, grants_may_be_stale: bool) -> Arc<Grant> {
-    let mut grant = users.grant(user);
+/// The grant of a user under a scope. An unrestricted grant is never in doubt, since it denies nothing.
+fn make_grant((user, scope): &GrantKey, users: &Users, grants_may_be_stale: bool) -> Arc<Grant> {
+    let mut grant = users.scoped_grant(user, scope.as_ref());
     grant.may_be_stale = grants_may_be_stale && !grant.is_unrestricted;
     grant.into()
 }

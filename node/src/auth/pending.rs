@@ -104,6 +104,11 @@ impl PendingAuthentications {
         is_current
     }
 
+    /// Whether the node has caught up with the coordinator since it started.
+    pub fn knows_users(&self) -> bool {
+        self.knows_users
+    }
+
     /// Adds a new connection. A native client is examined only once it has sent its hello.
     pub fn insert(&mut self, link: LinkId, sign_in: SignIn, now: Moment) {
         if sign_in.protocol != Protocol::Native {

@@ -28,6 +28,7 @@ pub fn check_permission(
         ControlRequest::Inspect(Inspection::Client { .. })
         | ControlRequest::Grant { .. }
         | ControlRequest::Trace(_)
+        | ControlRequest::GroupSample { .. }
         | ControlRequest::MqttSession { .. } => grant.require(Role::Administrator),
         ControlRequest::Inspect(_)
         | ControlRequest::Events { .. }

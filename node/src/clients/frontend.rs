@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidings_broker::{Broker, IoContext};
+use tidings_broker::{Broker, IoContext, UsersCertainty};
 use tidings_gateway::{Gateway, Request, SignIn, SocketAction, SocketEvent, SocketId, TurnInputs};
 use tidings_protocol::access::{Grant, ListenerKind, LoginAttempt, Protocol, VerifiedCredential};
 use tidings_protocol::memory::{EVICTION_REASON, Holder, Purpose};
@@ -224,6 +224,12 @@ impl Clients {
         let wall = io.clock.median_wall();
         let users_are_current =
             self.pending.check_users_are_current(replicas) && !replicas.coordinator_is_suspended();
+        let certainty = match (users_are_current, self.pending.knows_users()) {
+            (true, _) => UsersCertainty::Current,
+            (false, true) => UsersCertainty::Stale,
+            (false, false) => UsersCertainty::Unknown,
+        };
+        replicas.broker.set_settings(replicas.coordinator.settings(), certainty);
         if self.roots.update(io.map()) {
             self.native.send_to_all(&ToClient::Authorities(self.roots.pem()), io);
         }
@@ -360,15 +366,16 @@ impl Clients {
         self.credentials.grant(link)
     }
 
-    /// Checks a batch against its user's rights and rate, and counts it toward that rate. An error is a
-    /// protocol violation.
+    /// Checks a batch against its user's rate and, by `authorize`, its rights. Counts its samples toward
+    /// that rate. An error is a protocol violation.
     pub fn check_publish(
         &mut self,
         link: LinkId,
-        batch: &Batch,
+        batch_and_samples: (&Batch, u32),
+        authorize: impl FnOnce(&Grant) -> Result<(), Refusal>,
         now: Moment,
     ) -> Result<PublishDecision, &'static str> {
-        self.credentials.check_publish(link, batch, now)
+        self.credentials.check_publish(link, batch_and_samples, authorize, now)
     }
 
     /// Counts `samples` toward the publish rate of the user on `link`. Returns false, and counts nothing,

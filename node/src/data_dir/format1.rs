@@ -65,7 +65,7 @@ impl Listeners {
                 .collect(),
             hosts,
             origins,
-            key_files: KeyFiles { served, client_authority, tokens, node: None },
+            key_files: KeyFiles { served, client_authority, tokens, ..KeyFiles::default() },
             proxies: Vec::new(),
         }
     }

@@ -50,6 +50,8 @@ pub struct KeyFiles {
     pub client_authority: Option<PathBuf>,
     /// The JWK set of an outside token issuer, and the issuer and audience that its tokens must name.
     pub tokens: Option<(PathBuf, String, String)>,
+    /// The claim by which that issuer's tokens name their user's template. With `None`, `sub` names a user.
+    pub token_template_claim: Option<String>,
     /// The certificate that the node shows to clients, in place of one from the cluster's authority.
     pub node: Option<NodeCertificateFiles>,
 }

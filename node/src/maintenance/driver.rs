@@ -168,7 +168,9 @@ impl Maintenance {
         let stored_bytes = replicas.broker.stored_bytes();
         let write_found_no_room = replicas.iter_mut().any(|replica| replica.is_disk_full());
         self.space.update_fullness(stored_bytes, write_found_no_room);
-        if write_found_no_room || self.space.needs_eviction(stored_bytes) {
+        // A cluster in which no node has saved its age clock cannot tell a jump of the clocks from age.
+        let is_age_unsaved = io.clock.history_age().is_some() && !self.schedule.has_saved_age();
+        if write_found_no_room || is_age_unsaved || self.space.needs_eviction(stored_bytes) {
             self.schedule.hurry();
         }
         replicas.broker.storage_status = self.space.cluster_room(stored_bytes, io);

@@ -78,7 +78,22 @@ pub fn pins(lanes: &[Lane], lane: LaneId) -> BTreeMap<Pattern, Timestamp> {
             *lowest = floor.min(*lowest);
         }
     }
-    floors.into_iter().filter_map(|(text, floor)| Some((parse_pattern(text)?, floor))).collect()
+    let mut pins = BTreeMap::from_iter(
+        floors.into_iter().filter_map(|(text, floor)| Some((parse_pattern(text)?, floor))),
+    );
+    // The copies that redrives have stored for a group are in its home lane.
+    let state = lanes[lane.index()].state();
+    for (name, group) in state.groups.all.iter().filter(|(_, group)| !group.is_expired) {
+        let retries = state.retries.of(name);
+        if retries.redriven_count > 0
+            && let Some(pattern) = parse_pattern(&retries.redrive_topic(name))
+        {
+            let floor = group.cursor.position.floor(lane);
+            let lowest = pins.entry(pattern).or_insert(floor);
+            *lowest = floor.min(*lowest);
+        }
+    }
+    pins
 }
 
 /// Chooses the consumers whose backlogs the task with the number `round` measures.

@@ -86,6 +86,11 @@ impl Schedule {
         self.last_finished_at = now;
     }
 
+    /// Whether a task has been given a reading of the age clock to save since the node started.
+    pub fn has_saved_age(&self) -> bool {
+        self.saved_age.is_some()
+    }
+
     /// Returns the age clock's `reading` if it is due to be saved, and counts it as saved. An unchanged
     /// `latest_lane_time`, the lanes' newest, shows that the node is idle and can save less often.
     pub fn take_age_to_save(

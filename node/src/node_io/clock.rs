@@ -116,6 +116,6 @@ impl NodeClock {
 
     /// How far the age clock is behind cluster time.
     pub fn age_lag(&self) -> AgeLag {
-        self.age.lag()
+        self.age.lag(self.now.moment, self.cluster_time)
     }
 }

@@ -1,7 +1,7 @@
 //! The work with secrets and keys that a node leaves to the runtime's crypto pool, a pair of worker
 //! threads, because it is too slow for the node's own thread.
 
-use tidings_protocol::access::{Secret, VerifiedCredential};
+use tidings_protocol::access::{Rights, Secret, VerifiedCredential};
 use tidings_protocol::wire::{LinkId, Refusal};
 use tidings_protocol::{Authorities, Setting, Timestamp};
 
@@ -32,6 +32,8 @@ pub struct CredentialOrder {
     pub expires: Timestamp,
     /// The key to certify, in DER. With `None`, a token is signed.
     pub public_key: Option<Vec<u8>>,
+    /// For a scoped token, the most that it allows.
+    pub rights: Option<Box<Rights>>,
     /// Whether the credential works only once the coordinator has recorded it.
     pub is_recorded: bool,
     /// The newest of these signs a certificate.

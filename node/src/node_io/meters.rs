@@ -33,6 +33,8 @@ pub struct Meters {
     /// The links of commands that read samples only to count them. What they get is not a delivery.
     uncounted_links: BTreeSet<LinkId>,
     window_start: WindowStart,
+    /// When this node, as a lane's leader, last made a dead letter of a schedule's sample.
+    schedule_denied_at: Option<Moment>,
 }
 
 impl Meters {
@@ -98,6 +100,9 @@ impl Meters {
             delivered: self.totals.delivered,
         };
         let start = std::mem::replace(&mut self.window_start, next);
+        if broker_counters.keyed.denied_schedules > start.broker_counters.keyed.denied_schedules {
+            self.schedule_denied_at = Some(now);
+        }
         let rate = |new: u64, old: u64| ((new - old) as f64 / elapsed.as_secs_f64()).round() as u64;
         let stored = broker_counters.stored.iter().zip(start.broker_counters.stored);
         self.stored_per_second = stored.map(|(&new, old)| rate(new, old)).collect();
@@ -118,6 +123,10 @@ impl Meters {
         totals.latencies = broker_counters.latencies.clone();
         totals.dead_letters = broker_counters.dead_letters;
         totals
+    }
+
+    pub fn schedule_denied_at(&self) -> Option<Moment> {
+        self.schedule_denied_at
     }
 
     /// The rates of the last whole window.

@@ -51,9 +51,24 @@ impl<R: BufRead> BackupReader<R> {
         io::Error::other(format!("the backup is damaged near byte {}", self.offset))
     }
 
-    /// The next `Lane` or `Entries` frame. Returns `None` at the end of a backup that is whole.
+    /// The next `Lane` frame, with the lane's whole state, or `Entries` frame. Returns `None` at the end of a
+    /// backup that is whole.
     pub fn next_frame(&mut self) -> io::Result<Option<BackupFrame>> {
-        let frame = self.read_frame()?;
+        let mut state = Vec::new();
+        let frame = loop {
+            match self.read_frame()? {
+                BackupFrame::StatePart(part) => {
+                    self.entries_read += 1;
+                    state.extend_from_slice(&part);
+                }
+                frame if state.is_empty() => break frame,
+                BackupFrame::Lane(end) => {
+                    state.extend_from_slice(&end);
+                    break BackupFrame::Lane(state.into());
+                }
+                _ => return Err(self.damage_error()),
+            }
+        };
         match &frame {
             BackupFrame::Lane(_) if self.lanes_left > 0 => self.lanes_left -= 1,
             BackupFrame::Entries(entries) => self.entries_read += entries.len() as u64,

@@ -1,9 +1,10 @@
 //! Reads every file of a stopped node, and changes none. This is `tidings check`.
 
-use tidings_broker::lane::Entry;
+use tidings_broker::lane::{Entry, LaneState};
 use tidings_protocol::LaneId;
 use tidings_replication::SalvagedItem;
 
+use super::contents::{KeyedCounts, is_sample};
 use super::salvage::SalvageReader;
 use crate::base::RaftGroup;
 use crate::data_dir::{Directory, Error, Identity};
@@ -15,6 +16,8 @@ pub struct CheckReport {
     pub group: RaftGroup,
     /// How many samples are in the files, including those that have been trimmed but not yet compacted.
     pub samples: u64,
+    /// How many keys and pending schedules there are after the last entry in the files.
+    pub keyed: KeyedCounts,
     /// One sentence for each piece of damage. Empty if the files are intact.
     pub problems: Vec<String>,
 }
@@ -28,7 +31,8 @@ pub fn check(
     let identity = directory.identity()?;
     let mut reports = Vec::new();
     for group in RaftGroup::all(identity.cluster_identity.lanes) {
-        let mut report = CheckReport { group, samples: 0, problems: Vec::new() };
+        let mut report =
+            CheckReport { group, samples: 0, keyed: KeyedCounts::default(), problems: Vec::new() };
         if directory.folder(group).exists() {
             let reader = SalvageReader::open(directory, &identity.cluster_identity, group)?;
             check_group(reader, &mut report, progress)?;
@@ -48,6 +52,13 @@ fn check_group(
     progress: &dyn Fn(u64),
 ) -> Result<(), Error> {
     report.problems.extend(reader.take_problem());
+    let mut state = LaneState::default();
+    if report.group != RaftGroup::Coordinator {
+        match LaneState::decode(&reader.checkpoint().1) {
+            Ok(decoded) => state = decoded,
+            Err(error) => report.problems.push(error.to_string()),
+        }
+    }
     while let Some((file, items)) = reader.next_segment()? {
         report.problems.extend(reader.take_problem());
         let mut has_hole = false;
@@ -62,7 +73,11 @@ fn check_group(
             {
                 // The lane's id goes only into the stamps, which are not used here.
                 for stored in entry.stored(LaneId(0)) {
-                    report.samples += stored.samples().count() as u64;
+                    report.samples +=
+                        stored.samples().filter(|(_, record, _)| is_sample(record)).count() as u64;
+                }
+                if entry.time > state.head {
+                    state.apply(&entry);
                 }
             }
         }
@@ -70,5 +85,6 @@ fn check_group(
             report.problems.push(format!("{file} is damaged: entries are unreadable or missing"));
         }
     }
+    report.keyed = KeyedCounts::of(&state);
     Ok(())
 }

@@ -6,6 +6,7 @@
 
 mod backup_reader;
 mod check;
+mod contents;
 mod rebuild;
 mod recover;
 mod restore;
@@ -15,6 +16,7 @@ mod staging;
 
 pub use self::backup_reader::is_backup;
 pub use self::check::{CheckReport, check};
+pub use self::contents::KeyedCounts;
 pub use self::rebuild::LaneSummary;
 pub use self::recover::{recover, repair};
 pub use self::restore::{Passwords, RestoreError, Restored, restore_onto};

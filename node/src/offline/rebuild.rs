@@ -14,6 +14,7 @@ use tidings_replication::{
     Disk, LogPosition, LogSizes, SegmentBuilder, TargetMembers, apply_all, create_log,
 };
 
+use super::contents::{KeyedCounts, is_sample};
 use crate::base::RaftGroup;
 
 /// Fencing numbers jump by this much in a rebuild, so that none is used twice. The old cluster may have
@@ -29,6 +30,8 @@ pub struct LaneSummary {
     pub last: Option<Timestamp>,
     /// How many durable subscriptions and groups live in the lane.
     pub consumer_groups: usize,
+    /// How many keys and pending schedules live in the lane.
+    pub keyed: KeyedCounts,
     /// The first and last time of each span that could not be read.
     pub losses: Vec<(Timestamp, Timestamp)>,
     /// Whether the lane's checkpoint was lost, and with it consumer groups and the record of what
@@ -72,10 +75,12 @@ impl<D: Disk> LaneWriter<D> {
         self.summary.losses.extend(entry.lost_span());
         // The lane's id goes only into the stamps, of which just the times are used here.
         for stored in entry.stored(LaneId(0)) {
-            let kept = stored.samples().filter(|(stamp, record, _)| {
-                record.retention.may_be_current()
-                    || !self.state.range_tombstones.removes(record.topic, stamp.time())
-            });
+            let kept = stored.samples().filter(|(_, record, _)| is_sample(record)).filter(
+                |(stamp, record, _)| {
+                    record.retention.may_be_current()
+                        || !self.state.range_tombstones.removes(record.topic, stamp.time())
+                },
+            );
             self.summary.samples += kept.count() as u64;
             self.summary.last = Some(stored.last_time());
         }
@@ -107,6 +112,7 @@ impl<D: Disk> LaneWriter<D> {
             session.since = began;
         }
         summary.consumer_groups = state.groups.all.len();
+        summary.keyed = KeyedCounts::of(&state);
         finish_replica(log, began, encode(&state), &mut disk, members)?;
         Ok((disk, summary))
     }

@@ -86,6 +86,9 @@ impl Executor {
             ControlRequest::MqttSession { client } => {
                 lane_queries::mqtt_session_progress(&client, broker)
             }
+            ControlRequest::GroupSample { name, stamp, flow } => {
+                lane_queries::group_sample_state(&name, stamp, flow, broker)
+            }
             ControlRequest::Now => lane_queries::latest_time(io.time(), broker),
             ControlRequest::Trace(trace) => {
                 if let Err(refusal) = self.tracer.begin(requester, trace, broker, io) {
@@ -104,8 +107,9 @@ impl Executor {
         requester: Requester,
         part: BackupPart,
         broker: &mut Broker,
+        io: &mut NodeIo,
     ) -> Result<(), Refusal> {
-        self.backups.read_next_part(requester, part, broker)
+        self.backups.read_next_part(requester, part, broker, io)
     }
 
     /// Takes the result of the history scan that `token` identifies, if a backup or a trace started that

@@ -5,9 +5,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidings_broker::{IoContext, ListenerQuery, Source};
+use tidings_broker::{CheckedWrites, IoContext, ListenerQuery, Source};
 use tidings_coordinator::ConfigRequest;
 use tidings_protocol::access::{ADMINISTRATOR, Grant, Role, UserChange};
+use tidings_protocol::keyed::{authorize_write, decode_batch};
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
     BackupPart, ControlRequest, ControlResponse, GroupOperation, GroupRequest, LinkId, Publish,
@@ -64,6 +65,10 @@ impl RequestRouter {
     ) -> Result<(), &'static str> {
         match request {
             ToBroker::Publish(publish) => handle_publish(link, publish, cx)?,
+            ToBroker::Write(publish) => handle_writes(link, publish, &self.limits, cx)?,
+            ToBroker::Read { id, query } => {
+                cx.replicas.broker.handle_read((link, id), query, &cx.clients.grant(link), cx.io)
+            }
             ToBroker::Subscribe(request) => {
                 // This node resolves a channel only in the first scope. Elsewhere a client could pair a
                 // channel that it may read with patterns of its own choice.
@@ -109,7 +114,7 @@ impl RequestRouter {
     }
 
     /// Routes a request to a durable subscription or group. A step counts toward its user's publish
-    /// rate, and a seek or a deletion is for administrators only.
+    /// rate, and a seek, a redrive or a deletion is for administrators only.
     fn handle_group_request(
         &mut self,
         link: LinkId,
@@ -127,6 +132,7 @@ impl RequestRouter {
             }
             GroupOperation::Seek { .. } => Some("move the cursor of"),
             GroupOperation::Delete { .. } => Some("delete"),
+            GroupOperation::Redrive { .. } => Some("redrive the dead letters of"),
             _ => None,
         };
         if let Some(action) = admin_action {
@@ -242,7 +248,7 @@ impl RequestRouter {
                 return self.configure(requester, setting, user, cx);
             }
             ControlRequest::Backup(part @ BackupPart::Next { .. }) => {
-                return self.executor.continue_backup(requester, part, &mut replicas.broker);
+                return self.executor.continue_backup(requester, part, &mut replicas.broker, io);
             }
             ControlRequest::Backup(BackupPart::Begin) => {
                 events.record_action(user, "began a backup", io);
@@ -253,7 +259,7 @@ impl RequestRouter {
                 events.record_action(user, message, io);
                 DeferredRequest::EndMqttSession { id, client_id, holder: None }
             }
-            ControlRequest::Issue { user: ref subject, valid_for, ref public_key } => {
+            ControlRequest::Issue { user: ref subject, valid_for, ref public_key, .. } => {
                 record_issue(user, subject, valid_for, public_key.is_some(), cx);
                 // A user's request for its own credential needs no more than its sign-in, and matters
                 // most when the majority is lost. So it does not wait for a read-index.
@@ -282,6 +288,7 @@ impl RequestRouter {
             | ControlRequest::Now
             | ControlRequest::MqttSessions { .. }
             | ControlRequest::MqttSession { .. }
+            | ControlRequest::GroupSample { .. }
             | ControlRequest::Trace(_) => DeferredRequest::ReadLanes(id, request),
         };
         self.defer(link, deferred, cx);
@@ -422,16 +429,41 @@ fn handle_publish(
     publish: Publish,
     cx: &mut RequestContext<'_>,
 ) -> Result<(), &'static str> {
-    let denial = match cx.clients.check_publish(link, &publish.batch, cx.io.now())? {
-        PublishDecision::Accept => None,
-        PublishDecision::Deny(reason) => Some(reason),
-        PublishDecision::Resend => {
-            let resend = ToClient::Resend { attempt: Some(publish.attempt) };
-            cx.io.send_client(link, Stream::Control, resend);
-            return Ok(());
+    let batch = &publish.batch;
+    let authorize = |grant: &Grant| grant.check_batch(batch);
+    match cx.clients.check_publish(link, (batch, batch.count), authorize, cx.io.now())? {
+        PublishDecision::Admit { denial } => {
+            cx.replicas.broker.handle_publish(link, publish, denial, cx.io)?
         }
-    };
-    cx.replicas.broker.handle_publish(link, publish, denial, cx.io)
+        PublishDecision::Resend => ask_to_resend(link, &publish, cx.io),
+    }
+    Ok(())
+}
+
+/// Like [`handle_publish`], for a batch of keyed writes. Each action counts as a sample toward the rate.
+fn handle_writes(
+    link: LinkId,
+    publish: Publish,
+    limits: &Limits,
+    cx: &mut RequestContext<'_>,
+) -> Result<(), &'static str> {
+    let writes =
+        decode_batch(&publish.batch, publish.lane, cx.replicas.broker.lanes().len() as u8)?;
+    let actions = writes.iter().map(|write| write.actions.len() as u32).sum();
+    let authorize =
+        |grant: &Grant| writes.iter().try_for_each(|write| authorize_write(write, grant));
+    match cx.clients.check_publish(link, (&publish.batch, actions), authorize, cx.io.now())? {
+        PublishDecision::Admit { denial } => {
+            let checked = CheckedWrites::of(&writes, limits, cx.replicas.coordinator.settings());
+            cx.replicas.broker.handle_writes(link, publish, checked, denial, cx.io);
+        }
+        PublishDecision::Resend => ask_to_resend(link, &publish, cx.io),
+    }
+    Ok(())
+}
+
+fn ask_to_resend(link: LinkId, publish: &Publish, io: &mut NodeIo) {
+    io.send_client(link, Stream::Control, ToClient::Resend { attempt: Some(publish.attempt_id()) });
 }
 
 /// Records in the event log that `user` asked for a certificate or token for `subject`, if `subject` can
@@ -459,6 +491,7 @@ fn needs_every_lane(request: &ControlRequest) -> bool {
         request,
         ControlRequest::Groups { .. }
             | ControlRequest::MqttSession { .. }
+            | ControlRequest::GroupSample { .. }
             | ControlRequest::Trace(_)
             | ControlRequest::Backup(_)
             | ControlRequest::Publishers { .. }

@@ -286,7 +286,9 @@ impl Sources {
         else {
             return Ok(None);
         };
-        let issuer = OutsideIssuer::new(keys, name, audience).map_err(|error| error.to_string())?;
+        let mut issuer =
+            OutsideIssuer::new(keys, name, audience).map_err(|error| error.to_string())?;
+        issuer.template_claim = self.identity.listeners.key_files.token_template_claim.clone();
         for reason in &issuer.skipped {
             tracing::warn!("a key of the token issuer is skipped: {reason}");
         }

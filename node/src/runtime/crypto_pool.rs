@@ -146,7 +146,12 @@ impl Worker {
                 (certificate_digest(&chain)?, order.authorities.newest_id(), chain)
             }
             None => {
-                let token = lock(&self.tokens).issue((&user, serial), expires, is_recorded);
+                let token = lock(&self.tokens).issue(
+                    (&user, serial),
+                    order.rights.as_deref(),
+                    expires,
+                    is_recorded,
+                );
                 (digest(&token), None, token)
             }
         };

@@ -42,7 +42,7 @@ impl DiskThreads {
     pub fn submit(&self, group: RaftGroup, job: DiskJob) {
         let thread = match job {
             DiskJob::Write(_) => &self.writers[group.index()],
-            DiskJob::Read { .. } => &self.reader,
+            DiskJob::Read { .. } | DiskJob::ReadRanges(_) => &self.reader,
         };
         thread.send((group, job)).expect("disk threads outlive their node");
     }

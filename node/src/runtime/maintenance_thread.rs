@@ -13,6 +13,9 @@ use tokio::sync::mpsc;
 use crate::maintenance::{MaintenanceOutcome, MaintenanceTask, MaintenanceWorker};
 
 const CATALOG_CACHE_BYTES: u64 = 4 << 20;
+/// Beside a busy event loop on one processor, the thread then gets about a sixth of the time.
+#[cfg(target_os = "linux")]
+const NICENESS: i32 = 7;
 
 /// The catalog on disk: for each topic, the stamps of its retained and last values. It is never
 /// read after a restart, since sled does not sync.
@@ -70,6 +73,12 @@ impl MaintenanceThread {
         let (tasks, queue) = sync_channel(1);
         let (report, outcomes) = mpsc::channel(1);
         let thread = thread::spawn(move || {
+            // Clients come first when processors are short, as after a restart, when the catalog is rebuilt.
+            // Only Linux gives each thread a priority of its own.
+            #[cfg(target_os = "linux")]
+            if let Err(error) = rustix::process::nice(NICENESS) {
+                tracing::debug!("maintenance runs at the usual priority: {error}");
+            }
             let lanes = disks.len() as u8 - 1;
             let catalog = SledCatalog { folder: catalog_folder, database: None };
             let mut worker = MaintenanceWorker::new(lanes, Box::new(catalog));

@@ -24,7 +24,7 @@ pub use crate::data_dir::{
     ROOT_KEY_FILE, write_private,
 };
 pub use crate::offline::{
-    CheckReport, LaneSummary, Passwords, Rebuilt, RebuiltAuthority, check, is_backup, recover,
-    repair, restore, users_with_passwords, verify_backup,
+    CheckReport, KeyedCounts, LaneSummary, Passwords, Rebuilt, RebuiltAuthority, check, is_backup,
+    recover, repair, restore, users_with_passwords, verify_backup,
 };
 pub use tidings_transport::IpNet;

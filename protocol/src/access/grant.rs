@@ -3,21 +3,23 @@
 //! A node makes a grant for each connection, and also sends it to the client, so that the library
 //! can refuse early. Each `check_` method returns the refusal to send to the client.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::permissions::Permissions;
+use super::placeholders::PlaceholderValues;
 use super::reserved_topics::BROKER_TOPIC_PREFIX;
-use super::rights::fill_in_user;
 use super::{
-    ADMINISTRATOR, ANONYMOUS, DEAD_LETTER_PREFIX, EVENTS_TOPIC, Ownership, Quotas, Role, TopicAcl,
-    User, user_of,
+    ADMINISTRATOR, ANONYMOUS, BUCKET_PREFIX, CredentialScope, DEAD_LETTER_PREFIX, Ownership,
+    Principal, Quotas, Role, SCHEDULE_PREFIX, TopicAcl, User, user_of,
 };
 use crate::model::{Refusal, Scope, parse_interest};
 use crate::topic::Pattern;
 use crate::{Batch, Limits, Priority, PublisherId, Timestamp, digest};
 
-/// A user's own rights merged with those of the user `*`, with `{user}` filled in.
+/// A user's own rights merged with those of the user `*`, with the placeholders filled in. If the user signed
+/// in with a scoped token, the grant allows only what that token's rights allow too.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
     /// The user's name.
@@ -28,12 +30,13 @@ pub struct Grant {
     pub quotas: Quotas,
     /// Whether the user may use every topic, durable subscription and group.
     pub is_unrestricted: bool,
-    publish: TopicAcl,
-    subscribe: TopicAcl,
-    /// The channels that the user may read.
-    channels: BTreeSet<String>,
-    /// The durable subscriptions and groups of other users that this user may share.
-    names: BTreeSet<String>,
+    /// What the user's rights allow.
+    permissions: Permissions,
+    /// What the rights in a scoped token allow.
+    token_permissions: Option<Box<Permissions>>,
+    scope: Option<Arc<CredentialScope>>,
+    /// The [id](CredentialScope::id) of `scope`, or 0.
+    scope_id: u64,
     /// True if the node that made the grant is out of touch with the coordinator, and so may have
     /// missed a change of rights. A denial then tells the client to try again.
     pub may_be_stale: bool,
@@ -65,38 +68,59 @@ impl Grant {
 
     /// Merges the rights of `user` with those of `everyone`, the user `*`.
     pub fn of(user: &User, everyone: Option<&User>) -> Self {
+        Self::from_rights(user, everyone, &user.name, None)
+    }
+
+    /// The grant of `name`, who has the rights of `user` and `everyone`, and the claims of `scope`. The two
+    /// names differ if `user` is a template. The caller goes on with [`within`](Self::within).
+    pub(super) fn from_rights(
+        user: &User,
+        everyone: Option<&User>,
+        name: &str,
+        scope: Option<&CredentialScope>,
+    ) -> Self {
         let users = || everyone.into_iter().chain([user]);
-        // One list of rights, first that of `*` and then the user's, with `{user}` filled in.
-        let merged = |list: fn(&User) -> &BTreeSet<String>| {
-            users().flat_map(list).map(|text| fill_in_user(text, &user.name))
-        };
-        // A user's name holds no character that is special in a pattern, so these stay valid.
-        let patterns = |list| merged(list).map(Pattern::new_unchecked).collect();
-        let publish = TopicAcl::new(
-            patterns(|user| &user.allow.publish),
-            patterns(|user| &user.deny.publish),
-        );
-        let mut subscribe = TopicAcl::new(
-            patterns(|user| &user.allow.subscribe),
-            patterns(|user| &user.deny.subscribe),
-        );
-        subscribe.allow_also(&[Pattern::new_unchecked(EVENTS_TOPIC.into())]);
+        let allow = Vec::from_iter(users().map(|user| &user.allow));
+        let deny = Vec::from_iter(users().map(|user| &user.deny));
+        let permissions = Permissions::new(&allow, &deny, PlaceholderValues::new(name, scope));
         let is_unrestricted = user.role == Role::Administrator;
         let quotas = match everyone {
             Some(everyone) if !is_unrestricted => user.quotas.or(everyone.quotas),
             _ => user.quotas,
         };
         Self {
-            user: user.name.clone(),
+            user: name.to_owned(),
             role: user.role,
             quotas,
             is_unrestricted,
-            publish,
-            subscribe,
-            channels: merged(|user| &user.allow.channels).collect(),
-            names: merged(|user| &user.allow.names).collect(),
+            permissions,
             ..Self::default()
         }
+    }
+
+    /// The grant for a credential that has `scope`. A token that carries rights has no role but a client's.
+    pub(super) fn within(mut self, scope: Option<&Arc<CredentialScope>>) -> Self {
+        let Some(scope) = scope else { return self };
+        if let Some(rights) = &scope.rights {
+            let token = Permissions::new(&[rights], &[], PlaceholderValues::new(&self.user, None));
+            if self.is_unrestricted {
+                self.permissions = token.clone();
+            }
+            self.token_permissions = Some(token.into());
+            self.is_unrestricted = false;
+            self.role = Role::Client;
+        }
+        Self { scope: Some(scope.clone()), scope_id: scope.id(), ..self }
+    }
+
+    /// What the connection's token says besides its user's name.
+    pub fn scope(&self) -> Option<&Arc<CredentialScope>> {
+        self.scope.as_ref()
+    }
+
+    /// Whether `allows` holds for the user's permissions, and for those of a scoped token.
+    fn is_permitted(&self, allows: impl Fn(&Permissions) -> bool) -> bool {
+        allows(&self.permissions) && self.token_permissions.as_deref().is_none_or(allows)
     }
 
     /// Adds what tells the user from earlier users of the same name. See [`Ownership`].
@@ -106,13 +130,29 @@ impl Grant {
 
     /// The identity under which the user owns durable subscriptions, groups and MQTT sessions.
     pub fn ownership(&self) -> Ownership {
-        Ownership { user: self.user.clone(), serial: self.serial, revoked: self.revoked }
+        Ownership {
+            user: self.user.clone(),
+            serial: self.serial,
+            revoked: self.revoked,
+            scope: self.scope_id,
+        }
+    }
+
+    /// The identity under which the connection makes schedules.
+    pub fn principal(&self) -> Principal {
+        Principal {
+            user: self.user.clone(),
+            serial: self.serial,
+            is_unrestricted: self.is_unrestricted,
+            scope: self.scope.clone(),
+        }
     }
 
     /// The refusal that says that the user may not do `what`. If the grant may be stale, the refusal is
     /// one that the client retries.
     fn deny(&self, what: impl std::fmt::Display) -> Refusal {
-        let denial = format!("the user {:?} may not {what}", self.user);
+        let token = if self.token_permissions.is_some() { "this token of " } else { "" };
+        let denial = format!("{token}the user {:?} may not {what}", self.user);
         if self.may_be_stale {
             Refusal::provisional_denial(&denial)
         } else {
@@ -140,7 +180,17 @@ impl Grant {
                 "only the broker publishes under {BROKER_TOPIC_PREFIX}"
             )));
         }
-        if !self.is_unrestricted && !self.publish.allows_topic(topic) {
+        if topic.starts_with(BUCKET_PREFIX) {
+            return Err(Refusal::Invalid(format!(
+                "only key-value writes publish under {BUCKET_PREFIX}; use `tidings kv put`, or a bucket in the library"
+            )));
+        }
+        self.check_write(topic, priority)
+    }
+
+    /// Like [`check_publish`](Self::check_publish), but also allows the topics of keys.
+    pub fn check_write(&self, topic: &str, priority: Priority) -> Result<(), Refusal> {
+        if !self.is_unrestricted && !self.is_permitted(|it| it.publish.allows_topic(topic)) {
             return Err(self.deny(format_args!("publish on {topic:?}")));
         }
         match self.quotas.priority {
@@ -151,11 +201,23 @@ impl Grant {
         }
     }
 
+    /// Checks that the user may subscribe to `topic`.
+    pub fn check_read(&self, topic: &str) -> Result<(), Refusal> {
+        let is_allowed = || self.is_permitted(|it| it.subscribe.allows_topic(topic));
+        if self.is_unrestricted || (is_allowed() && !topic.starts_with(SCHEDULE_PREFIX)) {
+            return Ok(());
+        }
+        Err(self.deny(format_args!("read {topic:?}")))
+    }
+
     /// Checks the batch's topics and priority with `check_publish`.
     pub fn check_batch(&self, batch: &Batch) -> Result<(), Refusal> {
         // Searching the body is quicker than decoding its records, which nearly every batch can then skip.
-        let may_have_reserved_topic =
-            || memchr::memmem::find(&batch.body, BROKER_TOPIC_PREFIX.as_bytes()).is_some();
+        let may_have_reserved_topic = || {
+            let has = |prefix: &str| memchr::memmem::find(&batch.body, prefix.as_bytes()).is_some();
+            memchr::memchr(b'$', &batch.body).is_some()
+                && (has(BROKER_TOPIC_PREFIX) || has(BUCKET_PREFIX))
+        };
         if self.is_unrestricted && self.quotas.priority.is_none() && !may_have_reserved_topic() {
             return Ok(());
         }
@@ -198,7 +260,10 @@ impl Grant {
         if self.is_unrestricted {
             return Ok(());
         }
-        match patterns.iter().find(|pattern| !self.publish.allows_some(pattern)) {
+        match patterns
+            .iter()
+            .find(|pattern| !self.is_permitted(|it| it.publish.allows_some(pattern)))
+        {
             Some(denied) => Err(self.deny(format_args!("publish on {:?}", denied.as_str()))),
             None => Ok(()),
         }
@@ -206,32 +271,45 @@ impl Grant {
 
     /// Maps a publisher id into the user's own range. Unless the user is unrestricted, the high
     /// half becomes a hash of the user's name. So nobody can use up another user's sequence
-    /// numbers, take that user's publisher name, or pass for that user in a filter.
+    /// numbers, take that user's publisher name, or pass for that user in a filter. A scoped token
+    /// has a range of its own.
     pub fn own_publisher_id(&self, publisher: PublisherId) -> PublisherId {
         const LOW_HALF: u128 = u64::MAX as u128;
         if self.is_unrestricted {
             return publisher;
         }
-        PublisherId((digest(&self.user) & !LOW_HALF) | (publisher.0 & LOW_HALF))
+        let range = digest(&self.user) ^ (u128::from(self.scope_id) << 64);
+        PublisherId((range & !LOW_HALF) | (publisher.0 & LOW_HALF))
     }
 
     /// The ACL that each sample of a subscription to `patterns` must pass, or `None` if the user
-    /// may read them all. Refuses a pattern of which the user may read nothing. `channel` is the
-    /// channel that the patterns came from, if any.
+    /// may read them all. Refuses a pattern of which the user may read nothing. If the patterns came
+    /// from a channel, `scope` must be given, with that channel's name, filter and values.
     pub fn subscription_acl(
         &self,
         patterns: &[Pattern],
-        channel: Option<&str>,
+        scope: Option<&Scope>,
     ) -> Result<Option<TopicAcl>, Refusal> {
         if self.is_unrestricted {
             return Ok(None);
         }
-        let mut acl = self.subscribe.clone();
-        if channel.is_some_and(|channel| self.channels.contains(channel)) {
+        let mut acl = self.permissions.readable(patterns, scope);
+        if let Some(token) = &self.token_permissions {
+            acl = acl.intersection(&token.readable(patterns, scope));
+        }
+        // A stage needs no right to its redrive topic, since each copy is checked by its original topic.
+        if let [only] = patterns
+            && only.as_str().starts_with(super::REDRIVE_PREFIX)
+        {
             acl.allow_also(patterns);
+            return Ok(Some(acl));
+        }
+        // Pending schedules hold samples of every topic and user, so no right opens them.
+        if patterns.iter().any(|pattern| pattern.as_str().starts_with(BROKER_TOPIC_PREFIX)) {
+            acl.deny_also(Pattern::new_unchecked(format!("{SCHEDULE_PREFIX}#")));
         }
         if let Some(denied) = patterns.iter().find(|pattern| !acl.allows_some(pattern)) {
-            return Err(match channel {
+            return Err(match scope.and_then(|scope| scope.channel.as_ref()) {
                 // The refusal must not reveal the pattern behind a channel that the user may not read.
                 Some(channel) => {
                     self.deny(format_args!("read the channel {channel:?} with those values"))
@@ -252,7 +330,7 @@ impl Grant {
             return Ok(());
         }
         let patterns = parse_interest(&scope.patterns, None, &Limits::CEILING)?.0;
-        match self.subscription_acl(&patterns, scope.channel.as_deref())? {
+        match self.subscription_acl(&patterns, Some(scope))? {
             Some(_) if is_shared => {
                 Err(self.deny("join a shared group unless it may read all that the group does"))
             }
@@ -261,21 +339,26 @@ impl Grant {
     }
 
     /// Checks that the user owns the durable subscription or group `name`, or has a right to share it.
-    /// `owner` and `last_used` come from that group's record. The group of an MQTT shared subscription is
-    /// named `SHARE@PATTERN`, and a right to `SHARE` alone is enough.
+    /// `owner` and `last_used` come from that group's record. A scoped token owns only what tokens with
+    /// the same rights have made. It must name any other group, even one of its own user.
     pub fn check_name(&self, name: &str, owner: &str, last_used: Timestamp) -> Result<(), Refusal> {
-        let is_granted = |name| self.names.contains(name);
-        let is_allowed = self.is_unrestricted
-            || self.ownership().owns(owner, last_used)
-            || is_granted(name)
-            || name.split_once('@').is_some_and(|(share, _)| is_granted(share));
-        if is_allowed {
+        let ownership = self.ownership();
+        let is_shared = || match &self.token_permissions {
+            None => self.permissions.shares(name),
+            Some(token) => {
+                let user = Ownership { scope: 0, ..ownership.clone() };
+                token.shares(name) && (self.permissions.shares(name) || user.owns(owner, last_used))
+            }
+        };
+        if self.is_unrestricted || ownership.owns(owner, last_used) || is_shared() {
             return Ok(());
         }
-        let whose = if user_of(owner) == self.user {
-            "a revoked user's of the same name"
-        } else {
+        let whose = if user_of(owner) != self.user {
             "another user's"
+        } else if self.scope_id != 0 || owner.split('#').count() > 2 {
+            "owned under other rights or another template"
+        } else {
+            "a revoked user's of the same name"
         };
         Err(self.deny(format_args!("use {name:?}, which is {whose}")))
     }
@@ -348,10 +431,11 @@ mod tests {
     #[test]
     fn a_channel_opens_its_own_topics_only_and_yields_to_a_denial() {
         let grant = grant(Rights::default().channel("c"), Rights::default().subscribe("q/secret"));
-        let acl = grant.subscription_acl(&[pattern("q/+")], Some("c")).unwrap().unwrap();
+        let channel = |name: &str| Scope { channel: Some(name.into()), ..Scope::default() };
+        let acl = grant.subscription_acl(&[pattern("q/+")], Some(&channel("c"))).unwrap().unwrap();
         assert_eq!([acl.allows_topic("q/a"), acl.allows_topic("q/secret")], [true, false]);
         assert!(grant.subscription_acl(&[pattern("q/+")], None).is_err());
-        assert!(grant.subscription_acl(&[pattern("q/+")], Some("d")).is_err());
+        assert!(grant.subscription_acl(&[pattern("q/+")], Some(&channel("d"))).is_err());
     }
 
     proptest! {

@@ -3,9 +3,11 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::CredentialScope;
 use crate::{NodeId, NodePublicKey, Timestamp, Transport, digest};
 
 /// How a client is connected.
@@ -135,12 +137,15 @@ impl fmt::Debug for Secret {
 /// whether it has expired or been revoked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct VerifiedCredential {
-    /// The user that the credential stands for.
+    /// The user that the credential stands for. For a template's user it is the token's `sub`, as one
+    /// [level](super::topic_level).
     pub user: String,
     /// Where the credential came from, which decides how it is revoked.
     pub source: CredentialSource,
     /// [`Timestamp::END`] if the credential never expires.
     pub expires: Timestamp,
+    /// What a token says besides its user's name.
+    pub scope: Option<Arc<CredentialScope>>,
 }
 
 /// Where a credential came from, with what is needed to tell whether it has been revoked.
@@ -179,7 +184,7 @@ pub enum Issuer {
 impl VerifiedCredential {
     /// A credential that is valid until it is revoked.
     pub fn non_expiring(user: impl Into<String>, source: CredentialSource) -> Self {
-        Self { user: user.into(), source, expires: Timestamp::END }
+        Self { user: user.into(), source, expires: Timestamp::END, scope: None }
     }
 
     /// The credential of a client whose password matched `hash`. A new password revokes it.

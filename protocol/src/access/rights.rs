@@ -5,14 +5,9 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Limits;
-use crate::model::{Refusal, check_name};
-use crate::topic::Pattern;
-
-const PLACEHOLDER: &str = "{user}";
-
-/// Things that are allowed or denied. In each entry, `{user}` stands for the user's name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Things that are allowed or denied. In each entry, `{user}` stands for the user's name, and
+/// `{claim.NAME}` for a claim in the token of an identity provider's user.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Rights {
     /// Patterns of topics to publish on.
@@ -20,6 +15,7 @@ pub struct Rights {
     /// Patterns of topics to read.
     pub subscribe: BTreeSet<String>,
     /// Channels to read, even with no right to the topics behind them. Channels cannot be denied.
+    /// `NAME:PARAM=VALUE,...` allows a channel only with those values.
     pub channels: BTreeSet<String>,
     /// Other users' durable subscriptions and groups to share. They cannot be denied.
     pub names: BTreeSet<String>,
@@ -40,7 +36,7 @@ impl Rights {
         self
     }
 
-    /// Adds a channel.
+    /// Adds a channel, such as `orders`. `orders:customer={user}` also fixes its parameter `customer`.
     #[must_use]
     pub fn channel(mut self, name: impl Into<String>) -> Self {
         self.channels.insert(name.into());
@@ -52,6 +48,11 @@ impl Rights {
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.names.insert(name.into());
         self
+    }
+
+    /// Whether no right is named.
+    pub fn is_empty(&self) -> bool {
+        self.texts().next().is_none()
     }
 
     /// The four lists, in the order of their fields.
@@ -67,30 +68,4 @@ impl Rights {
     pub(super) fn texts(&self) -> impl Iterator<Item = &String> {
         self.lists().into_iter().flatten()
     }
-}
-
-/// Checks every pattern, name and placeholder.
-pub fn validate_rights(rights: &Rights, limits: &Limits) -> Result<(), Refusal> {
-    // A mistyped placeholder would make a denial that denies nothing.
-    if let Some(text) = rights.texts().find(|text| fill_in_user(text, "").contains(['{', '}'])) {
-        return Err(Refusal::Invalid(format!(
-            "{text:?} has braces, and the only placeholder is {PLACEHOLDER}"
-        )));
-    }
-    for text in rights.publish.iter().chain(&rights.subscribe) {
-        Pattern::parse(text, limits)
-            .map_err(|error| Refusal::Invalid(format!("bad pattern {text:?}: {error}")))?;
-    }
-    for name in &rights.channels {
-        check_name("a channel", name)?;
-    }
-    for name in &rights.names {
-        check_name("a durable subscription or group", name)?;
-    }
-    Ok(())
-}
-
-/// Replaces each `{user}` in `text` with the user's name.
-pub(super) fn fill_in_user(text: &str, user: &str) -> String {
-    text.replace(PLACEHOLDER, user)
 }

@@ -25,7 +25,24 @@ impl TopicAcl {
         self.allow.extend_from_slice(patterns);
     }
 
-    pub(super) fn allows_topic(&self, topic: &str) -> bool {
+    /// Also denies this pattern.
+    pub(super) fn deny_also(&mut self, pattern: Pattern) {
+        self.deny.push(pattern);
+    }
+
+    /// The topics that are in both sets.
+    pub(super) fn intersection(&self, other: &Self) -> Self {
+        let mut allow = Vec::new();
+        for ours in &self.allow {
+            allow.extend(other.allow.iter().filter_map(|theirs| ours.intersection(theirs)));
+        }
+        allow.sort();
+        allow.dedup();
+        Self { allow, deny: [&self.deny[..], &other.deny].concat() }
+    }
+
+    /// Whether the topic is in the set.
+    pub fn allows_topic(&self, topic: &str) -> bool {
         let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(topic));
         any(&self.allow) && !any(&self.deny)
     }
@@ -33,14 +50,15 @@ impl TopicAcl {
     /// Whether a sample with this topic and these encoded attributes may be read. A dead letter
     /// holds another topic's sample, so that original topic must be allowed too.
     pub fn allows_sample(&self, topic: &str, attributes: &[u8]) -> bool {
+        let holds_other_topic =
+            topic.starts_with(DEAD_LETTER_PREFIX) || topic.starts_with(super::REDRIVE_PREFIX);
         let allows_original_topic = || {
             let attributes = decode_attributes(attributes).unwrap_or_default();
             attributes
                 .text(ORIGINAL_TOPIC_ATTRIBUTE)
                 .is_none_or(|original| self.allows_topic(original))
         };
-        self.allows_topic(topic)
-            && (!topic.starts_with(DEAD_LETTER_PREFIX) || allows_original_topic())
+        self.allows_topic(topic) && (!holds_other_topic || allows_original_topic())
     }
 
     /// Whether every topic of `pattern` is allowed. A single allowing pattern must cover `pattern`, so the

@@ -72,7 +72,7 @@ impl UserChange {
         let is_zero =
             |quota: &Quota| matches!(quota, Quota::Connections(Some(0)) | Quota::Rate(Some(0)));
         let problem = match self {
-            Self::Rights(_, rights) if rights.texts().next().is_none() => "no right is named",
+            Self::Rights(_, rights) if rights.is_empty() => "no right is named",
             Self::Rights(Effect::Deny, rights)
                 if !rights.channels.is_empty() || !rights.names.is_empty() =>
             {

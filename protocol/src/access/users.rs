@@ -13,8 +13,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ADMINISTRATOR, ANONYMOUS, CredentialRecord, CredentialSource, EVERYONE, Effect, Grant, Issuer,
-    Rights, User, UserChange, VerifiedCredential,
+    ADMINISTRATOR, ANONYMOUS, CredentialRecord, CredentialScope, CredentialSource, EVERYONE,
+    Effect, Grant, Issuer, Principal, Rights, Role, User, UserChange, VerifiedCredential,
 };
 use crate::model::Refusal;
 use crate::{AuthorityId, Timestamp};
@@ -258,7 +258,7 @@ impl Users {
         credential: &VerifiedCredential,
         time: Timestamp,
     ) -> Result<(), String> {
-        let VerifiedCredential { user: name, source, expires } = credential;
+        let VerifiedCredential { user: name, source, expires, scope } = credential;
         let is_built_in = match source {
             CredentialSource::BuiltIn => true,
             CredentialSource::Issued { issuer: Issuer::Node(_) | Issuer::Format1, .. } => {
@@ -266,7 +266,18 @@ impl Users {
             }
             _ => false,
         };
-        if !is_built_in {
+        if let Some(scope) = scope
+            && let Some(template) = &scope.template
+        {
+            self.check_not_revoked(template, *source)
+                .map_err(|problem| format!("the template of {name:?} cannot be used: {problem}"))?;
+            self.check_template_user(name, scope)?;
+            // The name may be that of a user who has been revoked since the token was issued.
+            let revoked = self.accounts.get(name.as_str()).map(|account| account.revoked);
+            if matches!(*source, CredentialSource::External(issued) if Some(issued) < revoked) {
+                return Err(format!("this credential of {name:?} has been revoked"));
+            }
+        } else if !is_built_in {
             self.check_not_revoked(name, *source)?;
         }
         if time >= *expires {
@@ -280,6 +291,27 @@ impl Users {
             ));
         }
         Ok(())
+    }
+
+    /// Checks that `name`, who has the template in `scope`, can pass for no user of the cluster's own, and is
+    /// no administrator. Through `{user}` it would have such a user's topics.
+    fn check_template_user(&self, name: &str, scope: &CredentialScope) -> Result<(), String> {
+        let is_taken = |name: &str| {
+            [ADMINISTRATOR, ANONYMOUS, EVERYONE].contains(&name)
+                || name.split_once(':').is_some_and(|(first, _)| first == ADMINISTRATOR)
+                || self.user(name).is_some()
+        };
+        if is_taken(name) || scope.claims.get("sub").is_some_and(|subject| is_taken(subject)) {
+            return Err(format!(
+                "{name:?} is the name of one of the cluster's own users, so it cannot sign in by a template"
+            ));
+        }
+        match scope.template.as_ref().and_then(|template| self.user(template)) {
+            Some((template, _)) if template.role == Role::Administrator => {
+                Err(format!("{:?} is an administrator, and so cannot be a template", template.name))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Checks that the user exists, and that a credential from `source` is still the user's own.
@@ -307,21 +339,50 @@ impl Users {
 
     /// What the user may do at present. A user that does not exist may do nothing.
     pub fn grant(&self, name: &str) -> Grant {
-        match self.user(name) {
-            Some((user, account)) => {
-                let everyone = self.user(EVERYONE).map(|(everyone, _)| everyone);
-                Grant::of(user, everyone).with_serial(account.serial, account.revoked)
-            }
-            None if name == ADMINISTRATOR => Grant::administrator(),
-            None if name == ANONYMOUS => Grant::anonymous(),
-            None => Grant::without_rights(name),
-        }
+        self.scoped_grant(name, None)
     }
 
-    /// Whether the user `name`, or the user `*`, differs between `self` and `other`. If so, the grant and
-    /// the credentials of `name` may have changed.
-    pub fn differs_from(&self, other: &Self, name: &str) -> bool {
-        [name, EVERYONE].iter().any(|name| self.accounts.get(*name) != other.accounts.get(*name))
+    /// What the user may do at present, with a credential that has `scope`.
+    pub fn scoped_grant(&self, name: &str, scope: Option<&Arc<CredentialScope>>) -> Grant {
+        let has_template = template_of(scope).is_some();
+        let is_refused = has_template
+            && scope.is_some_and(|scope| self.check_template_user(name, scope).is_err());
+        let grant = match self.user(template_of(scope).unwrap_or(name)) {
+            Some((user, account)) if !is_refused => {
+                let everyone = self.user(EVERYONE).map(|(everyone, _)| everyone);
+                Grant::from_rights(user, everyone, name, scope.map(Arc::as_ref))
+                    .with_serial(account.serial, account.revoked)
+            }
+            None if name == ADMINISTRATOR && !has_template => Grant::administrator(),
+            None if name == ANONYMOUS && !has_template => Grant::anonymous(),
+            _ => Grant::without_rights(name),
+        };
+        grant.within(scope)
+    }
+
+    /// What `principal` may do at present. `None` if its user or its template has been revoked.
+    pub fn grant_of(&self, principal: &Principal) -> Option<Grant> {
+        let Principal { user, serial, scope, .. } = principal;
+        let template = template_of(scope.as_ref());
+        let is_built_in = template.is_none() && [ADMINISTRATOR, ANONYMOUS].contains(&user.as_str());
+        let is_present = self.serial_of(template.unwrap_or(user)) == Ok(*serial);
+        (is_built_in || is_present).then(|| self.scoped_grant(user, scope.as_ref()))
+    }
+
+    /// Whether any user that the grant of `name` under `scope` depends on differs between `self` and `other`.
+    /// If so, that grant may have changed, and the credentials that have it may no longer count.
+    pub fn differs_from(
+        &self,
+        other: &Self,
+        name: &str,
+        scope: Option<&Arc<CredentialScope>>,
+    ) -> bool {
+        let subject = scope.and_then(|scope| scope.claims.get("sub")).map(String::as_str);
+        let mut names = [name, EVERYONE].into_iter().chain(template_of(scope)).chain(subject);
+        names.any(|name| match (self.accounts.get(name), other.accounts.get(name)) {
+            (Some(ours), Some(theirs)) => !Arc::ptr_eq(ours, theirs) && ours != theirs,
+            (ours, theirs) => ours.is_some() != theirs.is_some(),
+        })
     }
 
     /// Applies a change that has passed [`UserChange::validate`].
@@ -346,6 +407,10 @@ impl Users {
     }
 }
 
+fn template_of(scope: Option<&Arc<CredentialScope>>) -> Option<&str> {
+    scope?.template.as_deref()
+}
+
 fn no_such_user(name: &str) -> Refusal {
     Refusal::Invalid(format!("there is no user {name:?}"))
 }
@@ -353,7 +418,6 @@ fn no_such_user(name: &str) -> Refusal {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::access::Role;
 
     fn add(serial: u64) -> UserChange {
         UserChange::Add {

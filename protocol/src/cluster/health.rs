@@ -113,6 +113,12 @@ condition_kinds! {
     Evicting: Warning,
     /// A durable subscription, group or MQTT session holds a quarter or more of the room for history.
     LargeBacklog: Warning,
+    /// A lane has nine tenths or more of `limits.keys`, `limits.ids` or `limits.schedules`.
+    NearLimit: Warning,
+    /// A schedule is well past its due time, and has not fired.
+    SchedulesOverdue: Warning,
+    /// A schedule has lately become a dead letter, since its user may no longer publish its sample.
+    SchedulesDenied: Warning,
     /// Acknowledged samples may have been lost with the end of a log.
     HistoryLost: Warning,
     /// The node's clock differs from the others', or cluster time from all of them.

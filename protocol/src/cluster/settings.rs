@@ -6,10 +6,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::access::{UserChange, Users};
+use crate::keyed::DEFAULT_DEDUP_WINDOW;
 use crate::model::{Refusal, parse_interest};
 use crate::topic::Pattern;
 use crate::{Channel, FIRST_FEATURE_LEVEL, Limits, Policy, QosRule, Timestamp};
@@ -68,8 +70,12 @@ impl Setting {
 /// The result of all changes so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    /// The history policies with their parsed patterns, the most specific first.
+    /// The policies that say how long samples are kept, with their parsed patterns, the most specific
+    /// first. Their `dedup` is in `dedup_windows` instead.
     pub policies: Vec<(Pattern, Policy)>,
+    /// The `dedup` of each policy that sets it, the most specific first.
+    #[serde(default)]
+    pub dedup_windows: Vec<(Pattern, Duration)>,
     /// For each pattern, the time through which it was last purged. A purge that every lane has
     /// carried out may be missing.
     pub purges: BTreeMap<Pattern, Timestamp>,
@@ -89,6 +95,25 @@ impl Settings {
     pub const MAX_PATTERNS: usize = 256;
     /// The most bytes in all channel definitions, which travel in one frame.
     const MAX_CHANNEL_BYTES: usize = 512 << 10;
+
+    /// How long the ids of samples on `topic` are remembered.
+    pub fn dedup_window(&self, topic: &str) -> Duration {
+        let found = self.dedup_windows.iter().find(|(pattern, _)| pattern.matches(topic));
+        found.map_or(DEFAULT_DEDUP_WINDOW, |&(_, window)| window)
+    }
+
+    /// Every policy as it was set, the most specific first.
+    pub fn whole_policies(&self) -> Vec<Policy> {
+        let mut all = BTreeMap::new();
+        for (pattern, policy) in &self.policies {
+            all.insert((pattern.generality(), pattern), policy.clone());
+        }
+        for (pattern, window) in &self.dedup_windows {
+            let policy = all.entry((pattern.generality(), pattern));
+            policy.or_insert_with(|| Policy::new(pattern.as_str())).dedup = Some(*window);
+        }
+        all.into_values().collect()
+    }
 
     /// Applies a change that has been validated.
     ///
@@ -116,29 +141,25 @@ impl Settings {
     }
 
     /// Adds or replaces the policy for its pattern. An empty policy removes the existing policy.
-    fn set_policy(&mut self, policy: Policy) -> Result<(), Refusal> {
+    fn set_policy(&mut self, mut policy: Policy) -> Result<(), Refusal> {
         let pattern = parse_pattern(&policy.pattern)?;
-        let existing = self.policies.iter().position(|(old, _)| *old == pattern);
-        match existing {
-            Some(index) if policy.is_empty() => {
-                self.policies.remove(index);
-            }
-            Some(index) => self.policies[index].1 = policy,
-            None if policy.is_empty() => {
+        let existing = self.whole_policies();
+        if !existing.iter().any(|old| old.pattern == policy.pattern) {
+            if policy.is_empty() {
                 return Err(Refusal::Invalid(format!(
                     "there is no policy for {:?}",
                     policy.pattern
                 )));
             }
-            None if self.policies.len() >= Self::MAX_PATTERNS => {
+            if existing.len() >= Self::MAX_PATTERNS {
                 return Err(Refusal::Refused(format!(
                     "there may be {} policies at most",
                     Self::MAX_PATTERNS
                 )));
             }
-            None => self.policies.push((pattern, policy)),
         }
-        self.policies.sort_by_cached_key(|(pattern, _)| (pattern.generality(), pattern.clone()));
+        set_for_pattern(&mut self.dedup_windows, &pattern, policy.dedup.take());
+        set_for_pattern(&mut self.policies, &pattern, Some(policy).filter(Policy::sets_retention));
         Ok(())
     }
 
@@ -194,6 +215,13 @@ impl Settings {
     }
 }
 
+/// Sets or removes the value of `pattern`, and keeps the most specific patterns first.
+fn set_for_pattern<T>(list: &mut Vec<(Pattern, T)>, pattern: &Pattern, value: Option<T>) {
+    list.retain(|(old, _)| old != pattern);
+    list.extend(value.map(|value| (pattern.clone(), value)));
+    list.sort_by_cached_key(|(pattern, _)| (pattern.generality(), pattern.clone()));
+}
+
 /// Parses under the highest limits, so that every replica agrees whatever its own settings are.
 fn parse_pattern(text: &str) -> Result<Pattern, Refusal> {
     Pattern::parse(text, &Limits::CEILING).map_err(|error| Refusal::Invalid(error.to_string()))
@@ -202,4 +230,32 @@ fn parse_pattern(text: &str) -> Result<Pattern, Refusal> {
 /// About how many bytes the channel's definition takes in a frame.
 fn channel_bytes(channel: &Channel) -> usize {
     16 + channel.name.len() + channel.pattern.len() + channel.filter.as_ref().map_or(0, String::len)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_specific_policy_that_sets_dedup_decides_it_and_nothing_else() {
+        let seconds = |count| Some(Duration::from_secs(count));
+        let policies = [
+            Policy { dedup: seconds(1), ..Policy::new("a/b/c") },
+            Policy { last: Some(1), ..Policy::new("a/b/#") },
+            Policy { keep: seconds(9), dedup: seconds(2), ..Policy::new("a/#") },
+        ];
+        let mut settings = Settings::default();
+        for policy in policies.iter().rev() {
+            settings.apply(Setting::Policy(policy.clone())).unwrap();
+        }
+        assert_eq!(settings.whole_policies(), policies);
+        assert_eq!(
+            ["a/b/c", "a/b/d", "x"].map(|topic| settings.dedup_window(topic).as_secs()),
+            [1, 2, 600]
+        );
+        let retaining = settings.policies.iter().find(|(pattern, _)| pattern.matches("a/b/c"));
+        assert_eq!(retaining.unwrap().1, policies[1]);
+        settings.apply(Setting::Policy(Policy::new("a/b/c"))).unwrap();
+        assert_eq!(settings.whole_policies(), policies[1..]);
+    }
 }

@@ -23,6 +23,9 @@ impl Attributes {
     /// The attribute that holds the topic for a reply, which is MQTT's response topic.
     pub const REPLY_TO: &str = "$reply-to";
 
+    /// The attribute that tells a key's empty value from its deletion, which has an empty payload too.
+    pub(crate) const EMPTY_VALUE: &str = "tidings-empty";
+
     /// The value of one attribute, if the attribute exists and is text.
     pub fn text(&self, name: &str) -> Option<&str> {
         if let Value::Text(text) = self.get(name)? { Some(text) } else { None }

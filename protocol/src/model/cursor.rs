@@ -99,15 +99,61 @@ impl Cursor {
         // Absorb the ranges that touch or overlap the new range.
         let start = ranges.partition_point(|old| (old.track, old.through) < (key, after));
         let end = ranges.partition_point(|old| (old.track, old.after) <= (key, through)).max(start);
-        for old in ranges.drain(start..end) {
+        for old in &ranges[start..end] {
             after = after.min(old.after);
             through = through.max(old.through);
         }
         if after <= self.position[lane][track] {
+            ranges.drain(start..end);
             self.position.raise(lane, track, through);
         } else {
-            ranges.insert(start, DoneRange { track: key, after, through });
+            // A range that only grows is replaced in place, so the later ranges are not moved.
+            ranges.splice(start..end, [DoneRange { track: key, after, through }]);
         }
+    }
+
+    /// How many separate ranges are done beyond the position. The cursor's size follows this.
+    pub fn range_count(&self) -> usize {
+        self.done_early.len()
+    }
+
+    /// A copy with at most `max` ranges. Samples in the other ranges count as not done.
+    pub fn with_max_ranges(&self, max: usize) -> Self {
+        self.with_ranges(self.done_early.iter().take(max).copied().collect())
+    }
+
+    /// A copy without the ranges that `earlier` has too. [Merging](Self::merge) it into `earlier`
+    /// gives this cursor, so a large cursor can be saved by its changes.
+    pub fn changes_since(&self, earlier: &Self) -> Self {
+        let mut old = earlier.done_early.iter().peekable();
+        let mut changed = Vec::new();
+        for range in &self.done_early {
+            let is_before = |old: &&DoneRange| (old.track, old.after) < (range.track, range.after);
+            while old.next_if(is_before).is_some() {}
+            if old.peek() != Some(&range) || self.epoch != earlier.epoch {
+                changed.push(*range);
+            }
+        }
+        self.with_ranges(changed)
+    }
+
+    /// Adds all that `changes` has done. Changes from another epoch replace the cursor.
+    pub fn merge(&mut self, changes: &Self) {
+        if self.epoch != changes.epoch {
+            self.clone_from(changes);
+            return;
+        }
+        for (lane, track) in changes.position.tracks() {
+            self.finish(lane, track, Timestamp::START, changes.position[lane][track]);
+        }
+        for &DoneRange { track: (lane, track), after, through } in &changes.done_early {
+            self.finish(lane, track, after, through);
+        }
+        self.causal_past = self.causal_past.max(changes.causal_past);
+    }
+
+    fn with_ranges(&self, done_early: Vec<DoneRange>) -> Self {
+        Self { position: self.position.clone(), done_early, ..*self }
     }
 
     /// Whether the sample with this stamp, in this track, has been executed.
@@ -210,6 +256,24 @@ mod tests {
     #[test]
     fn the_last_execution_timestamp_is_the_lowest_floor() {
         assert_eq!(cursor().executed_through(), Stamp::new(Timestamp(50), LaneId(1)));
+    }
+
+    #[test]
+    fn a_cursor_with_many_ranges_is_saved_by_the_few_that_changed() {
+        let finish = |cursor: &mut Cursor, after, through| {
+            cursor.finish(LaneId(0), Track::ORDERED, Timestamp(after), Timestamp(through))
+        };
+        let mut saved = cursor();
+        for after in (100..10_000).step_by(10) {
+            finish(&mut saved, after, after + 9);
+        }
+        let mut later = saved.clone();
+        for (after, through) in [(70, 100), (509, 510), (20_000, 20_001)] {
+            finish(&mut later, after, through);
+        }
+        let changes = later.changes_since(&saved);
+        saved.merge(&changes);
+        assert_eq!((changes.range_count(), saved), (2, later));
     }
 
     #[test]

@@ -8,6 +8,18 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("our types have known lengths")
 }
 
+/// Like [`encode`], for a value that may take many megabytes. It is measured first, since growing the
+/// buffer would copy it, and for a moment take twice its size.
+pub fn encode_large(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_io(value, Vec::with_capacity(encoded_size(value)))
+        .expect("our types have known lengths")
+}
+
+fn encoded_size(value: &impl Serialize) -> usize {
+    postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default())
+        .expect("our types have known lengths")
+}
+
 /// Why an envelope could not be opened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
@@ -36,7 +48,11 @@ pub struct Format {
 impl Format {
     /// Encodes `value` and wraps it in the envelope.
     pub fn seal(self, value: &impl Serialize) -> Vec<u8> {
-        let mut bytes = [self.magic, &[self.version], &encode(value)].concat();
+        let mut head =
+            Vec::with_capacity(self.magic.len() + 1 + encoded_size(value) + size_of::<u32>());
+        head.extend_from_slice(self.magic);
+        head.push(self.version);
+        let mut bytes = postcard::to_io(value, head).expect("our types have known lengths");
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         bytes
     }

@@ -100,7 +100,10 @@ limits! {
     picks, check_picks: "the number of last or retained samples that a subscription begins with" = 2 << 20, up to 64 << 20;
     names, check_names: "the number of durable subscriptions and groups, or of named publishers, in one lane" = 20_000, up to 1 << 20;
     sessions, check_sessions: "the number of MQTT sessions in one lane" = 20_000, up to 1 << 20;
-    members, check_members: "the number of members of the group" = 1024, up to 64 << 10;
+    keys, check_keys: "the number of keys, or of topics with a conditional write, in one lane" = 2 << 20, up to 16 << 20;
+    ids, check_ids: "the number of remembered ids in one lane" = 2 << 20, up to 16 << 20;
+    schedules, check_schedules: "the number of pending schedules in one lane" = 1 << 20, up to 16 << 20;
+members, check_members: "the number of members of the group" = 1024, up to 64 << 10;
     subscriptions, check_subscriptions: "the number of subscriptions on the connection" = 100_000, up to 10 << 20;
     memory, check_memory: "the memory in bytes that a node holds for clients" = Limits::MEMORY_AUTO, up to Limits::MEMORY_AUTO;
 }

@@ -54,6 +54,6 @@ pub use record::{Record, Records, Retention};
 pub use refusal::Refusal;
 pub use scope::{Scope, parse_interest};
 pub use sets::{PerPriority, PerTrack, PrioritySet, TrackSet};
-pub use stamp::{Stamp, StampError};
+pub use stamp::{SLOT_NANOSECONDS, Stamp, StampError};
 pub use time::{Moment, Now, Timestamp};
 pub use track::Track;

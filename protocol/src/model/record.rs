@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::planted::Bug;
 use crate::topic::check_topic;
-use crate::{Limits, Timestamp, decode_attributes};
+use crate::{Attributes, Limits, Timestamp, decode_attributes};
 
 /// Whether a sample is, or was, its topic's current (retained) value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,8 +100,18 @@ impl Record<'_> {
             && !Bug::NoExpiry.is_planted()
     }
 
+    /// Whether the sample, if it is retained, clears its topic's value. An empty payload does that,
+    /// unless it is marked as an empty value.
+    pub fn is_clear(&self) -> bool {
+        let is_empty_value = || {
+            decode_attributes(self.attributes)
+                .is_some_and(|attributes| attributes.get(Attributes::EMPTY_VALUE).is_some())
+        };
+        self.payload.is_empty() && !is_empty_value()
+    }
+
     /// Checks the topic, and the sizes of the payload and the attributes.
-    pub(super) fn check(&self, limits: &Limits) -> Result<(), String> {
+    pub(crate) fn check(&self, limits: &Limits) -> Result<(), String> {
         check_topic(self.topic, limits).map_err(|error| format!("bad topic: {error}"))?;
         limits.check_payload(self.payload.len()).map_err(|error| error.to_string())?;
         if !self.attributes.is_empty() {

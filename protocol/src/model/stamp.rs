@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{LaneId, Timestamp};
 
+/// The length of a slot: the span of about 16 µs in which only one lane stamps samples.
+pub const SLOT_NANOSECONDS: u64 = 1 << 14;
+
 /// When and where a sample was stored: unique, totally ordered, and kept on redelivery.
 ///
 /// A stamp is written `2026-12-25T16:55:26.123456789Z@2`. A sample's own stamp is not a safe place
@@ -26,6 +29,16 @@ impl Stamp {
     /// Cluster time when the sample was stored.
     pub fn time(self) -> Timestamp {
         self.time
+    }
+
+    /// The stamp that a lane gives `count` samples later, if it stores them all at once in a cluster of
+    /// `lanes` lanes. Lanes take turns at time in slots, so a long series skips the other lanes' slots.
+    pub(crate) fn advanced_by(self, count: u32, lanes: u8) -> Self {
+        let slot_start = self.time.0 - self.time.0 % SLOT_NANOSECONDS;
+        let offset = self.time.0 - slot_start + u64::from(count);
+        let cycle = SLOT_NANOSECONDS * u64::from(lanes);
+        let time = slot_start + offset / SLOT_NANOSECONDS * cycle + offset % SLOT_NANOSECONDS;
+        Self::new(Timestamp(time), self.lane)
     }
 
     /// The lane that holds the sample.

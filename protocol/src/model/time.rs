@@ -100,7 +100,7 @@ impl FromStr for Timestamp {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let time = jiff::Timestamp::from_str(text).map_err(|error| error.to_string())?;
-        Ok(SystemTime::from(time).into())
+        Ok(Self(time.as_nanosecond().clamp(0, u64::MAX.into()) as u64))
     }
 }
 

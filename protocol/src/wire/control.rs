@@ -12,7 +12,7 @@ use super::{
     MqttSessionRecord, NodeReport, PublisherClaim, PublisherRecord, SubscriptionProgress,
     TracePage, TraceRequest,
 };
-use crate::access::{Grant, User};
+use crate::access::{Grant, Rights, User};
 use crate::described::OrUnknown;
 use crate::model::Refusal;
 use crate::status::ClusterStatus;
@@ -68,6 +68,9 @@ pub enum ControlRequest {
         valid_for: Duration,
         /// The key to certify, in DER. With `None`, a token is issued.
         public_key: Option<Vec<u8>>,
+        /// For a scoped token, the most that it allows.
+        #[serde(default)]
+        rights: Option<Box<Rights>>,
     },
     /// Asks what a user may do. The response is `Grant`.
     Grant {
@@ -83,6 +86,15 @@ pub enum ControlRequest {
     Inspect(Inspection),
     /// Reads a page of history for `tidings explain`. The response is `Traces`.
     Trace(TraceRequest),
+    /// Asks what a group has saved about one sample. The response is `GroupSample`.
+    GroupSample {
+        /// The group's name.
+        name: String,
+        /// The stamp of the sample, or of a dead letter.
+        stamp: crate::Stamp,
+        /// The QoS that the sample offers, by which a cursor finds it.
+        flow: crate::Flow,
+    },
     /// Reads an MQTT session as its home lane has it. The response is `MqttSession`.
     MqttSession {
         /// The MQTT client id.
@@ -138,6 +150,9 @@ pub enum BackupPart {
         lane: LaneId,
         /// The part starts after this time in that lane.
         after: Timestamp,
+        /// How many bytes of that lane's state have been sent. The state comes before the lane's samples.
+        #[serde(default)]
+        state_sent: u64,
     },
 }
 
@@ -186,6 +201,8 @@ pub enum ControlResponse {
     NodeReports(Vec<NodeReport>, Vec<String>),
     /// One page of a lane's history.
     Traces(TracePage),
+    /// The sample's failures, and whether it has been redriven.
+    GroupSample(super::GroupSampleState),
     /// The user of the MQTT session, and the session's progress. `None` if there is no such
     /// session.
     MqttSession(Option<(String, Box<SubscriptionProgress>)>),

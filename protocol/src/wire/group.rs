@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{GroupSpec, Notice, Step, Stream};
+use super::{GroupSpec, Notice, Redriven, Step, Stream, WorkRefusal};
 use crate::model::{Gap, Refusal, SkipReason};
 use crate::{Cursor, Run, Stamp, SubscriptionId, Timestamp, Track};
 
@@ -77,6 +77,15 @@ pub enum GroupOperation {
         /// The fencing number that the group must have, as in `Join`.
         replaces: u64,
     },
+    /// An operator gives dead letters back to the group. The response is `Redriven`, once all are
+    /// stored.
+    Redrive {
+        /// Only dead letters that this cursor has passed are given back. So a repeat of the request
+        /// does not take those that have failed again meanwhile.
+        through: Cursor,
+        /// Only dead letters that pass this filter are given back.
+        filter: Option<String>,
+    },
 }
 
 /// What a seek does with the state that a stage has saved.
@@ -107,6 +116,9 @@ pub struct MemberHeartbeat {
     /// Outcomes that the group coordinator has not confirmed with `Settled`. Each heartbeat carries the new
     /// ones, and now and then a heartbeat repeats them all.
     pub outcomes: Vec<WorkOutcome>,
+    /// The tickets of unfinished samples of which the application has said that it is still working,
+    /// each with how often it has said so. A higher count restarts the sample's ack timeout.
+    pub still_working: Vec<(u64, u64)>,
     /// The sequence number of the last `Losses` that the member got.
     pub last_losses_seen: u64,
     /// Whether the member is shutting down, and should be given nothing more.
@@ -122,13 +134,11 @@ pub struct WorkOutcome {
     pub track: Track,
     /// The ticket of the `Work` that delivered the sample.
     pub ticket: u64,
+    /// The attempt number of that `Work`. By it a new group coordinator, which does not know the
+    /// ticket, counts a refusal once.
+    pub attempt: u32,
     /// Why the member refuses the sample. `None` acknowledges the sample.
-    pub refusal: Option<String>,
-}
-
-impl WorkOutcome {
-    /// A longer reason for a refusal is truncated to this length.
-    pub const MAX_REASON_CHARACTERS: usize = 256;
+    pub refusal: Option<WorkRefusal>,
 }
 
 /// A message from a group coordinator to a member or an operator.
@@ -152,7 +162,7 @@ pub enum GroupResponse {
         /// Which attempt at the sample this is, from 1.
         attempt: u32,
     },
-    /// Confirms the outcomes with these tickets, so that the member stops repeating them.
+    /// The outcomes with these tickets are saved, so the member stops repeating them.
     Settled(Vec<u64>),
     /// What a shared group has missed. The message is repeated until some member confirms it.
     Losses {
@@ -163,6 +173,10 @@ pub enum GroupResponse {
     },
     /// A notice about the subscription by which a shared group reads.
     Notice(Notice),
+    /// The shared group reads no further, because this many samples wait for a retry or behind one.
+    Backlogged(u64),
+    /// The redrive is complete.
+    Redriven(Redriven),
 }
 
 /// Samples that a shared group did not get.
@@ -190,6 +204,9 @@ pub struct GroupSnapshot {
     pub cursor: Option<Cursor>,
     /// The state that a stage's last step saved with that cursor.
     pub state: Option<Bytes>,
+    /// The topic that a standby group's member must read besides the group's scope, to get redriven
+    /// dead letters. It is sent with the cursor.
+    pub redrive_topic: Option<String>,
     /// The start and end of the span that the caller missed because the group had expired.
     pub missed_span: Option<(Timestamp, Timestamp)>,
     /// The caller's work with a lower ticket has been given to other members. This is 0 until a

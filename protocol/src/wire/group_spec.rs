@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tidings_filter::KeyField;
 
+use super::Backoff;
 use crate::model::{Refusal, Scope};
 use crate::topic::Pattern;
 use crate::{Limits, Order, Reliability, Requested};
@@ -24,6 +25,7 @@ pub struct GroupSpec {
 
 /// How a consumer group divides its samples among its members.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "EncodedKind", into = "EncodedKind")]
 pub enum GroupKind {
     /// One holder gets every sample. A new member takes over, and fences the old holder.
     Durable,
@@ -31,6 +33,59 @@ pub enum GroupKind {
     Shared(SharedGroupOptions),
     /// One holder gets every sample, and the other members wait to take over if it fails.
     Standby,
+}
+
+/// A [`GroupKind`] as logs, checkpoints and backups hold it. Format 1 has the first three variants.
+#[derive(Serialize, Deserialize)]
+enum EncodedKind {
+    Durable,
+    /// A shared group from before there was a back-off. This variant is only read.
+    Format1Shared {
+        key: Option<String>,
+        max_attempts: u32,
+        ack_timeout: Duration,
+        reliability: Option<Reliability>,
+        strict: bool,
+        freshness: Option<Duration>,
+    },
+    Standby,
+    Shared(SharedGroupOptions),
+}
+
+impl From<GroupKind> for EncodedKind {
+    fn from(kind: GroupKind) -> Self {
+        match kind {
+            GroupKind::Durable => Self::Durable,
+            GroupKind::Shared(options) => Self::Shared(options),
+            GroupKind::Standby => Self::Standby,
+        }
+    }
+}
+
+impl From<EncodedKind> for GroupKind {
+    fn from(kind: EncodedKind) -> Self {
+        match kind {
+            EncodedKind::Durable => Self::Durable,
+            EncodedKind::Format1Shared {
+                key,
+                max_attempts,
+                ack_timeout,
+                reliability,
+                strict,
+                freshness,
+            } => Self::Shared(SharedGroupOptions {
+                key,
+                max_attempts,
+                ack_timeout,
+                backoff: Backoff::default(),
+                reliability,
+                strict,
+                freshness,
+            }),
+            EncodedKind::Standby => Self::Standby,
+            EncodedKind::Shared(options) => Self::Shared(options),
+        }
+    }
 }
 
 impl GroupKind {
@@ -53,6 +108,8 @@ pub struct SharedGroupOptions {
     pub max_attempts: u32,
     /// How long a member has to finish a sample before that attempt counts as failed.
     pub ack_timeout: Duration,
+    /// How long a sample waits after each failed attempt.
+    pub backoff: Backoff,
     /// As in [`Requested`]. The group reads once for all its members, so they must agree on this
     /// and the next two fields.
     pub reliability: Option<Reliability>,
@@ -67,8 +124,8 @@ impl fmt::Display for SharedGroupOptions {
         let key = self.key.as_ref().map_or("no key".into(), |key| format!("the key {key:?}"));
         write!(
             f,
-            "{key}, {} attempts, an ack timeout of {:?}",
-            self.max_attempts, self.ack_timeout
+            "{key}, {} attempts, an ack timeout of {:?}, a back-off of {}",
+            self.max_attempts, self.ack_timeout, self.backoff
         )?;
         if let Some(reliability) = self.reliability {
             write!(f, ", reliability {reliability}")?;

@@ -4,6 +4,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::access::Grant;
 use crate::model::{Gap, GapReason, Scope};
 use crate::topic::Pattern;
 use crate::vitals::{ClientInfo, Vitals};
@@ -38,8 +39,8 @@ pub enum NodeReport {
     Vitals(Box<Vitals>),
     /// Some of the node's clients, and how many more were left out.
     Clients(Vec<ClientInfo>, u32),
-    /// The client and its subscriptions, which are `None` if the client did not respond.
-    Client(ClientInfo, Option<Vec<SubscriptionReport>>),
+    /// The client, its subscriptions, and its grant. The subscriptions are `None` if the client did not respond.
+    Client(ClientInfo, Option<Vec<SubscriptionReport>>, Box<Grant>),
     /// The node has no such client.
     Nothing,
 }
@@ -124,6 +125,17 @@ pub struct TracePage {
     pub gaps: Vec<Gap>,
     /// The `after` of the next page. `None` if the lane has no more.
     pub next: Option<Timestamp>,
+}
+
+/// What a group has saved about one sample, besides its cursor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupSampleState {
+    /// How many attempts at the sample have failed. It is 0 again once the sample is done.
+    pub failed_attempts: u32,
+    /// When the next attempt is due, if one is to be made and its time is known.
+    pub retry_due: Option<Timestamp>,
+    /// If the sample is one of the group's dead letters, whether it has been given back.
+    pub is_redriven: bool,
 }
 
 /// One stored sample, and whether it has been removed.

@@ -17,6 +17,9 @@ pub struct GroupRecord {
     /// The user that made the group, in the form of
     /// [`Ownership::owner`](crate::access::Ownership::owner).
     pub owner: String,
+    /// Whether the owner signed in with a scoped token, or as an identity provider's user with a template.
+    #[serde(default)]
+    pub has_scoped_owner: bool,
     /// For each lane, the time after which the group has asked for samples, since it was made or
     /// last moved by a seek.
     pub began: Vec<Timestamp>,
@@ -32,6 +35,10 @@ pub struct GroupRecord {
     pub is_expired: bool,
     /// How many dead letters the group has produced.
     pub dead_letters: u64,
+    /// How many of those dead letters have been given back to the group.
+    pub redriven: u64,
+    /// How many samples have failed in a shared group, and are not yet done or dead letters.
+    pub retrying: u64,
     /// What the holder last reported, if the group is a stage.
     pub activity: Option<Activity>,
 }

@@ -1,6 +1,6 @@
 //! The top-level messages between a client and a broker.
 //!
-//! `Publish`, `Deliver` and `Skipped` travel on the stream of their priority, and the rest on the
+//! `Publish`, `Write`, `Deliver` and `Skipped` travel on the stream of their priority, and the rest on the
 //! control stream.
 
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use super::{
 };
 use crate::access::Grant;
 use crate::described::{self, or_unknown};
+use crate::keyed::{ReadId, ReadQuery, ReadResponse};
 use crate::model::{Gap, Refusal, SkipReason};
 use crate::{
     BrokerInfo, Flow, Mismatch, NodeId, PerPriority, Position, Priority, PublisherId, Rules, Run,
@@ -82,6 +83,16 @@ pub enum ToBroker {
         #[serde(with = "described")]
         reports: Vec<SubscriptionReport>,
     },
+    /// Sends a batch whose body holds [keyed writes](crate::keyed::Write) to their home lane. The
+    /// sender needs a publisher id for each lane, with no holder. The response is `Outcome` or `Resend`.
+    Write(Publish),
+    /// Reads a key or a schedule, or lists them. The response is `Read`, unless the read is lost.
+    Read {
+        /// Chosen by the client, and repeated in the response.
+        id: ReadId,
+        /// What the client asks for.
+        query: ReadQuery,
+    },
 }
 
 /// A message from a broker to a client.
@@ -114,11 +125,11 @@ pub enum ToClient {
         /// Whether the batch was stored.
         outcome: Outcome,
     },
-    /// Asks the publisher to send again every batch that has no outcome.
+    /// Asks a publisher to send again every batch that has no outcome.
     Resend {
-        /// The [attempt](Publish::attempt) of a batch that was turned away, or `None` if the route
-        /// to the lane's leader has changed.
-        attempt: Option<u32>,
+        /// The publisher and the [attempt](Publish::attempt) of a batch that was turned away. `None`
+        /// if the route to a lane's leader has changed, which concerns every publisher and every read.
+        attempt: Option<(PublisherId, u32)>,
     },
     /// Confirms a subscription.
     Subscribed {
@@ -225,6 +236,13 @@ pub enum ToClient {
         /// What the lane's leader says.
         response: MqttSessionResponse,
     },
+    /// The response to a `Read`.
+    Read {
+        /// The id of that read.
+        id: ReadId,
+        /// What was read, or why nothing was.
+        response: ReadResponse,
+    },
 }
 
 impl ToClient {
@@ -244,12 +262,14 @@ impl ToClient {
     }
 
     /// The stream for a response that comes from a lane's leader or a group coordinator. A sample for a
-    /// shared group's member travels at its own priority, and all else on the control stream.
+    /// shared group's member travels at its own priority, a key's value at the normal priority, and all
+    /// else on the control stream.
     pub fn stream(&self) -> Stream {
         match self {
             Self::GroupResponse { response: GroupResponse::Work { run, .. }, .. } => {
                 Stream::Samples(run.batch.flow.priority)
             }
+            Self::Read { .. } => Stream::Samples(Priority::NORMAL),
             _ => Stream::Control,
         }
     }
@@ -257,7 +277,7 @@ impl ToClient {
 
 impl Message for ToBroker {
     fn bodies(&mut self, visit: &mut dyn FnMut(&mut Bytes)) {
-        if let Self::Publish(publish) = self {
+        if let Self::Publish(publish) | Self::Write(publish) = self {
             visit(&mut publish.batch.body);
         }
     }

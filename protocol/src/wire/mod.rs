@@ -19,6 +19,8 @@ mod message;
 mod mqtt_session;
 mod net;
 mod publish;
+mod redrive;
+mod retry;
 mod step;
 mod subscribe;
 
@@ -34,8 +36,8 @@ pub use group::{
 pub use group_spec::{GroupKind, GroupSpec, SharedGroupOptions};
 pub use handshake::{BrokerStatus, Hello, VERSION, Welcome};
 pub use inspection::{
-    Inspection, NodeReport, SubscriptionProgress, SubscriptionReport, TracePage, TraceRequest,
-    TracedSample,
+    GroupSampleState, Inspection, NodeReport, SubscriptionProgress, SubscriptionReport, TracePage,
+    TraceRequest, TracedSample,
 };
 pub use join::{
     Candidate, JoinApproval, JoinRequest, JoinResponse, check_label, invitation_digest,
@@ -50,6 +52,8 @@ pub use mqtt_session::{
 };
 pub use net::{NO_ANSWER, NetAction, NetEvent, Stream};
 pub use publish::{FlowSequences, Outcome, Publish, PublisherClaim};
+pub use redrive::{Redriven, redriven_record};
+pub use retry::{Backoff, Retry, WorkRefusal};
 pub use step::{Outputs, Step};
 pub use subscribe::{Notice, Start, Subscribe, Until};
 

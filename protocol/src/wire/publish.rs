@@ -3,9 +3,11 @@
 //! To claim a name is to become the one client that may publish under it, which is called its holder.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::keyed::WriteOutcome;
 use crate::{Batch, Flow, LaneId, PublisherId, Stamp, Timestamp};
 
 /// One batch, with what its lane needs to fence old senders and to detect duplicates.
@@ -32,6 +34,13 @@ pub struct Publish {
     pub batch: Batch,
 }
 
+impl Publish {
+    /// What `ToClient::Resend` quotes to ask for this batch again.
+    pub fn attempt_id(&self) -> (PublisherId, u32) {
+        (self.batch.publisher, self.attempt)
+    }
+}
+
 /// What became of a published batch.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
@@ -47,6 +56,8 @@ pub enum Outcome {
     PublisherExpired,
     /// Another holder has claimed the publisher's name.
     Superseded,
+    /// A batch of keyed writes is synced on a majority, with this outcome for each write.
+    Written(Arc<[WriteOutcome]>),
 }
 
 /// A request to take a publisher's name, or to delete it.

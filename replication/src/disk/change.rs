@@ -7,6 +7,15 @@ use bytes::Bytes;
 /// The start of the name of a damaged file that is kept for the operator.
 pub const DAMAGED_FILE_PREFIX: &str = "damaged-";
 
+/// Some bytes of a file.
+#[derive(Clone, Copy, Debug)]
+pub struct FileRange {
+    /// Bytes from the start of the file.
+    pub offset: u64,
+    /// How many bytes there are.
+    pub length: usize,
+}
+
 /// One directory of files. Every call blocks until it is done.
 pub trait Disk {
     /// Every file's name and length.
@@ -14,6 +23,11 @@ pub trait Disk {
 
     /// Reads `length` bytes from `offset`, or fewer if the file ends first.
     fn read(&mut self, file: &str, offset: u64, length: usize) -> io::Result<Bytes>;
+
+    /// Reads several ranges of one file, each as [`read`](Self::read) does.
+    fn read_ranges(&mut self, file: &str, ranges: &[FileRange]) -> io::Result<Vec<Bytes>> {
+        ranges.iter().map(|range| self.read(file, range.offset, range.length)).collect()
+    }
 
     /// Makes one change, which is durable only after a later sync.
     fn apply(&mut self, change: &FileChange) -> io::Result<()>;

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use bytes::Bytes;
 
-use super::change::{Disk, FileChange};
+use super::change::{Disk, FileChange, FileRange};
 
 /// A directory in the file system. Writers and readers on different threads each have their own `FileDisk`.
 #[derive(Debug)]
@@ -42,6 +42,15 @@ impl Disk for FileDisk {
             Ok((entry.file_name().to_string_lossy().into_owned(), entry.metadata()?.len()))
         };
         fs::read_dir(&self.directory)?.map(|entry| entry.and_then(describe)).collect()
+    }
+
+    fn read_ranges(&mut self, file: &str, ranges: &[FileRange]) -> io::Result<Vec<Bytes>> {
+        let file = File::open(self.directory.join(file))?;
+        let read = |range: &FileRange| {
+            let mut bytes = vec![0; range.length];
+            file.read_exact_at(&mut bytes, range.offset).map(|()| bytes.into())
+        };
+        ranges.iter().map(read).collect()
     }
 
     fn read(&mut self, file: &str, offset: u64, length: usize) -> io::Result<Bytes> {

@@ -1,10 +1,11 @@
 //! The disk work that a replica asks its driver for, and the results that it gets back.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::change::{Disk, FileChange};
+use super::change::{Disk, FileChange, FileRange};
 
 /// Disk work for the driver. A replica has at most one `Write` outstanding. Reads touch only bytes
 /// that will never change, so they may run beside that write.
@@ -23,6 +24,8 @@ pub enum DiskJob {
         /// The most bytes to read.
         length: usize,
     },
+    /// Reads of small parts of segments, by file. The files may have been removed since the job was made.
+    ReadRanges(Vec<(Arc<str>, Vec<FileRange>)>),
 }
 
 /// The result of a [`DiskJob`].
@@ -39,6 +42,9 @@ pub enum DiskDone {
         /// The bytes, which are fewer than were asked for if the file is too short.
         result: io::Result<Bytes>,
     },
+    /// The bytes of each range of a [`DiskJob::ReadRanges`] in order. They are empty for a file that could
+    /// not be read.
+    ReadRanges(Vec<Bytes>),
 }
 
 impl DiskJob {
@@ -46,6 +52,14 @@ impl DiskJob {
     pub fn run(self, disk: &mut dyn Disk) -> DiskDone {
         match self {
             Self::Write(changes) => write(disk, changes),
+            Self::ReadRanges(files) => {
+                let mut all = Vec::new();
+                for (file, ranges) in files {
+                    let read = disk.read_ranges(&file, &ranges);
+                    all.extend(read.unwrap_or_else(|_| vec![Bytes::new(); ranges.len()]));
+                }
+                DiskDone::ReadRanges(all)
+            }
             Self::Read { id, file, offset, length } => {
                 DiskDone::Read { id, result: disk.read(&file, offset, length) }
             }

@@ -9,7 +9,7 @@ mod file_disk;
 mod job;
 mod reserve;
 
-pub use self::change::{DAMAGED_FILE_PREFIX, Disk, FileChange};
+pub use self::change::{DAMAGED_FILE_PREFIX, Disk, FileChange, FileRange};
 pub use self::error::StorageError;
 pub(crate) use self::error::is_data_loss;
 pub use self::file_disk::FileDisk;

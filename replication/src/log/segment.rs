@@ -12,7 +12,7 @@ use raft::eraftpb::Entry;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::{Timestamp, Track, TrackSet};
 
-use super::entry::commands;
+use super::entry::{commands, is_command};
 use super::files::{self, SEGMENT_HEADER_BYTES};
 use super::key_filter::KeyFilter;
 use super::layout::Layout;
@@ -62,6 +62,21 @@ impl Block {
     /// False only if no entry in the block has the key.
     pub fn may_have(&self, key: u32) -> bool {
         self.keys.as_ref().is_none_or(|keys| keys.may_have(key))
+    }
+
+    /// For each command among the block's `entries`, the offset in the file just past its last byte. `None`
+    /// while the block is growing.
+    pub(crate) fn command_ends(&self, entries: &[Entry]) -> Option<Vec<u64>> {
+        self.keys.as_ref()?;
+        let mut end = self.offset;
+        let mut ends = Vec::with_capacity(entries.len());
+        for entry in entries {
+            end += record_bytes(entry) as u64;
+            if is_command(entry) {
+                ends.push(end);
+            }
+        }
+        Some(ends)
     }
 
     /// Decodes and checks the bytes that were read for this block.

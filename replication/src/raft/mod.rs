@@ -27,6 +27,6 @@ mod unanimous_pre_vote;
 
 pub use self::config::ReplicaConfig;
 pub use self::message::RaftMessage;
-pub use self::output::Output;
+pub use self::output::{Output, Places};
 pub use self::read_index::ReadIndexRound;
 pub use self::replica::Replica;

@@ -4,6 +4,7 @@
 //! proposed.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use tidings_protocol::{NodeId, Timestamp};
@@ -15,6 +16,15 @@ use crate::disk::{DiskJob, StorageError};
 /// Outputs that wait for [`Replica::poll`](crate::Replica::poll), oldest first. The state machine
 /// takes all of them in each turn, so a queue holds only what one turn has caused.
 pub type OutputQueue = VecDeque<Output>;
+
+/// Where the commands of one block lie in their segment, until compaction or repair replaces that.
+#[derive(Debug)]
+pub struct Places {
+    /// The segment's file.
+    pub file: Arc<str>,
+    /// For each command, the offset in the file just past its last byte.
+    pub ends: Vec<u64>,
+}
 
 /// An action for the state machine to carry out, or an event for it to act on.
 #[derive(Debug)]
@@ -53,7 +63,11 @@ pub enum Output {
         entries: Vec<Bytes>,
         /// The time from which the next scan should go on.
         through: Timestamp,
+        /// Where the commands lie on disk. `None` if there are none, or their block is still growing.
+        places: Option<Places>,
     },
+    /// The bytes of a [`DiskJob::ReadRanges`] that the state machine made. Nothing has checked them.
+    RangesRead(Vec<Bytes>),
     /// The replica has installed a snapshot, and the state machine must take on this state. The commands
     /// that were skipped are in history.
     Restored(Bytes),

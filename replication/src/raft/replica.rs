@@ -317,6 +317,7 @@ impl Replica {
                 self.segment_io.retry_scans(self.consensus.log());
             }
             DiskDone::Full(rest) => self.blocked_write = Some(rest),
+            DiskDone::ReadRanges(ranges) => self.segment_io.handle_ranges(ranges),
             DiskDone::Read { id, result } => {
                 let log = self.consensus.log_mut();
                 if let Some(for_followers) = self.segment_io.handle_read(id, result, log) {

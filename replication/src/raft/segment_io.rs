@@ -16,7 +16,7 @@ use raft::eraftpb::Entry;
 use tidings_protocol::{Moment, NodeId, Timestamp};
 
 use super::message::Content;
-use super::output::{Output, OutputQueue};
+use super::output::{Output, OutputQueue, Places};
 use super::pull::{PullRequest, PullResponse};
 use super::transfer::{NextStep, Transfer};
 use crate::disk::{DiskJob, is_data_loss};
@@ -118,12 +118,12 @@ impl SegmentIo {
         }
         let (segment, block) = match log.archive().search(&query) {
             SearchResult::Found(segment, block) => (segment, block),
-            SearchResult::NothingThrough(time) => return self.finish_scan(token, Vec::new(), time),
+            SearchResult::NothingThrough(time) => return self.finish_empty_scan(token, time),
         };
         if log.history().is_growing_without_match(block, &query) {
-            self.finish_scan(token, Vec::new(), query.time_past(block));
+            self.finish_empty_scan(token, query.time_past(block));
         } else if let Some(entries) = log.cached_block(block) {
-            self.finish_scan(token, entries, query.time_past(block));
+            self.finish_scan(token, entries, (&segment.extent.file, block), &query);
         } else if log.history().is_damaged(segment) || !log.is_readable(segment) {
             self.deferred_scans.push((token, query));
         } else {
@@ -131,10 +131,37 @@ impl SegmentIo {
         }
     }
 
-    /// Answers a scan with the commands among `entries`. The next scan goes on from the time `through`.
-    fn finish_scan(&mut self, token: u64, entries: Vec<Entry>, through: Timestamp) {
+    /// Answers a scan that wants nothing up to the time `through`.
+    fn finish_empty_scan(&mut self, token: u64, through: Timestamp) {
+        self.outputs.push_back(Output::Scanned {
+            token,
+            entries: Vec::new(),
+            through,
+            places: None,
+        });
+    }
+
+    /// Answers a scan with the commands among `entries`, which are all those of `block` in `file`.
+    fn finish_scan(
+        &mut self,
+        token: u64,
+        entries: Vec<Entry>,
+        (file, block): (&str, &Block),
+        query: &ScanQuery,
+    ) {
+        let places = block.command_ends(&entries).map(|ends| Places { file: file.into(), ends });
         let entries = commands(entries).map(|(_, data)| data).collect();
-        self.outputs.push_back(Output::Scanned { token, entries, through });
+        self.outputs.push_back(Output::Scanned {
+            token,
+            entries,
+            through: query.time_past(block),
+            places,
+        });
+    }
+
+    /// Passes on the ranges that were read for the state machine.
+    pub fn handle_ranges(&mut self, ranges: Vec<Bytes>) {
+        self.outputs.push_back(Output::RangesRead(ranges));
     }
 
     /// Tries each deferred scan again.
@@ -234,7 +261,7 @@ impl SegmentIo {
         }
         match purpose {
             Purpose::Scan { token, query } if decoded.is_intact => {
-                self.finish_scan(token, decoded.entries, query.time_past(&block));
+                self.finish_scan(token, decoded.entries, (&file, &block), &query);
             }
             Purpose::Scan { token, query } => self.scan(token, query, log),
             Purpose::Followers => return decoded.is_intact.then_some(decoded.entries),

@@ -1,11 +1,12 @@
 //! Checks that a revoked user stops receiving, and that a user with a quota keeps to its rate.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::evidence::Evidence;
 use super::violation::{Findings, Rule};
 use crate::history::{ActionLog, PublishOutcome, SubscriptionLog};
-use crate::scenario::{ActionKind, Fault, Publisher};
+use crate::scenario::{ActionKind, Fault, Publisher, Scenario};
 
 /// With no fault in force for this long, every broker knows what the coordinator has committed.
 const PROPAGATION_TIME: Duration = Duration::from_secs(2);
@@ -40,6 +41,19 @@ pub(super) fn check_deliveries(evidence: &Evidence<'_>, findings: &mut Findings)
     }
 }
 
+/// Whether every broker must know, throughout the span `during`, of a change that was confirmed at `changed_at`.
+pub(super) fn is_known_everywhere(
+    scenario: &Scenario,
+    changed_at: Duration,
+    during: Range<Duration>,
+) -> bool {
+    let cannot_delay = |fault: &Fault| {
+        fault.at.0 > during.end || fault.ends(scenario) + 2 * PROPAGATION_TIME < during.start
+    };
+    changed_at.saturating_add(PROPAGATION_TIME) < during.start
+        && scenario.faults.iter().all(cannot_delay)
+}
+
 /// Checks that the subscriber got no sample that was published once every broker must have known of the
 /// revocation.
 fn check_revoked(
@@ -51,10 +65,7 @@ fn check_revoked(
     let scenario = evidence.scenario;
     for (_, id) in subscription.samples() {
         let at = evidence.history.published[id].at;
-        let cannot_delay =
-            |fault: &Fault| fault.at.0 > at || fault.ends(scenario) + 2 * PROPAGATION_TIME < at;
-        let is_known =
-            revoked_at + PROPAGATION_TIME < at && scenario.faults.iter().all(cannot_delay);
+        let is_known = is_known_everywhere(scenario, revoked_at, at..at);
         findings.require(!is_known, Rule::Revoked, || {
             format!(
                 "{} got sample {id}, published {:?} after its user was revoked",

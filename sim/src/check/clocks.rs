@@ -1,6 +1,6 @@
 //! How far cluster time may diverge from true time (the run's own clock, which no fault affects) when all
 //! wall clocks step together. The checkers widen their tolerances by this much. Wrong clocks on a minority
-//! of nodes must not move cluster time, so they widen nothing.
+//! of nodes must not move cluster time, so they widen nothing, even while too few nodes are up to outvote them.
 
 use std::time::Duration;
 

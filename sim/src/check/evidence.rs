@@ -11,7 +11,7 @@ use tidings_protocol::Stamp;
 
 use super::clocks::ClockSlip;
 use super::qos::{matches_topic, shortfalls};
-use crate::history::{PublishOutcome, PublishedSample, RunRecord, SubscriptionLog};
+use crate::history::{KeyedRequest, PublishOutcome, PublishedSample, RunRecord, SubscriptionLog};
 use crate::scenario::{FaultKind, Scenario};
 
 /// A finished or unfinished run. This is plain data, which nothing changes once it is built.
@@ -46,7 +46,8 @@ impl<'a> Evidence<'a> {
         let one_way = slowest_one_way_delay(scenario);
         let sync_time = scenario.machine.sync.0;
         let clock_error = Duration::from_millis(100) + 4 * one_way + scenario.machine.clock_skew.0;
-        let bytes = history.published.iter().map(|sample| 256 + sample.size as u64).sum();
+        let bytes = history.published.iter().map(|sample| 256 + sample.size as u64).sum::<u64>()
+            + keyed_bytes(history);
         let is_fault_free = scenario.faults.is_empty() && scenario.node.history.limit.is_none();
         // A broker with no replicas fetches history one block at a time.
         let block_time = 2 * one_way + sync_time;
@@ -159,6 +160,17 @@ fn known_stamps(history: &RunRecord) -> Vec<Option<Stamp>> {
         stamps[id] = stamps[id].or(delivery.stamp);
     }
     stamps
+}
+
+/// The size of all that keyed clients have written, and of what their timers have, with an allowance for overhead.
+fn keyed_bytes(history: &RunRecord) -> u64 {
+    let written = history.keyed.operations.iter().map(|operation| match &operation.request {
+        KeyedRequest::Write(write) => write.steps.len() * (256 + write.size),
+        KeyedRequest::Schedule(schedule) => 2 * (256 + schedule.size),
+        _ => 0,
+    });
+    let longest_read = history.keyed.readers.iter().map(|reader| reader.sightings.len()).max();
+    (written.sum::<usize>() + 256 * longest_read.unwrap_or_default()) as u64
 }
 
 /// The delay and jitter of the slowest path, as if every fault that slows a path were in force at once.

@@ -13,7 +13,7 @@ use super::retention::{is_justified_by_gap, may_be_gone};
 use super::seeks::Seek;
 use super::violation::{Findings, Rule};
 use crate::history::{DeadLetter, SubscriptionLog};
-use crate::scenario::Membership;
+use crate::scenario::{ActionKind, Membership};
 
 /// One consumer group, with all that its members did.
 struct ConsumerGroup<'a> {
@@ -180,7 +180,7 @@ impl ConsumerGroup<'_> {
         };
         let is_exact = self.evidence.has_bounded_latency && self.members.iter().all(is_quick);
         let mut seen = BTreeSet::new();
-        let mut given_up = BTreeSet::new();
+        let mut given_up = BTreeMap::new();
         for (delivery, id) in self.members.iter().flat_map(|member| member.samples()) {
             let MemberRole::Worker { attempt, .. } = delivery.role else { continue };
             let max = if is_exact {
@@ -199,7 +199,12 @@ impl ConsumerGroup<'_> {
                 !is_exact
                     || membership.refusals(history.published[id].value) >= membership.max_attempts
             });
-            findings.require(is_due && given_up.insert(id), Rule::Attempts, || {
+            // Each redriven copy may become a dead letter of its own.
+            let redrives = history.begun_actions(ActionKind::Redrive);
+            let redrives = redrives.filter(|action| action.spec.target == self.name()).count();
+            let letters = given_up.entry(id).or_insert(0);
+            *letters += 1;
+            findings.require(is_due && *letters <= 1 + redrives, Rule::Attempts, || {
                 format!("{:?} has a dead letter too many for sample {id:?}", self.name())
             });
         }

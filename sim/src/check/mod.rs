@@ -14,6 +14,7 @@ mod completeness;
 mod conflation;
 mod evidence;
 mod groups;
+mod keyed;
 mod mismatches;
 mod mqtt;
 mod named_publishers;
@@ -23,6 +24,7 @@ mod progress;
 mod qos;
 mod removal;
 mod retention;
+mod retries;
 mod seeks;
 mod selection;
 mod skips;
@@ -49,6 +51,8 @@ pub fn check(
     named_publishers::check(&evidence, &mut findings);
     mqtt::check_deliveries(history, scenario, &mut findings);
     groups::check_deliveries(&evidence, &mut findings);
+    retries::check_deliveries(&evidence, &mut findings);
+    keyed::check_deliveries(&evidence, &mut findings);
     access::check_deliveries(&evidence, &mut findings);
     selection::check_retained_order(&evidence, &mut findings);
     removal::check_purges(&evidence, &mut findings);
@@ -74,6 +78,8 @@ pub fn check(
     } else {
         completeness::check(&evidence, &mut findings);
         mqtt::check_completeness(history, &mut findings);
+        retries::check_completeness(&evidence, &mut findings);
+        keyed::check_completeness(&evidence, &mut findings);
         progress::check(history, scenario, &mut findings);
     }
     findings.into_violations()
@@ -82,7 +88,13 @@ pub fn check(
 /// Whether a run still has something to wait for: a subscriber that lacks a sample or an event.
 pub fn is_incomplete(history: &RunRecord, scenario: &Scenario) -> bool {
     let mut findings = Findings::default();
-    completeness::check(&Evidence::new(history, scenario), &mut findings);
+    let evidence = Evidence::new(history, scenario);
+    completeness::check(&evidence, &mut findings);
     mqtt::check_completeness(history, &mut findings);
+    retries::check_completeness(&evidence, &mut findings);
+    // The keyed checks cost the most, so they wait until nothing else is missing.
+    if findings.is_empty() {
+        keyed::check_completeness(&evidence, &mut findings);
+    }
     !findings.is_empty()
 }

@@ -24,7 +24,8 @@ pub(super) fn check(history: &RunRecord, scenario: &Scenario, findings: &mut Fin
         history.subscriptions.iter().filter(|log| matches!(log.purpose, Purpose::Subscriber))
     {
         let mut free_from = Duration::ZERO;
-        let rest = subscription.subscriber.min_interval.unwrap_or_default().0;
+        let rest = subscription.subscriber.min_interval.unwrap_or_default().0
+            + history.backoff_time(&subscription.subscriber);
         for (delivery, id) in subscription.samples() {
             // The time that the subscriber's own work takes is not held against the network.
             let owed_from = history.published[id].at.max(faults_end).max(subscription.requested_at);

@@ -20,7 +20,11 @@ const OVERHEAD_BYTES: u64 = 200;
 /// The most specific policy that matches the sample. At the first level where two patterns differ, a
 /// name beats `+`, and `+` beats `#`.
 pub(super) fn policy_of<'a>(evidence: &Evidence<'a>, id: usize) -> Option<&'a Policy> {
-    let topic = &evidence.history.published[id].topic;
+    policy_of_topic(evidence, &evidence.history.published[id].topic)
+}
+
+/// Like [`policy_of`], for any topic.
+pub(super) fn policy_of_topic<'a>(evidence: &Evidence<'a>, topic: &str) -> Option<&'a Policy> {
     let matching =
         evidence.history.policies.iter().filter(|policy| matches(&policy.pattern, topic));
     let rank = |level| ["+", "#"].iter().position(|wildcard| *wildcard == level);
@@ -53,7 +57,7 @@ pub(super) fn unpinned_span(evidence: &Evidence<'_>, id: usize) -> Option<Durati
 }
 
 /// Whether the sample may have left history for this reason by the time `at`.
-fn may_be_gone_for(
+pub(super) fn may_be_gone_for(
     evidence: &Evidence<'_>,
     id: usize,
     reason: GapReason,

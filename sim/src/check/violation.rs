@@ -80,6 +80,26 @@ pub enum Rule {
     Attempts,
     /// A keyed group delivered a sample before the previous sample of its key was done.
     KeyOrder,
+    /// A shared group retried a sample before its wait was over, or repeated an attempt that was refused.
+    Backoff,
+    /// A sample that waited for its retry held up the samples of other keys.
+    HeldUp,
+    /// A dead letter was redriven twice, or not at all.
+    Redrive,
+    /// A read or a condition fits no order of the writes that agrees with real time.
+    Linearizable,
+    /// A reader got only a part of an atomic batch or a transaction.
+    Atomic,
+    /// A key expired early, or never.
+    Ttl,
+    /// A watch missed a change, or ended up with other values than the present ones.
+    Watch,
+    /// An id was stored twice within its window, or its repeat got another answer than the first stamp.
+    Duplicate,
+    /// A schedule fired twice for one due time, fired when it was not pending, or never fired.
+    Schedule,
+    /// A schedule fired before it was due.
+    Early,
     /// An MQTT connection ended with no DISCONNECT, and its will did not come.
     Will,
     /// A broker broke a rule of MQTT, or lost an MQTT session.

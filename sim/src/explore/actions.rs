@@ -58,3 +58,16 @@ pub fn add_quota(random: &mut ScenarioRng, scenario: &mut Scenario) {
         ..Publisher::default()
     });
 }
+
+/// Adds an action at a random time, in its place among the others. Any `finalize` stays last.
+pub fn insert_action(
+    random: &mut ScenarioRng,
+    scenario: &mut Scenario,
+    kind: ActionKind,
+    target: String,
+) {
+    let at = random.time_in(scenario);
+    let is_earlier = |action: &&Action| action.at <= at && action.kind != ActionKind::Finalize;
+    let place = scenario.actions.iter().take_while(is_earlier).count();
+    scenario.actions.insert(place, Action { at, kind, target });
+}

@@ -9,18 +9,20 @@ mod clocks;
 mod deployment;
 mod gateways;
 mod history;
+mod keyed;
 mod members;
 mod operations;
 mod qos;
 mod random;
 mod resources;
 mod restarts;
+mod retries;
 
 use bytesize::ByteSize;
 
 use self::random::ScenarioRng;
 use crate::check::Violation;
-use crate::scenario::{Scenario, has_valid_membership};
+use crate::scenario::{Scenario, is_valid};
 use crate::simulate;
 
 /// A seed whose scenario broke a rule.
@@ -39,27 +41,36 @@ pub fn try_seed(seed: u64) -> Result<(), Failure> {
 }
 
 impl Failure {
-    /// The seed's scenario, less every fault that is not needed to break the first violation's
-    /// rule.
+    /// The seed's scenario, less every fault, action and keyed client that is not needed to break the
+    /// first violation's rule.
     pub fn shrink(&self) -> Scenario {
         let rule = self.violations[0].rule;
         let mut scenario = draw(self.seed);
+        let still_fails = |smaller: &Scenario| {
+            is_valid(smaller)
+                && simulate(smaller, self.seed).violations.iter().any(|v| v.rule == rule)
+        };
         loop {
-            let without = |index| {
-                let mut smaller = scenario.clone();
-                smaller.faults.remove(index);
-                smaller
-            };
-            let still_fails = |smaller: &Scenario| {
-                has_valid_membership(smaller)
-                    && simulate(smaller, self.seed).violations.iter().any(|v| v.rule == rule)
-            };
-            match (0..scenario.faults.len()).rev().map(without).find(still_fails) {
-                Some(smaller) => scenario = smaller,
-                None => return scenario,
-            }
+            let Some(smaller) = reductions(&scenario).find(still_fails) else { return scenario };
+            scenario = smaller;
         }
     }
+}
+
+/// Copies of the scenario that each lack one fault, action or table of keyed clients, the later ones first.
+fn reductions(scenario: &Scenario) -> impl Iterator<Item = Scenario> + use<> {
+    let mut all = Vec::new();
+    let mut add = |count: usize, remove: fn(&mut Scenario, usize)| {
+        for index in (0..count).rev() {
+            let mut smaller = scenario.clone();
+            remove(&mut smaller, index);
+            all.push(smaller);
+        }
+    };
+    add(scenario.faults.len(), |smaller, index| _ = smaller.faults.remove(index));
+    add(scenario.actions.len(), |smaller, index| _ = smaller.actions.remove(index));
+    add(scenario.keyed_clients.len(), |smaller, index| _ = smaller.keyed_clients.remove(index));
+    all.into_iter()
 }
 
 /// The valid scenario that belongs to a seed. The seed's remainders choose the features, so that
@@ -110,6 +121,12 @@ pub fn draw(seed: u64) -> Scenario {
         actions::add_quota(&mut ScenarioRng::for_part(seed, 4), &mut scenario);
     }
     deployment::mix_in(&mut ScenarioRng::for_part(seed, 29), &mut scenario);
+    if seed % 19 >= 10 {
+        keyed::mix_in(&mut ScenarioRng::for_part(seed, 20), &mut scenario);
+        if seed % 19 >= 16 {
+            retries::mix_in(&mut ScenarioRng::for_part(seed, 36), &mut scenario);
+        }
+    }
     scenario.faults.sort_by_key(|fault| fault.at);
     history::fit_rates_to_keys(&mut scenario);
     scenario

@@ -7,15 +7,20 @@
 
 mod actions;
 mod devices;
+mod keyed;
 mod publishers;
 mod recorder;
 mod subscriptions;
 
 pub use self::actions::ActionLog;
 pub use self::devices::{DeviceLog, MqttConnection, MqttPayload, ReceivedMessage, SentMessage};
+pub use self::keyed::{
+    Caller, Content, Firing, KeyedOutcome, KeyedRecord, KeyedRequest, Operation, ReaderLog,
+    ReaderStart, ScheduleRequest, Sighting, Step, StepKind, WriteRequest,
+};
 pub use self::publishers::{PublishOutcome, PublishedSample, PublisherLog};
 pub use self::recorder::RunRecord;
 pub use self::subscriptions::{
     Acknowledgement, DeadLetter, DeadlineEvent, Delivery, Granted, Incarnation, Purpose,
-    SubscriptionLog,
+    RefusedAttempt, SubscriptionLog,
 };

@@ -12,8 +12,8 @@ use tidings_client_core::Error;
 use tidings_protocol::{Order, Reliability, Stamp};
 
 use super::{
-    ActionLog, DeadLetter, DeviceLog, Granted, PublishOutcome, PublishedSample, PublisherLog,
-    Purpose, SubscriptionLog,
+    ActionLog, DeadLetter, DeviceLog, Granted, KeyedRecord, PublishOutcome, PublishedSample,
+    PublisherLog, Purpose, SubscriptionLog,
 };
 use crate::pattern::matches;
 use crate::scenario::{Action, ActionKind, Policy, Publisher, QosRule, Scenario, Subscriber};
@@ -41,6 +41,8 @@ pub struct RunRecord {
     pub subscriptions: Vec<SubscriptionLog>,
     /// One record for each MQTT client.
     pub devices: Vec<DeviceLog>,
+    /// The operations and subscriptions of the keyed clients.
+    pub keyed: KeyedRecord,
     /// One record for each of the scenario's actions, in the same order.
     pub actions: Vec<ActionLog>,
     /// How long the warm-up took. The times of `devices` include it.
@@ -93,6 +95,22 @@ impl RunRecord {
         scenario.recovery_bound().max(Duration::from_secs(30))
             + slowest * self.published.len() as u32
             + scenario.mqtt_backlog_time()
+            + scenario.subscribers.iter().map(|table| self.backoff_time(table)).sum::<Duration>()
+    }
+
+    /// How long the subscriber's shared group may keep a sample back for its refusals. In a keyed group
+    /// the waits of a key's samples add up. Jitter adds up to a fifth.
+    pub fn backoff_time(&self, subscriber: &Subscriber) -> Duration {
+        let Some(member) = &subscriber.member else { return Duration::ZERO };
+        let waits = |value, failures: u32| -> Duration {
+            let wait =
+                |nth| member.backoff_step(nth).max(member.own_delay(value).unwrap_or_default());
+            (1..=failures.min(member.max_attempts - 1)).map(wait).sum()
+        };
+        let own = waits(0, member.max_attempts).max(waits(1, member.max_attempts));
+        let ahead = self.published.iter().filter(|_| member.keyed);
+        let ahead = ahead.map(|sample| waits(sample.value, member.refusals(sample.value)));
+        (own + ahead.sum::<Duration>()).mul_f64(1.2)
     }
 
     /// Patterns that match every published sample: `#`, and each `$` topic, which `#` leaves out.
@@ -229,9 +247,40 @@ impl RunRecord {
 
     /// Records a sample that came to the dead-letter subscription. `count` is the number of a stage's
     /// output, and `None` for a dead letter.
-    pub(crate) fn record_dead_letter(&mut self, topic: &str, payload: &[u8], count: Option<i64>) {
+    pub(crate) fn record_dead_letter(
+        &mut self,
+        topic: &str,
+        payload: &[u8],
+        count: Option<i64>,
+        at: Duration,
+    ) {
         let group = topic.trim_start_matches("$dead/").to_owned();
-        self.dead_letters.push(DeadLetter { group, id: id_in(payload), count });
+        self.dead_letters.push(DeadLetter { group, id: id_in(payload), count, at });
+    }
+
+    /// If the subscription's group has been redriven, and the sample has another stamp than its original,
+    /// records the sample as a copy. Returns whether it is one.
+    pub(crate) fn record_if_redriven(
+        &mut self,
+        subscription: usize,
+        payload: &[u8],
+        stamp: Option<Stamp>,
+    ) -> bool {
+        let member = self.subscriptions[subscription].subscriber.member.as_ref();
+        let is_redriven = self
+            .begun_actions(ActionKind::Redrive)
+            .any(|action| member.is_some_and(|member| member.name() == action.spec.target));
+        let id = id_in(payload).filter(|&id| is_redriven && id < self.published.len());
+        let (Some(id), Some(stamp)) = (id, stamp) else { return false };
+        let mut deliveries = self.subscriptions.iter().flat_map(SubscriptionLog::samples);
+        let original = self.published[id].outcome.stamp();
+        let original = original.or_else(|| deliveries.find(|&(_, other)| other == id)?.0.stamp);
+        drop(deliveries);
+        let is_copy = original.is_some_and(|original| original != stamp);
+        if is_copy {
+            self.subscriptions[subscription].redriven.push((id, stamp));
+        }
+        is_copy
     }
 
     /// Records a delivery to a subscription. Returns the sample's id, or `None` if no such sample

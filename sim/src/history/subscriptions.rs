@@ -59,6 +59,21 @@ pub struct Acknowledgement {
     pub is_confirmed: bool,
 }
 
+/// A refusal by a member of a shared group.
+#[derive(Clone, Copy, Debug)]
+pub struct RefusedAttempt {
+    /// The id of the refused sample.
+    pub id: usize,
+    /// The number of the attempt, from 1.
+    pub attempt: u32,
+    /// How long the sample must wait for its next attempt. `None` if the member gave it up.
+    pub wait: Option<Duration>,
+    /// When the member refused the sample.
+    pub at: Duration,
+    /// When the cluster confirmed that it had saved the refusal.
+    pub confirmed_at: Option<Duration>,
+}
+
 /// A sample on a `$dead/` topic: a shared group's dead letter, or the output of a stage's step.
 #[derive(Clone, Debug)]
 pub struct DeadLetter {
@@ -68,6 +83,8 @@ pub struct DeadLetter {
     pub id: Option<usize>,
     /// For a step's output, its number from 1 according to the stage's state.
     pub count: Option<i64>,
+    /// When the reader of dead letters got the sample.
+    pub at: Duration,
 }
 
 /// An event that says that a topic missed its deadline, or that it resumed.
@@ -146,6 +163,11 @@ pub struct SubscriptionLog {
     pub gaps: Vec<Gap>,
     /// For a member of a consumer group, the samples that it acknowledged.
     pub acknowledgements: Vec<Acknowledgement>,
+    /// For a member of a shared group, the stored samples that it refused.
+    pub refusals: Vec<RefusedAttempt>,
+    /// For such a member, the id and the new stamp of each redriven copy that it got. These are not among
+    /// the `deliveries`.
+    pub redriven: Vec<(usize, Stamp)>,
     /// The fencing numbers under which the subscriber was the holder, each with whether the subscriber
     /// knows that it no longer holds under that number.
     pub leases: BTreeMap<u64, bool>,

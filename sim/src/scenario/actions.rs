@@ -20,8 +20,12 @@ pub enum ActionKind {
     SeekToNow,
     /// Deletes the target, a durable subscription. Its subscriber then creates it again.
     Delete,
-    /// Revokes the user of the target, which is a subscriber that signs in as a user.
+    /// Gives the dead letters of the target, a shared group, back to it.
+    Redrive,
+    /// Revokes the user of the target, which is a subscriber or a keyed client that signs in as a user.
     Revoke,
+    /// Denies the user of the target, a keyed client, the topics that its schedules publish on.
+    Deny,
     /// Takes a backup, which after the run is restored onto a new node and replayed.
     Backup,
     /// Raises the cluster's feature level to that of the next release. The cluster must refuse until every
@@ -50,7 +54,7 @@ pub struct Action {
     pub at: Span,
     /// What the operator does.
     pub kind: ActionKind,
-    /// A pattern, durable subscription or subscriber, according to `kind`. Empty if that needs none.
+    /// A pattern, durable subscription, group or client, according to `kind`. Empty if that needs none.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub target: String,
 }

@@ -291,6 +291,13 @@ pub struct Membership {
     /// The percentage of samples that the member refuses at every attempt. As many other samples are
     /// refused at the first attempt only.
     pub refuses: u8,
+    /// How long a sample of a shared group waits after each failure. The last step repeats, and with none
+    /// the group retries at once.
+    pub backoff: Vec<Span>,
+    /// If set, the member asks for this delay in half of its refusals.
+    pub own_delay: Option<Span>,
+    /// Whether the member gives up at once on a third of the samples that it would refuse at every attempt.
+    pub gives_up: bool,
 }
 
 impl Default for Membership {
@@ -305,6 +312,9 @@ impl Default for Membership {
             max_attempts: 5,
             ack_timeout: Span::millis(30_000),
             refuses: 0,
+            backoff: Vec::new(),
+            own_delay: None,
+            gives_up: false,
         }
     }
 }
@@ -318,6 +328,21 @@ impl Membership {
     /// The consumer group's name, whichever kind it is.
     pub fn name(&self) -> &str {
         self.names().next().expect("the scenario was validated")
+    }
+
+    /// The least wait after a sample's `nth` failure, counted from 1, unless its member asks for another.
+    pub fn backoff_step(&self, nth: u32) -> Duration {
+        self.backoff.iter().take(nth as usize).next_back().map_or(Duration::ZERO, |step| step.0)
+    }
+
+    /// The delay that the member asks for when it refuses a sample whose payload has this `value`.
+    pub fn own_delay(&self, value: u8) -> Option<Duration> {
+        self.own_delay.filter(|_| value % 2 == 1).map(|delay| delay.0)
+    }
+
+    /// Whether the member gives up at once on a sample whose payload has this `value`.
+    pub fn gives_up(&self, value: u8) -> bool {
+        self.gives_up && value < self.refuses && value % 3 == 1
     }
 
     /// How many attempts the member refuses at a sample whose payload has this `value`.

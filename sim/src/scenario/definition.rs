@@ -12,8 +12,8 @@ use tidings_node::LogSizes;
 use tidings_protocol::{REPLICAS, Roles};
 
 use super::{
-    Action, ClientSettings, FaultKind, HttpClient, Link, Machine, MqttClientSpec, Network,
-    NodeSettings, Policy, Publisher, QosRule, Span, Subscriber, Variant,
+    Action, ClientSettings, FaultKind, HttpClient, KeyedClient, Link, Machine, MqttClientSpec,
+    Network, NodeSettings, Policy, Publisher, QosRule, Span, Subscriber, Variant,
 };
 
 /// The sizes that `small-logs` selects.
@@ -77,6 +77,9 @@ pub struct Scenario {
     /// The tables of HTTP clients.
     #[serde(rename = "http")]
     pub http_clients: Vec<HttpClient>,
+    /// The tables of clients that use buckets, ids, conditions and schedules.
+    #[serde(rename = "keyed")]
+    pub keyed_clients: Vec<KeyedClient>,
     /// What the operator does, in order.
     #[serde(rename = "action")]
     pub actions: Vec<Action>,
@@ -115,6 +118,7 @@ impl Default for Scenario {
             subscribers: Vec::new(),
             devices: Vec::new(),
             http_clients: Vec::new(),
+            keyed_clients: Vec::new(),
             actions: Vec::new(),
             faults: Vec::new(),
             expect: Expectations::default(),
@@ -227,16 +231,30 @@ impl Scenario {
         self.http_clients.iter().flat_map(|client| std::iter::repeat_n(client, client.count))
     }
 
-    /// The names of all publishers, and then of all subscribers.
-    pub(crate) fn client_names(&self) -> impl Iterator<Item = String> {
-        let publishers = self.each_publisher().map(|(name, _)| name);
-        publishers.chain(self.each_subscriber().map(|(name, _)| name))
+    /// Each keyed client's name, from `k1`, with its table.
+    pub fn each_keyed_client(&self) -> impl Iterator<Item = (String, &KeyedClient)> {
+        let all =
+            self.keyed_clients.iter().flat_map(|table| std::iter::repeat_n(table, table.count));
+        (1..).map(|number| format!("k{number}")).zip(all)
     }
 
-    /// Whether any publisher or subscriber is placed in the zone.
+    /// The table of the keyed client with this name, such as `k1`.
+    pub fn keyed_client_named(&self, client: &str) -> Option<&KeyedClient> {
+        self.each_keyed_client().find(|(name, _)| name == client).map(|(_, table)| table)
+    }
+
+    /// The names of all publishers, then of all subscribers, and then of all keyed clients.
+    pub(crate) fn client_names(&self) -> impl Iterator<Item = String> {
+        let publishers = self.each_publisher().map(|(name, _)| name);
+        let keyed_clients = self.each_keyed_client().map(|(name, _)| name);
+        publishers.chain(self.each_subscriber().map(|(name, _)| name)).chain(keyed_clients)
+    }
+
+    /// Whether any native client is placed in the zone.
     pub(super) fn has_client_in(&self, zone: &String) -> bool {
         self.publishers.iter().any(|table| table.zone.as_ref() == Some(zone))
             || self.subscribers.iter().any(|table| table.zone.as_ref() == Some(zone))
+            || self.keyed_clients.iter().any(|table| table.zone.as_ref() == Some(zone))
     }
 
     /// Whether the publisher has a name that no other claims, and the scenario has no QoS rule. Such a
@@ -264,11 +282,12 @@ impl Scenario {
         (!subscriber.denied.is_empty()).then(|| format!("reader-{index}"))
     }
 
-    /// The user of the subscriber with this name, such as `s1`.
-    pub fn user_named(&self, subscriber: &str) -> Option<String> {
-        self.each_subscriber()
-            .find(|(name, _)| name == subscriber)
-            .and_then(|(_, subscriber)| self.user_of(subscriber))
+    /// The user of the subscriber or keyed client with this name, such as `s1`.
+    pub fn user_named(&self, client: &str) -> Option<String> {
+        match self.each_subscriber().find(|(name, _)| name == client) {
+            Some((_, subscriber)) => self.user_of(subscriber),
+            None => self.keyed_client_named(client)?.user_name(),
+        }
     }
 }
 
@@ -306,8 +325,9 @@ impl Scenario {
     /// syncs.
     pub fn trimming_time(&self) -> Duration {
         let history = &self.node.history;
-        let bytes_per_second: f64 =
-            self.each_publisher().map(|(_, table)| table.rate * table.size.0 as f64).sum();
+        let published = self.each_publisher().map(|(_, table)| table.rate * table.size.0 as f64);
+        let keyed = self.each_keyed_client().map(|(_, table)| table.rate * table.size as f64);
+        let bytes_per_second: f64 = published.chain(keyed).sum();
         let segments = bytes_per_second * self.duration.0.as_secs_f64()
             / self.log_sizes().segment_bytes as f64;
         let compaction = 4 * self.machine.sync.0 * segments as u32;

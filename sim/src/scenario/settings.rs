@@ -45,6 +45,8 @@ pub struct Policy {
     pub all: bool,
     /// Whether a sample is kept until each durable subscription and group has acknowledged it.
     pub until_acked: bool,
+    /// How long ids are remembered.
+    pub dedup: Option<Span>,
 }
 
 impl From<&Policy> for tidings_protocol::Policy {
@@ -55,6 +57,7 @@ impl From<&Policy> for tidings_protocol::Policy {
         policy.last = written.last;
         policy.all = written.all;
         policy.until_acked = written.until_acked;
+        policy.dedup = written.dedup.map(|span| span.0);
         policy
     }
 }

@@ -26,7 +26,7 @@ use super::server::{Server, first_map};
 use super::setup::{CLIENT_SPACING, NewHost, initial_hosts};
 use super::turn::{Input, TurnOutcome};
 use crate::check::{Rule, Violation};
-use crate::history::RunRecord;
+use crate::history::{Caller, RunRecord};
 use crate::scenario::{Fault, FaultKind, Scenario};
 use crate::timeline::{ClusterEvent, Timeline};
 
@@ -99,6 +99,18 @@ impl<'a> Engine<'a> {
         ));
     }
 
+    /// Starts a client that audits the keyed topics, if `scenario` has keyed clients.
+    pub fn start_keyed_audit(
+        &mut self,
+        broker: Option<String>,
+        caller: Caller,
+        scenario: &Scenario,
+    ) {
+        if !scenario.keyed_clients.is_empty() {
+            self.add_host(NewHost::keyed_audit(broker, caller, scenario, self.env.now()));
+        }
+    }
+
     /// Adds the audits (the subscriptions that read the stored samples again, to check them) to the
     /// history, starts a client for each, and returns their indices.
     pub fn start_audits(&mut self) -> Range<usize> {
@@ -108,6 +120,10 @@ impl<'a> Engine<'a> {
         let audits = self.env.history.add_audits(&names);
         for audit in audits.clone() {
             self.start_subscriber(audit);
+        }
+        self.env.history.keyed.audited_at = Some(self.now());
+        for name in names {
+            self.start_keyed_audit(Some(name), Caller::Audit, self.env.scenario);
         }
         audits
     }
@@ -232,7 +248,8 @@ impl Engine<'_> {
         self.env.observer.record_load(self.env.network.take_traffic(), clients);
     }
 
-    /// Whether every client has stopped publishing, and has the outcome of all that it published.
+    /// Whether every client has stopped publishing, and has the outcome of all that it published. A keyed audit
+    /// must also have ended.
     pub fn publishers_have_settled(&self) -> bool {
         self.hosts.iter().all(Host::has_settled)
     }

@@ -109,6 +109,9 @@ impl Observer {
             }
             Input::Disk(group, DiskDone::Full(rest)) => (group.index(), rest.len()).hash(hasher),
             Input::Maintenance(done) => format!("{done:?}").hash(hasher),
+            Input::Disk(group, DiskDone::ReadRanges(ranges)) => {
+                (group.index(), ranges).hash(hasher)
+            }
             Input::Disk(group, DiskDone::Read { result, .. }) => {
                 (group.index(), result.as_ref().ok()).hash(hasher)
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::engine::Engine;
 use crate::check::Violation;
-use crate::history::Purpose;
+use crate::history::{Caller, Purpose};
 use crate::scenario::{ActionKind, Scenario, Subscriber};
 
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,8 +34,10 @@ pub fn replay_backup(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(),
     // The second engine borrows the history, and gives it back even if the replay fails.
     std::mem::swap(restored.history_mut(), history);
     restored.start_subscriber(replay);
+    restored.start_keyed_audit(None, Caller::Restored { as_of }, scenario);
     let outcome = restored.wait_for(engine.now() + REPLAY_TIMEOUT, |restored| {
         restored.history().subscriptions[replay].ended.is_some()
+            && restored.publishers_have_settled()
     });
     std::mem::swap(restored.history_mut(), engine.history_mut());
     outcome?;

@@ -94,7 +94,7 @@ fn recover_and_audit(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(),
     let is_complete = |engine: &Engine<'_>| !is_incomplete(engine.history(), scenario);
 
     if !engine.wait_for(deadline, Engine::publishers_have_settled)? {
-        return Err(stalled("a publisher still lacked an outcome"));
+        return Err(stalled("a publisher or keyed client still lacked an outcome"));
     }
     if !engine.wait_for(deadline, |engine| engine.why_not_converged().is_none())? {
         return Err(stalled(&engine.why_not_converged().unwrap_or_default()));
@@ -122,6 +122,9 @@ fn recover_and_audit(engine: &mut Engine<'_>, scenario: &Scenario) -> Result<(),
             "{} had not ended",
             engine.history().subscriptions[audit].name
         )));
+    }
+    if !engine.wait_for(deadline, Engine::publishers_have_settled)? {
+        return Err(stalled("an audit of the keyed topics had not ended"));
     }
     // A will can fall due while the run lingers. The checkers report whatever is missing after this.
     while engine.wait_for(deadline, is_complete)? {

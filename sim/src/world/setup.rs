@@ -5,11 +5,13 @@
 
 use std::time::Duration;
 
-use super::clients::{HttpClient, MqttClient, NativeClient, Operator, operator_settings};
+use super::clients::{
+    HttpClient, KeyedProgram, MqttClient, NativeClient, Operator, operator_settings,
+};
 use super::environment::Environment;
 use super::host::Role;
 use super::server::Server;
-use crate::history::{Purpose, RunRecord};
+use crate::history::{Caller, Purpose, RunRecord};
 use crate::scenario::{Scenario, Subscriber};
 
 /// During a warm-up, clients start this far apart. With more than three nodes they start closer.
@@ -35,6 +37,18 @@ impl NewHost {
     fn native(client: NativeClient, user: Option<String>, boot_at: Duration) -> Self {
         let (name, zone) = client.name_and_zone();
         Self { name, zone, user, role: Role::Native(Box::new(client)), boot_at }
+    }
+
+    /// A client that audits the keyed topics of a run of `scenario`, through the broker of this name.
+    pub fn keyed_audit(
+        broker: Option<String>,
+        caller: Caller,
+        scenario: &Scenario,
+        boot_at: Duration,
+    ) -> Self {
+        let name = format!("the audit of {}", broker.as_deref().unwrap_or("the backup"));
+        let program = KeyedProgram::audit(name.clone(), caller, scenario);
+        Self::native(NativeClient::keyed(name, None, broker, program), None, boot_at)
     }
 
     /// A client that only runs the subscription with this index in the history.
@@ -69,6 +83,7 @@ pub fn initial_hosts(env: &mut Environment<'_>) -> Vec<NewHost> {
     let history = &mut env.history;
     add_native_clients(&mut hosts, scenario, history, clients_at);
     add_gateway_clients(&mut hosts, scenario, history, clients_at);
+    add_keyed_clients(&mut hosts, scenario, clients_at);
     if let Some(subscription) = history.add_dead_letter_subscription() {
         hosts.push(NewHost::subscriber(subscription, history, scenario, clients_at));
     }
@@ -103,6 +118,20 @@ fn add_native_clients(
         let subscription = history.add_subscription(name, subscriber.clone(), Purpose::Subscriber);
         let boot_at = if scenario.warm_up { at } else { subscriber.at.0 };
         hosts.push(NewHost::subscriber(subscription, history, scenario, boot_at));
+    }
+}
+
+/// Appends the keyed clients, and if there are any also one that follows all of their topics.
+fn add_keyed_clients(hosts: &mut Vec<NewHost>, scenario: &Scenario, boot_at: Duration) {
+    for (name, spec) in scenario.each_keyed_client() {
+        let program = KeyedProgram::workload(name.clone(), spec, scenario);
+        let client = NativeClient::keyed(name, spec.zone.clone(), spec.broker.clone(), program);
+        hosts.push(NewHost::native(client, spec.user_name(), boot_at));
+    }
+    if !scenario.keyed_clients.is_empty() {
+        let name = "the reader of keyed topics".to_owned();
+        let program = KeyedProgram::follower(name.clone(), scenario);
+        hosts.push(NewHost::native(NativeClient::keyed(name, None, None, program), None, boot_at));
     }
 }
 

@@ -180,7 +180,12 @@ fn an_attempt_or_a_dead_letter_too_many_is_caught() {
         history.subscriptions[0].deliveries.push(again);
     });
     catches(Rule::Attempts, group, |history| {
-        history.dead_letters.push(DeadLetter { group: "g".into(), id: Some(0), count: None })
+        history.dead_letters.push(DeadLetter {
+            group: "g".into(),
+            id: Some(0),
+            count: None,
+            at: Span::millis(0).0,
+        })
     });
 }
 

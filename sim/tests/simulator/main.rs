@@ -4,6 +4,7 @@
 mod checkers;
 mod deployment;
 mod drawn;
+mod keyed;
 mod overlay;
 mod packets;
 mod regressions;

@@ -79,6 +79,20 @@ fn publishers_that_respond_to_each_other_through_a_crash_give_one_sequence() {
 }
 
 #[test]
+fn a_clock_that_too_few_nodes_are_up_to_outvote_ends_no_lifespan_early_or_late() {
+    let base = include_str!("../../regressions/wrong-clock-while-a-node-is-down.toml");
+    for kind in ["clock-back", "clock-forward"] {
+        for by in ["300ms", "5s", "1h"] {
+            let step = format!(
+                "[[fault]]\nat = '1s'\nfor = '2500ms'\ntargets = ['n3']\nkind = '{kind}'\nby = '{by}'"
+            );
+            let scenario = Scenario::parse(&format!("{base}{step}")).unwrap();
+            assert_eq!(simulate(&scenario, 1).violations, [], "{kind} by {by}");
+        }
+    }
+}
+
+#[test]
 fn a_stepped_clock_causes_no_failover_and_no_expiry() {
     let run = loses_nothing("clock-step", 2).plotted_run;
     let is_failover_event = |(at, what): &(std::time::Duration, ClusterEvent)| {

@@ -146,7 +146,7 @@ impl Dispatcher {
     pub fn dispatch(&mut self, workers: &mut [Worker], paths: &mut Paths, now: Instant) {
         while let Some(worker) = workers
             .iter_mut()
-            .filter(|worker| worker.has_room())
+            .filter(|worker| worker.has_room(now))
             .min_by_key(|worker| worker.pending().len())
         {
             let next_job = self.jobs.first_waiting_id();

@@ -217,7 +217,7 @@ impl Engine {
     fn adjust_workers(&mut self, now: Instant) -> Result<(), Error> {
         let wanted = self.scaler.wanted_workers();
         if self.workers.len() > wanted {
-            self.workers.pop_if(|last| last.is_idle());
+            self.workers.pop_if(|last| last.is_quiet(now));
         }
         while self.workers.len() < wanted {
             let is_restart = self.launcher.attempts() > 0;
@@ -365,13 +365,14 @@ impl Engine {
             CloseReason::ExtraLines | CloseReason::Finished => {
                 if let Some(first_extra) = lines.get(worker.pending().len()) {
                     let mut extra_outputs = Vec::new();
+                    let mut problem = describe_extra_line(first_extra);
                     // The inputs of earlier rounds count as done, though their true answers may be
                     // among these lines. So these are stored too.
                     if worker.has_finished_round() && self.plan.protocol == Protocol::Lines {
                         extra_outputs =
                             self.dispatcher.take_last_lines(&mut worker, &lines, &mut self.paths);
+                        problem += ". From the stray line on, each output has the attributes and QoS of a later input than its own, so make those outputs again";
                     }
-                    let problem = describe_extra_line(first_extra);
                     self.stop = Some(wrong_line_count(&problem, extra_outputs));
                 }
             }

@@ -3,6 +3,7 @@
 
 mod closing;
 pub mod line_protocol;
+mod quiet_check;
 mod worker;
 
 pub use closing::{CloseReason, ClosingWorker};

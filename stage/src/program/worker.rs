@@ -22,7 +22,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::line_protocol::{describe_extra_line, restore_request};
-use crate::plan::Plan;
+use super::quiet_check::QuietCheck;
+use crate::plan::{Plan, Protocol};
 use crate::samples::{OUTPUT_OVERHEAD_BYTES, Output};
 
 /// A worker is sent as many requests as it answers in about this long, so that little is stuck
@@ -126,6 +127,8 @@ pub struct Worker {
     /// The present round's answers so far, each with its job's id.
     round_answers: Vec<(u64, Vec<Output>)>,
     has_finished_round: bool,
+    /// `None` under the `json` protocol, where a stray line is no valid answer.
+    quiet_check: Option<QuietCheck>,
     /// When the last answer came, or the request that ended the worker's idleness was made.
     last_progress_at: Instant,
     /// A moving average. `None` until the worker has answered.
@@ -164,6 +167,8 @@ impl Worker {
             is_round_sent: false,
             round_answers: Vec::new(),
             has_finished_round: false,
+            quiet_check: (plan.protocol == Protocol::Lines)
+                .then(|| QuietCheck::new(Instant::now())),
             last_progress_at: Instant::now(),
             time_per_answer: None,
             bytes_per_answer: 0,
@@ -185,6 +190,14 @@ impl Worker {
         self.pending.is_empty()
     }
 
+    /// Whether the worker is idle, and has been for so long that any line too many should have come.
+    pub fn is_quiet(&self, now: Instant) -> bool {
+        let time_per_answer = self.quiet_check.as_ref().and(self.time_per_answer);
+        self.is_idle()
+            && time_per_answer
+                .is_none_or(|time| now - self.last_progress_at >= QuietCheck::pause(time))
+    }
+
     /// Whether the process has ever been sent a request. If not, it still has the state that it
     /// started with.
     pub fn has_had_request(&self) -> bool {
@@ -203,7 +216,14 @@ impl Worker {
 
     /// Whether the worker may be sent another request. Until its first answer it gets only one, so
     /// a program that buffers its output is found out by a stall.
-    pub fn has_room(&self) -> bool {
+    pub fn has_room(&self, now: Instant) -> bool {
+        if let (Some(check), Some(time)) = (&self.quiet_check, self.time_per_answer)
+            && self.is_idle()
+            && check.is_due(time, now)
+            && !self.is_quiet(now)
+        {
+            return false;
+        }
         if self.works_in_rounds && self.is_round_sent && !self.is_idle() {
             return false;
         }
@@ -218,6 +238,11 @@ impl Worker {
 
     /// Queues a request's line for the next [`flush`](Self::flush).
     pub fn send(&mut self, request: Request, line: &[u8], now: Instant) {
+        if self.is_quiet(now)
+            && let Some(check) = &mut self.quiet_check
+        {
+            check.note_passed(now);
+        }
         if self.is_idle() {
             self.last_progress_at = now;
             self.is_round_sent = false;

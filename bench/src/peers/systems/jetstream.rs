@@ -1,26 +1,31 @@
-//! Three NATS servers with no TLS, and one stream of three replicas in files.
+//! Three NATS servers with no TLS, and one stream or key-value bucket of three replicas in files.
 
 use std::collections::VecDeque;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull, push};
 use async_nats::jetstream::context::PublishAckFuture;
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::{self, Context, Message, stream};
-use async_nats::{ConnectOptions, Subject};
+use async_nats::{ConnectOptions, StatusCode, Subject};
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use rustix::process::Signal;
 
-use super::traits::{Publisher, Replicated, Start, Subscriber, System, TOPIC};
+use super::traits::{
+    BUCKET, Keyed, KeyedClient, Publisher, Replicated, Start, Subscriber, System, TOPIC,
+};
 use crate::measure::ProcessSet;
 use crate::peers::child_processes::{ChildProcesses, free_ports};
 
 /// A publisher that must outlive the leader gives up on an attempt after this long.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// A direct get goes to a replica at random, so this many in a row have all but surely asked each.
+const GETS_TO_REACH_ALL: usize = 100;
 
 /// A running JetStream cluster.
 pub struct JetStream {
@@ -36,6 +41,25 @@ impl JetStream {
     /// Starts the servers, and waits until the stream has a leader and two current followers. With `syncs`,
     /// the servers sync every write before they acknowledge it, as Tidings does.
     pub async fn start(syncs: bool) -> Result<Self> {
+        Self::start_with(syncs, stream::Config { name: TOPIC.into(), ..Default::default() }).await
+    }
+
+    /// Starts servers that sync every write, with the stream that NATS's clients make for a bucket.
+    pub async fn start_bucket() -> Result<Self> {
+        let config = stream::Config {
+            name: format!("KV_{BUCKET}"),
+            subjects: vec![format!("$KV.{BUCKET}.>")],
+            max_messages_per_subject: 1,
+            discard: stream::DiscardPolicy::New,
+            allow_rollup: true,
+            deny_delete: true,
+            allow_direct: true,
+            ..Default::default()
+        };
+        Self::start_with(true, config).await
+    }
+
+    async fn start_with(syncs: bool, stream: stream::Config) -> Result<Self> {
         let mut servers = ChildProcesses::new()?;
         let ports = free_ports(6)?;
         let routes =
@@ -54,8 +78,7 @@ impl JetStream {
         }
         let mut system = Self { servers, ports, leader: 0, pulls: false };
         let make = async || {
-            let config =
-                stream::Config { name: TOPIC.into(), num_replicas: 3, ..Default::default() };
+            let config = stream::Config { num_replicas: 3, ..stream.clone() };
             let mut context = system.connect(0).await?;
             context.set_timeout(Duration::from_millis(500));
             let mut stream = context.get_or_create_stream(config).await?;
@@ -161,6 +184,78 @@ impl Replicated for JetStream {
             subscriber,
             self.leader,
         ))
+    }
+}
+
+impl Keyed for JetStream {
+    type Client = KeyedWriter;
+
+    async fn bucket_client(&self) -> Result<KeyedWriter> {
+        let context = self.connect(self.leader).await?;
+        Ok(KeyedWriter { client: context.client(), context, acks: VecDeque::new(), duplicates: 0 })
+    }
+
+    /// The servers have only one stream, and so one leader.
+    async fn id_client(&self) -> Result<KeyedWriter> {
+        self.bucket_client().await
+    }
+
+    /// Any replica may answer a direct get, even one that is behind.
+    async fn await_replicas(&self, last_key: &str) -> Result<()> {
+        let client = self.bucket_client().await?;
+        let mut found_in_a_row = 0;
+        while found_in_a_row < GETS_TO_REACH_ALL {
+            let is_found = client.get(last_key).await?.is_some();
+            found_in_a_row = if is_found { found_in_a_row + 1 } else { 0 };
+        }
+        Ok(())
+    }
+}
+
+/// A client that makes keyed writes and direct gets. It sends what async-nats's own bucket would, but that
+/// waits for each put's acknowledgement, and parses headers that a get does not need.
+pub struct KeyedWriter {
+    client: async_nats::Client,
+    context: Context,
+    acks: VecDeque<PublishAckFuture>,
+    duplicates: u64,
+}
+
+impl KeyedClient for KeyedWriter {
+    async fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        let subject = format!("$KV.{BUCKET}.{key}");
+        self.acks.push_back(self.context.publish(subject, Bytes::copy_from_slice(value)).await?);
+        Ok(())
+    }
+
+    async fn publish(&mut self, id: &str, payload: &[u8]) -> Result<()> {
+        let message =
+            PublishMessage::build().payload(Bytes::copy_from_slice(payload)).message_id(id);
+        self.acks.push_back(self.context.send_publish(Subject::from_static(TOPIC), message).await?);
+        Ok(())
+    }
+
+    async fn settle(&mut self, max_unacknowledged: usize) -> Result<()> {
+        while self.acks.len() > max_unacknowledged
+            && let Some(oldest) = self.acks.pop_front()
+        {
+            self.duplicates += u64::from(oldest.await?.duplicate);
+        }
+        Ok(())
+    }
+
+    fn duplicates(&self) -> u64 {
+        self.duplicates
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Bytes>> {
+        let subject = format!("$JS.API.DIRECT.GET.KV_{BUCKET}.$KV.{BUCKET}.{key}");
+        let response = self.client.request(subject, Bytes::new()).await?;
+        match response.status {
+            None => Ok(Some(response.payload)),
+            Some(StatusCode::NOT_FOUND) => Ok(None),
+            Some(status) => bail!("a direct get was answered with the status {status}"),
+        }
     }
 }
 

@@ -10,4 +10,4 @@ pub use jetstream::JetStream;
 pub use mqtt::Mqtt;
 pub use nats::Nats;
 pub use tidings::{Reader, Tidings};
-pub use traits::{Publisher, Replicated, Start, Subscriber, System};
+pub use traits::{Keyed, KeyedClient, Publisher, Replicated, Start, Subscriber, System};

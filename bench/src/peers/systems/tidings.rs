@@ -4,12 +4,16 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use bytes::Bytes;
 use rustix::process::Signal;
 use tidings_client::status::ClusterStatus;
-use tidings_client::{Client, Event, Receipt, Reliability, Subscription, Timestamp};
+use tidings_client::{Bucket, Client, Event, Receipt, Reliability, Subscription, Timestamp};
 use tidings_node::runtime::DEFAULT_LANES;
+use tidings_protocol::keyed::key_topic;
 
-use super::traits::{Publisher, Replicated, Start, Subscriber, System, TOPIC};
+use super::traits::{
+    BUCKET, Keyed, KeyedClient, Publisher, Replicated, Start, Subscriber, System, TOPIC,
+};
 use crate::local_cluster::LocalCluster;
 use crate::measure::ProcessSet;
 
@@ -47,6 +51,14 @@ impl Tidings {
     /// JetStream's clients use their stream's leader.
     async fn connect_to_first(&self) -> Result<Client> {
         Ok(Client::connect(self.cluster.context.clone()).broker("n1").await?)
+    }
+
+    /// Connects a client to the leader of the lane that decides on the keyed writes to `topic`.
+    async fn keyed_writer(&self, topic: &str) -> Result<KeyedWriter> {
+        let leader = &self.cluster.nodes[self.cluster.home_leader(topic).await?].name;
+        let client = Client::connect(self.cluster.context.clone()).broker(leader).await?;
+        let bucket = client.bucket(BUCKET)?;
+        Ok(KeyedWriter { client, bucket, receipts: VecDeque::new(), duplicates: 0 })
     }
 
     /// Makes a publisher of `client`, with this system's reliability.
@@ -90,6 +102,60 @@ impl Replicated for Tidings {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         Ok((self.writer(publisher), Reader(subscriber.subscribe(TOPIC).await?), 0))
+    }
+}
+
+impl Keyed for Tidings {
+    type Client = KeyedWriter;
+
+    async fn bucket_client(&self) -> Result<KeyedWriter> {
+        self.keyed_writer(&key_topic(BUCKET, "any").expect("the names are valid")).await
+    }
+
+    async fn id_client(&self) -> Result<KeyedWriter> {
+        self.keyed_writer(TOPIC).await
+    }
+
+    /// Gets are linearizable, so there is nothing to wait for.
+    async fn await_replicas(&self, _last_key: &str) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A client that makes keyed writes, with the receipts of those that are unacknowledged.
+pub struct KeyedWriter {
+    client: Client,
+    bucket: Bucket,
+    receipts: VecDeque<Receipt>,
+    duplicates: u64,
+}
+
+impl KeyedClient for KeyedWriter {
+    async fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        self.receipts.push_back(self.bucket.put(key, value).send().await?);
+        Ok(())
+    }
+
+    async fn publish(&mut self, id: &str, payload: &[u8]) -> Result<()> {
+        self.receipts.push_back(self.client.publish(TOPIC).payload(payload).id(id).send().await?);
+        Ok(())
+    }
+
+    async fn settle(&mut self, max_unacknowledged: usize) -> Result<()> {
+        while self.receipts.len() > max_unacknowledged
+            && let Some(oldest) = self.receipts.pop_front()
+        {
+            self.duplicates += u64::from(oldest.written().await?.is_duplicate);
+        }
+        Ok(())
+    }
+
+    fn duplicates(&self) -> u64 {
+        self.duplicates
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Bytes>> {
+        Ok(self.bucket.get(key).await?.map(|entry| entry.value))
     }
 }
 

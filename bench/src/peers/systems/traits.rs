@@ -1,12 +1,15 @@
 //! The traits behind which each broker gets the same work. Workloads are generic over them.
 
 use anyhow::Result;
+use bytes::Bytes;
 use rustix::process::Signal;
 
 use crate::measure::ProcessSet;
 
 /// The one topic, or NATS subject, of the generic workloads.
 pub const TOPIC: &str = "bench";
+/// The one key-value bucket of the generic workloads.
+pub const BUCKET: &str = "bench";
 
 /// Where in a topic's history a subscriber begins.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,6 +39,32 @@ pub trait Replicated: System {
     async fn failover_clients(&self) -> Result<(Self::Publisher, Self::Subscriber, usize)>;
     /// Sends a signal to the server with this index.
     fn signal(&self, server: usize, signal: Signal) -> Result<()>;
+}
+
+/// A system that has key-value buckets, and stores a sample with an id only once.
+pub trait Keyed: System {
+    type Client: KeyedClient;
+
+    /// Opens a new connection to the server that leads [`BUCKET`].
+    async fn bucket_client(&self) -> Result<Self::Client>;
+    /// Opens a new connection to the server that decides on the ids of [`TOPIC`].
+    async fn id_client(&self) -> Result<Self::Client>;
+    /// Waits until a get cannot miss `last_key`, which was acknowledged last, or any key before it.
+    async fn await_replicas(&self, last_key: &str) -> Result<()>;
+}
+
+/// A connection that uses [`BUCKET`], and publishes with ids on [`TOPIC`].
+pub trait KeyedClient: Send + Sync + 'static {
+    /// Puts a value without waiting for the acknowledgement.
+    fn put(&mut self, key: &str, value: &[u8]) -> impl Future<Output = Result<()>> + Send;
+    /// Publishes a payload with an id, without waiting for the acknowledgement.
+    fn publish(&mut self, id: &str, payload: &[u8]) -> impl Future<Output = Result<()>> + Send;
+    /// Waits until `max_unacknowledged` writes at most are unacknowledged.
+    fn settle(&mut self, max_unacknowledged: usize) -> impl Future<Output = Result<()>> + Send;
+    /// How many of the acknowledgements so far have said that their write was a duplicate.
+    fn duplicates(&self) -> u64;
+    /// Reads a key's value. Many gets may be in flight at once.
+    fn get(&self, key: &str) -> impl Future<Output = Result<Option<Bytes>>> + Send;
 }
 
 /// A connection that publishes on [`TOPIC`].

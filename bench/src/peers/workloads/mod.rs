@@ -1,6 +1,7 @@
 //! The workloads of the comparison. Each fails unless every sample arrives.
 
 pub mod idle;
+pub mod keyed;
 pub mod latency;
 pub mod machine_limits;
 mod parameters;

@@ -56,7 +56,7 @@ pub async fn acknowledged(
 }
 
 /// Replays the topic, and fails unless it holds just the `sent` count of each publisher, in order.
-async fn read_back(system: &impl System, sent: &[u64], size: usize) -> Result<()> {
+pub(super) async fn read_back(system: &impl System, sent: &[u64], size: usize) -> Result<()> {
     let mut subscriber = system.subscriber(Start::Beginning).await?;
     let mut audit = SequenceCheck::new(sent.len(), size);
     let total: u64 = sent.iter().sum();

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use serde::Serialize;
 
+use super::keyed_ledger::KeyedLedger;
 use super::topic::{Guarantee, Topic};
 use crate::measure::{Audit, Findings};
 
@@ -21,6 +22,8 @@ struct Source {
     published: u64,
     /// The samples whose outcome the publisher never learnt. They need not arrive.
     in_doubt: BTreeSet<u64>,
+    /// The samples whose schedules were cancelled in time. They must not arrive.
+    cancelled: BTreeSet<u64>,
 }
 
 /// What one reader has got of one topic so far.
@@ -43,7 +46,7 @@ pub struct ReaderAudit {
     guarantee: Guarantee,
     #[serde(flatten)]
     pub findings: Findings,
-    /// Samples that came again after their acknowledgement had been confirmed.
+    /// Samples that came after their acknowledgement or their cancellation had been confirmed.
     pub undone: u64,
     /// Whether the guarantee was kept: something arrived, nothing that is owed is missing, and the
     /// audit is not broken.
@@ -52,7 +55,7 @@ pub struct ReaderAudit {
 
 impl ReaderAudit {
     /// Whether there was a violation that no later delivery can mend. That is a repeat or a reordering that
-    /// the guarantee forbids, or a sample that came again after its acknowledgement was confirmed.
+    /// the guarantee forbids, or a sample that came after its acknowledgement or cancellation was confirmed.
     pub fn is_broken(&self) -> bool {
         self.undone > 0
             || self.findings.duplicated > 0 && self.guarantee != Guarantee::AtLeastOnce
@@ -65,7 +68,7 @@ impl fmt::Display for ReaderAudit {
         let Self { reader, topic, findings, undone, .. } = self;
         write!(
             f,
-            "the reader {reader:?} of {topic}: {findings}, {undone} confirmed acknowledgements undone"
+            "the reader {reader:?} of {topic}: {findings}, {undone} confirmed acknowledgements or cancellations undone"
         )
     }
 }
@@ -78,6 +81,8 @@ pub struct Ledger {
     /// By the reader's name, and then by the topic's name.
     records: RefCell<BTreeMap<String, BTreeMap<String, Record>>>,
     is_publishing: Cell<bool>,
+    /// The audits of keyed writes and reads that no count of deliveries can make.
+    pub keyed: KeyedLedger,
 }
 
 impl Ledger {
@@ -88,11 +93,16 @@ impl Ledger {
             sources: RefCell::new(sources),
             records: RefCell::default(),
             is_publishing: Cell::new(true),
+            keyed: KeyedLedger::default(),
         }
     }
 
     pub fn stop_publishing(&self) {
         self.is_publishing.set(false);
+    }
+
+    pub fn is_publishing(&self) -> bool {
+        self.is_publishing.get()
     }
 
     /// The number and the payload of the topic's next sample, or `None` once the publishing is over.
@@ -104,7 +114,25 @@ impl Ledger {
         let source = sources.get_mut(&topic).expect("each topic has one");
         let number = source.published;
         source.published += 1;
-        Some((number, format!("{number:.<0$}", self.size)))
+        Some((number, self.payload(number)))
+    }
+
+    /// The payload of the sample with this number, on any topic.
+    pub fn payload(&self, number: u64) -> String {
+        format!("{number:.<0$}", self.size)
+    }
+
+    /// Notes that a client is about to try to publish this sample, on a topic whose clients compete for each
+    /// number. One of them must succeed, so the sample is owed from now on.
+    pub fn mark_attempted(&self, topic: Topic, number: u64) {
+        let mut sources = self.sources.borrow_mut();
+        let source = sources.entry(topic).or_default();
+        source.published = source.published.max(number + 1);
+    }
+
+    /// Notes that the cluster has confirmed that this sample's schedule was cancelled in time.
+    pub fn mark_cancelled(&self, topic: Topic, number: u64) {
+        self.sources.borrow_mut().entry(topic).or_default().cancelled.insert(number);
     }
 
     /// Notes that the publisher cannot know whether this sample was stored.
@@ -177,8 +205,9 @@ impl Ledger {
             for (topic, Record { topic: key, guarantee, audit, undone, .. }) in records {
                 let source = &sources[&key.source()];
                 let mut findings = audit.findings(source.published);
-                let excused = source.in_doubt.iter().filter(|&&number| !audit.has(number as usize));
-                findings.lost -= excused.count() as u64;
+                let has = |number: &&u64| audit.has(**number as usize);
+                let not_owed = source.in_doubt.union(&source.cancelled);
+                findings.lost -= not_owed.filter(|number| !has(number)).count() as u64;
                 let reader = reader.clone();
                 let topic = topic.clone();
                 let mut account = ReaderAudit {
@@ -186,7 +215,7 @@ impl Ledger {
                     topic,
                     guarantee: *guarantee,
                     findings,
-                    undone: *undone,
+                    undone: undone + source.cancelled.iter().filter(has).count() as u64,
                     holds: false,
                 };
                 let is_whole = findings.lost == 0 || *guarantee == Guarantee::AtMostOnce;
@@ -197,9 +226,9 @@ impl Ledger {
         audits
     }
 
-    /// Whether any reader has seen a violation that no later delivery can mend.
+    /// Whether any client has seen a violation that no later delivery can mend.
     pub fn is_broken(&self) -> bool {
-        self.audits().iter().any(ReaderAudit::is_broken)
+        self.keyed.is_broken() || self.audits().iter().any(ReaderAudit::is_broken)
     }
 
     /// Whether every reader has all that it is owed.
@@ -254,6 +283,43 @@ mod tests {
     fn a_repeat_after_a_confirmed_acknowledgement_breaks_at_least_once() {
         assert!(holds(Guarantee::AtLeastOnce, &[0, 1], true));
         assert!(!holds(Guarantee::AtLeastOnce, &[0, 1, 0], true));
+    }
+
+    /// Whether the promise of `topic` is kept if the samples in `delivered` arrive, after `publish`.
+    fn holds_after(topic: Topic, publish: fn(&Ledger), delivered: &[u64]) -> bool {
+        let ledger = Ledger::new(8);
+        ledger.open("reader", [(topic, topic.guarantee())]);
+        publish(&ledger);
+        for &number in delivered {
+            let payload = ledger.payload(number);
+            ledger.record("reader", &topic.name(), payload.as_bytes(), Duration::ZERO).unwrap();
+        }
+        ledger.is_complete()
+    }
+
+    #[test]
+    fn a_schedule_fires_once_unless_it_was_cancelled_in_time_and_then_never() {
+        let schedule = |ledger: &Ledger| {
+            for _ in 0..3 {
+                ledger.next(Topic::Scheduled);
+            }
+            ledger.mark_cancelled(Topic::Scheduled, 1);
+        };
+        let kept = [&[2, 0][..], &[0, 1, 2], &[0], &[0, 2, 2]]
+            .map(|delivered| holds_after(Topic::Scheduled, schedule, delivered));
+        assert_eq!(kept, [true, false, false, false]);
+    }
+
+    #[test]
+    fn an_outbox_has_one_sample_for_each_count_however_many_transactions_tried() {
+        let attempt = |ledger: &Ledger| {
+            for number in [0, 0, 1, 0, 1] {
+                ledger.mark_attempted(Topic::Outbox, number);
+            }
+        };
+        let kept = [&[0, 1][..], &[0, 0, 1], &[0], &[1, 0]]
+            .map(|delivered| holds_after(Topic::Outbox, attempt, delivered));
+        assert_eq!(kept, [true, false, false, false]);
     }
 
     #[test]

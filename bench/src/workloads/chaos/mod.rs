@@ -7,6 +7,8 @@
 
 mod faults;
 mod http;
+mod keyed;
+mod keyed_ledger;
 mod ledger;
 mod mqtt;
 mod native;
@@ -24,6 +26,7 @@ use serde::Serialize;
 use tidings_client::{Client, Order, Timestamp};
 
 pub use self::faults::Faults;
+use self::keyed_ledger::{Counter, KeyedAudit};
 use self::ledger::{Ledger, ReaderAudit};
 use self::native::Consumer;
 use self::stages::Stages;
@@ -65,12 +68,15 @@ pub struct Chaos {
     /// The steps of an upgrade, in order. A run of faults has none.
     pub steps: Vec<UpgradeStep>,
     audits: Vec<ReaderAudit>,
+    keyed: Vec<KeyedAudit>,
 }
 
 impl Chaos {
     /// The header for [`Self::rows`].
     pub const COLUMNS: [&str; 7] =
         ["READER", "DELIVERED", "LOST", "REPEATED", "REORDERED", "UNDONE", "PROMISE"];
+    /// The header for [`Self::keyed_rows`].
+    pub const KEYED_COLUMNS: [&str; 4] = ["KEYED WRITES", "CHECKED", "VIOLATIONS", "PROMISE"];
 
     /// Runs a cluster of `nodes` under `disruption` for `duration`, with payloads of `size` bytes. An upgrade
     /// takes longer if its steps need that. The run ends early at a violation.
@@ -133,6 +139,7 @@ impl Chaos {
             faults,
             steps,
             audits: ledger.audits(),
+            keyed: ledger.keyed.audits(),
         })
     }
 
@@ -148,21 +155,39 @@ impl Chaos {
                 sum(|account| account.findings.duplicated),
                 sum(|account| account.findings.out_of_order),
                 sum(|account| account.undone),
-                if audits.iter().all(|account| account.holds) { "kept" } else { "BROKEN" }.into(),
+                verdict(audits.iter().all(|account| account.holds)),
             ]
         })
     }
 
-    /// Fails if any reader's guarantee was not kept.
+    /// A table row for each promise about buckets, ids and schedules.
+    pub fn keyed_rows(&self) -> impl Iterator<Item = [String; 4]> {
+        self.keyed.iter().map(|audit| {
+            let [checked, violations] = [audit.checked, audit.violations].map(|n| n.to_string());
+            [audit.promise.into(), checked, violations, verdict(audit.holds)]
+        })
+    }
+
+    /// Fails if any reader's guarantee, or any promise about keyed writes, was not kept.
     pub fn check(&self) -> Result<()> {
+        if let Some(audit) = self.keyed.iter().find(|audit| audit.violations > 0) {
+            bail!("{audit}");
+        }
         // A run that stops at a repeat leaves other samples undelivered, so the repeat is reported
         // before any loss.
         let violated = self.audits.iter().filter(|account| !account.holds);
-        match violated.min_by_key(|account| !account.is_broken()) {
-            Some(account) => bail!("{account}"),
+        if let Some(account) = violated.min_by_key(|account| !account.is_broken()) {
+            bail!("{account}");
+        }
+        match self.keyed.iter().find(|audit| !audit.holds) {
+            Some(audit) => bail!("{audit}"),
             None => Ok(()),
         }
     }
+}
+
+fn verdict(holds: bool) -> String {
+    if holds { "kept" } else { "BROKEN" }.into()
 }
 
 /// Connects every client, and returns the sources and the readers. Sources end when the ledger
@@ -196,6 +221,21 @@ async fn clients<'a>(
     for consumer in groups.chain([Consumer::Durable]) {
         readers.push(native::consume(connect().await?, consumer, ledger).boxed_local());
     }
+
+    let sharing = [connect().await?, connect().await?, connect().await?];
+    for counter in [Counter::Plain, Counter::Transactional] {
+        sources.push(keyed::count(sharing.clone(), counter, ledger).boxed_local());
+    }
+    sources.push(keyed::repeat_ids(sharing.clone(), ledger).boxed_local());
+    sources.push(keyed::schedule(sharing, ledger).boxed_local());
+    for (reader, topic) in [("ids", Topic::Ids), ("outbox", Topic::Outbox)] {
+        let subscription = connect().await?.subscribe(topic.name()).await?;
+        ledger.open(reader, [(topic, topic.guarantee())]);
+        readers.push(native::follow(reader, subscription, ledger).boxed_local());
+    }
+    let client = connect().await?;
+    let fired = client.subscribe(Topic::Scheduled.name()).pattern(keyed::CRON_TOPIC).await?;
+    readers.push(keyed::follow_schedules(fired, ledger).boxed_local());
 
     for qos in 0..=2 {
         let addresses = Vec::from_iter(cluster.nodes.iter().map(|node| node.mqtt));

@@ -18,11 +18,13 @@ use super::topic::{Guarantee, PUBLISHERS, Topic};
 use crate::measure::Pace;
 
 /// How long any one call may wait for the cluster to come back.
-const CALL_TIMEOUT: Duration = Duration::from_secs(180);
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(180);
 const PUBLISH_EVERY: Duration = Duration::from_millis(10);
 const RETAIN_EVERY: Duration = Duration::from_millis(50);
 /// The holder of the durable subscription drops it this often, as if it had crashed, and opens it again.
 const HOLD_FOR: Duration = Duration::from_secs(5);
+/// A group's back-off. With the default, a sample that several faults hit would outlast the run.
+const BACKOFF: Duration = Duration::from_millis(50);
 
 /// Publishes on `topic` until the ledger says to stop, and fails unless every sample is stored.
 pub async fn publish(client: Client, topic: Topic, order: Order, ledger: &Ledger) -> Result<()> {
@@ -61,7 +63,7 @@ pub async fn retain(clients: [Client; 3], ledger: &Ledger) -> Result<()> {
 }
 
 /// The next sample, or `None` at the subscription's end. Nothing removes history in a run, so a gap in it is an error.
-async fn next_sample(reader: &str, subscription: &mut Subscription) -> Result<Option<Sample>> {
+pub async fn next_sample(reader: &str, subscription: &mut Subscription) -> Result<Option<Sample>> {
     while let Some(event) = subscription.next().await {
         match event.with_context(|| reader.to_owned())? {
             Event::Sample(sample) => return Ok(Some(sample)),
@@ -120,7 +122,8 @@ pub async fn consume(client: Client, consumer: Consumer, ledger: &Ledger) -> Res
         let request = match consumer {
             Consumer::Durable => client.subscribe("chaos/in/+").durable(&reader),
             Consumer::Group(group) => {
-                client.subscribe(Topic::Input(group).name()).group(&reader).max_attempts(100)
+                let member = client.subscribe(Topic::Input(group).name()).group(&reader);
+                member.max_attempts(100).backoff([BACKOFF])
             }
         };
         let mut subscription = request.since(Timestamp::START).timeout(CALL_TIMEOUT).await?;

@@ -31,12 +31,19 @@ pub enum Topic {
     Mqtt(u8),
     /// The topic that is published by POST, and read as an event stream.
     Http,
+    /// The topic on which several clients publish each sample, with the same id.
+    Ids,
+    /// The topic on which each transaction that adds to a counter publishes the count that it found.
+    Outbox,
+    /// The topic of the schedules that fire once, unless they are cancelled.
+    Scheduled,
 }
 
 impl Topic {
     pub fn all() -> impl Iterator<Item = Self> {
         let native = (0..PUBLISHERS.len()).map(Self::Input).chain((0..STAGES).map(Self::Output));
-        native.chain((0..=2).map(Self::Mqtt)).chain([Self::Retained, Self::Http])
+        let others = [Self::Retained, Self::Http, Self::Ids, Self::Outbox, Self::Scheduled];
+        native.chain((0..=2).map(Self::Mqtt)).chain(others)
     }
 
     pub fn name(self) -> String {
@@ -46,6 +53,9 @@ impl Topic {
             Self::Retained => "chaos/retained".into(),
             Self::Mqtt(qos) => format!("chaos/mqtt/{qos}"),
             Self::Http => "chaos/http".into(),
+            Self::Ids => "chaos/ids".into(),
+            Self::Outbox => "chaos/outbox".into(),
+            Self::Scheduled => "chaos/scheduled".into(),
         }
     }
 
@@ -59,6 +69,10 @@ impl Topic {
     pub fn guarantee(self) -> Guarantee {
         match self {
             Self::Input(_) | Self::Output(_) | Self::Mqtt(2) => Guarantee::OnceInOrder,
+            // These topics have several publishers, but one lane decides on all of their samples.
+            Self::Ids | Self::Outbox => Guarantee::OnceInOrder,
+            // Schedules fire in the order of their due times, in several lanes.
+            Self::Scheduled => Guarantee::Once,
             // These topics have several publishers, so there is no order.
             Self::Retained | Self::Http => Guarantee::Once,
             Self::Mqtt(1) => Guarantee::AtLeastOnce,

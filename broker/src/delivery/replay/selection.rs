@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use tidings_protocol::keyed::SCHEDULE_PREFIX;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::{
     LaneId, LimitError, Limits, Order, Pick, PublisherId, Retention, Selection, Stamp, Timestamp,
@@ -174,8 +175,10 @@ impl Walk {
         let lane = stored.stamp.lane();
         let track = Track::of(stored.batch.flow, self.order);
         let tombstones = &self.lanes[lane.index()].range_tombstones;
-        let matching =
-            stored.samples().filter(|(_, record, _)| self.interest.matches_topic(record.topic));
+        // A pending schedule is stored as a retained value, but it is for no subscriber to read.
+        let matching = stored.samples().filter(|(_, record, _)| {
+            self.interest.matches_topic(record.topic) && !record.topic.starts_with(SCHEDULE_PREFIX)
+        });
         for (stamp, record, _) in Vec::from_iter(matching).into_iter().rev() {
             let time = stamp.time();
             let was_retained = record.retention != Retention::None;
@@ -187,7 +190,7 @@ impl Walk {
             topic.has_retained |= was_retained;
             let is_current = is_newest_retained
                 && record.retention.may_be_current()
-                && !record.payload.is_empty()
+                && !record.is_clear()
                 && !record.has_expired(stored.batch.origin, now);
             let is_in_span = time <= self.picks.as_of(lane);
             let (quota, is_picked) = match self.pick {

@@ -36,7 +36,7 @@ fn request(sequence: u64, epoch: u32) -> RoutedPublish {
         batch,
     };
     let route = Route { broker: NodeId(epoch), link: LinkId::Accepted(1) };
-    RoutedPublish { route, publish, refusal: None }
+    RoutedPublish { route, publish, refusal: None, dedup_windows: None }
 }
 
 impl Lane {
@@ -55,7 +55,8 @@ impl Lane {
         let respond = |_, response| responses.push(response);
         for bytes in self.leader.take_entries(
             &self.state,
-            &Limits::default(),
+            (&Limits::default(), &KeyedContext::default()),
+            &mut RecordLoader::default(),
             (Moment(0), self.now),
             respond,
         ) {

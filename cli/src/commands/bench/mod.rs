@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::value_parser;
 use tidings_bench::local_cluster::Testbed;
-use tidings_bench::workloads::{Case, Disruption};
+use tidings_bench::workloads::{Case, Disruption, KeyedPlan};
 use tidings_client::{Context, Reliability};
 
 use self::runner::Runner;
@@ -118,6 +118,21 @@ enum Workload {
         #[arg(long)]
         retain: bool,
     },
+    /// Load times, memory, gets, restarts and the lateness of schedules, with many keys, ids and schedules stored
+    Keyed {
+        /// How many keys, and as many ids and pending schedules
+        #[arg(long, value_name = "N", default_value_t = 1_000_000)]
+        count: u64,
+        /// How many further schedules fire each second
+        #[arg(long, value_name = "N", default_value_t = 5000)]
+        rate: u32,
+        /// For how long they fire
+        #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = values::duration)]
+        duration: Duration,
+        /// Run with a tenth of the count first, and print how time and memory grow
+        #[arg(long)]
+        tenfold: bool,
+    },
 }
 
 impl Bench {
@@ -174,6 +189,10 @@ impl Bench {
                 runner.filters(filters, samples).await
             }
             (Workload::History { samples, retain }, None) => runner.history(samples, retain).await,
+            (Workload::Keyed { count, rate, duration, tenfold }, None) => {
+                let plan = KeyedPlan { count, payload_bytes: runner.size, rate, duration };
+                runner.keyed(plan, tenfold).await
+            }
         }
     }
 }

@@ -9,8 +9,8 @@ use tidings_bench::local_cluster::Testbed;
 use tidings_bench::measure::Usage;
 use tidings_bench::workloads::{
     Backlog, Case, Chaos, Disruption, Endurance, FailoverTrial, FaultKind, Filters, FlowAudit,
-    GapSummary, History, Idle, Latency, Load, MassFailover, Neighbours, PriorActivity, Soak,
-    Throughput, UpgradeStep,
+    GapSummary, Growth, History, Idle, Keyed, KeyedPlan, Latency, Load, MassFailover, Neighbours,
+    PriorActivity, Soak, Throughput, UpgradeStep,
 };
 use tidings_client::{Context, Order, Reliability, TransportChoice};
 use tidings_transport::transport_from_environment;
@@ -80,6 +80,8 @@ impl Runner {
             print_json(&run)?;
         } else {
             print_table(Chaos::COLUMNS, run.rows())?;
+            print("")?;
+            print_table(Chaos::KEYED_COLUMNS, run.keyed_rows())?;
             print("")?;
             match disruption {
                 Disruption::Faults { .. } => print(&run.faults)?,
@@ -323,6 +325,40 @@ impl Runner {
             print_table(["MEASURE", "RESULT"], run.rows())?;
         }
         Ok(run.findings.check()?)
+    }
+
+    /// Stores very many keys, ids and schedules, and judges memory, restarts and the lateness of schedules.
+    /// With `tenfold`, a run of a tenth the size comes first, and the two are compared.
+    pub async fn keyed(&self, plan: KeyedPlan, tenfold: bool) -> Outcome {
+        plan.validate()?;
+        let tenth = tenfold.then_some(KeyedPlan { count: plan.count / 10, ..plan });
+        let mut runs = Vec::new();
+        for plan in tenth.into_iter().chain([plan]) {
+            let run = Keyed::measure(&self.testbed, &plan, |step| note(step)).await?;
+            if !self.json {
+                if !runs.is_empty() {
+                    print("")?;
+                }
+                print_table(Keyed::COLUMNS, run.rows())?;
+                print("")?;
+                print_table(Keyed::MEMORY_COLUMNS, run.memory_rows())?;
+            }
+            runs.push(run);
+        }
+        let growth = match &runs[..] {
+            [smaller, larger] => larger.growth_from(smaller),
+            _ => Vec::new(),
+        };
+        if self.json {
+            print_json(&json!({ "runs": runs, "growth": growth }))?;
+        } else if tenfold {
+            print("")?;
+            print_table(Growth::COLUMNS, growth.iter().map(Growth::row))?;
+        }
+        for run in &runs {
+            run.check()?;
+        }
+        Ok(())
     }
 
     /// Lets a subscriber fall `behind` by that many bytes, and measures the nodes' peak memory and the rate

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use tidings_client::{Client, Error, Event, Order, Policy, Sample, Subscribe, Timestamp};
+use tidings_protocol::access::BUCKET_PREFIX;
 use tidings_protocol::format::encode;
+use tidings_protocol::keyed::KeyChange;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::{Cursor, Flow, Limits, Track};
 
@@ -102,6 +104,8 @@ struct Preview {
     now: Timestamp,
     consumers: Vec<Consumer>,
     stored: Vec<Stored>,
+    /// For each key that has a value, the index in `stored` of that value, which no policy removes.
+    current_keys: BTreeMap<String, usize>,
     /// For each topic under a policy with `last`, the samples still kept. They are indexes into
     /// `stored`, oldest first.
     by_topic: BTreeMap<String, VecDeque<usize>>,
@@ -142,6 +146,12 @@ impl Preview {
         let bytes = OVERHEAD_BYTES + (topic.len() + attributes + sample.payload().len()) as u64;
         let index = self.stored.len();
         self.stored.push(Stored { bytes, awaited_by, is_removed });
+        if topic.starts_with(BUCKET_PREFIX) {
+            match KeyChange::of(&sample.attributes()) {
+                KeyChange::Put { .. } => self.current_keys.insert(topic.to_owned(), index),
+                KeyChange::Deleted | KeyChange::Expired => self.current_keys.remove(topic),
+            };
+        }
         let Some(policy) = policy else { return };
         if let Some(last) = policy.last {
             let kept = self.by_topic.entry(topic.to_owned()).or_default();
@@ -167,7 +177,11 @@ impl Preview {
     fn loss(&self, is_partial: bool) -> Loss {
         let mut loss = Loss { is_partial, ..Loss::default() };
         let mut consumers = BTreeSet::<usize>::new();
-        for stored in self.stored.iter().filter(|stored| stored.is_removed) {
+        let current = BTreeSet::from_iter(self.current_keys.values());
+        for (index, stored) in self.stored.iter().enumerate() {
+            if !stored.is_removed || current.contains(&index) {
+                continue;
+            }
             loss.samples += 1;
             loss.bytes += stored.bytes;
             consumers.extend(&stored.awaited_by);
@@ -204,12 +218,16 @@ pub async fn preview(client: &Client, policy: &Policy) -> Outcome<Option<Loss>> 
         now: overview.time,
         consumers: consumers(client).await?,
         stored: Vec::new(),
+        current_keys: BTreeMap::new(),
         by_topic: BTreeMap::new(),
         by_policy: BTreeMap::new(),
     };
     let mut replay = topics.order(Order::None).since(Timestamp::START).until_now();
-    // A policy that limits only age cannot remove anything newer than that, so the rest is not read.
-    if let (Some(keep), None, None) = (policy.keep, policy.last, policy.max_bytes) {
+    // A policy that limits only age cannot remove anything newer than that, so the rest is not read. But
+    // only the rest tells whether an old value of a key is still current.
+    if let (Some(keep), None, None) = (policy.keep, policy.last, policy.max_bytes)
+        && !policy.pattern.starts_with(BUCKET_PREFIX)
+    {
         replay = replay.until(overview.time - keep);
     }
     let read = async {

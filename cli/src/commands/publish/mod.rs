@@ -1,32 +1,32 @@
 //! `tidings pub`: publishes one payload, or each line of its input.
 
+mod atomic;
+mod keyed_flags;
 mod pipeline;
+mod tally;
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
-use serde_json::json;
 use tidings_bench::measure::Pace;
 use tidings_client::{Advertisement, Client, Error, Order, Priority, Publish, Reliability, Value};
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::{Flow, Limits};
 
-use self::pipeline::{Pipeline, Tally};
+use self::atomic::{batch_too_large, read_batch, reject_batch};
+use self::keyed_flags::{KeyedFlags, KeyedOptions};
+use self::pipeline::Pipeline;
+use self::tally::Tally;
 use crate::config::values;
 use crate::connection::Connection;
 use crate::failure::{Failure, Outcome, Status, unless_over_limit};
-use crate::input::{Fields, Lines, Template, payload_too_large};
+use crate::input::{Fields, Input, Lines, Template, open_input, read_payload};
 use crate::local::context_file::load_context;
-use crate::output::{note, print_json};
+use crate::output::{DataOutput, note, print, print_json, show_time};
 
 const ADVERT_TIMEOUT: Duration = Duration::from_secs(30);
-
-type Input = Box<dyn Read + Send>;
 
 /// Publish a message, a file, or standard input. Exits 0 once all of it is acknowledged
 #[derive(clap::Args)]
@@ -75,40 +75,40 @@ pub struct Pub {
     /// How long to wait for a broker, and for each acknowledgement [default: 5s and 30s]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     timeout: Option<Duration>,
-    /// Print the count and the last stamp as JSON, with the error if there is one
+    /// Print the counts, and the last sample's stamp or schedule, as JSON, with the error if there is one
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     connection: Connection,
+    #[command(flatten)]
+    keyed: KeyedFlags,
 }
 
-/// The parsed topic and attribute values, whose `{field}`s each payload fills.
+/// The parsed topic, attribute values, id and schedule name, whose `{field}`s each payload fills.
 struct Templates {
     topic: Template,
     /// One for each `--attribute`, in order. It is `None` where the value is not text.
     attributes: Vec<Option<Template>>,
+    keyed: KeyedOptions,
 }
 
 impl Pub {
     pub async fn run(mut self, context: Option<PathBuf>) -> Outcome {
-        let mut tally = Tally { is_numbered: self.sequence.is_some(), ..Tally::default() };
+        let mut tally = Tally::new(self.sequence.is_some());
         let outcome = self.publish(context, &mut tally).await;
-        let skipped = if tally.is_numbered { tally.unstamped } else { 0 };
-        match tally.last_stamp {
-            stamp if self.json => {
-                let mut report = json!({
-                    "published": tally.stored + tally.unstamped - skipped,
-                    "stored": tally.stored,
-                    "skipped": skipped,
-                    "stamp": stamp.map(|stamp| stamp.to_string()),
-                });
+        match tally.last_stamp() {
+            _ if self.json => {
+                let mut report = tally.to_json();
                 if let Err(failure) = &outcome {
                     report["error"] = failure.message.as_str().into();
                 }
                 print_json(&report)?;
             }
             _ if outcome.is_err() => {}
-            Some(stamp) if !self.lines => note(format_args!("stored as {stamp}")),
+            _ if !self.lines => note(tally.describe_one()),
+            Some(stamp) if self.keyed.is_atomic() => {
+                note(format_args!("{tally}; the last has the stamp {stamp}"))
+            }
             _ => note(tally),
         }
         outcome
@@ -116,10 +116,19 @@ impl Pub {
 
     /// Connects and publishes everything. `tally` is kept up to date even if this fails.
     async fn publish(&mut self, context: Option<PathBuf>, tally: &mut Tally) -> Outcome {
-        let templates = self.check()?;
-        let input = self.open_input()?;
+        let mut templates = self.check()?;
+        let input = open_input(self.message.as_deref(), self.file.as_deref())?;
         self.connection.publisher = self.publisher.clone();
         let client = self.connection.open(load_context(context)?, self.timeout).await?;
+        // A time such as `tomorrow` counts from cluster time, whatever the clock of this host says.
+        if let Some(now) = client.time_if_known()
+            && templates.keyed.due_time().is_some()
+        {
+            templates.keyed = self.keyed.parse(self.lines, Some(now))?;
+            if let Some(due) = templates.keyed.due_time().filter(|&due| due < now) {
+                note(format_args!("{} has passed, so delivery is at once", show_time(due)));
+            }
+        }
         let _advertisement = self.advertise(&client, &templates.topic).await?;
         let listener = client.clone();
         let event_printer = tokio::spawn(async move {
@@ -127,7 +136,9 @@ impl Pub {
                 note(event);
             }
         });
-        let published = if self.lines {
+        let published = if self.keyed.is_atomic() {
+            self.publish_atomically(&client, &templates, input, tally).await
+        } else if self.lines {
             self.publish_lines(&client, &templates, input, tally).await
         } else {
             self.publish_one(&client, &templates, input, tally).await
@@ -169,15 +180,17 @@ impl Pub {
 
     /// Refuses flags that are wrong whatever the cluster, and parses the templates.
     fn check(&self) -> Outcome<Templates> {
+        if self.reliability == Reliability::BestEffort && self.keyed.is_any_given() {
+            return Err(Failure::invalid(
+                "a best-effort sample is not stored, so it cannot have an id, a condition or a schedule, or be in an atomic batch; leave out --reliability",
+            ));
+        }
         Flow::new(self.reliability, self.order, self.priority).map_err(Error::from)?;
         unless_over_limit(
             check_topic(&self.topic, &Limits::CEILING)
                 .map_err(|error| tidings_client_core::bad_topic(&self.topic, error)),
         )?;
-        let mut names = BTreeSet::new();
-        if let Some((name, _)) = self.attributes.iter().find(|(name, _)| !names.insert(name)) {
-            return Err(Failure::invalid(format!("the attribute {name:?} is given twice")));
-        }
+        values::check_distinct(&self.attributes)?;
         let of_text = |(_, value): &(String, Value)| match value {
             Value::Text(text) => Some(Template::attribute(text)),
             _ => None,
@@ -185,30 +198,27 @@ impl Pub {
         Ok(Templates {
             topic: Template::topic(&self.topic).map_err(Failure::invalid)?,
             attributes: self.attributes.iter().map(of_text).collect(),
+            keyed: self.keyed.parse(self.lines, None)?,
         })
     }
 
-    /// The source of payloads: the message argument, else the file, else standard input.
-    fn open_input(&self) -> Outcome<Input> {
-        Ok(match (&self.message, &self.file) {
-            (Some(message), _) => Box::new(io::Cursor::new(message.as_encoded_bytes().to_vec())),
-            (None, Some(path)) if path.as_os_str() != "-" => Box::new(
-                File::open(path).map_err(|error| Failure::invalid(error).at(path.display()))?,
-            ),
-            (None, _) => Box::new(io::stdin()),
-        })
+    /// Whether the name of each new schedule goes to standard output.
+    fn prints_names(&self) -> bool {
+        self.keyed.makes_up_names() && !self.json
     }
 
-    /// Builds the publish call for a payload. `nth` counts this run's samples from 0.
+    /// Builds the publish call for a payload. `nth` counts this run's samples from 0. The number is
+    /// about how many bytes the sample's topic and attributes take.
     fn sample<'a>(
         &self,
         client: &'a Client,
         templates: &'a Templates,
         payload: &'a [u8],
         nth: u64,
-    ) -> Result<Publish<'a>, String> {
+    ) -> Result<(Publish<'a>, usize), String> {
         let fields = Fields::of(payload);
         let topic = templates.topic.fill_topic(&fields)?;
+        let mut header_bytes = topic.len();
         let mut sample = client.publish(topic).payload(payload);
         sample = sample.reliability(self.reliability).priority(self.priority);
         if self.retain {
@@ -231,9 +241,11 @@ impl Pub {
                 Some(template) => template.fill_attribute(&fields)?,
                 None => value.clone(),
             };
+            header_bytes +=
+                name.len() + if let Value::Text(text) = &value { text.len() } else { 1 };
             sample = sample.attribute(name, value);
         }
-        Ok(sample)
+        Ok((templates.keyed.apply(sample, &fields, nth)?, header_bytes))
     }
 
     /// Publishes the whole input as one sample.
@@ -244,17 +256,64 @@ impl Pub {
         input: Input,
         tally: &mut Tally,
     ) -> Outcome {
-        let limit = client.payload_limit();
-        let mut payload = Vec::new();
-        let read = move || input.take(limit as u64 + 1).read_to_end(&mut payload).map(|_| payload);
-        let read = tokio::task::spawn_blocking(read).await.map_err(Failure::failed)?;
-        let payload = read.map_err(|error| Failure::invalid(error).at("cannot read the input"))?;
-        if payload.len() > limit {
-            return Err(payload_too_large(limit));
-        }
+        let payload = read_payload(input, client.payload_limit()).await?;
         let sample = self.sample(client, templates, &payload, 0);
-        let sample = sample.map_err(|problem| Failure::invalid(problem).at("the payload"))?;
-        tally.count(sample.await?);
+        let (sample, _) = sample.map_err(|problem| Failure::invalid(problem).at("the payload"))?;
+        let written = sample.written().await.map_err(|error| tally.record_error(error))?;
+        let name = written.schedule.clone().filter(|_| self.prints_names());
+        tally.count(written);
+        if let Some(name) = name {
+            print(name)?;
+        }
+        Ok(())
+    }
+
+    /// Publishes all the lines as one write, once every one is known to be good.
+    async fn publish_atomically(
+        &self,
+        client: &Client,
+        templates: &Templates,
+        input: Input,
+        tally: &mut Tally,
+    ) -> Outcome {
+        let limit = client.payload_limit();
+        let lines = read_batch(input, limit).await?;
+        let Some((_, first_line)) = lines.first() else { return Ok(()) };
+        let topic_of = |line| templates.topic.fill_topic(&Fields::of(line));
+        let conditional_topic = templates.keyed.has_condition().then(|| topic_of(first_line));
+        // The library refuses a batch well before this size, but only once all of it is in memory.
+        let max_header_bytes = 2 * limit + (4 << 20);
+        let mut header_bytes = 0;
+        let mut batch = client.transaction();
+        for ((number, line), nth) in lines.iter().zip(0..) {
+            let reject = |problem| reject_batch(*number, Failure::invalid(problem));
+            let (sample, bytes) = self.sample(client, templates, line, nth).map_err(reject)?;
+            // The library checks this too, but cannot name the line.
+            let topic = topic_of(line).map_err(reject)?;
+            if let Err(error) = check_topic(&topic, &Limits::CEILING) {
+                let error = tidings_client_core::bad_topic(&topic, error);
+                return Err(reject_batch(*number, error.into()));
+            }
+            if conditional_topic.as_ref().is_some_and(|first| first.as_ref() != Ok(&topic)) {
+                let problem =
+                    "its topic is not that of the first line, and --if-last is about one topic";
+                return Err(reject(problem.into()));
+            }
+            header_bytes += bytes;
+            if header_bytes > max_header_bytes {
+                let limit = "one and a half times the setting limits.payload-bytes with its topics and attributes";
+                return Err(batch_too_large(*number, limit));
+            }
+            batch = batch.publish(sample);
+        }
+        if let Some(id) = &templates.keyed.batch_id {
+            batch = batch.id(id);
+        }
+        if let Some(timeout) = self.timeout {
+            batch = batch.timeout(timeout);
+        }
+        let committed = batch.await.map_err(|error| tally.record_error(error))?;
+        tally.count_batch(&committed);
         Ok(())
     }
 
@@ -267,7 +326,9 @@ impl Pub {
         tally: &mut Tally,
     ) -> Outcome {
         let mut lines = Lines::read(input, client.payload_limit());
-        let mut pipeline = Pipeline::new(self.reliability == Reliability::BestEffort, *tally);
+        let is_best_effort = self.reliability == Reliability::BestEffort;
+        let names = self.prints_names().then(DataOutput::new);
+        let mut pipeline = Pipeline::new(is_best_effort, tally.clone(), names);
         let mut pace = self.rate.map(Pace::new);
         let progress = ProgressBar::new_spinner();
         let mut nth = 0;
@@ -300,7 +361,7 @@ impl Pub {
             }
             let receipt = match &line {
                 Ok(line) => match self.sample(client, templates, line, nth) {
-                    Ok(sample) => sample.send().await.map_err(Failure::from),
+                    Ok((sample, _)) => sample.send().await.map_err(Failure::from),
                     Err(problem) => Err(Failure::invalid(problem)),
                 },
                 Err(failure) => Err(Failure::new(failure.status, &failure.message)),

@@ -1,55 +1,17 @@
-//! The samples of `pub --lines` that are in flight, and the count of what became of them.
+//! The samples of `pub --lines` that are in flight.
 //!
 //! A receipt is the client library's handle on the outcome of one published sample.
 
 use std::collections::VecDeque;
-use std::fmt;
 
-use tidings_client::{Error, Receipt, Stamp};
+use tidings_client::{Error, Receipt};
 
+use super::tally::Tally;
 use crate::failure::{Failure, Outcome, Status};
+use crate::output::DataOutput;
 
 /// Reading waits while this many samples have no outcome.
 const MAX_IN_FLIGHT: usize = 65_536;
-
-/// Counts the samples that succeeded. It goes by their outcomes rather than by the flags, since a
-/// QoS rule may change their reliability.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
-    /// Whether `--sequence` numbered the samples.
-    pub is_numbered: bool,
-    pub stored: u64,
-    /// Samples that got no stamp. An earlier run stored them if they are numbered, and otherwise
-    /// they were best-effort.
-    pub unstamped: u64,
-    pub last_stamp: Option<Stamp>,
-}
-
-impl Tally {
-    /// Counts one sample by its outcome, which is a stamp if this run stored it.
-    pub fn count(&mut self, stamp: Option<Stamp>) {
-        if stamp.is_some() {
-            self.stored += 1;
-            self.last_stamp = stamp;
-        } else {
-            self.unstamped += 1;
-        }
-    }
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.stored, self.unstamped, self.is_numbered) {
-            (stored, 0, _) => write!(f, "{stored} stored"),
-            (stored, old, true) => write!(
-                f,
-                "{stored} stored, {old} skipped because an earlier run stored their numbers"
-            ),
-            (0, sent, false) => write!(f, "{sent} sent"),
-            (stored, sent, false) => write!(f, "{stored} stored, {sent} sent"),
-        }
-    }
-}
 
 /// The receipts that are awaited, oldest first, and the outcomes so far.
 #[derive(Debug, Default)]
@@ -57,6 +19,8 @@ pub struct Pipeline {
     /// Each receipt with its line's number. There are `MAX_IN_FLIGHT` at most.
     receipts: VecDeque<(u64, Receipt)>,
     pub tally: Tally,
+    /// Where the name of each schedule is printed, if it is.
+    names: Option<DataOutput>,
     /// Reliable samples that may or may not have been stored.
     unknown: u64,
     is_best_effort: bool,
@@ -67,8 +31,8 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(is_best_effort: bool, tally: Tally) -> Self {
-        Self { is_best_effort, tally, ..Self::default() }
+    pub fn new(is_best_effort: bool, tally: Tally, names: Option<DataOutput>) -> Self {
+        Self { is_best_effort, tally, names, ..Self::default() }
     }
 
     /// Adds a line's receipt, or the reason why the line could not be sent.
@@ -110,14 +74,29 @@ impl Pipeline {
         let settled = if ready == 0 { self.receipts.len() } else { ready };
         for _ in 0..settled {
             let (line, receipt) = self.receipts.pop_front().expect("it was counted");
-            match receipt.give_up() {
-                Ok(stamp) => self.tally.count(stamp),
+            match receipt.give_up_written() {
+                Ok(written) => {
+                    if let Some(name) = &written.schedule {
+                        self.print_name(line, name);
+                    }
+                    self.tally.count(written);
+                }
                 Err(Error::OutcomeUnknown(_)) if self.is_best_effort => self.unconfirmed += 1,
                 Err(error) => {
                     self.unknown += u64::from(matches!(error, Error::OutcomeUnknown(_)));
                     self.fail(line, error.into());
                 }
             }
+        }
+    }
+
+    /// Prints the name of a line's schedule, if names are printed. Even a closed pipe is a failure, since
+    /// status 0 would say that every line was published.
+    fn print_name(&mut self, line: u64, name: &str) {
+        if let Some(output) = &mut self.names
+            && let Err(error) = output.line(name).and_then(|()| output.flush())
+        {
+            self.fail(line, Failure::failed(error).at("cannot print the name of its schedule"));
         }
     }
 

@@ -36,11 +36,11 @@ impl Explore {
             return Ok(());
         };
         let seed = failure.seed;
-        let shrunken = failure.shrink();
         let replay = format!("tidings sim explore --seeds 1 --first-seed {seed}");
         for violation in &failure.violations {
             note(violation);
         }
+        let shrunken = failure.shrink();
         if self.json {
             let violations = &failure.violations;
             let scenario = shrunken.to_toml();

@@ -50,6 +50,7 @@ pub fn check_supported(scenario: &Scenario) -> Outcome {
             "add delay or loss, or block UDP",
         ),
         (scenario.host_names, "give nodes host names"),
+        (!scenario.keyed_clients.is_empty(), "run keyed clients"),
         (scenario.machine != usual.machine, "change the speed of this machine"),
         (scenario.small_logs || !scenario.warm_up, "shrink the logs or skip the warm-up"),
         (

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidings_client::Subscribe;
-use tidings_protocol::wire::SharedGroupOptions;
+use tidings_protocol::wire::{Backoff, Refusal, SharedGroupOptions};
 
 use crate::config::values;
 
@@ -27,6 +27,10 @@ pub struct ConsumerFlags {
     /// How long a member may take over one sample [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     ack_timeout: Option<Duration>,
+    /// How long a sample waits after each failure; the last repeats, and 0 retries at once
+    /// [default: 1s,5s,15s,40s]
+    #[arg(long, value_name = "DURATION,...", value_parser = backoff)]
+    backoff: Option<Backoff>,
     /// Receive only while this is the group's one active member
     #[arg(long, group = "name", value_name = "NAME")]
     standby: Option<String>,
@@ -36,6 +40,16 @@ pub struct ConsumerFlags {
     /// Change the name's patterns, filter, order or group options, which is otherwise refused
     #[arg(long, requires = "name")]
     update: bool,
+}
+
+/// Parses the value of `--backoff`: durations with commas between them.
+fn backoff(text: &str) -> Result<Backoff, String> {
+    let step = |text: &str| match text.trim() {
+        "0" => Ok(Duration::ZERO),
+        text => values::duration(text),
+    };
+    let steps: Vec<_> = text.split(',').map(step).collect::<Result<_, _>>()?;
+    Backoff::new(steps).map_err(Refusal::into_reason)
 }
 
 impl ConsumerFlags {
@@ -62,10 +76,12 @@ impl ConsumerFlags {
     /// Refuses a flag whose companion is missing. clap's `requires` cannot do that, since it is
     /// waived when the required flag conflicts with one that is given.
     pub fn check(&self) -> Result<(), &'static str> {
-        let has_group_flag =
-            self.key.is_some() || self.max_attempts.is_some() || self.ack_timeout.is_some();
+        let has_group_flag = self.key.is_some()
+            || self.max_attempts.is_some()
+            || self.ack_timeout.is_some()
+            || self.backoff.is_some();
         if has_group_flag && self.group.is_none() {
-            return Err("--key, --max-attempts and --ack-timeout need --group");
+            return Err("--key, --max-attempts, --ack-timeout and --backoff need --group");
         }
         if self.hot && self.standby.is_none() {
             return Err("--hot needs --standby");
@@ -89,6 +105,9 @@ impl ConsumerFlags {
         }
         if let Some(ack_timeout) = self.ack_timeout {
             request = request.ack_timeout(ack_timeout);
+        }
+        if let Some(backoff) = &self.backoff {
+            request = request.backoff(backoff.steps().iter().copied());
         }
         if let Some(standby) = &self.standby {
             request = request.standby(standby);

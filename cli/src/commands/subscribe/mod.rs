@@ -1,7 +1,9 @@
 //! `tidings sub`: turns its flags into a subscription, and copies the samples to a `Sink`.
 
 mod consumer_flags;
+mod control_file;
 mod cursor_file;
+mod environment;
 mod exec;
 mod output;
 mod pipe;
@@ -66,7 +68,9 @@ pub struct Sub {
     #[arg(long, value_name = "FILE")]
     cursor: Option<PathBuf>,
     /// Give each sample to this shell command, whose exit status 0 acknowledges it. Its environment
-    /// has TIDINGS_TOPIC and TIDINGS_STAMP
+    /// has TIDINGS_TOPIC, TIDINGS_STAMP, TIDINGS_ATTRIBUTES (JSON) and TIDINGS_ATTRIBUTE_NAME. In a
+    /// group it may append `working`, `retry-after DURATION [REASON]` or `give-up [REASON]` to the file
+    /// $TIDINGS_CONTROL
     #[arg(long, value_name = "COMMAND", conflicts_with = "verbose")]
     exec: Option<OsString>,
     /// Exit at once with status 1 if samples may be missing

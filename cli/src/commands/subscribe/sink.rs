@@ -3,18 +3,18 @@
 //! A sample is acknowledged, or passed by the cursor file, only after it has been written out or
 //! its command has succeeded.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::time::Duration;
 
 use tidings_client::{Event, Sample, Subscription};
 
 use super::consumer_flags::ConsumerFlags;
 use super::cursor_file::CursorFile;
-use super::exec::execute;
+use super::exec::{Script, Verdict};
 use super::output::Output;
 use super::pipe::Pipe;
 use crate::failure::{Failure, Outcome};
-use crate::output::note;
+use crate::output::{note, show_duration};
 
 /// A durable subscription's output is flushed, and so acknowledged, at least once in this many
 /// samples.
@@ -29,9 +29,7 @@ pub struct Sink {
     /// Standard output, if that is a pipe, samples are printed to it, and a position is being kept.
     pipe: Option<Pipe>,
     /// The script of `--exec`. Without one, samples are printed.
-    command: Option<OsString>,
-    /// How long the command may take over one sample.
-    command_timeout: Duration,
+    command: Option<Script>,
     /// Whether the cluster keeps the position, as for a durable subscription or group.
     is_durable: bool,
     file: Option<CursorFile>,
@@ -54,8 +52,7 @@ impl Sink {
         Self {
             output,
             pipe: if keeps_position && command.is_none() { Pipe::of_stdout() } else { None },
-            command,
-            command_timeout: consumer.ack_timeout(),
+            command: command.map(|text| Script::new(text, consumer.ack_timeout())),
             is_durable,
             file,
             unflushed: Vec::new(),
@@ -104,10 +101,21 @@ impl Sink {
     /// Prints a sample or runs the command on it, and moves the position past it when that is due.
     pub async fn handle_sample(&mut self, sample: Sample) -> Outcome {
         let counts = !sample.is_standby();
-        if let Some(command) = &self.command {
+        if let Some(command) = &mut self.command {
             self.output.flush()?;
-            if let Some(status) = self.run_command(command, &sample).await? {
-                return reject(sample, &status).await;
+            let verdict = command.run(&sample).await;
+            match verdict.inspect_err(|_| tidings_client_core::return_unstarted(&sample))? {
+                Verdict::Succeeded => {}
+                Verdict::Failed(status) => return reject(sample, &status).await,
+                Verdict::PutOff(delay, reason) => {
+                    let (topic, wait) = (sample.topic(), show_duration(delay));
+                    note(format_args!("the command put off {topic:?} for {wait}: {reason:?}"));
+                    return Ok(sample.refuse_for(reason, delay).await?);
+                }
+                Verdict::GivenUp(reason) => {
+                    note(format_args!("the command gave up on {:?}: {reason:?}", sample.topic()));
+                    return Ok(sample.give_up(reason).await?);
+                }
             }
             if self.is_durable {
                 sample.ack().await?;
@@ -139,27 +147,6 @@ impl Sink {
         is_taken_by_reader
             || self.unflushed.len() >= MAX_UNFLUSHED
             || self.file.as_ref().is_some_and(is_save_due)
-    }
-
-    /// Returns how the command failed on the sample, or `None` if it succeeded. An error means that the
-    /// command could not be run at all.
-    async fn run_command(&self, command: &OsStr, sample: &Sample) -> Outcome<Option<String>> {
-        match tokio::time::timeout(self.command_timeout, execute(command, sample)).await {
-            Ok(Ok(status)) if status.success() => Ok(None),
-            Ok(Ok(status)) if !matches!(status.code(), Some(126 | 127)) => {
-                Ok(Some(status.to_string()))
-            }
-            // The shell could not run the command, which says nothing of the sample.
-            Ok(ended) => {
-                tidings_client_core::return_unstarted(sample);
-                Err(Failure::failed(format!(
-                    "the command cannot be run ({}), so the sample on {:?} is left as it was",
-                    ended?,
-                    sample.topic()
-                )))
-            }
-            Err(_) => Ok(Some("killed at the ack timeout".into())),
-        }
     }
 
     /// Writes a sample, and with a pipe waits until the reader has taken it. If the reader never does, the

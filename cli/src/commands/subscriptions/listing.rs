@@ -19,6 +19,11 @@ fn kind(info: &SubscriptionInfo) -> &'static str {
     }
 }
 
+/// Whether dead letters are shown: for a shared group always, and for a stage once it has made one.
+fn has_dead_letters(info: &SubscriptionInfo) -> bool {
+    matches!(info.kind, SubscriptionKind::Group { .. }) || info.dead_letters > 0
+}
+
 /// The table row of a durable subscription or group. `lag` is `None` if it could not be measured.
 pub fn row(info: &SubscriptionInfo, lag: &Option<Lag>) -> [String; 7] {
     let reads = info
@@ -27,7 +32,7 @@ pub fn row(info: &SubscriptionInfo, lag: &Option<Lag>) -> [String; 7] {
         .map_or_else(|| info.patterns.join(" "), |channel| format!("channel {channel}"));
     let count = lag.as_ref().map(Lag::show_count);
     let age = lag.as_ref().and_then(|lag| lag.age).map(show_age);
-    let dead = matches!(info.kind, SubscriptionKind::Group { .. }).then_some(info.dead_letters);
+    let dead = has_dead_letters(info).then_some(info.dead_letters);
     [
         info.name.clone(),
         kind(info).into(),
@@ -90,11 +95,17 @@ pub fn describe(info: &SubscriptionInfo, lag: &Option<Lag>) -> Value {
         "last_used": info.last_used.to_string(),
         "expired": info.is_expired,
     });
-    if let SubscriptionKind::Group { key, max_attempts, ack_timeout, .. } = &info.kind {
+    if let SubscriptionKind::Group { key, max_attempts, ack_timeout, backoff, .. } = &info.kind {
         object["key"] = json!(key);
         object["max_attempts"] = json!(max_attempts);
         object["ack_timeout"] = json!(show_duration(*ack_timeout));
+        let steps = Vec::from_iter(backoff.iter().map(|&step| show_duration(step)));
+        object["backoff"] = json!(steps.join(","));
+        object["retrying"] = json!(info.retrying);
+    }
+    if has_dead_letters(info) {
         object["dead_letters"] = json!(info.dead_letters);
+        object["redriven"] = json!(info.redriven);
     }
     object
 }

@@ -1,8 +1,9 @@
-//! `tidings subscriptions`: lists, shows, moves and deletes durable subscriptions, groups and MQTT
+//! `tidings subscriptions`: lists, shows, moves, redrives and deletes durable subscriptions, groups and MQTT
 //! sessions.
 
 mod lag;
 mod listing;
+mod redrive;
 
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use tidings_client::{After, Client, MqttSessionInfo, SavedState, SeekTo, Subscri
 
 use self::lag::Lag;
 use self::listing::{HEADER, describe, describe_session, row, session_row};
+use self::redrive::redrive;
 use crate::config::values;
 use crate::connection::with_request_timeout;
 use crate::failure::{Failure, Outcome};
@@ -26,7 +28,7 @@ const SHOW_LAG_TIMEOUT: Duration = Duration::from_secs(20);
 /// A list counts the lag of only this many MQTT sessions, those away longest, since there may be very many.
 const MAX_MEASURED_SESSIONS: usize = 100;
 
-/// Look at, move and delete durable subscriptions and groups, and look at and delete MQTT sessions
+/// Look at, move, redrive and delete durable subscriptions and groups, and look at and delete MQTT sessions
 #[derive(clap::Subcommand)]
 pub enum Subscriptions {
     /// Show each with its lag: how many samples wait for it, and the age of the oldest
@@ -64,6 +66,16 @@ pub enum Subscriptions {
         #[command(flatten)]
         confirmation: Confirmation,
     },
+    /// Give the dead letters of a shared group or stage back to it alone, once each, with fresh attempts
+    Redrive {
+        name: String,
+        /// Only the dead letters of which this is true, such as "customer = 'acme'"
+        #[arg(long, value_name = "EXPR", allow_hyphen_values = true)]
+        filter: Option<String>,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Delete it, and so free the history that it holds. Its running members are fenced
     Delete {
         /// A name, or else the client id of an MQTT session
@@ -93,6 +105,9 @@ impl Subscriptions {
             }
             Self::Delete { name, mqtt_session, confirmation } => {
                 delete(client, name, mqtt_session, &confirmation).await
+            }
+            Self::Redrive { name, filter, json } => {
+                redrive(client, &name, filter.as_deref(), json).await
             }
             Self::Show { name, json } => show(client, &name, json).await,
             Self::List { json } => list(client, json).await,

@@ -132,11 +132,32 @@ pub struct Token {
     /// Write a context that has it, rather than print it. A running client that uses this file takes up the new token
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// Topics to publish on. With any of these four flags, the token allows only what they name and its user may also do, and cannot administer or monitor
+    #[arg(long, value_name = "PATTERN")]
+    publish: Vec<String>,
+    /// Topics to read
+    #[arg(long, value_name = "PATTERN")]
+    subscribe: Vec<String>,
+    /// A channel to read. NAME:PARAM=VALUE,... allows only those values
+    #[arg(long, value_name = "NAME")]
+    channel: Vec<String>,
+    /// A durable subscription or group to share, which the user owns or may share
+    #[arg(long, value_name = "NAME")]
+    name: Vec<String>,
 }
 
 impl Token {
     pub async fn run(self, client: &Client) -> Outcome {
-        let token = with_request_timeout(client.issue_token(&self.user, self.expires)).await?;
+        let mut rights = tidings_client::Rights::default();
+        rights.publish.extend(self.publish);
+        rights.subscribe.extend(self.subscribe);
+        rights.channels.extend(self.channel);
+        rights.names.extend(self.name);
+        let token = if rights.is_empty() {
+            with_request_timeout(client.issue_token(&self.user, self.expires)).await?
+        } else {
+            with_request_timeout(client.scoped_token(&self.user, self.expires, rights)).await?
+        };
         match self.out {
             Some(out) => write_context(&client.context_for(&self.user).token(token), &out),
             None => Ok(print(token)?),

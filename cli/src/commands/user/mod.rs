@@ -82,13 +82,13 @@ pub struct Add {
 #[derive(Clone, clap::Args)]
 #[group(id = "rights")]
 struct RightsFlags {
-    /// Topics to publish on. In each of these, {user} stands for the user's name
+    /// Topics to publish on. In each of these, {user} stands for the user's name, and {claim.NAME} for a claim in an identity provider's token
     #[arg(long, value_name = "PATTERN")]
     publish: Vec<String>,
     /// Topics to read
     #[arg(long, value_name = "PATTERN")]
     subscribe: Vec<String>,
-    /// A channel to read, without the topics behind it
+    /// A channel to read, without the topics behind it. NAME:PARAM=VALUE,... allows only those values, as in 'orders:customer={user}'
     #[arg(long, value_name = "NAME")]
     channel: Vec<String>,
     /// Another user's durable subscription or group to share

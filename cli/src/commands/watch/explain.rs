@@ -13,13 +13,13 @@ use crate::output::{escape, note, print, print_json};
 #[command(
     group(ArgGroup::new("sample").required(true)),
     group(ArgGroup::new("subscriber").required(true)),
-    after_help = "The answer is one of: never stored, no pattern matched, filtered out, denied, expired, evicted, pending, acknowledged."
+    after_help = "The answer is one of: never stored, scheduled, no pattern matched, filtered out, denied, expired, evicted, pending, acknowledged."
 )]
 pub struct Explain {
     /// The sample's stamp, as `pub --json` prints it
     #[arg(group = "sample")]
     stamp: Option<Stamp>,
-    /// Or the samples on this topic or pattern
+    /// Or the samples on this topic or pattern, with those that are scheduled for it
     #[arg(long, group = "sample", requires = "since")]
     topic: Option<String>,
     /// From a time, a date in UTC, or a duration ago
@@ -89,6 +89,9 @@ fn describe(one: &Explanation) -> serde_json::Value {
         "verdict": one.verdict,
         "reason": one.reason,
         "term": one.term,
+        "schedule": one.schedule,
+        "due": one.due.map(|due| due.to_string()),
+        "attempts": one.attempts,
     })
 }
 

@@ -3,6 +3,7 @@
 mod clients;
 mod dashboard;
 mod explain;
+mod keyed_lanes;
 mod lanes;
 mod screen;
 mod stages;

@@ -20,7 +20,7 @@ use tidings_client::vitals::{
 };
 
 use super::lanes::leader_view;
-use super::stages;
+use super::{keyed_lanes, stages};
 use crate::output::{escape, or_dash, show_age, show_time};
 
 /// How many seconds of rates are kept, which is more than any terminal has columns for.
@@ -102,20 +102,22 @@ impl Screen {
     }
 
     /// Draws the whole screen. From the top: health, nodes, rates, lanes beside lagging subscribers, any
-    /// stages, and events. No table gets more rows than a third of the height.
+    /// keys and schedules, any stages, and events. No table gets more rows than a third of the height.
     pub fn draw(&self, frame: &mut Frame<'_>) {
         let third = usize::from(frame.area().height / 3);
         let rows = |count: usize| Length(count.min(third) as u16 + 2);
         let stages = stages::all(&self.overview);
+        let keyed_rows = keyed_lanes::rows(&self.overview);
         let parts = [
             Length(1 + self.conditions().count() as u16),
             rows(self.overview.nodes.len()),
             Length(4),
             rows(self.lanes()),
+            if keyed_rows.is_empty() { Length(0) } else { rows(keyed_rows.len()) },
             if stages.is_empty() { Length(0) } else { rows(stages.len()) },
             Fill(1),
         ];
-        let [head, nodes, rates, middle, below, events] =
+        let [head, nodes, rates, middle, keyed, below, events] =
             Layout::vertical(parts).areas(frame.area());
 
         let lines = [self.headline()].into_iter().chain(self.conditions());
@@ -124,6 +126,9 @@ impl Screen {
         self.draw_rates(frame, rates);
         frame.render_widget(self.lane_table().block(section("Lanes")), halves(middle)[0]);
         self.draw_laggards(frame, halves(middle)[1]);
+        let keyed_rows = keyed_rows.into_iter().map(|row| (row, Color::Reset)).collect();
+        let title = "Keys, ids and schedules, with their shares of the limits";
+        frame.render_widget(table(keyed_lanes::HEADER, keyed_rows).block(section(title)), keyed);
         let row = |stage: &StageVitals| {
             (stages::row(stage), if stage.active.is_some() { Color::Reset } else { Color::Red })
         };

@@ -73,6 +73,11 @@ impl PacketWriter {
         self.version = version;
     }
 
+    /// Whether an acknowledgement may have a Reason String and user properties.
+    pub fn wants_details(&self) -> bool {
+        self.version == Version::V5 && self.wants_reason_strings
+    }
+
     /// Whether the MQTT session is saved, and so whether [`SendWhen::AfterSave`] waits.
     pub fn is_persistent(&self) -> bool {
         self.is_persistent

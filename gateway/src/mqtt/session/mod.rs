@@ -1,7 +1,8 @@
 //! The MQTT session while a connection holds it. The connection passes it packets and broker messages.
 //!
 //! It routes between its parts, and decides when the session is saved in its home lane:
-//! - `inbound` publishes the client's messages.
+//! - `inbound` publishes the client's messages, and `acks` reports their outcomes.
+//! - `writes` sends those that are keyed writes, and `write_ids` makes them exactly-once at QoS 2.
 //! - `table` lists the subscriptions, and `subscription_change` applies a SUBSCRIBE or UNSUBSCRIBE.
 //! - `readings` holds the native subscriptions that feed them, and `outbound` sends their samples.
 //! - `saved` encodes and restores the state that the lane keeps.
@@ -9,6 +10,7 @@
 //! A `SessionRequests` is the connection's channel for asking the home lane to open, save and close the
 //! session.
 
+mod acks;
 mod backfill;
 mod in_flight;
 mod inbound;
@@ -18,6 +20,8 @@ mod saved;
 mod subscription_change;
 mod table;
 mod topic_filter;
+mod write_ids;
+mod writes;
 
 use std::time::Duration;
 
@@ -69,13 +73,14 @@ pub struct MqttSession {
 impl MqttSession {
     /// Takes up the session where the lane has saved it. A new session has an empty state.
     pub fn resume(
-        opened: OpenedMqttSession,
+        mut opened: OpenedMqttSession,
         lease: &SessionRequests,
         receive_maximum: u16,
         cx: &mut EndpointContext<'_>,
     ) -> Result<Self, MqttError> {
         let publisher = mqtt_session_publisher(lease.client_id());
-        let inbound = Inbound::new(publisher, lease.holder(), &opened);
+        let saved_writes = saved::take_writes(&mut opened.progress)?;
+        let inbound = Inbound::new(publisher, lease.holder(), &opened, saved_writes, cx);
         let Restored { table, readings, in_flight, denied } =
             saved::restore(&opened.subscriptions, opened.progress, receive_maximum, cx)?;
         Ok(Self {
@@ -150,9 +155,19 @@ impl MqttSession {
         })
     }
 
-    /// Whether [`handle_packet`](Self::handle_packet) may be called now.
-    pub fn takes_packets(&self) -> bool {
-        self.change.is_none() && self.inbound.has_room()
+    /// Whether [`handle_packet`](Self::handle_packet) may be called now. While keyed writes wait for a save,
+    /// only a PUBLISH is taken: a subscription change would hold that save up, and a DISCONNECT forestall it.
+    pub fn takes_packet(&self, is_publish: bool) -> bool {
+        self.change.is_none()
+            && self.inbound.has_room()
+            && (is_publish || !self.inbound.awaits_save())
+    }
+
+    /// Notes that the lane has the last save.
+    pub fn handle_saved(&mut self) {
+        if let Some(ids) = self.inbound.write_ids() {
+            ids.handle_saved();
+        }
     }
 
     /// Takes any packet of a connected client but a DISCONNECT. An error ends the connection.
@@ -256,7 +271,7 @@ impl MqttSession {
         self.change.as_ref().is_none_or(|change| !change.has_changed_table())
     }
 
-    /// Builds the next save, from all that has changed since the last.
+    /// Builds the next save, from all that has changed since the last, except for the keyed writes.
     fn take_update(&mut self, lease: &mut SessionRequests) -> MqttSessionUpdate {
         debug_assert!(self.is_consistent(), "a half-applied subscription change is never saved");
         let is_table_dirty = std::mem::take(&mut self.is_table_dirty);
@@ -278,14 +293,22 @@ impl MqttSession {
     ) -> Moment {
         let publish_deadline = self.inbound.flush(cx);
         let deadline = publish_deadline.min(self.readings.send_requests(&self.table, cx));
-        if self.outbound.take_has_progressed() {
+        let (needs_save, have_writes_progressed) = match self.inbound.write_ids() {
+            Some(ids) => (ids.needs_save(), ids.take_has_progressed()),
+            None => (false, false),
+        };
+        if self.outbound.take_has_progressed() || have_writes_progressed {
             self.save_at = self.save_at.min(cx.now() + SAVE_DELAY);
         }
         if !writer.is_persistent() || !lease.can_start() || !self.is_consistent() {
             return deadline;
         }
-        if writer.needs_save() || cx.now() >= self.save_at {
-            let update = self.take_update(lease);
+        if needs_save || writer.needs_save() || cx.now() >= self.save_at {
+            let mut update = self.take_update(lease);
+            if let Some(ids) = self.inbound.write_ids() {
+                saved::add_writes(&mut update.progress, ids.saved());
+                ids.handle_save_started();
+            }
             lease.start(MqttSessionOperation::Save(update));
             writer.handle_save_started();
             self.save_at = cx.now() + IDLE_SAVE_INTERVAL;
@@ -294,7 +317,7 @@ impl MqttSession {
     }
 
     /// Ends all readings, as the connection closes. Returns the last state to save, or `None` if the lane
-    /// should keep the state that it has.
+    /// should keep the state that it has. That state must go through [`finish`](Self::finish).
     pub fn stop(
         &mut self,
         lease: &mut SessionRequests,
@@ -303,6 +326,7 @@ impl MqttSession {
     ) -> Option<MqttSessionUpdate> {
         let must_save = is_persistent && self.is_consistent();
         let last_update = if must_save { Some(self.take_update(lease)) } else { None };
+        self.inbound.stop();
         self.readings.stop_all(cx);
         self.change = None;
         last_update
@@ -313,5 +337,13 @@ impl MqttSession {
     pub fn drain(&mut self, cx: &mut EndpointContext<'_>) -> Option<Moment> {
         let retry_at = self.inbound.flush(cx);
         self.is_publishing().then_some(retry_at)
+    }
+
+    /// Adds the keyed writes to the session's last save, once they have been drained.
+    pub fn finish(&mut self, last_update: &mut MqttSessionUpdate) {
+        self.inbound.mark_stored_writes();
+        if let Some(ids) = self.inbound.write_ids() {
+            saved::add_writes(&mut last_update.progress, ids.saved());
+        }
     }
 }

@@ -14,6 +14,7 @@ use rmqtt_codec::v5::{Packet, PublishProperties};
 use serde::Serialize;
 use tidings_client_core::{Delivered, Event, Item, MemberRole};
 use tidings_protocol::access::EVENTS_TOPIC;
+use tidings_protocol::wire::{Retry, WorkRefusal};
 use tidings_protocol::{PublisherId, Record, Stamp, Timestamp};
 
 use super::in_flight::{InFlight, InFlightMessage, SampleRef};
@@ -99,7 +100,7 @@ impl Outbound {
             && sample.member_role.is_some()
         {
             let reason = format!("its MQTT client answered with reason code {code:#x}");
-            readings.settle(sample, Some(reason));
+            readings.settle(sample, Some(WorkRefusal::new(&reason, Retry::Backoff)));
         }
         self.complete(message, needs_pubrel, readings, writer);
         Ok(())
@@ -309,7 +310,9 @@ fn report_too_large(
         && sample.member_role.is_some()
     {
         let reason = "it is larger than its MQTT client's Maximum Packet Size";
-        readings.settle(sample, Some(reason.into()));
+        // Waiting does not make the message smaller, so the next member is tried at once.
+        let retry = Retry::After(std::time::Duration::ZERO);
+        readings.settle(sample, Some(WorkRefusal::new(reason, retry)));
         return;
     }
     let message = format!("skipped 1: the sample on {topic:?} is larger than the client takes");

@@ -11,7 +11,9 @@
 
 use serde::{Deserialize, Serialize};
 use tidings_client_core::{Delivered, GroupIntent, Item, Membership, Request, SubscriptionReader};
-use tidings_protocol::wire::{GroupKind, Scope, SharedGroupOptions, ToBroker, ToClient, Until};
+use tidings_protocol::wire::{
+    GroupKind, Scope, SharedGroupOptions, ToBroker, ToClient, Until, WorkRefusal,
+};
 use tidings_protocol::{Cursor, Moment, Order, SubscriptionId, Timestamp};
 
 use super::in_flight::SampleRef;
@@ -327,7 +329,7 @@ impl Readings {
 
     /// Tells a sample's reading that the sample is done. With a `rejection`, a shared group takes the
     /// sample back instead. A group heeds only the first such call for a sample.
-    pub fn settle(&mut self, sample: SampleRef, rejection: Option<String>) {
+    pub fn settle(&mut self, sample: SampleRef, rejection: Option<WorkRefusal>) {
         let SampleRef { reading_id, stamp, track, member_role } = sample;
         let Some(entry) = self.get_mut(reading_id) else { return };
         match (&mut entry.reading, member_role) {
@@ -346,6 +348,7 @@ pub fn shared_group_request(group: &str, scope: &Scope, receive_maximum: u16) ->
         key: None,
         max_attempts: SharedGroupOptions::DEFAULT_MAX_ATTEMPTS,
         ack_timeout: SharedGroupOptions::DEFAULT_ACK_TIMEOUT,
+        backoff: Default::default(),
         reliability: None,
         strict: false,
         freshness: None,

@@ -9,17 +9,20 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tidings_client_core::Error;
-use tidings_protocol::format::Format;
+use tidings_protocol::format::{Format, FormatError};
 use tidings_protocol::wire::{MqttSessionProgress, MqttSessionSubscriptions};
 use tidings_protocol::{Cursor, Limits, Order};
 
 use super::in_flight::InFlight;
 use super::readings::{ReadingKind, Readings, shared_group_request};
 use super::table::{Denied, Source, SubscriptionTable};
+use super::write_ids::SavedWrites;
 use crate::context::EndpointContext;
 use crate::mqtt::packet::{MqttError, ReasonCode};
 
 const FORMAT: Format = Format { magic: b"", version: 1 };
+/// While a session has keyed writes at QoS 2, they are saved in this envelope, around the rest of its progress.
+const WITH_WRITES: Format = Format { magic: b"W", version: 1 };
 
 /// The progress that is saved besides the live reading's cursor. `F` is [`InFlight`], owned or borrowed.
 #[derive(Default, Serialize, Deserialize)]
@@ -79,6 +82,23 @@ pub fn encode_progress(readings: &Readings, in_flight: &InFlight) -> MqttSession
     }
 }
 
+/// Adds the keyed writes that the client has not released to progress from [`encode_progress`].
+pub fn add_writes(progress: &mut MqttSessionProgress, writes: &SavedWrites) {
+    if !writes.is_empty() {
+        progress.deliveries = WITH_WRITES.seal(&(writes, &progress.deliveries)).into();
+    }
+}
+
+/// Undoes [`add_writes`].
+pub fn take_writes(progress: &mut MqttSessionProgress) -> Result<SavedWrites, MqttError> {
+    if !progress.deliveries.starts_with(WITH_WRITES.magic) {
+        return Ok(SavedWrites::new());
+    }
+    let (writes, rest) = WITH_WRITES.open(&progress.deliveries).map_err(unreadable)?;
+    progress.deliveries = rest;
+    Ok(writes)
+}
+
 /// The parts of an MQTT session that [`restore`] rebuilds.
 pub struct Restored {
     pub table: SubscriptionTable,
@@ -132,7 +152,9 @@ fn decode_or_default<T: Default + DeserializeOwned>(bytes: &[u8]) -> Result<T, M
     if bytes.is_empty() {
         return Ok(T::default());
     }
-    FORMAT.open(bytes).map_err(|error| {
-        ReasonCode::UnspecifiedError.because(format!("the session cannot be read: {error}"))
-    })
+    FORMAT.open(bytes).map_err(unreadable)
+}
+
+fn unreadable(error: FormatError) -> MqttError {
+    ReasonCode::UnspecifiedError.because(format!("the session cannot be read: {error}"))
 }

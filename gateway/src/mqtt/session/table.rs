@@ -19,6 +19,7 @@ use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{Refusal, Scope};
 use tidings_protocol::{Batch, Limits, PublisherId, Record, Retention, Timestamp};
 
+use super::writes::is_own_publisher;
 use crate::mqtt::packet::{MqttError, ReasonCode};
 
 /// About the CPU time of matching a topic against one pattern.
@@ -292,7 +293,7 @@ impl SubscriptionTable {
         *cost_ns += NANOSECONDS_PER_PATTERN * self.pattern_count();
         let mut options: Option<SendOptions> = None;
         for subscription in self.matching(record.topic) {
-            if subscription.no_local && sample.publisher == own_publisher {
+            if subscription.no_local && is_own_publisher(own_publisher, sample.publisher) {
                 continue;
             }
             let mut waits_for_backfill = false;

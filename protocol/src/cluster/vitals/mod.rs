@@ -5,6 +5,7 @@
 mod activity;
 mod client_info;
 mod event;
+mod keyed;
 mod latencies;
 mod node;
 mod overview;
@@ -13,6 +14,7 @@ mod rfc3339;
 pub use activity::Activity;
 pub use client_info::ClientInfo;
 pub use event::{ClusterEvent, EventKind};
+pub use keyed::{IndexSizes, KeyedTotals};
 pub use latencies::Latencies;
 pub use node::{Laggard, LaneVitals, LinkVitals, Rates, StageVitals, Totals, Vitals};
 pub use overview::{NodeOverview, Outage, Overview};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, Latencies, rfc3339};
+use super::{Activity, IndexSizes, KeyedTotals, Latencies, rfc3339};
 use crate::Timestamp;
 use crate::access::Protocol;
 use crate::health::Condition;
@@ -56,6 +56,9 @@ pub struct Vitals {
     pub coordinator: Option<String>,
     /// The node's view of each lane, by lane number.
     pub lanes: Vec<LaneVitals>,
+    /// The most that each lane's indexes may hold.
+    #[serde(default)]
+    pub index_limits: IndexSizes,
     /// The node's link to each other member.
     pub links: Vec<LinkVitals>,
     /// The furthest behind of the node's subscribers, and of the durable subscriptions and groups
@@ -84,6 +87,16 @@ pub struct LaneVitals {
     pub stored: u64,
     /// The samples that the node stored as the lane's leader in the last second.
     pub stored_per_second: u64,
+    /// The keys, ids and schedules in the node's replica.
+    #[serde(default)]
+    pub indexes: IndexSizes,
+    /// How long ago the earliest pending schedule was due. Zero unless the node leads the lane.
+    #[serde(default)]
+    pub schedule_overdue_seconds: f64,
+    /// The samples that wait out a back-off, in the groups whose home lane this is. Zero unless the node
+    /// leads the lane.
+    #[serde(default)]
+    pub awaiting_retry: u64,
 }
 
 /// The route from one node to a peer.
@@ -168,6 +181,9 @@ pub struct Totals {
     pub evicted_clients: u64,
     /// Dead letters that the node stored as a leader.
     pub dead_letters: u64,
+    /// Keyed writes, reads and schedules.
+    #[serde(default)]
+    pub keyed: KeyedTotals,
     /// The latencies of the samples that the node stored as a leader.
     pub latencies: Latencies,
 }

@@ -31,8 +31,20 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
                 check(
                     scenario.user_named(target).is_some(),
                     "target",
-                    "must be a subscriber that has `denied`, such as s1",
+                    "must be a subscriber that has `denied`, such as s1, or a keyed client that has `user`",
                 )?;
+            }
+            ActionKind::Deny => {
+                let has_user = scenario.keyed_client_named(target).is_some_and(|table| table.user);
+                check(has_user, "target", "must be a keyed client that has `user`, such as k1")?;
+            }
+            ActionKind::Redrive => {
+                let mut members =
+                    scenario.subscribers.iter().filter_map(|table| table.member.as_ref());
+                let is_group = members.any(|member| member.group.as_ref() == Some(target));
+                check(is_group, "target", "must be a shared group")?;
+                let has_room = scenario.node.history.limit.is_none();
+                check(has_room, "kind", "a redrive cannot be checked under a storage limit")?;
             }
             ActionKind::Finalize => {
                 check(target.is_empty(), "target", "finalize takes no `target`")?
@@ -40,6 +52,12 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
             ActionKind::Backup => {
                 check(target.is_empty(), "target", "backup takes no `target`")?;
                 check(taken.insert(None), "kind", "a scenario takes one backup at most")?;
+                let mut earlier = scenario.actions[..n].iter();
+                check(
+                    earlier.all(|action| action.kind != ActionKind::Finalize),
+                    "kind",
+                    "a backup must come before finalize, since this release restores it",
+                )?;
             }
             ActionKind::SeekToStart | ActionKind::SeekToNow | ActionKind::Delete => {
                 let members = scenario

@@ -30,7 +30,7 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
     Ok(())
 }
 
-/// Checks the keys that publishers and subscribers have in common: `zone`, `count` and `broker`.
+/// Checks the keys that all native clients have in common: `zone`, `count` and `broker`.
 fn validate_placements(scenario: &Scenario) -> Result<(), Problem> {
     let publishers = scenario.publishers.iter().enumerate().map(|(n, table)| {
         (format!("publisher.{n}"), table.count, table.zone.as_ref(), table.broker.as_ref())
@@ -38,12 +38,15 @@ fn validate_placements(scenario: &Scenario) -> Result<(), Problem> {
     let subscribers = scenario.subscribers.iter().enumerate().map(|(n, table)| {
         (format!("subscriber.{n}"), table.count, table.zone.as_ref(), table.broker.as_ref())
     });
+    let keyed_clients = scenario.keyed_clients.iter().enumerate().map(|(n, table)| {
+        (format!("keyed.{n}"), table.count, table.zone.as_ref(), table.broker.as_ref())
+    });
     let is_known = |zone: &String| {
         scenario.zones.contains(zone)
             || scenario.links.iter().any(|link| link.between.contains(zone))
     };
     let mut clients: usize = 0;
-    for (key, count, zone, broker) in publishers.chain(subscribers) {
+    for (key, count, zone, broker) in publishers.chain(subscribers).chain(keyed_clients) {
         require(
             zone.is_none_or(is_known),
             format!("{key}.zone"),

@@ -13,7 +13,7 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
     scenario.node.limits.validate().or_else(|reason| require(false, "node.limits", reason))?;
     scenario.node.failover.validate().or_else(|reason| require(false, "node.failover", reason))?;
     let is_unlike_host_name = |zone: &String| {
-        zone.strip_prefix(['n', 'p', 's']).is_none_or(|rest| rest.parse::<u32>().is_err())
+        zone.strip_prefix(['n', 'p', 's', 'k']).is_none_or(|rest| rest.parse::<u32>().is_err())
     };
     require(
         scenario.zones.iter().all(is_unlike_host_name),

@@ -18,7 +18,7 @@ fn validate_policies(scenario: &Scenario) -> Result<(), Problem> {
     for (n, written) in scenario.policies.iter().enumerate() {
         let policy = tidings_protocol::Policy::from(written);
         let key = format!("policy.{n}");
-        require(!policy.is_empty(), &key, "needs keep, max-bytes, last, all or until-acked")?;
+        require(policy.sets_retention(), &key, "needs keep, max-bytes, last, all or until-acked")?;
         require(
             scenario.policies[..n].iter().all(|other| other.pattern != written.pattern),
             &key,
@@ -120,7 +120,13 @@ fn validate_membership(
     check(
         member.group.is_some() || !has_shared_options,
         "member",
-        "keyed, max-attempts, ack-timeout and refuses need `group`",
+        "keyed, max-attempts, ack-timeout, refuses, backoff, own-delay and gives-up need `group`",
+    )?;
+    check(
+        member.backoff.len() <= 32
+            && member.backoff.iter().chain(&member.own_delay).all(|wait| wait.0.as_secs() < 60),
+        "member",
+        "a backoff has at most 32 steps, and each wait must be under 1m",
     )?;
     check(
         !member.hot && !member.steps || member.standby.is_some(),
@@ -128,9 +134,9 @@ fn validate_membership(
         "hot and steps need `standby`",
     )?;
     check(
-        member.max_attempts > 0 && !member.ack_timeout.0.is_zero(),
+        (1..=1000).contains(&member.max_attempts) && !member.ack_timeout.0.is_zero(),
         "member",
-        "max-attempts and ack-timeout must be above zero",
+        "max-attempts must be from 1 to 1,000, and ack-timeout above zero",
     )?;
     check(
         member.group.is_none() || member.keyed || subscriber.order <= Some(Order::None),

@@ -6,6 +6,7 @@ mod cluster;
 mod faults;
 mod gateways;
 mod history;
+mod keyed;
 mod members;
 mod problem;
 mod releases;
@@ -20,6 +21,7 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
     gateways::validate_http_clients(scenario)?;
     gateways::validate_devices(scenario)?;
     history::validate(scenario)?;
+    keyed::validate(scenario)?;
     actions::validate(scenario)?;
     members::validate(scenario)?;
     releases::validate(scenario)?;
@@ -29,4 +31,9 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
 /// Whether the scenario's joins, removals and upgrades leave a working cluster.
 pub(crate) fn has_valid_membership(scenario: &Scenario) -> bool {
     members::validate(scenario).is_ok() && releases::validate(scenario).is_ok()
+}
+
+/// Whether the scenario can be simulated and checked.
+pub(crate) fn is_valid(scenario: &Scenario) -> bool {
+    validate(scenario).is_ok()
 }

@@ -1,12 +1,12 @@
-//! Runs the scenario's purges, seeks, deletions, revocations, backups and finalizing for the operator, with
-//! the same requests that the library makes.
+//! Runs the scenario's purges, seeks, deletions, redrives, changes to users, backups and finalizing for the
+//! operator, with the same requests that the library makes.
 //!
 //! In this file `now` counts from when publishing began, and `moment` is the client core's monotonic clock.
 
 use std::time::Duration;
 
 use tidings_client_core::{Core, Error, GroupIntent, Item, Membership, Request, ResponseSlot};
-use tidings_protocol::access::UserChange;
+use tidings_protocol::access::{Effect, Rights, UserChange};
 use tidings_protocol::wire::{BackupPart, ClusterChange, ControlRequest, ControlResponse, Start};
 use tidings_protocol::{Moment, Setting, SubscriptionId, Timestamp};
 
@@ -120,12 +120,12 @@ impl ActionRunner {
     }
 }
 
-/// Whether the action can begin. A durable subscription can be moved or deleted only once its
-/// subscriber has created it.
+/// Whether the action can begin. A durable subscription can be moved or deleted, and a group redriven,
+/// only once a subscriber has created it.
 fn is_possible(action: &Action, history: &RunRecord) -> bool {
     let mut made =
         history.subscriptions.iter().filter(|subscription| subscription.confirmed_at.is_some());
-    !action.kind.is_on_durable()
+    !(action.kind.is_on_durable() || action.kind == ActionKind::Redrive)
         || made.any(|subscription| {
             subscription
                 .subscriber
@@ -138,7 +138,7 @@ fn is_possible(action: &Action, history: &RunRecord) -> bool {
 /// Whether the error only shows that an earlier copy of the request, sent before a failover, has
 /// done the work.
 fn is_already_done(action: &Action, error: &Error) -> bool {
-    matches!(action.kind, ActionKind::Revoke | ActionKind::Delete)
+    matches!(action.kind, ActionKind::Revoke | ActionKind::Deny | ActionKind::Delete)
         && error.to_string().contains("there is no")
 }
 
@@ -160,6 +160,15 @@ fn begin(action: &Action, core: &mut Core, scenario: &Scenario) -> Awaited {
                 UserChange::Revoke(Timestamp::START),
             )));
         }
+        ActionKind::Deny => {
+            let table =
+                scenario.keyed_client_named(&action.target).expect("the scenario was validated");
+            let user = table.user_name().expect("the scenario was validated");
+            let denial =
+                UserChange::Rights(Effect::Deny, Rights::default().publish(table.fired_pattern()));
+            return ask(ControlRequest::Configure(Setting::User(user, denial)));
+        }
+        ActionKind::Redrive => (GroupIntent::Redrive(None), Start::Now),
         ActionKind::SeekToStart => (GroupIntent::Seek(None), Start::Since(Timestamp::START)),
         ActionKind::SeekToNow => (GroupIntent::Seek(None), Start::Now),
         ActionKind::Delete => (GroupIntent::Delete, Start::Now),

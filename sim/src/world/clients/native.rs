@@ -1,8 +1,8 @@
 //! A client process on the production client core. This stands in for the library's driver: it
 //! moves events between the core and the network, and lets each of the client's programs act.
 //!
-//! A program is the application on top of the core: a publisher, a subscriber, or the operator, which makes
-//! administrative requests.
+//! A program is the application on top of the core: a publisher, a subscriber, a keyed program, or the operator,
+//! which makes administrative requests.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use tidings_client_core::{Config, Core, Error};
 use tidings_protocol::Moment;
 
+use super::keyed::KeyedProgram;
 use super::operator::Operator;
 use super::publisher::PublisherProgram;
 use super::subscriber::SubscriberProgram;
@@ -22,8 +23,10 @@ use crate::world::turn::{Input, SHORTEST_TURN, Turn, TurnOutcome};
 
 /// The most node addresses that a client is configured with.
 const MAX_ADDRESSES: usize = 9;
+/// How often a keyed program looks whether the policies are in force.
+const POLICY_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// A client that publishes, subscribes, does both, or is the operator.
+/// A client that publishes, subscribes, does both, runs a keyed program, or is the operator.
 #[derive(Default)]
 pub struct NativeClient {
     name: String,
@@ -36,6 +39,7 @@ pub struct NativeClient {
     spec: Option<Publisher>,
     publishing: Option<PublisherProgram>,
     subscribing: Option<SubscriberProgram>,
+    keyed: Option<KeyedProgram>,
     operator: Option<Operator>,
 }
 
@@ -70,6 +74,16 @@ impl NativeClient {
         }
     }
 
+    /// A client that runs a keyed program, in `zone` and asking for `broker`.
+    pub fn keyed(
+        name: String,
+        zone: Option<String>,
+        broker: Option<String>,
+        program: KeyedProgram,
+    ) -> Self {
+        Self { name, zone, broker, keyed: Some(program), ..Self::default() }
+    }
+
     pub fn for_operator(operator: Operator) -> Self {
         Self { name: "the operator".into(), operator: Some(operator), ..Self::default() }
     }
@@ -100,6 +114,9 @@ impl NativeClient {
 
     /// Whether the client has nothing left to publish, and awaits no outcome.
     pub fn has_settled(&self) -> bool {
+        if let Some(keyed) = &self.keyed {
+            return self.core.as_ref().is_some_and(|core| keyed.is_finished(core));
+        }
         match (&self.publishing, &self.core) {
             (Some(publishing), Some(core)) => publishing.is_finished(core),
             _ => self.spec.is_none(),
@@ -150,6 +167,9 @@ impl NativeClient {
         self.core = None;
         if let Some(subscribing) = &mut self.subscribing {
             subscribing.restart(history);
+        }
+        if let Some(keyed) = &mut self.keyed {
+            keyed.restart(&mut history.keyed);
         }
     }
 
@@ -210,6 +230,7 @@ impl NativeClient {
         let Environment { scenario, history, random, .. } = env;
         let mut subscriber_at = None;
         let mut publisher_at = None;
+        let mut keyed_at = None;
         let mut changes_at = None;
         let mut actions_at = None;
         // The subscriber goes first, so that the publisher's samples causally follow the cursor that it
@@ -228,6 +249,21 @@ impl NativeClient {
                 publishing.act(core, history, random, time, moment)
             };
         }
+        if let Some(keyed) = &mut self.keyed
+            && core.is_ready()
+        {
+            // No publisher begins before the policies are in force, so the first sample shows that they are.
+            let awaits_policies = !history.policies.is_empty()
+                && history.published.is_empty()
+                && time < scenario.duration.0;
+            keyed_at = if is_warming_up {
+                Some(Duration::ZERO)
+            } else if awaits_policies {
+                Some(time + POLICY_POLL_INTERVAL)
+            } else {
+                keyed.act(core, &mut history.keyed, random, time, moment)
+            };
+        }
         if let Some(operator) = &mut self.operator
             && core.is_ready()
         {
@@ -240,6 +276,6 @@ impl NativeClient {
                 };
             }
         }
-        [subscriber_at, publisher_at, changes_at, actions_at].into_iter().flatten().min()
+        [subscriber_at, publisher_at, keyed_at, changes_at, actions_at].into_iter().flatten().min()
     }
 }

@@ -29,7 +29,8 @@ pub fn credential_of(user: String) -> VerifiedCredential {
 /// The settings that the operator makes first, in order.
 ///
 /// Each table of subscribers with denied topics has a user, and so has each table of publishers with
-/// a quota. Those publishers may not set the policies, so then the operator does.
+/// a quota. Those publishers may not set the policies, so then the operator does. Keyed clients that
+/// make schedules as a user have one for their name.
 pub fn operator_settings(scenario: &Scenario, policies: &[Policy]) -> VecDeque<Setting> {
     let mut settings = VecDeque::new();
     let mut add_user = |user: String, changes: [UserChange; 2]| {
@@ -54,6 +55,13 @@ pub fn operator_settings(scenario: &Scenario, policies: &[Policy]) -> VecDeque<S
             let limit = UserChange::Quotas(vec![Quota::Rate(spec.quota)]);
             add_user(user, [UserChange::Rights(Effect::Allow, allowed), limit]);
         }
+    }
+    let schedulers =
+        scenario.keyed_clients.iter().filter_map(|spec| Some((spec.user_name()?, spec)));
+    for (user, spec) in BTreeMap::from_iter(schedulers) {
+        let allowed = Rights::default().publish("$keyed/#");
+        let readable = Rights::default().subscribe(spec.fired_pattern());
+        add_user(user, [allowed, readable].map(|rights| UserChange::Rights(Effect::Allow, rights)));
     }
     if scenario.publishers.iter().any(|spec| spec.quota.is_some()) {
         settings.extend(policies.iter().map(|policy| Setting::Policy(policy.into())));

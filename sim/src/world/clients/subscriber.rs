@@ -3,18 +3,23 @@
 //! A plain subscriber saves its cursor with each executed sample, and resumes from that after a
 //! crash. A member of a consumer group acknowledges instead, and the cluster keeps the cursor.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use fastrand::Rng;
 use tidings_client_core::{
     self as client_core, After, Core, Delivered, Error, Event, Item, MemberRole, Request,
 };
-use tidings_protocol::wire::{GroupKind, SharedGroupOptions, Start, Until};
+use tidings_protocol::wire::{
+    Backoff, GroupKind, Retry, SharedGroupOptions, Start, Until, WorkRefusal,
+};
 use tidings_protocol::{Cursor, Moment, Pick, SubscriptionId, Timestamp, Value, decode_attributes};
 
-use super::acknowledgements::UnconfirmedAcks;
+use super::acknowledgements::{UnconfirmedAcks, UnconfirmedRefusals};
 use super::stage::{COUNT_ATTRIBUTE, Stage};
-use crate::history::{Granted, Incarnation, PublishedSample, Purpose, RunRecord, SubscriptionLog};
+use crate::history::{
+    Granted, Incarnation, PublishedSample, Purpose, RefusedAttempt, RunRecord, SubscriptionLog,
+};
 use crate::scenario::Membership;
 
 /// The subscribing program of one client. Its times count from when publishing began, except for each
@@ -31,6 +36,7 @@ pub struct SubscriberProgram {
     /// When one of those samples will be done.
     done_at: Option<Duration>,
     unconfirmed: UnconfirmedAcks,
+    unconfirmed_refusals: UnconfirmedRefusals,
     stage: Stage,
 }
 
@@ -43,6 +49,7 @@ impl SubscriberProgram {
             executing: Vec::new(),
             done_at: None,
             unconfirmed: UnconfirmedAcks::default(),
+            unconfirmed_refusals: UnconfirmedRefusals::default(),
             stage: Stage::default(),
         }
     }
@@ -82,6 +89,7 @@ impl SubscriberProgram {
             None => self.subscribe(core, subscription, now),
         };
         self.unconfirmed.poll_outcomes(core, id, &mut subscription.acknowledgements);
+        self.unconfirmed_refusals.poll_outcomes(core, id, &mut subscription.refusals, now);
         loop {
             let subscription = &mut history.subscriptions[self.log_index];
             self.stage.commit(core, id, subscription, &mut self.unconfirmed, now, moment);
@@ -89,6 +97,17 @@ impl SubscriberProgram {
                 && history.subscriptions[self.log_index].ended.is_none()
             {
                 let Some(item) = core.next(id, || moment) else { break };
+                // What was wrong with a dead letter has been mended, so a member accepts its copy at once.
+                if let Item::Sample(copy) = &item
+                    && history.record_if_redriven(
+                        self.log_index,
+                        identifying_payload(copy).as_ref(),
+                        copy.stamp,
+                    )
+                {
+                    core.subscriptions.settle(id, copy, None).expect("the subscription exists");
+                    continue;
+                }
                 self.handle_item(item, core, history, now);
             }
             if self.must_rejoin(history) {
@@ -216,13 +235,19 @@ impl SubscriberProgram {
             }
             return;
         }
-        let refusals = member.refusals(history.published[sample].value);
-        let is_refused =
-            matches!(delivered.role, MemberRole::Worker { attempt, .. } if attempt <= refusals);
-        let refusal = is_refused.then(|| "it is unwelcome".into());
+        let refusal = refusal_of(member, history.published[sample].value, &delivered);
+        let reason = refusal.map(|(_, retry)| WorkRefusal::new("it is unwelcome", retry));
         let awaited =
-            core.subscriptions.settle(id, &delivered, refusal).expect("the subscription exists");
-        if !is_refused && counts_as_done {
+            core.subscriptions.settle(id, &delivered, reason).expect("the subscription exists");
+        if let Some((attempt, retry)) = refusal {
+            let wait = match retry {
+                Retry::Never => None,
+                Retry::After(delay) => Some(delay),
+                _ => Some(member.backoff_step(attempt)),
+            };
+            let refusal = RefusedAttempt { id: sample, attempt, wait, at: now, confirmed_at: None };
+            self.unconfirmed_refusals.record(awaited, refusal, &mut subscription.refusals);
+        } else if counts_as_done {
             self.unconfirmed.record(awaited, sample, &delivered, subscription, now);
         }
     }
@@ -261,17 +286,14 @@ impl SubscriberProgram {
         now: Duration,
     ) -> Option<usize> {
         let record = delivered.record();
-        let attributes = decode_attributes(record.attributes).unwrap_or_default();
-        let payload = match attributes.get(PublishedSample::CLEARS) {
-            Some(Value::Text(payload)) => payload.as_bytes(),
-            _ => record.payload,
-        };
+        let payload = &*identifying_payload(delivered);
         if matches!(history.subscriptions[self.log_index].purpose, Purpose::DeadLetters) {
+            let attributes = decode_attributes(record.attributes).unwrap_or_default();
             let count = match attributes.get(COUNT_ATTRIBUTE) {
                 Some(&Value::Integer(count)) => Some(count),
                 _ => None,
             };
-            history.record_dead_letter(record.topic, payload, count);
+            history.record_dead_letter(record.topic, payload, count, now);
             return None;
         }
         let granted = Granted {
@@ -291,6 +313,29 @@ impl SubscriberProgram {
     }
 }
 
+/// The text that identifies a published sample: its payload, or the attribute of a sample that clears.
+fn identifying_payload(delivered: &Delivered) -> Cow<'_, [u8]> {
+    let record = delivered.record();
+    match decode_attributes(record.attributes).unwrap_or_default().text(PublishedSample::CLEARS) {
+        Some(payload) => payload.as_bytes().to_vec().into(),
+        None => record.payload.into(),
+    }
+}
+
+/// If the member refuses this attempt at a sample whose payload has this `value`, the number of the attempt
+/// and the retry that the member asks for.
+fn refusal_of(member: &Membership, value: u8, delivered: &Delivered) -> Option<(u32, Retry)> {
+    let MemberRole::Worker { attempt, .. } = delivered.role else { return None };
+    let retry = match member.own_delay(value) {
+        // A best-effort sample is never tried again.
+        _ if delivered.stamp.is_none() => Retry::Backoff,
+        _ if member.gives_up(value) => Retry::Never,
+        Some(delay) => Retry::After(delay),
+        None => Retry::Backoff,
+    };
+    (attempt <= member.refusals(value)).then_some((attempt, retry))
+}
+
 /// The part of a subscribe request that joins the member's consumer group.
 fn join_request(member: &Membership) -> client_core::Membership {
     let kind = match (&member.durable, &member.group) {
@@ -299,6 +344,8 @@ fn join_request(member: &Membership) -> client_core::Membership {
             key: member.keyed.then(|| "$topic".into()),
             max_attempts: member.max_attempts,
             ack_timeout: member.ack_timeout.0,
+            backoff: Backoff::new(member.backoff.iter().map(|step| step.0))
+                .unwrap_or_else(|_| Backoff::none()),
             reliability: None,
             strict: false,
             freshness: None,

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 use tidings_client_core::Error;
-use tidings_gateway::{HttpRequest, Rejection, SocketAction, SocketEvent, SocketId};
+use tidings_gateway::{HttpRequest, Rejection, Reply, SocketAction, SocketEvent, SocketId};
 use tidings_node::Node;
 use tidings_protocol::access::LoginAttempt;
 use tidings_protocol::wire::{Identity, LinkId, NetAction, NetEvent, Stream};
@@ -40,6 +40,7 @@ impl From<Request> for HttpRequest {
                     topic,
                     query,
                     content_type: None,
+                    headers: Default::default(),
                     payload: payload.into(),
                     lease: None,
                 }
@@ -65,16 +66,16 @@ pub enum Response {
     Refused(String),
 }
 
-impl From<Result<Option<Stamp>, Rejection>> for Response {
-    fn from(result: Result<Option<Stamp>, Rejection>) -> Self {
+impl From<Result<Reply, Rejection>> for Response {
+    fn from(result: Result<Reply, Rejection>) -> Self {
         match result {
-            Ok(stamp) => Self::Done(stamp),
+            Ok(reply) => Self::Done(reply.stamp()),
             Err(
                 Rejection::Busy(why)
                 | Rejection::Error(Error::Unreachable(why) | Error::Failed(why)),
             ) => Self::TryAgain(why),
             Err(Rejection::Error(Error::OutcomeUnknown(why))) => Self::Unknown(why),
-            Err(Rejection::Unauthorized(why)) => Self::Refused(why),
+            Err(Rejection::Unauthorized(why) | Rejection::NotFound(why)) => Self::Refused(why),
             Err(Rejection::Error(error)) => Self::Refused(error.to_string()),
         }
     }

@@ -147,7 +147,7 @@ impl Storage {
                     let syncs = changes.iter().filter(|change| change.is_sync()).count();
                     self.sync_time * syncs.max(1) as u32
                 }
-                Job::Disk(_, DiskJob::Read { .. }) => self.sync_time / 10,
+                Job::Disk(_, DiskJob::Read { .. } | DiskJob::ReadRanges(_)) => self.sync_time / 10,
                 Job::Maintenance(_) => 4 * self.sync_time,
             };
             self.last_job += 1;

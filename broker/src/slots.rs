@@ -4,10 +4,10 @@
 //! Cluster time is cut into short *slots*, which go to the lanes in rotation. A lane stamps samples
 //! only with times in its own slots.
 
-use tidings_protocol::{Batch, LaneId, Timestamp};
+use tidings_protocol::{Batch, LaneId, SLOT_NANOSECONDS, Timestamp};
 
-/// The length of a slot, about 16 µs, which is long enough for any batch.
-const SLOT_NANOSECONDS: u64 = Batch::MAX_SAMPLES as u64;
+const _: () =
+    assert!(Batch::MAX_SAMPLES as u64 <= SLOT_NANOSECONDS, "a slot is long enough for any batch");
 
 /// The times that one lane may give to samples.
 #[derive(Clone, Copy, Debug)]
