@@ -12,14 +12,41 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteBuf, Bytes};
 
 /// A chunk that grows past this is split in two.
-const MAX_CHUNK_BYTES: usize = 1536;
+const MAX_CHUNK_BYTES: usize = 1024;
+/// How many of a bound's first bytes are kept in the tree's own nodes.
+const HEAD_BYTES: usize = 24;
+const CACHE_LINE_BYTES: usize = 64;
+
+/// A key in the form in which it bounds a chunk. Bounds sort as their keys do. Most comparisons need only
+/// the head, which spares a large map a cache miss for each.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct ChunkBound {
+    /// The key's first bytes, padded with zeros, as big-endian numbers.
+    head: [u64; HEAD_BYTES / 8],
+    /// How many bytes of the head are the key's.
+    head_length: u8,
+    rest: Box<[u8]>,
+}
+
+impl ChunkBound {
+    fn of(key: &[u8]) -> Self {
+        let (first, rest) = key.split_at(key.len().min(HEAD_BYTES));
+        let mut padded = [[0; 8]; HEAD_BYTES / 8];
+        padded.as_flattened_mut()[..first.len()].copy_from_slice(first);
+        Self {
+            head: padded.map(u64::from_be_bytes),
+            head_length: first.len() as u8,
+            rest: rest.into(),
+        }
+    }
+}
 
 /// Each item is its key and then its value, each after its length as a postcard varint.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PackedMap {
     /// Each chunk under a bound that is at most its first key, and above every key of the chunk before.
     /// No chunk is empty.
-    chunks: BTreeMap<ByteBuf, ByteBuf>,
+    chunks: BTreeMap<ChunkBound, ByteBuf>,
     len: usize,
     /// The size of all chunks.
     bytes: usize,
@@ -55,6 +82,8 @@ fn append_item(key: &[u8], value: &[u8], to: &mut Vec<u8>) {
 
 /// Where the item with `key` is in `chunk`. If there is none, the empty range at which it belongs.
 fn locate(chunk: &[u8], key: &[u8]) -> Range<usize> {
+    // Each item is found from the one before it. Reading every cache line first lets their misses overlap.
+    std::hint::black_box(chunk.iter().step_by(CACHE_LINE_BYTES).fold(0, |all, byte| all ^ byte));
     let mut items = Items(chunk);
     let mut start = 0;
     while let Some((other, _)) = items.next() {
@@ -68,11 +97,6 @@ fn locate(chunk: &[u8], key: &[u8]) -> Range<usize> {
     start..start
 }
 
-/// The chunks whose bounds are at most `key`. The last of them is the one for that key.
-fn up_to(key: &[u8]) -> (Bound<&Bytes>, Bound<&Bytes>) {
-    (Bound::Unbounded, Bound::Included(Bytes::new(key)))
-}
-
 impl PackedMap {
     pub fn len(&self) -> usize {
         self.len
@@ -84,7 +108,7 @@ impl PackedMap {
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&[u8]> {
-        let (_, chunk) = self.chunks.range::<Bytes, _>(up_to(key)).next_back()?;
+        let (_, chunk) = self.chunks.range(..=ChunkBound::of(key)).next_back()?;
         Items(&chunk[locate(chunk, key)]).next().map(|(_, value)| value)
     }
 
@@ -93,10 +117,9 @@ impl PackedMap {
         &'a self,
         first: &[u8],
     ) -> impl Iterator<Item = (&'a [u8], &'a [u8])> + use<'a> {
-        let own = self.chunks.range::<Bytes, _>(up_to(first)).next_back();
+        let own = self.chunks.range(..=ChunkBound::of(first)).next_back();
         let rest_of_own = own.map_or(&[][..], |(_, chunk)| &chunk[locate(chunk, first).start..]);
-        let later =
-            self.chunks.range::<Bytes, _>((Bound::Excluded(Bytes::new(first)), Bound::Unbounded));
+        let later = self.chunks.range((Bound::Excluded(ChunkBound::of(first)), Bound::Unbounded));
         Items(rest_of_own).chain(later.flat_map(|(_, chunk)| Items(chunk)))
     }
 
@@ -104,7 +127,7 @@ impl PackedMap {
     pub fn push(&mut self, key: &[u8], value: &[u8]) {
         let room = MAX_CHUNK_BYTES.saturating_sub(key.len() + value.len() + 4);
         if self.chunks.last_key_value().is_none_or(|(_, chunk)| chunk.len() > room) {
-            self.chunks.insert(ByteBuf::from(key), ByteBuf::with_capacity(MAX_CHUNK_BYTES));
+            self.chunks.insert(ChunkBound::of(key), ByteBuf::with_capacity(MAX_CHUNK_BYTES));
         }
         let chunk = self.chunks.values_mut().next_back().expect("there is a chunk with room");
         let before = chunk.len();
@@ -121,10 +144,10 @@ impl PackedMap {
         value: Option<&[u8]>,
         read_old: impl FnOnce(&[u8]) -> T,
     ) -> Option<T> {
-        let Some((bound, chunk)) = self.chunks.range_mut::<Bytes, _>(up_to(key)).next_back() else {
+        let Some((bound, chunk)) = self.chunks.range_mut(..=ChunkBound::of(key)).next_back() else {
             // The key is below every chunk. The empty bound is below every key, so this happens only once.
             value?;
-            self.chunks.insert(ByteBuf::new(), ByteBuf::new());
+            self.chunks.insert(ChunkBound::default(), ByteBuf::new());
             return self.set(key, value, read_old);
         };
         let place = locate(chunk, key);
@@ -154,7 +177,7 @@ impl PackedMap {
 }
 
 /// Cuts the second half off a chunk that has grown too large, and returns that half with its first key.
-fn split_if_large(chunk: &mut Vec<u8>) -> Option<(ByteBuf, ByteBuf)> {
+fn split_if_large(chunk: &mut Vec<u8>) -> Option<(ChunkBound, ByteBuf)> {
     if chunk.len() <= MAX_CHUNK_BYTES {
         return None;
     }
@@ -164,7 +187,7 @@ fn split_if_large(chunk: &mut Vec<u8>) -> Option<(ByteBuf, ByteBuf)> {
     while middle < chunk.len() / 2 && items.next().is_some() && !items.0.is_empty() {
         middle = chunk.len() - items.0.len();
     }
-    let bound = ByteBuf::from(Items(&chunk[middle..]).next()?.0);
+    let bound = ChunkBound::of(Items(&chunk[middle..]).next()?.0);
     let second_half = chunk.split_off(middle);
     // A copy, since an allocator may keep the whole block when it is asked to shrink one by half.
     *chunk = chunk.clone();
@@ -174,6 +197,20 @@ fn split_if_large(chunk: &mut Vec<u8>) -> Option<(ByteBuf, ByteBuf)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn bounds_sort_as_their_keys_do() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut draw = || {
+            let mut key = vec![0; random.usize(..HEAD_BYTES + 3)];
+            key.extend((0..random.usize(..3)).map(|_| random.u8(..2)));
+            key
+        };
+        for _ in 0..10_000 {
+            let (one, other) = (draw(), draw());
+            assert_eq!(ChunkBound::of(&one).cmp(&ChunkBound::of(&other)), one.cmp(&other));
+        }
+    }
 
     #[test]
     fn it_behaves_as_an_ordered_map_does() {
