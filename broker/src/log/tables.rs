@@ -15,14 +15,14 @@ use super::table::{Row, Table};
 /// One entry forgets at most this many ids more than it adds, so that applying it is quick.
 pub const MAX_FORGOTTEN_IDS: usize = 4096;
 
-/// Names one of the [`Tables`].
+/// Names one of the tables that a lane keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TableId {
     /// The keys of the lane's buckets, by `BUCKET/KEY`.
     Keys,
     /// The pending schedules, by name.
     Schedules,
-    /// The remembered ids, by [`IdHash`](super::IdHash).
+    /// The remembered ids, by the hash of their topic and text.
     Ids,
     /// The last conditional write on each topic that is no key, by topic.
     ConditionalTopics,
