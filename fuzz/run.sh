@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# fuzz/run.sh frames|filters|cursors|segments|keyed|mqtt [SECONDS]
+# fuzz/run.sh frames|filters|cursors|segments|keyed|graphs|mqtt [SECONDS]
 #
 # Searches with libFuzzer, for ten minutes unless told otherwise. It needs a C++ compiler, and no nightly Rust.
 # The corpus, and any input that fails, stay in target/fuzz.

@@ -1,5 +1,6 @@
-//! Input files with byte order marks, any line endings or other encodings, and `{field}` placeholders in `pub`.
+//! Input files with byte order marks, any line endings or other encodings, and `{field}` and tables in `pub`.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use tempfile::TempDir;
@@ -131,8 +132,8 @@ fn a_field_placeholder_is_filled_in_topics_and_attributes_or_is_refused() {
     assert_eq!(sample["attributes"], serde_json::json!({ "size": 4.5, "raw": r#"{"a":1}"# }));
     cluster.run(&["pub", "q/{net}", "text"]).exited_with(2, "not JSON");
     cluster
-        .run(&["run", "s", "--offline", "/dev/null", "--out", "o/{net}", "--", "/bin/cat"])
-        .exited_with(2, "{field}");
+        .run(&["run", "s", "--offline", "/dev/null", "--out", "o/{net", "--", "/bin/cat"])
+        .exited_with(2, "a field is written");
 }
 
 #[test]
@@ -145,4 +146,39 @@ fn a_field_placeholder_cannot_add_a_level_to_a_topic() {
         .wait()
         .exited_with(2, "line 2: its \"net\"");
     assert_eq!(cluster.replay("q/#", &[]).lines().count(), 1);
+}
+
+#[test]
+fn a_table_is_published_as_json_with_templates_and_ids() {
+    let cluster = Cluster::start(1);
+    let file = cluster.file("orders.csv");
+    fs::write(&file, "\u{feff}Orders\r\n\r\nid;city;total\r\n007;Zürich;19.90\r\n8;Oslo;\r\n")
+        .unwrap();
+    for _ in 0..2 {
+        cluster
+            .run(&["pub", "orders/{city}", "--csv", "--file", &file, "--id", "{id}"])
+            .succeeded();
+    }
+    assert_eq!(
+        cluster.replay("orders/+", &["-v"]).lines().collect::<BTreeSet<_>>(),
+        BTreeSet::from([
+            r#"orders/Zürich {"id":"007","city":"Zürich","total":19.90}"#,
+            r#"orders/Oslo {"id":8,"city":"Oslo","total":null}"#
+        ])
+    );
+    assert_eq!(cluster.replay("orders/+", &[]).lines().count(), 2);
+}
+
+#[test]
+fn a_ragged_row_is_named_and_an_atomic_table_with_one_stores_nothing() {
+    let cluster = Cluster::start(1);
+    let publish = |table: &str| {
+        cluster.spawn(&["pub", "rows", "--csv", "--atomic"]).write_stdin(table.as_bytes()).wait()
+    };
+    publish("a,b\n1,2\n\n3\n").exited_with(2, "line 4: the row's cells number 1");
+    let warning = r#"line 3: the column "b" has numbers, but "(8)" in it stays text"#;
+    publish("a,b\n5,6\n7,(8)\n").exited_with(0, warning);
+    assert_eq!(cluster.replay("rows", &[]), "{\"a\":5,\"b\":6}\n{\"a\":7,\"b\":\"(8)\"}\n");
+    cluster.run(&["pub", "rows", "x", "--delimiter", ";"]).exited_with(2, "need --csv");
+    cluster.run(&["pub", "rows", "x", "--csv", "--lines"]).exited_with(2, "cannot be used with");
 }

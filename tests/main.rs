@@ -4,6 +4,7 @@
 //! each test's name is the promise that it checks.
 
 mod access;
+mod agents;
 mod agreement;
 mod backups;
 mod buckets;
@@ -19,6 +20,10 @@ mod explain;
 mod failover;
 mod filters;
 mod frames;
+mod graph_benchmarks;
+mod graph_files;
+mod graph_plans;
+mod graphs;
 mod groups;
 mod health;
 mod history;
@@ -27,6 +32,8 @@ mod http_keyed;
 mod identity;
 mod input;
 mod keyed;
+mod keyed_stages;
+mod keyed_steps;
 mod keyed_storage;
 mod library;
 mod limits;
@@ -37,6 +44,7 @@ mod networks;
 mod nodes;
 mod options;
 mod order;
+mod partitions_of_stages;
 mod publishers;
 mod released;
 mod restarts;

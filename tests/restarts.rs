@@ -158,6 +158,7 @@ fn every_kind_of_client_keeps_its_promise_while_nodes_are_killed_and_frozen() {
         "ids",
         "outbox",
         "schedules",
+        "keyed totals",
         "replay from n3",
     ] {
         assert!(
@@ -166,5 +167,5 @@ fn every_kind_of_client_keeps_its_promise_while_nodes_are_killed_and_frozen() {
         );
     }
     let keyed = report["keyed"].as_array().unwrap();
-    assert!(keyed.len() == 5 && keyed.iter().all(|audit| audit["holds"] == true), "{keyed:?}");
+    assert!(keyed.len() == 6 && keyed.iter().all(|audit| audit["holds"] == true), "{keyed:?}");
 }

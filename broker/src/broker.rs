@@ -466,6 +466,17 @@ impl Broker {
         self.fanout.delivery_mut().handle_credit(link, id, priority, bytes);
     }
 
+    /// Has a subscription's progress reported until it has been sent everything through `time`.
+    pub fn handle_await_time(
+        &mut self,
+        link: LinkId,
+        id: SubscriptionId,
+        time: Timestamp,
+        io: &dyn IoContext,
+    ) {
+        self.fanout.delivery_mut().handle_await_time(link, id, time, io);
+    }
+
     /// Ends a subscription, or stops passing on a group's responses, whichever has this id.
     pub fn handle_unsubscribe(&mut self, link: LinkId, id: SubscriptionId) {
         self.fanout.delivery_mut().handle_unsubscribe(link, id);

@@ -256,7 +256,7 @@ impl LaneRouter {
         self.view.scan(token, Scan { lane, query, patterns: None, min_head });
     }
 
-    /// Checks the MQTT wills and the schedules that write retained values, which wait for read-index on the other
+    /// Checks the MQTT wills, steps and schedules that write retained values, which wait for read-index on the other
     /// lanes as any retained write does. Returns whether any became ready to be proposed.
     pub fn advance_retained(&mut self) -> bool {
         let mut any_ready = false;

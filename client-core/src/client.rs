@@ -286,7 +286,7 @@ impl Core {
 
     /// Begins a step: an atomic write of a stage's outputs, state and acknowledgements.
     ///
-    /// Returns the confirmation to await, and the outputs that QoS rules make best-effort. Pass those
+    /// Returns the confirmation to await, and the outputs that are best-effort. Pass those
     /// to [`publish_output`](Self::publish_output) once the step is stored.
     pub fn step(
         &mut self,

@@ -7,6 +7,7 @@
 //! | Module | Owns |
 //! | --- | --- |
 //! | `client` | [`Core`], which routes between the parts below. |
+//! | `key_follower` | [`KeyFollower`], which loads and follows a stage's keys through a `Core`. |
 //! | `connection` | The connections to brokers, failover, and control requests. |
 //! | `publish` | Samples and keyed writes, from the call until their outcome is known. |
 //! | `keyed` | The options that make a publish a keyed write, and reads of keys and schedules. |
@@ -20,6 +21,7 @@ mod connection;
 mod error;
 mod event;
 mod group;
+mod key_follower;
 mod keyed;
 mod publish;
 mod sample;
@@ -30,7 +32,8 @@ pub use client::Core;
 pub use connection::{Config, ResponseSlot, Timing};
 pub use error::{Conflict, Error, bad_topic, client_closed, unexpected_response};
 pub use event::Event;
-pub use group::{StepDraft, StepOutput};
+pub use group::{KeyChanges, StepDraft, StepOutput};
+pub use key_follower::KeyFollower;
 pub use keyed::{KeyedOptions, PendingReads, ReadTicket, new_sample};
 pub use publish::{Draft, Outbox, QosRules, Ticket, WriteOutbox, WriteTicket, Written};
 pub use sample::{

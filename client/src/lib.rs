@@ -26,6 +26,7 @@
 //! | publish, with any QoS | [`Client::publish`], [`Publish::send`], [`Client::advertise`] |
 //! | subscribe, replay or resume | [`Client::subscribe`], [`Sample::cursor`], [`Subscribe::durable`] |
 //! | share work | [`Subscribe::group`], [`Subscribe::standby`], [`Step`] |
+//! | keep a stage's state by key | [`Step::set_key`], [`KeyedState`], [`Subscribe::preference`], [`partition_of`] |
 //! | publish once, on a condition, or atomically | [`Publish::id`], [`Publish::if_last`], [`Client::transaction`] |
 //! | publish later, or repeatedly | [`Publish::delay`], [`Publish::cron`], [`Client::cancel_schedule`] |
 //! | keep keys and values | [`Client::bucket`], [`Put::if_revision`], [`Put::ttl`], [`Bucket::watch`] |
@@ -59,13 +60,13 @@ pub use keyed::{
     Watch, WatchEvent, WatchOptions,
 };
 pub use publish::{Advertise, Advertisement, Publish, Receipt};
-pub use subscribe::{Step, Subscribe, Subscription, matches};
-pub use tidings_client_core::{After, Conflict, Error, Event, Sample, Timing, Written};
+pub use subscribe::{KeyedState, OutputQos, Step, Subscribe, Subscription, matches};
+pub use tidings_client_core::{After, Conflict, Error, Event, KeyChanges, Sample, Timing, Written};
 pub use tidings_protocol::access::{Protocol, Quota, Quotas, Rights, Role, User, topic_level};
-pub use tidings_protocol::wire::{Gap, GapReason, Invitation, Redriven, SavedState, SkipReason};
+pub use tidings_protocol::wire::{Gap, GapReason, Invitation, PartitionName, Redriven, SavedState, SkipReason};
 pub use tidings_protocol::{
     Address, Attributes, Channel, ClusterId, CursorError, CursorToken as Cursor, FeatureLevels,
     IssuingAuthority, LaneId, Mismatch, Order, Policy, Priority, PublisherId, QosError, QosRule,
     Reliability, Shortfall, Stamp, StampError, Timestamp, Transport, TransportChoice, Value,
-    status, vitals,
+    partition_of, status, vitals,
 };

@@ -4,6 +4,7 @@
 
 use crate::FilterInput;
 use crate::budget::Budget;
+use crate::partition::partition_of;
 use crate::scalar::Scalar;
 use crate::syntax::{Comparison, Expr};
 
@@ -40,6 +41,10 @@ pub fn value<'a>(expr: &'a Expr, input: &'a FilterInput<'_>, budget: &Budget) ->
         Expr::DistanceKm(degrees) => {
             return distance_km(degrees.each_ref().map(evaluate))
                 .map_or(Scalar::Null, Scalar::float);
+        }
+        Expr::Partition(arguments) => {
+            let [key, count] = arguments.each_ref().map(evaluate);
+            return partition(key, count, budget).map_or(Scalar::Null, Scalar::Integer);
         }
         Expr::Not(inner) => truth(inner, input, budget).map(|inner| !inner),
         Expr::All(parts) => {
@@ -84,7 +89,7 @@ fn own_cpu_cost_ns(expr: &Expr) -> usize {
     match expr {
         Expr::Field(field) => 10 + 20 * field.path.len(),
         Expr::Like(_, pattern) => 10 + 10 * pattern.pieces(),
-        Expr::DistanceKm(_) => 80,
+        Expr::DistanceKm(_) | Expr::Partition(_) => 80,
         _ => 8,
     }
 }
@@ -101,6 +106,16 @@ fn short_circuit(decisive: bool, parts: impl IntoIterator<Item = Option<bool>>) 
         }
     }
     otherwise
+}
+
+/// The partition of `key`. A sample with no key is in partition 0, so that some reader gets it. `None`
+/// unless `count` is a whole number above zero.
+fn partition(key: Scalar<'_>, count: Scalar<'_>, budget: &Budget) -> Option<i64> {
+    let Scalar::Integer(count) = count.as_number()? else { return None };
+    let count = u32::try_from(count).ok().filter(|&count| count > 0)?;
+    let Some(key) = key.as_key() else { return Some(0) };
+    budget.add_cpu_cost(key.len());
+    Some(partition_of(&key, count).into())
 }
 
 /// The great-circle distance, by the haversine formula. `None` unless all four are numbers.

@@ -1,7 +1,7 @@
 //! Reads the key by which a shared group keeps related samples with one member.
 
 use crate::budget::Budget;
-use crate::scalar::Scalar;
+
 use crate::syntax::Expr;
 use crate::{FilterError, FilterInput, FilterLimits, eval, lexer, parser};
 
@@ -20,12 +20,6 @@ impl KeyField {
     /// The sample's key as text. `None` if the field is missing, null, or a JSON array or object.
     pub fn key_of(&self, input: &FilterInput<'_>) -> Option<String> {
         let budget = Budget::for_payload(input.sample.payload.len());
-        match eval::value(&self.0, input, &budget) {
-            Scalar::Null | Scalar::Compound => None,
-            Scalar::Boolean(value) => Some(value.to_string()),
-            Scalar::Integer(value) => Some(value.to_string()),
-            Scalar::Float(value) => Some(value.to_string()),
-            Scalar::Text(value) => Some(value.to_owned()),
-        }
+        eval::value(&self.0, input, &budget).as_key().map(Into::into)
     }
 }

@@ -257,11 +257,15 @@ impl Parser<'_> {
         }
     }
 
-    /// Parses a call of `distance_km`, the only function.
+    /// Parses a call of a function.
     fn call(&mut self) -> Parsed {
+        let wrong_count = self.error_here("partition takes two values: a key and a count");
+        if self.eat("partition") {
+            return self.list()?.try_into().map(Expr::Partition).map_err(|_| wrong_count);
+        }
         let wrong_count = self.error_here("distance_km takes four values: lat1, lon1, lat2, lon2");
         if !self.eat("distance_km") {
-            return self.expected("distance_km, the only function");
+            return self.expected("the function distance_km or partition");
         }
         self.list()?.try_into().map(Expr::DistanceKm).map_err(|_| wrong_count)
     }

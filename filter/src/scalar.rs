@@ -1,5 +1,6 @@
 //! The values that a filter computes with, and the rules by which they compare and combine.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 
 use crate::Value;
@@ -45,7 +46,18 @@ impl<'a> From<&'a serde_json::Value> for Scalar<'a> {
     }
 }
 
-impl Scalar<'_> {
+impl<'a> Scalar<'a> {
+    /// The value as the text of a key. `None` for NULL, and for a JSON array or object.
+    pub fn as_key(self) -> Option<Cow<'a, str>> {
+        match self {
+            Self::Null | Self::Compound => None,
+            Self::Boolean(value) => Some(value.to_string().into()),
+            Self::Integer(value) => Some(value.to_string().into()),
+            Self::Float(value) => Some(value.to_string().into()),
+            Self::Text(value) => Some(value.into()),
+        }
+    }
+
     /// The float, or NULL if it is infinite or not a number.
     pub fn float(value: f64) -> Self {
         if value.is_finite() { Self::Float(value) } else { Self::Null }

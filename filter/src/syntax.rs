@@ -31,6 +31,8 @@ pub enum Expr {
     Arithmetic(Box<Expr>, Vec<(Operator, Expr)>),
     /// The arguments are lat1, lon1, lat2 and lon2, in degrees.
     DistanceKm(Box<[Expr; 4]>),
+    /// The arguments are a key and the number of partitions.
+    Partition(Box<[Expr; 2]>),
 }
 
 impl Expr {
@@ -39,7 +41,7 @@ impl Expr {
         match self {
             Self::Literal(value) => matches!(value, None | Some(Value::Boolean(_))),
             Self::Topic | Self::Priority | Self::Publisher => false,
-            Self::Arithmetic(..) | Self::DistanceKm(_) => false,
+            Self::Arithmetic(..) | Self::DistanceKm(_) | Self::Partition(_) => false,
             _ => true,
         }
     }

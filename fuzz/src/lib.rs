@@ -4,6 +4,7 @@ mod cursors;
 mod filters;
 mod fixtures;
 mod frames;
+mod graphs;
 mod keyed;
 mod segments;
 
@@ -19,12 +20,13 @@ pub struct Target {
 }
 
 /// Every target. The MQTT target is last, since it runs a whole node.
-pub static TARGETS: [Target; 6] = [
+pub static TARGETS: [Target; 7] = [
     Target { name: "frames", seeds: frames::seeds, try_input: frames::try_input },
     Target { name: "filters", seeds: filters::seeds, try_input: filters::try_input },
     Target { name: "cursors", seeds: cursors::seeds, try_input: cursors::try_input },
     Target { name: "segments", seeds: segments::seeds, try_input: segments::try_input },
     Target { name: "keyed", seeds: keyed::seeds, try_input: keyed::try_input },
+    Target { name: "graphs", seeds: graphs::seeds, try_input: graphs::try_input },
     Target {
         name: "mqtt",
         seeds: Vec::new,
@@ -39,7 +41,7 @@ mod tests {
     /// MQTT is left out, since the simulator has its own such test.
     #[test]
     fn each_parser_accepts_its_seeds_and_is_not_upset_by_changes_to_them() {
-        for Target { name, seeds, try_input } in &TARGETS[..5] {
+        for Target { name, seeds, try_input } in &TARGETS[..6] {
             let seeds = seeds();
             let mut refused = 0;
             assert!(seeds.iter().all(|seed| try_input(seed)), "{name}");

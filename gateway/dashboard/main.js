@@ -2,6 +2,7 @@
 
 import * as auth from "./auth.js";
 import { showCluster } from "./cluster.js";
+import { forgetGraphs, showGraphs } from "./graphs.js";
 import { showIndexes } from "./indexes.js";
 import { forgetListings, listKeys, listSchedules } from "./listings.js";
 import { byId, html, show } from "./page.js";
@@ -38,6 +39,7 @@ function askToSignIn(reason) {
   forgetTrial();
   forgetPlots();
   forgetListings();
+  forgetGraphs();
   for (const element of document.querySelectorAll("[data-filled]")) element.replaceChildren();
   for (const id of ["trial", "bucket"]) /** @type {HTMLFormElement} */ (byId(id)).reset();
   setSignedIn(false);
@@ -89,6 +91,7 @@ async function pollOverview(showsAuthError = true) {
       showCluster(result);
       showPlots(result);
       showIndexes(result);
+      showGraphs(result);
     }
     await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
   }

@@ -93,7 +93,7 @@ pub enum WriteRoute {
     CancelSchedule(String),
 }
 
-/// The routes that read keys and schedules. The parts of a path are percent-decoded.
+/// The routes that read keys, schedules and graphs. The parts of a path are percent-decoded.
 #[derive(Debug)]
 pub enum ReadRoute {
     /// `GET /v1/kv/BUCKET/KEY`, with the bucket and the key.
@@ -104,6 +104,8 @@ pub enum ReadRoute {
     Schedule(String),
     /// `GET /v1/schedules`.
     Schedules,
+    /// `GET /v1/graphs`.
+    Graphs,
 }
 
 /// What the driver tells the gateway about a socket.

@@ -32,4 +32,4 @@ pub use model::{
     StampError, SubscriptionId, Timestamp, Track, TrackSet, Transport, TransportChoice,
     decode_attributes, described, digest, encode_attributes, format, spelling, topic,
 };
-pub use tidings_filter::{Params, Value};
+pub use tidings_filter::{Params, Value, partition_of};

@@ -139,6 +139,12 @@ pub enum Bug {
     ForgottenRetries,
     /// A lane does not record which dead letters have been redriven.
     RepeatedRedrive,
+    /// A new holder takes its keys for current before they have reached the last holder's last step.
+    StaleKeys,
+    /// A reset leaves a stage's keys as they are.
+    KeysSurviveReset,
+    /// A follower of a stage's keys is not told that changes which it has yet to read are gone.
+    SilentChangelogGap,
 }
 
 #[cfg(debug_assertions)]

@@ -53,6 +53,29 @@ fn error(filter: &str) -> String {
 }
 
 #[test]
+fn a_filter_puts_a_key_in_the_partition_that_the_library_does() {
+    for (field, key) in [("n", "3"), ("word", "it's"), ("yes", "true"), ("$topic", "t/1")] {
+        let filter = format!("partition({field}, 1000) = {}", partition_of(key, 1000));
+        assert_eq!(truth(&filter), Some(true), "{filter}");
+    }
+    assert_eq!(truth("partition(missing, 8) = 0 AND partition(tags, 8) = 0"), Some(true));
+    assert_eq!(
+        ["0", "-1", "1.5", "word"].map(|count| truth(&format!("partition(n, {count}) = 0"))),
+        [None; 4]
+    );
+}
+
+#[test]
+fn similar_keys_spread_evenly_and_never_change_their_partition() {
+    let mut sizes = [0; 8];
+    for number in 0..8000 {
+        sizes[partition_of(&format!("customer-{number}"), 8) as usize] += 1;
+    }
+    assert!(sizes.iter().all(|size| (900..1100).contains(size)), "{sizes:?}");
+    assert_eq!(["", "a", "acme"].map(|key| partition_of(key, 1000)), [342, 315, 574]);
+}
+
+#[test]
 fn each_operator_and_literal_evaluates_as_documented() {
     for filter in [
         "n = 3.0 and n == 3 AnD n != 4",
@@ -114,7 +137,8 @@ fn an_error_gives_the_column_and_what_was_expected() {
         ("a = 1 b", "at column 7: expected AND, OR or the end of the filter, found 'b'"),
         ("a < 5km", "at column 5: expected a decimal number that fits 64 bits, found '5km'"),
         ("a = NULL", "at column 5: a comparison with NULL is never true; use IS [NOT] NULL"),
-        ("abs(a) > 1", "at column 1: expected distance_km, the only function, found 'abs'"),
+        ("abs(a) > 1", "at column 1: expected the function distance_km or partition, found 'abs'"),
+        ("partition(a) = 1", "at column 1: partition takes two values: a key and a count"),
     ] {
         assert_eq!(error(filter), message);
     }

@@ -9,6 +9,7 @@
 pub mod check;
 pub mod explore;
 pub mod history;
+pub mod laar;
 mod pattern;
 pub mod report;
 pub mod scenario;

@@ -66,6 +66,8 @@ caught! {
     a_schedule_that_stays_pending_fires_again: RepeatedSchedule breaks Schedule at 10,
     firing_before_the_due_time_is_early: EarlySchedule breaks Early at 10,
     retrying_at_once_cuts_the_back_off_short: EarlyRetry breaks Backoff at 16,
+    taking_over_before_the_keys_are_current_breaks_a_stage: StaleKeys breaks KeyedState at 4,
+    keys_that_outlive_a_reset_count_inputs_twice: KeysSurviveReset breaks KeyedState at 4,
 }
 
 /// Asserts that the scenario passes as it is, and breaks the rule within 200 seeds once the bug is
@@ -118,6 +120,12 @@ fn with_publisher(rest: &str) -> String {
 
 fn action(kind: &str, target: &str) -> String {
     format!("[[action]]\nat = '1s'\nkind = '{kind}'\ntarget = '{target}'\n")
+}
+
+#[test]
+fn a_follower_that_reads_on_past_compacted_keys_is_caught() {
+    let scenario = include_str!("../scenarios/keyed-stage.toml");
+    catch_in(scenario, Bug::SilentChangelogGap, Rule::KeyedState);
 }
 
 #[test]

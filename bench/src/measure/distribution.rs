@@ -43,6 +43,11 @@ pub fn milliseconds(span: Duration) -> f64 {
     (span.as_secs_f64() * 1e4).round() / 10.0
 }
 
+/// A ratio or a rate, rounded to a thousandth.
+pub fn rounded(figure: f64) -> f64 {
+    (figure * 1e3).round() / 1e3
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,8 +7,8 @@ mod pace;
 mod usage;
 
 pub use audit::{Audit, Fault, Findings};
-pub(crate) use distribution::Distribution;
 pub use distribution::milliseconds;
+pub(crate) use distribution::{Distribution, rounded};
 pub(crate) use names::scattered_name;
 pub use pace::Pace;
 pub use usage::Usage;

@@ -51,6 +51,13 @@ impl FromIterator<u32> for ProcessSet {
 }
 
 impl ProcessSet {
+    /// The processes that `parent` has started, and that still run.
+    pub fn children_of(parent: u32) -> Result<Self> {
+        let names = fs::read_dir("/proc")?.flatten().map(|entry| entry.file_name());
+        let pids = names.filter_map(|name| name.to_str()?.parse().ok());
+        Ok(pids.filter(|&pid| parent_of(pid) == Some(parent)).collect())
+    }
+
     /// The CPU time that the processes have used so far, in user and kernel mode together.
     pub fn cpu_time(&self) -> Result<Duration> {
         let total: Option<Duration> = self.pids.iter().map(|&pid| cpu_time(pid)).sum();
@@ -69,6 +76,13 @@ impl ProcessSet {
         let total: Option<u64> = self.pids.iter().map(|&pid| memory_bytes(pid, kind)).sum();
         total.context("a server has ended")
     }
+}
+
+/// The id of a process's parent. `None` if `/proc` does not give it.
+fn parent_of(pid: u32) -> Option<u32> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    // After the name in parentheses come the state and the parent.
+    stat.rsplit(')').next()?.split_whitespace().nth(1)?.parse().ok()
 }
 
 /// A process's CPU time so far, in user and kernel mode together. `None` if `/proc` does not give it.

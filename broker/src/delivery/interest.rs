@@ -8,12 +8,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tidings_filter::{Filter, FilterInput, TooCostly};
-use tidings_protocol::access::{Grant, TopicAcl};
+use tidings_protocol::access::{Grant, MarkerTopic, TopicAcl};
 use tidings_protocol::format::encode;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
-use tidings_protocol::wire::{Refusal, Scope, Subscribe};
-use tidings_protocol::{Limits, Record};
+use tidings_protocol::wire::{Refusal, Scope, Subscribe, home_lane};
+use tidings_protocol::{LaneId, Limits, Record};
 
 use super::decoded_batch::DecodedBatch;
 use crate::log::keys::keys_of;
@@ -88,6 +88,12 @@ impl Interest {
 
     pub fn patterns(&self) -> &[Pattern] {
         &self.patterns
+    }
+
+    /// If the subscription follows the keys of one stage, the lane of `lane_count` that holds them.
+    pub fn changelog_lane(&self, lane_count: usize) -> Option<LaneId> {
+        let marker = MarkerTopic::followed_by(&self.patterns)?;
+        Some(home_lane(marker.group, lane_count as u8))
     }
 
     /// The keys that a scan looks up in each block's Bloom filter, to skip blocks with no wanted topic.

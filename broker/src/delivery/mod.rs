@@ -69,6 +69,8 @@ pub struct Delivery {
     readers: ReaderPool,
     selections: SelectionPool,
     marks: Marks,
+    /// Once every lane has reached this time, which some client awaits, the next reports are due at once.
+    report_at_time: Option<Timestamp>,
     delays: Delays,
     requests: LaneRequests,
     budget: TurnBudget,
@@ -84,6 +86,7 @@ impl Delivery {
             readers: ReaderPool::default(),
             selections: SelectionPool::new(config.limits),
             marks: Marks::new(heads.len()),
+            report_at_time: None,
             delays: Delays::default(),
             requests: LaneRequests::default(),
             budget: TurnBudget::new(config.cpu_cost_per_turn),
@@ -102,6 +105,10 @@ impl Delivery {
     ) {
         self.table.raise_head(lane, head);
         self.budget.charge_entry();
+        let heads = self.table.heads();
+        if self.report_at_time.take_if(|time| heads.iter().all(|head| head >= time)).is_some() {
+            self.table.hurry_report_round();
+        }
         if !self.live.is_empty() {
             self.table.note_lanes_moved();
         }
@@ -303,6 +310,23 @@ impl Delivery {
         }
     }
 
+    /// The client wants to know when the subscription has been sent everything through `time`.
+    pub fn handle_await_time(
+        &mut self,
+        link: LinkId,
+        id: SubscriptionId,
+        time: Timestamp,
+        io: &dyn IoContext,
+    ) {
+        let key = SubscriptionKey { link, id };
+        if self.table.contains(key) {
+            self.table.await_time(key, time);
+            if time <= io.time() {
+                self.table.hurry_report_round();
+            }
+        }
+    }
+
     /// A link that was full, or was denied memory, can take samples again.
     pub fn handle_room(&mut self, link: LinkId) {
         self.table.handle_room(link);
@@ -463,6 +487,10 @@ impl Delivery {
             last_delivery = last_delivery.max(subscription.last_delivery());
             last_end = last_end
                 .max(subscription.positions().latest_unmet_end(self.table.heads(), io.time()));
+            if let Some(awaited) = subscription.unmet_awaited_time(self.table.heads(), io.time()) {
+                last_end = last_end.max(awaited);
+                self.report_at_time.get_or_insert(awaited);
+            }
             if io.client_has_room(key.link, Stream::Control) {
                 self.report(key, io);
             }

@@ -218,6 +218,12 @@ impl SubscriptionTable {
         }
     }
 
+    /// The client wants reports until every track has passed `time`.
+    pub fn await_time(&mut self, key: SubscriptionKey, time: Timestamp) {
+        self.get_mut(key).await_time(time);
+        self.progress.start_reporting(key);
+    }
+
     /// The link has room again, so its stalled subscriptions may read on.
     pub fn handle_room(&mut self, link: LinkId) {
         self.is_ordered_dirty = true;

@@ -79,7 +79,7 @@ pub fn decide(
             Decision::Granted
         }
         (GroupOperation::Seek { to, replaces, state }, Some(group)) => {
-            match seek(group.passed_to(caller), to, *state, context) {
+            match seek(name, group.passed_to(caller), to, *state, context) {
                 Ok(new) => propose_if_current(GroupChange::Put(new.into()), *replaces, group),
                 Err(refusal) => refuse(refusal),
             }
@@ -149,9 +149,10 @@ fn join_existing(
     propose_if_current(GroupChange::Put(group.passed_to(request.caller).into()), replaces, group)
 }
 
-/// The group as a seek to the cursor `to` leaves it. A stage that has state may move backward only
-/// if `state` says what becomes of that.
+/// The group `name` as a seek to the cursor `to` leaves it. A stage that has state or keys may move
+/// backward only if `state` says what becomes of them.
 fn seek(
+    name: &str,
     mut group: ConsumerGroup,
     to: &Cursor,
     state: Option<SavedState>,
@@ -166,9 +167,10 @@ fn seek(
         check_not_future(floor, lane.head(), context.time)?;
         is_backward |= floor < group.cursor.position.floor(id);
     }
+    let has_state = group.step_state.state.is_some() || context.changelog(name).is_some();
     match state {
         Some(SavedState::Reset) => group.step_state.state = None,
-        None if is_backward && group.step_state.state.is_some() => {
+        None if is_backward && has_state => {
             return Err(Refusal::Refused(
                 "it has saved state, in which inputs that are read again would count twice; ask to reset the state or to keep it (--reset-state, --keep-state)".into(),
             ));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tidings_protocol::access::Grant;
 use tidings_protocol::memory::MemoryBudget;
-use tidings_protocol::wire::{Subscribe, ToClient};
+use tidings_protocol::wire::{Changelog, Subscribe, ToClient};
 use tidings_protocol::{Epoch, LaneId, Limits, Moment, Priority, SubscriptionId, Timestamp};
 
 use crate::history::HistoryConfig;
@@ -71,6 +71,11 @@ impl<'a> GroupContext<'a> {
     /// What the lane has committed of the retries and redrives of the group `name`.
     pub fn retries(&self, name: &str) -> &'a GroupRetries {
         self.lanes[self.lane.index()].state().retries.of(name)
+    }
+
+    /// The changelog in which the group `name` keeps its keys, if it has stored any.
+    pub fn changelog(&self, name: &str) -> Option<&'a Changelog> {
+        self.lanes[self.lane.index()].state().changelogs.of(name)
     }
 
     /// An unused id for a subscription on the broker's internal link, `LinkId::Groups`.

@@ -309,10 +309,10 @@ impl GroupCoordinator {
         }
     }
 
-    /// Proposes a change that stores no samples. The group must have no other change pending.
+    /// Proposes an expiry or a removal. The group must have no other change pending.
     fn propose(&mut self, name: &str, change: GroupChange, lanes: &[Lane], io: &dyn IoContext) {
         self.with_group(name, lanes, io, |group, _, context| {
-            group.propose(change, Vec::new(), context)
+            group.propose_and_free_keys(change, context)
         });
     }
 }

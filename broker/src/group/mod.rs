@@ -22,6 +22,7 @@ mod redrive;
 mod router;
 mod run_reader;
 mod state;
+mod steps;
 mod worker;
 
 pub use self::context::{Caller, GroupOutput};

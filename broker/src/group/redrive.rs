@@ -11,7 +11,7 @@ use tidings_protocol::access::ORIGINAL_TOPIC_ATTRIBUTE;
 use tidings_protocol::format::encode;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    GroupKind, GroupResponse, Redriven, Refusal, Scope, SharedGroupOptions, Start, Step, Subscribe,
+    GroupKind, GroupResponse, PartitionName, Redriven, Refusal, Scope, SharedGroupOptions, Start, Step, Subscribe,
     ToClient, Until, parse_interest,
 };
 use tidings_protocol::{
@@ -116,7 +116,9 @@ impl Redrive {
         context: &mut GroupContext<'_>,
     ) -> Result<Self, Refusal> {
         let topic = redrive_topic(name, group, context)?;
-        let letters = vec![SharedGroupOptions::dead_letter_topic(name)];
+        let is_stage = group.spec.kind == GroupKind::Standby;
+        let whole = if is_stage { PartitionName::parse(name).stage } else { name };
+        let letters = vec![SharedGroupOptions::dead_letter_topic(whole)];
         let (_, filter) = parse_interest(&letters, filter, &Limits::CEILING)?;
         let scope = group.spec.scope.parse(&Limits::CEILING)?;
         let letter_publisher = match group.spec.kind {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use tidings_protocol::access::Grant;
 use tidings_protocol::wire::{
     GroupKind, GroupOperation, GroupRequest, GroupResponse, LinkId, Refusal, SharedGroupOptions,
-    Stream, ToClient, check_name, home_lane, parse_interest,
+    Stream, ToClient, check_member_id, check_name, home_lane, parse_interest,
 };
 use tidings_protocol::{Limits, SubscriptionId};
 
@@ -145,13 +145,14 @@ fn validate(
         GroupOperation::Heartbeat(heartbeat) => {
             require(heartbeat.holder.iter().all(|report| report.cursor.fits(lane_count)))?;
             require(heartbeat.ticket < 1 << 63)?;
+            heartbeat.wishes.member_id.as_deref().map_or(Ok(()), check_member_id)?;
             let longest_list = heartbeat.outcomes.len().max(heartbeat.still_working.len());
             require(longest_list <= 2 * SharedGroupOptions::MAX_IN_FLIGHT as usize)?;
             require(heartbeat.outcomes.iter().all(|outcome| outcome.stamp.lane().0 < lane_count))?;
         }
         GroupOperation::Step(step) => {
             require(step.cursor.fits(lane_count))?;
-            for outputs in &step.validate(limits)? {
+            for outputs in &step.validate(&request.name, limits)? {
                 grant.check_batch(outputs)?;
             }
         }

@@ -9,22 +9,22 @@
 //! updated or moved by a seek, which ends its earlier members. A *snapshot* is the response that
 //! tells a member how the committed group stands.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::{
     GroupKind, GroupOperation, GroupRequest, GroupResponse, GroupSnapshot, HolderReport,
-    MemberHeartbeat, Refusal, Step, ToClient,
+    MemberHeartbeat, Refusal, SavedState, StandbyWishes, ToClient,
 };
-use tidings_protocol::{
-    Batch, Cursor, LaneId, Moment, NodeId, PublisherId, Stamp, SubscriptionId, Timestamp,
-};
+use tidings_protocol::{Batch, Cursor, LaneId, Moment, NodeId, SubscriptionId, Timestamp};
 
 use super::admin_request::{Decision, decide, no_such_group};
 use super::context::{Caller, GroupContext, GroupOutput, HEARTBEATS_PER_TIMEOUT, max_unsaved_use};
 use super::dispatcher::Dispatcher;
-use super::redrive::{Redrive, RedriveAction, redrive_topic, stage_publisher};
+use super::redrive::{Redrive, RedriveAction, redrive_topic};
+use super::steps::WaitingStep;
 use crate::log::{ConsumerGroup, ConsumerGroups, Content, GroupChange, Route};
 
 /// While this many admin requests wait, further ones are dropped, and their clients repeat them.
@@ -43,7 +43,8 @@ struct Address {
 #[derive(Debug)]
 struct Member {
     address: Address,
-    /// When this coordinator first heard from the member. The earliest standby is appointed first.
+    /// When this coordinator first heard from the member. Of equally preferred standbys, the
+    /// earliest is appointed first.
     joined_at: Moment,
     heard_at: Moment,
     heartbeat_number: u64,
@@ -54,6 +55,7 @@ struct Member {
     /// The member's fencing number, if it believes that it is the holder.
     fence: Option<u64>,
     is_leaving: bool,
+    wishes: StandbyWishes,
 }
 
 /// One active group at its coordinator.
@@ -69,8 +71,8 @@ pub struct GroupState {
     /// The fencing number, serial and cursor from a holder's latest heartbeat, until they are
     /// saved.
     unsaved_cursor: Option<HolderReport>,
-    /// The holder's latest step and the publisher of its outputs, until it is proposed.
-    unsaved_step: Option<(Box<Step>, PublisherId)>,
+    /// The holder's latest step, until it is proposed.
+    unsaved_step: Option<WaitingStep>,
     /// Only for a shared group.
     dispatcher: Option<Dispatcher>,
     /// The redrive in progress, and where its caller is. Other callers repeat theirs until it has ended.
@@ -152,13 +154,11 @@ impl GroupState {
                 self.handle_heartbeat(address, caller, heartbeat, groups, context)
             }
             GroupOperation::Step(step) => {
-                let is_newest = self
-                    .unsaved_step
-                    .as_ref()
-                    .is_none_or(|(old, _)| (old.fence, old.serial) < (step.fence, step.serial));
-                if is_newest && group.is_some_and(|group| group.holder == caller) {
-                    let publisher = stage_publisher(&self.name);
-                    self.unsaved_step = Some((step, from.grant.own_publisher_id(publisher)));
+                if self.unsaved_step.as_ref().is_none_or(|old| old.is_older_than(&step))
+                    && let Some(group) = group.filter(|group| group.holder == caller)
+                {
+                    self.unsaved_step =
+                        Some(WaitingStep::new(step, &self.name, group, &from.grant));
                 }
             }
             GroupOperation::Redrive { through, filter } => {
@@ -228,7 +228,15 @@ impl GroupState {
         let caller = request.caller;
         if !self.has_pending_change {
             match decide(&request, &from, groups, context) {
-                Decision::Propose(change) => self.propose(change, Vec::new(), context),
+                Decision::Propose(change) => match request.operation {
+                    GroupOperation::Seek { state: Some(SavedState::Reset), .. }
+                        if !Bug::KeysSurviveReset.is_planted() =>
+                    {
+                        self.propose_and_free_keys(change, context)
+                    }
+                    GroupOperation::Delete { .. } => self.propose_and_free_keys(change, context),
+                    _ => self.propose(change, Vec::new(), context),
+                },
                 Decision::Respond(response) => {
                     respond(address, caller, response, context);
                     return;
@@ -246,8 +254,14 @@ impl GroupState {
         }
     }
 
+    /// Proposes a reset, an expiry or a deletion. The same entry ends the group's changelog, if it has one.
+    pub fn propose_and_free_keys(&mut self, change: GroupChange, context: &mut GroupContext<'_>) {
+        let end = context.changelog(&self.name).map(|changelog| changelog.end_batch(context.time));
+        self.propose(change, Vec::from_iter(end), context);
+    }
+
     /// Proposes a change to the group, with the batches that are stored in the same entry.
-    pub fn propose(
+    fn propose(
         &mut self,
         change: GroupChange,
         batches: Vec<Batch>,
@@ -288,25 +302,46 @@ impl GroupState {
                 .as_ref()
                 .map_or(0, |dispatcher| dispatcher.min_valid_ticket(caller)),
             heartbeat_interval: heartbeat_interval(group, context),
+            changelog: context.changelog(&self.name).cloned(),
+            rank: self.rank_of(caller).filter(|_| context.knows_members),
         }))
     }
 
-    /// Sends a member the committed group, with the cursor if the member has just been made the
-    /// holder of a standby group.
+    /// For a member with an id, its place among the distinct ids of the members that are not leaving, and
+    /// the number of those.
+    fn rank_of(&self, caller: u64) -> Option<(u32, u32)> {
+        let own = self.members.get(&caller).filter(|member| !member.is_leaving)?;
+        let own_id = own.wishes.member_id.as_ref()?;
+        let staying = self.members.values().filter(|member| !member.is_leaving);
+        let ids =
+            BTreeSet::from_iter(staying.filter_map(|member| member.wishes.member_id.as_ref()));
+        Some((ids.iter().take_while(|&&id| id < own_id).count() as u32, ids.len() as u32))
+    }
+
+    /// Whether some member of a standby group has a preference, so that the group may move among live
+    /// members.
+    fn has_preferences(&self) -> bool {
+        self.members.values().any(|member| member.wishes.preference.is_some())
+    }
+
+    /// Sends a member the committed group. A standby group's member gets the cursor too, if its role has
+    /// changed or it has asked for that.
     fn send_snapshot(&self, caller: u64, group: &ConsumerGroup, context: &mut GroupContext<'_>) {
         let member = &self.members[&caller];
-        let is_newly_appointed = group.spec.kind == GroupKind::Standby
-            && group.holder == caller
-            && member.fence.is_none();
-        let snapshot = self.snapshot(caller, group, is_newly_appointed, context);
+        let has_new_role = member.fence != (group.holder == caller).then_some(group.fence);
+        let with_cursor =
+            group.spec.kind == GroupKind::Standby && (has_new_role || member.wishes.needs_cursor);
+        let snapshot = self.snapshot(caller, group, with_cursor, context);
         respond(member.address, caller, snapshot, context);
     }
 
-    /// The committed group, or why a member with this generation and fencing number must stop.
+    /// The committed group, or why a member with this generation and fencing number must stop. If it
+    /// `may_stand_by`, a standby group's member goes on although the group has a newer holder.
     fn check_not_fenced<'a>(
         &self,
         generation: u64,
         fence: Option<u64>,
+        may_stand_by: bool,
         groups: &'a ConsumerGroups,
     ) -> Result<&'a ConsumerGroup, Refusal> {
         let fenced = |what: &str| Err(Refusal::Fenced(format!("fenced: {:?} {what}", self.name)));
@@ -316,6 +351,7 @@ impl GroupState {
         } else if group.generation != generation {
             fenced("has been updated, moved or made anew")
         } else if fence.is_some_and(|fence| fence != group.fence)
+            && !(may_stand_by && group.spec.kind == GroupKind::Standby)
             && !Bug::NoHolderFencing.is_planted()
         {
             fenced("has a newer holder")
@@ -341,6 +377,7 @@ impl GroupState {
             ..
         } = heartbeat;
         let holder_cursor = heartbeat.holder.take();
+        let wishes = std::mem::take(&mut heartbeat.wishes);
         let fence = holder_cursor.as_ref().map(|report| report.fence);
         if generation.max(fence.unwrap_or(0)) > groups.last_fence {
             // The member knows more than this coordinator, which must have been deposed.
@@ -348,7 +385,11 @@ impl GroupState {
         }
         let member_count = self.members.len() + usize::from(!self.members.contains_key(&caller));
         let within_limit = context.limits.check_members(member_count).map_err(Refusal::from);
-        let group = match within_limit.and(self.check_not_fenced(generation, fence, groups)) {
+        let may_stand_by = fence.is_some()
+            && !is_leaving
+            && (wishes.preference.is_some() || self.has_preferences());
+        let checked = self.check_not_fenced(generation, fence, may_stand_by, groups);
+        let group = match within_limit.and(checked) {
             Ok(group) => group,
             Err(refusal) => {
                 respond(address, caller, GroupResponse::Ended(refusal), context);
@@ -369,9 +410,10 @@ impl GroupState {
                 generation,
                 fence,
                 is_leaving,
+                wishes,
             };
             self.members.insert(caller, member);
-            if holder_cursor.is_some() {
+            if holder_cursor.is_some() && (fence == Some(group.fence) || !may_stand_by) {
                 self.unsaved_cursor = holder_cursor;
             }
         }
@@ -387,26 +429,34 @@ impl GroupState {
         self.send_snapshot(caller, group, context);
     }
 
-    /// The pending change has been applied. Members that it fences are ended, the holder hears of
-    /// it, and the waiting requests are decided.
+    /// The pending change has been applied. Members that it fences are ended, the holder and any
+    /// former holder hear of it, and the waiting requests are decided.
     pub fn handle_change_applied(
         &mut self,
         groups: &ConsumerGroups,
         context: &mut GroupContext<'_>,
     ) {
         self.has_pending_change = false;
+        let has_preferences = self.has_preferences();
+        let mut holders = Vec::new();
         for (caller, member) in std::mem::take(&mut self.members) {
-            match self.check_not_fenced(member.generation, member.fence, groups) {
+            let may_stand_by = has_preferences && !member.is_leaving;
+            match self.check_not_fenced(member.generation, member.fence, may_stand_by, groups) {
                 Ok(group) => {
-                    self.members.insert(caller, member);
-                    if group.holder == caller && self.dispatcher.is_none() {
-                        self.send_snapshot(caller, group, context);
+                    let holds_or_held = group.holder == caller || member.fence.is_some();
+                    if holds_or_held && self.dispatcher.is_none() {
+                        holders.push((caller, group));
                     }
+                    self.members.insert(caller, member);
                 }
                 Err(refusal) => {
                     respond(member.address, caller, GroupResponse::Ended(refusal), context)
                 }
             }
+        }
+        // A snapshot ranks its member among all the others, so those must be back first.
+        for (caller, group) in holders {
+            self.send_snapshot(caller, group, context);
         }
         match (&mut self.dispatcher, groups.all.get(&self.name)) {
             (Some(dispatcher), Some(group))
@@ -535,33 +585,24 @@ impl GroupState {
         }
     }
 
-    /// The member that should become the holder of a standby group: the one that joined first, if
-    /// the holder has gone or is leaving. Otherwise `None`.
+    /// The member that should become the holder of a standby group, if the holder has gone, is leaving or
+    /// has a lower preference. Of the members with the highest preference, that is the first to have joined.
     fn standby_to_appoint(&self, group: &ConsumerGroup) -> Option<u64> {
-        let staying = || self.members.iter().filter(|(_, member)| !member.is_leaving);
-        if staying().any(|(&caller, _)| caller == group.holder) {
-            return None;
-        }
-        staying().min_by_key(|(_, member)| member.joined_at).map(|(&caller, _)| caller)
+        let preference = |member: &Member| member.wishes.preference.unwrap_or(0);
+        let staying = self.members.iter().filter(|(_, member)| !member.is_leaving);
+        let (&best, _) = staying.min_by_key(|&(&caller, member)| {
+            (Reverse(preference(member)), caller != group.holder, member.joined_at)
+        })?;
+        (best != group.holder).then_some(best)
     }
 
     /// Proposes the waiting step if it is new and under the present fencing number, and otherwise
     /// drops it.
     fn propose_step(&mut self, group: &ConsumerGroup, context: &mut GroupContext<'_>) {
-        // Outputs are stamped above their inputs, so a stamp that no lane has reached would move
-        // this lane's time. A step with such a stamp waits.
-        let is_credible = |past: Stamp| {
-            past.time() <= context.time.max(context.lanes[past.lane().index()].head())
-        };
-        let ready =
-            self.unsaved_step.take_if(|(step, _)| step.cursor.causal_past.is_none_or(is_credible));
-        let Some((step, publisher)) = ready else { return };
-        let is_new = step.serial > group.saved_serial || Bug::RepeatedStep.is_planted();
-        let is_shared = matches!(group.spec.kind, GroupKind::Shared(_));
-        if step.fence == group.fence && is_new && !group.is_expired && !is_shared {
-            let outputs = Vec::from_iter(step.batches(publisher, group.step_state.outputs + 1));
-            let Step { serial, cursor, state, activity, .. } = *step;
-            self.propose(GroupChange::Step { serial, cursor, state, activity }, outputs, context);
+        if let Some(step) = self.unsaved_step.take_if(|step| step.is_ready(context))
+            && let Some((change, batches)) = step.into_change(&self.name, group, context)
+        {
+            self.propose(change, batches, context);
         }
     }
 

@@ -14,6 +14,7 @@ use tidings_protocol::{Stamp, Timestamp};
 use tidings_replication::{Archive, Block, Segment};
 
 use super::catalog::Catalog;
+use super::changelog_index::ChangelogIndex;
 use super::disposition::Disposition;
 use super::expiries::Expiries;
 use super::round::CleanerInput;
@@ -57,6 +58,8 @@ pub struct BlockStats {
     pub first_replaced_at: Timestamp,
     /// The times of the first and the last cleared or expired retained value that must stay.
     pub retained_tombstones: Option<(Timestamp, Timestamp)>,
+    /// The times of the first and the last sample of a changelog that the horizon has yet to pass.
+    pub beyond_horizon: Option<(Timestamp, Timestamp)>,
     /// When time alone makes these statistics stale.
     changes_at: Timestamp,
 }
@@ -69,7 +72,7 @@ impl BlockStats {
         batches: &[StoredBatch],
         has_loss: bool,
         input: &CleanerInput,
-        catalog: &mut Catalog,
+        (catalog, changelogs): (&mut Catalog, &ChangelogIndex),
     ) -> io::Result<Self> {
         let mut stats = Self {
             last_entry_index: block.last.index,
@@ -84,8 +87,9 @@ impl BlockStats {
             let tombstones = &input.lanes[stored.stamp.lane().index()].range_tombstones;
             let overhead = stored.overhead_bytes() / stored.samples().count().max(1) as u64;
             for (stamp, record, encoded) in stored.samples() {
+                let origin = stored.batch.origin;
                 let disposition =
-                    Disposition::of(&record, stamp, stored.batch.origin, input, catalog)?;
+                    Disposition::of(&record, stamp, origin, input, (catalog, changelogs))?;
                 let time = stamp.time();
                 let bytes = encoded.len() as u64 + overhead;
                 stats.add_sample(record.topic, time, bytes, &disposition);
@@ -127,6 +131,9 @@ impl BlockStats {
             }
             None => {}
         }
+        if disposition.awaits_horizon {
+            self.beyond_horizon.get_or_insert((time, time)).1 = time;
+        }
         if disposition.is_retained_tombstone {
             self.retained_tombstones.get_or_insert((time, time)).1 = time;
         }
@@ -136,6 +143,13 @@ impl BlockStats {
         if let Some(changes_at) = disposition.changes_at {
             self.changes_at = self.changes_at.min(changes_at);
         }
+    }
+
+    /// Counts `bytes` that were kept as dropped, since a sample of time `replaced_at` has replaced them.
+    fn note_replaced(&mut self, bytes: u64, replaced_at: Timestamp) {
+        self.kept_bytes = self.kept_bytes.saturating_sub(bytes);
+        self.dead_bytes += bytes;
+        self.first_replaced_at = self.first_replaced_at.min(replaced_at);
     }
 
     /// Whether the block must be counted again. `changed_spans` are those in which the range
@@ -188,11 +202,37 @@ impl LaneStats {
 
     /// Forgets the statistics of the block that holds this sample.
     pub fn invalidate(&mut self, archive: &Archive, stamp: Stamp) {
-        if let Some((segment, block)) = archive.blocks_from(|mark| mark.time < stamp.time()).next()
-        {
-            let index = segment.blocks.partition_point(|other| other.last.index < block.last.index);
-            self.of_segment_mut(segment)[index] = None;
+        self.invalidate_span(archive, (stamp.time(), stamp.time()));
+    }
+
+    /// Forgets the statistics of the blocks that hold samples from time `first` through `last`.
+    pub fn invalidate_span(&mut self, archive: &Archive, (first, last): (Timestamp, Timestamp)) {
+        for (segment, block) in archive.blocks_from(|mark| mark.time < first) {
+            *self.of_block_mut(segment, block) = None;
+            if block.last.time >= last {
+                break;
+            }
         }
+    }
+
+    /// Corrects the statistics of the block that holds the changelog's sample of this `time` and size,
+    /// which the sample of time `replaced_at` has made droppable.
+    pub fn note_replaced(
+        &mut self,
+        archive: &Archive,
+        (time, bytes): (Timestamp, u32),
+        replaced_at: Timestamp,
+    ) {
+        if let Some((segment, block)) = archive.blocks_from(|mark| mark.time < time).next()
+            && let Some(stats) = self.of_block_mut(segment, block)
+        {
+            stats.note_replaced(bytes.into(), replaced_at);
+        }
+    }
+
+    fn of_block_mut(&mut self, segment: &Segment, block: &Block) -> &mut Option<BlockStats> {
+        let index = segment.blocks.partition_point(|other| other.last.index < block.last.index);
+        &mut self.of_segment_mut(segment)[index]
     }
 
     /// An item for each of the segment's blocks, which is `None` if it is not counted.

@@ -8,6 +8,7 @@
 //! block is to read it and work out its `BlockStats`: what in it can be removed. A block is *stale*
 //! when those may no longer be true.
 
+use tidings_protocol::access::STATE_PREFIX;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::{LaneId, Record, Stamp, Timestamp};
 use tidings_replication::{Block, Disk, Segment};
@@ -15,10 +16,11 @@ use tidings_replication::{Block, Disk, Segment};
 use super::backlogs;
 use super::block_stats::{BlockStats, LaneStats};
 use super::catalog::{Catalog, CatalogStore};
+use super::changelog_index::{ChangelogIndex, Freed};
 use super::compaction::{CompactionPlanner, Plan, Rewrite};
 use super::round::{CleanerInput, CleanerReport, RoundError};
 use super::trimming::Trimming;
-use crate::log::{Entry, StoredBatch};
+use crate::log::{Entry, StoredBatch, keys};
 
 /// About how much one round reads for the catalog and the statistics, in segments.
 const SEGMENTS_PER_ROUND: u64 = 2;
@@ -28,6 +30,7 @@ pub struct Cleaner {
     catalog: Catalog,
     /// For each lane, the time through which its samples are in the catalog.
     catalogued_through: Vec<Timestamp>,
+    changelogs: Vec<ChangelogIndex>,
     lane_stats: Vec<LaneStats>,
     planners: Vec<CompactionPlanner>,
     /// Each policy's pattern and last N, when the catalog was begun. `None` if the catalog and the
@@ -43,6 +46,7 @@ impl Cleaner {
         Self {
             catalog: Catalog::new(store),
             catalogued_through: Vec::new(),
+            changelogs: Vec::new(),
             lane_stats: Vec::new(),
             planners: LaneId::all(lanes).map(|_| CompactionPlanner::default()).collect(),
             policies: None,
@@ -91,6 +95,7 @@ impl Cleaner {
         }
         for (lane, disk) in LaneId::all(u8::MAX).zip(&mut *disks) {
             self.catalogue_new_blocks(lane, input, disk)?;
+            self.index_changelogs(lane, input, disk)?;
         }
         if self.read_budget == 0 {
             // Nothing can be decided from a catalog that is incomplete.
@@ -127,6 +132,8 @@ impl Cleaner {
         if self.policies != policies {
             self.catalog.clear()?;
             self.catalogued_through = vec![Timestamp::START; input.lanes.len()];
+            self.changelogs =
+                LaneId::all(input.lanes.len() as u8).map(ChangelogIndex::new).collect();
             self.lane_stats = input.lanes.iter().map(|_| LaneStats::default()).collect();
             self.policies = policies;
         }
@@ -171,8 +178,10 @@ impl Cleaner {
             report.has_compacted_purges =
                 input.has_many_purges() && !blocks().any(|block| block.has_purged);
             let heads = input.lanes.iter().map(|lane| lane.archive.last().time);
-            report.clean_through =
-                blocks().map(|block| block.first_replaced_at.previous()).chain(heads).min();
+            // What a changelog's sample replaces is not known until the horizon has passed it.
+            let unindexed = blocks().filter_map(|block| Some(block.beyond_horizon?.0));
+            let replacements = blocks().map(|block| block.first_replaced_at).chain(unindexed);
+            report.clean_through = replacements.map(Timestamp::previous).chain(heads).min();
         }
     }
 
@@ -217,13 +226,54 @@ impl Cleaner {
             if input.may_be_catalogued(block) {
                 let (batches, _) = self.read_block(lane, segment, block, input, disk)?;
                 for (stamp, record, _) in batches.iter().flat_map(StoredBatch::samples) {
-                    if stamp.time() > after {
+                    if stamp.time() > after && !record.topic.starts_with(STATE_PREFIX) {
                         self.catalogue_sample(stamp, &record, input)?;
                     }
                 }
                 self.catalog.flush()?;
             }
             self.catalogued_through[lane.index()] = block.last.time;
+        }
+        Ok(())
+    }
+
+    /// Indexes the samples of the lane's changelogs as far as its horizon, while the read budget lasts.
+    fn index_changelogs(
+        &mut self,
+        lane: LaneId,
+        input: &CleanerInput,
+        disk: &mut dyn Disk,
+    ) -> Result<(), RoundError> {
+        let archive = &input.lanes[lane.index()].archive;
+        let horizon = input.lanes[lane.index()].range_tombstones.horizon();
+        let mut after = self.changelogs[lane.index()].through();
+        for (segment, block) in archive.blocks_from(move |mark| mark.time <= after) {
+            if self.read_budget == 0 || after >= horizon {
+                break;
+            }
+            let through = block.last.time.min(horizon);
+            if block.may_have(keys::changelogs()) {
+                let (batches, _) = self.read_block(lane, segment, block, input, disk)?;
+                let index = &mut self.changelogs[lane.index()];
+                let stats = &mut self.lane_stats[lane.index()];
+                stats.invalidate_span(archive, (through, through));
+                for (stamp, record, encoded) in batches.iter().flat_map(StoredBatch::samples) {
+                    let time = stamp.time();
+                    if time <= after || time > through {
+                        continue;
+                    }
+                    match index.add(&record, (time, encoded.len() as u32), &mut self.catalog)? {
+                        Freed::Nothing => {}
+                        Freed::Sample(old, bytes) => {
+                            stats.note_replaced(archive, (old, bytes), time)
+                        }
+                        Freed::Span(first, last) => stats.invalidate_span(archive, (first, last)),
+                    }
+                }
+                self.catalog.flush()?;
+            }
+            self.changelogs[lane.index()].advance(through);
+            after = through;
         }
         Ok(())
     }
@@ -278,8 +328,8 @@ impl Cleaner {
                     && (needs_all || !is_young(block) || input.may_be_catalogued(block))
                 {
                     let (batches, has_loss) = self.read_block(lane, segment, block, input, disk)?;
-                    let stats =
-                        BlockStats::count(block, &batches, has_loss, input, &mut self.catalog)?;
+                    let indexes = (&mut self.catalog, &self.changelogs[lane.index()]);
+                    let stats = BlockStats::count(block, &batches, has_loss, input, indexes)?;
                     self.lane_stats[lane.index()].of_segment_mut(segment)[index] = Some(stats);
                 }
             }
@@ -305,8 +355,8 @@ impl Cleaner {
         ) {
             Some(Plan::Rewrite(range)) => {
                 let old = &archive.segments[range];
-                let new =
-                    Rewrite { lane, input, stats, catalog: &mut self.catalog, disk }.run(old)?;
+                let (catalog, changelogs) = (&mut self.catalog, &mut self.changelogs[lane.index()]);
+                let new = Rewrite { lane, input, stats, catalog, changelogs, disk }.run(old)?;
                 let old_files = old.iter().map(|segment| segment.extent.file.clone()).collect();
                 report.rewrites.push((lane, old_files, new));
             }

@@ -10,11 +10,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tidings_protocol::access::STATE_PREFIX;
 use tidings_protocol::{LaneId, Record, Retention, Timestamp};
 use tidings_replication::{Archive, Disk, Segment, SegmentBuilder, apply_all};
 
 use super::block_stats::LaneStats;
 use super::catalog::Catalog;
+use super::changelog_index::ChangelogIndex;
 use super::disposition::Disposition;
 use super::round::{CleanerInput, RoundError};
 use crate::log::{Entry, StoredBatch};
@@ -125,6 +127,7 @@ pub struct Rewrite<'a> {
     pub input: &'a CleanerInput,
     pub stats: &'a LaneStats,
     pub catalog: &'a mut Catalog,
+    pub changelogs: &'a mut ChangelogIndex,
     pub disk: &'a mut dyn Disk,
 }
 
@@ -194,8 +197,16 @@ impl Rewrite<'_> {
     fn compact_batch(&mut self, stored: &StoredBatch) -> Result<Option<Entry>, RoundError> {
         let mut kept = Vec::new();
         for (stamp, record, _) in stored.samples() {
+            let indexes = (&mut *self.catalog, &*self.changelogs);
             let Disposition { kept_as, policy_index, .. } =
-                Disposition::of(&record, stamp, stored.batch.origin, self.input, self.catalog)?;
+                Disposition::of(&record, stamp, stored.batch.origin, self.input, indexes)?;
+            if record.topic.starts_with(STATE_PREFIX) {
+                match kept_as {
+                    Some(_) => kept.push((stamp.time(), record)),
+                    None => self.changelogs.forget(record.topic, stamp.time(), self.catalog)?,
+                }
+                continue;
+            }
             if record.retention.may_be_current()
                 && !kept_as.is_some_and(|kept| kept.may_be_current())
             {

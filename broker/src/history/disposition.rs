@@ -5,11 +5,13 @@
 
 use std::io;
 
+use tidings_protocol::access::STATE_PREFIX;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::GapReason;
 use tidings_protocol::{Record, Retention, Stamp, Timestamp};
 
 use super::catalog::Catalog;
+use super::changelog_index::ChangelogIndex;
 use super::round::CleanerInput;
 
 /// What becomes of one sample, now and later.
@@ -28,22 +30,52 @@ pub struct Disposition {
     /// Whether the sample is a cleared or expired retained value, which stays only to keep older
     /// values from coming back.
     pub is_retained_tombstone: bool,
+    /// Whether the sample is of a changelog, and the horizon has yet to pass it.
+    pub awaits_horizon: bool,
     /// When time alone will change this disposition.
     pub changes_at: Option<Timestamp>,
 }
 
 impl Disposition {
+    /// Decides on a sample of a stage's changelog, which no policy or pin bears on. It stays until the
+    /// horizon has passed whatever replaced it.
+    fn in_changelog(
+        record: &Record<'_>,
+        time: Timestamp,
+        input: &CleanerInput,
+        (catalog, changelogs): (&mut Catalog, &ChangelogIndex),
+    ) -> io::Result<Self> {
+        let kept = Self { kept_as: Some(record.retention), ..Self::default() };
+        if time > changelogs.through() {
+            return Ok(Self { awaits_horizon: true, ..kept });
+        }
+        let replaced_at = changelogs.replaced_at(record.topic, time, catalog)?;
+        Ok(if replaced_at.is_some() {
+            Self { replaced_at, ..Self::default() }
+        } else if !record.is_clear() {
+            kept
+        } else if time > input.all_clean_through && !Bug::EarlyTombstone.is_planted() {
+            Self { is_retained_tombstone: true, ..kept }
+        } else {
+            Self::default()
+        })
+    }
+
     /// Decides on a sample. `origin` is its batch's publish time, from which its lifespan counts.
     /// `catalog` tells whether the sample is still its topic's retained value, or among its last N.
+    /// `changelogs` are those of the sample's lane.
     pub fn of(
         record: &Record<'_>,
         stamp: Stamp,
         origin: Timestamp,
         input: &CleanerInput,
-        catalog: &mut Catalog,
+        (catalog, changelogs): (&mut Catalog, &ChangelogIndex),
     ) -> io::Result<Self> {
         let topic = record.topic;
         let time = stamp.time();
+        if topic.starts_with(STATE_PREFIX) {
+            return Self::in_changelog(record, time, input, (catalog, changelogs));
+        }
         let tombstones = &input.lanes[stamp.lane().index()].range_tombstones;
         let mut result = Self { policy_index: input.policy_index_of(topic), ..Self::default() };
         let last_n = input.last_n_of(result.policy_index);

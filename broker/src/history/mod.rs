@@ -8,6 +8,7 @@ mod age_clock;
 mod backlogs;
 mod block_stats;
 mod catalog;
+mod changelog_index;
 mod cleaner;
 mod compaction;
 mod config;

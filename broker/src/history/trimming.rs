@@ -147,6 +147,7 @@ impl<'a> Trimming<'a> {
         }
         for lane in self.lanes() {
             self.permit_compaction(lane);
+            self.advance_horizon(lane, now);
             for (pattern, &through) in &self.input.settings.purges {
                 let id = RangeTombstoneId {
                     pattern: Some(pattern.clone()),
@@ -155,6 +156,21 @@ impl<'a> Trimming<'a> {
                 };
                 self.plan(lane, id, (Timestamp::START, through), Vec::new(), Pins::Ignore);
             }
+        }
+    }
+
+    /// Plans to move the lane's horizon past the changelogs' samples that are older than the grace period,
+    /// so that compaction may drop the values which those have replaced.
+    fn advance_horizon(&mut self, lane: LaneId, now: Timestamp) {
+        let grace = self.input.config.grace;
+        let cutoff = now - grace;
+        let spans = self.blocks(lane).filter_map(|block| block.beyond_horizon);
+        // The oldest sample is left a little overdue, so that the horizon moves seldom.
+        if let Some((first, last)) = spans.reduce(|all, next| (all.0, next.1))
+            && first <= cutoff - grace / 8
+        {
+            let span = (Timestamp::START, last.min(cutoff));
+            self.plan(lane, RangeTombstoneId::HORIZON, span, Vec::new(), Pins::Ignore);
         }
     }
 

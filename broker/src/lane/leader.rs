@@ -22,7 +22,7 @@ use super::pipeline::Pipeline;
 use super::proposed::{Decision, ProposedPublishers};
 use super::publish_queue::PublishQueue;
 
-use super::wills::RetainedWills;
+use super::retained_changes::RetainedChanges;
 use crate::keyed::{KeyedContext, KeyedWriter, Proposal, RecordLoader};
 use crate::log::{
     Cause, Content, Entry, LaneState, MqttSessionChange, Publishers, RangeTombstone, Route, Verdict,
@@ -50,7 +50,7 @@ pub struct Leader {
     /// Tombstones and group changes that wait: at most one for each tombstone id and each group.
     changes: Vec<Content>,
     mqtt_sessions: MqttSessionCoordinator,
-    wills: RetainedWills,
+    retained: RetainedChanges,
     keyed: KeyedWriter,
     /// The latest time that readers have asked the lane to reach.
     wanted_mark: Option<Timestamp>,
@@ -71,7 +71,7 @@ impl Leader {
             proposed_claims: 0,
             changes: Vec::new(),
             mqtt_sessions: MqttSessionCoordinator::default(),
-            wills: RetainedWills::default(),
+            retained: RetainedChanges::default(),
             keyed: KeyedWriter::new(slots),
             wanted_mark: None,
             missed_voters: false,
@@ -95,7 +95,7 @@ impl Leader {
     }
 
     pub fn enqueue_group_change(&mut self, content: Content) {
-        self.changes.push(content);
+        self.changes.extend(self.retained.hold_if_retained(content));
     }
 
     /// Replaces any waiting tombstone that has the same id.
@@ -139,11 +139,11 @@ impl Leader {
         self.pipeline.handle_committed(head, now);
     }
 
-    /// Checks on the MQTT wills and the schedules that are retained, which must wait to learn the other
+    /// Checks on the MQTT wills, steps and schedules that are retained, which must wait to learn the other
     /// lanes' highest stamps. Returns whether any became ready to be proposed.
     pub fn advance_retained(&mut self, read_index: &mut ReadIndex) -> bool {
-        let has_ready_will = self.wills.advance(self.slots.lane, read_index);
-        self.keyed.advance_retained(read_index) || has_ready_will
+        let has_ready_change = self.retained.advance(self.slots.lane, read_index);
+        self.keyed.advance_retained(read_index) || has_ready_change
     }
 
     /// Whether [`take_entries`](Self::take_entries) has anything to do at cluster time `time`.
@@ -151,7 +151,7 @@ impl Leader {
         self.wanted_mark.is_some()
             || time >= self.deadline()
             || self.missed_voters
-            || self.wills.has_ready()
+            || self.retained.has_ready()
             || !self.changes.is_empty()
             || self.mqtt_sessions.has_work()
             || self.proposed_claims < self.claims.len()
@@ -175,8 +175,9 @@ impl Leader {
             entries.push(self.stamp(Content::MissedVoters, time));
         }
         self.stamp_claims(state, limits, time, &mut entries, &mut respond);
-        for (content, floor) in self.wills.take_ready() {
-            entries.push(self.stamp_mqtt_session(content, time.max(floor.plus(1)), publishers));
+        for (content, floor) in self.retained.take_ready() {
+            let earliest = earliest_after(content.causal_past(), time.max(floor.plus(1)));
+            entries.push(self.stamp_change(content, earliest, publishers));
         }
         for content in std::mem::take(&mut self.changes) {
             let earliest = earliest_after(content.causal_past(), time);
@@ -191,9 +192,9 @@ impl Leader {
         let mut bytes = 0;
         while bytes < MAX_PROPOSAL_BYTES / 2 && self.mqtt_sessions.has_work() {
             if let Some(content) = self.mqtt_sessions.step(state, limits, time, &mut respond)
-                && let Some(content) = self.wills.hold_if_retained(content)
+                && let Some(content) = self.retained.hold_if_retained(content)
             {
-                let entry = self.stamp_mqtt_session(content, time, publishers);
+                let entry = self.stamp_change(content, time, publishers);
                 bytes += entry.len();
                 entries.push(entry);
             }
@@ -323,10 +324,10 @@ impl Leader {
         None
     }
 
-    /// Encodes the entry for a change to an MQTT session, no earlier than `earliest`. A change that
-    /// opens the session also makes the new connection the holder of the session's publisher, which
+    /// Encodes the entry for a change to an MQTT session or a group, no earlier than `earliest`. A change
+    /// that opens a session also makes the new connection the holder of the session's publisher, which
     /// fences the previous connection's batches.
-    fn stamp_mqtt_session(
+    fn stamp_change(
         &mut self,
         content: Content,
         earliest: Timestamp,

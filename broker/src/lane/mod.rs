@@ -9,9 +9,8 @@ mod pipeline;
 mod proposed;
 mod publish_queue;
 mod replica;
-
+mod retained_changes;
 mod truncation;
-mod wills;
 
 pub use self::replica::Lane;
 pub(crate) use self::replica::{Committed, LaneOutput};

@@ -185,7 +185,7 @@ impl Lane {
         tombstone
     }
 
-    /// Checks on the MQTT wills and the schedules that are retained, which must wait to learn the other
+    /// Checks on the MQTT wills, steps and schedules that are retained, which must wait to learn the other
     /// lanes' highest stamps. Returns whether any became ready to be proposed.
     pub(crate) fn advance_retained(&mut self, read_index: &mut ReadIndex) -> bool {
         self.leader.advance_retained(read_index)

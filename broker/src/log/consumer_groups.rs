@@ -122,7 +122,8 @@ pub enum GroupChange {
         cursor: Cursor,
         attempts: Vec<(Stamp, u32)>,
     },
-    /// Saves a stage's cursor and state. The entry's samples are the step's outputs.
+    /// Saves a stage's cursor and state. The entry's samples are the step's outputs, and then one batch
+    /// of any keys that it changes.
     Step {
         serial: u64,
         cursor: Cursor,

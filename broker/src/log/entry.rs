@@ -57,7 +57,8 @@ pub enum Content {
         name: String,
         /// What happens to it.
         change: Box<GroupChange>,
-        /// A dead letter, or a step's outputs, stored atomically with the change.
+        /// A dead letter, a step's outputs or keys, or the end of a changelog, stored atomically with
+        /// the change.
         samples: Option<Batch>,
     },
     /// Changes an MQTT session.
@@ -128,6 +129,23 @@ impl Content {
             },
             _ => None,
         }
+    }
+
+    /// The batches that the content stores, each with the nanoseconds from its entry's time to its first
+    /// sample's.
+    pub(crate) fn batches(&self) -> impl Iterator<Item = (u32, &Batch)> {
+        let (single, parts) = match self {
+            Self::Publish { batch, verdict: Verdict::Stored, .. } | Self::Kept(batch) => {
+                (Some(batch), &[][..])
+            }
+            Self::Group { samples: batch, .. } | Self::MqttSession { will: batch, .. } => {
+                (batch.as_ref(), &[][..])
+            }
+            Self::MultiBatch { parts, .. } | Self::Keyed { parts, .. } => (None, &parts[..]),
+            _ => (None, &[][..]),
+        };
+        let parts = parts.iter().map(|part| (part.offset, &part.batch));
+        single.map(|batch| (0, batch)).into_iter().chain(parts)
     }
 
     /// The content that changes a consumer group and stores `batches` atomically with the change.
@@ -250,18 +268,7 @@ impl Entry {
 
     /// The batches that the entry stores, each with the time of its first sample.
     pub(crate) fn batches(&self) -> impl Iterator<Item = (Timestamp, &Batch)> {
-        let (single, parts) = match &self.content {
-            Content::Publish { batch, verdict: Verdict::Stored, .. } | Content::Kept(batch) => {
-                (Some(batch), &[][..])
-            }
-            Content::Group { samples: batch, .. } | Content::MqttSession { will: batch, .. } => {
-                (batch.as_ref(), &[][..])
-            }
-            Content::MultiBatch { parts, .. } | Content::Keyed { parts, .. } => (None, &parts[..]),
-            _ => (None, &[][..]),
-        };
-        let parts = parts.iter().map(|part| (self.time.plus(part.offset), &part.batch));
-        single.map(|batch| (self.time, batch)).into_iter().chain(parts)
+        self.content.batches().map(|(offset, batch)| (self.time.plus(offset), batch))
     }
 
     /// How many samples the entry stores.

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use tidings_protocol::access::STATE_PREFIX;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::{Batch, Retention};
 
@@ -57,6 +58,11 @@ pub(crate) fn add_keys(batch: &Batch, keys: &mut Vec<u32>) {
 /// is, so that a scan for retained values still sees losses.
 fn retained_key(key: u32) -> u32 {
     if key == ANY { ANY } else { !key }
+}
+
+/// The key of a block that may hold samples of a changelog.
+pub(crate) fn changelogs() -> u32 {
+    retained_key(key(first_level(STATE_PREFIX)))
 }
 
 /// Narrows the result of [`keys_of`] to blocks with samples that are or were retained.

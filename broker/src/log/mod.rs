@@ -3,6 +3,7 @@
 //! Everything here is deterministic data with no I/O. [`Entry`] and [`LaneState`] are written to
 //! disk in postcard, so the order of their fields and variants is part of the file format.
 
+mod changelogs;
 mod consumer_groups;
 mod entry;
 mod failure;

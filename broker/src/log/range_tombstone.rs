@@ -5,11 +5,15 @@
 //!
 //! A *pin* is the time after which a durable subscription, group or MQTT session still needs the
 //! samples of a pattern. Some tombstones spare pinned samples, and some ignore pins.
+//!
+//! No tombstone removes the keys of stages, which are in *changelogs*. They have one of their own, the
+//! *horizon*: compaction may drop a key's value only if it was replaced or freed by the horizon's time. So
+//! the keys can be read as of any later time, and a follower that is behind the horizon gets a gap.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tidings_protocol::access::REDRIVE_PREFIX;
+use tidings_protocol::access::{REDRIVE_PREFIX, STATE_PREFIX};
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{Gap, GapReason};
 use tidings_protocol::{Limits, Timestamp};
@@ -39,7 +43,7 @@ pub struct RangeTombstoneId {
     pub reason: GapReason,
     /// For an eviction, true if it ignores pins. For a purge, true for a *merged* purge: one that
     /// stands for purges whose samples have left every replica's files, and is kept only for its
-    /// gap.
+    /// gap. For superseded samples, true for the horizon.
     pub is_forced: bool,
 }
 
@@ -52,6 +56,10 @@ const MAX_PURGES: usize = 4 * MANY_PURGES;
 const MAX_MERGED_PURGES: usize = 64;
 
 impl RangeTombstoneId {
+    /// The id of the changelogs' horizon.
+    pub(crate) const HORIZON: Self =
+        Self { pattern: None, reason: GapReason::Superseded, is_forced: true };
+
     /// Whether this is a purge that has not been merged.
     pub(crate) fn is_purge(&self) -> bool {
         self.reason == GapReason::Purged && !self.is_forced
@@ -79,6 +87,8 @@ impl RangeTombstone {
         (self.from..=self.through).contains(&time)
             && self.id.pattern.as_ref().is_none_or(|pattern| pattern.matches(topic))
             && !self.spared.iter().any(|(pattern, after)| time > *after && pattern.matches(topic))
+            && !topic.starts_with(STATE_PREFIX)
+            && self.id != RangeTombstoneId::HORIZON
     }
 
     /// The time through which the tombstone may have removed samples of the `wanted` pattern.
@@ -93,8 +103,18 @@ impl RangeTombstone {
             |wanted: &&Pattern| self.id.pattern.as_ref().is_none_or(|own| own.overlaps(wanted));
         // Every group reads a redrive topic, which is pinned only once it has samples. So trimming it
         // is no gap, and whatever else removes its samples is a gap in the group's own patterns too.
+<<<<<<< main
         let can_lose =
             |wanted: &&Pattern| self.id.is_purge() || !wanted.as_str().starts_with(REDRIVE_PREFIX);
+=======
+        let can_lose = |wanted: &&Pattern| {
+            let is_horizon = self.id == RangeTombstoneId::HORIZON;
+            if wanted.as_str().starts_with(STATE_PREFIX) {
+                return is_horizon || self.id.reason == GapReason::Truncated;
+            }
+            !is_horizon && (self.id.is_purge() || !wanted.as_str().starts_with(REDRIVE_PREFIX))
+        };
+>>>>>>> HEAD
         let affected = patterns.iter().filter(overlaps).filter(can_lose);
         let to = affected.map(|wanted| self.reach(wanted)).max()?;
         // A reader may have passed truncated samples before their loss was known.
@@ -177,9 +197,19 @@ impl RangeTombstones {
         old != Some(&addition.clone().merged_with(old))
     }
 
-    /// The latest time that any tombstone reaches.
+    /// The time by which a changelog's value must have been replaced or freed for compaction to drop it.
+    pub(crate) fn horizon(&self) -> Timestamp {
+        self.get(&RangeTombstoneId::HORIZON).map_or(Timestamp::START, |horizon| horizon.through)
+    }
+
+    /// Every tombstone but the horizon.
+    fn of_history(&self) -> impl Iterator<Item = &RangeTombstone> {
+        self.0.values().filter(|tombstone| tombstone.id != RangeTombstoneId::HORIZON)
+    }
+
+    /// The latest time that any tombstone but the horizon reaches.
     pub(crate) fn through(&self) -> Timestamp {
-        self.0.values().map(|tombstone| tombstone.through).max().unwrap_or_default()
+        self.of_history().map(|tombstone| tombstone.through).max().unwrap_or_default()
     }
 
     /// Whether the sample with this topic and time is hidden from readers.
@@ -294,8 +324,7 @@ impl RangeTombstones {
     /// A gap for each tombstone that may have removed a sample of this time, whatever its topic.
     pub fn gaps_at(&self, time: Timestamp) -> impl Iterator<Item = Gap> {
         let spanning = self
-            .0
-            .values()
+            .of_history()
             .filter(move |tombstone| (tombstone.from..=tombstone.through).contains(&time));
         spanning.map(|tombstone| Gap::new(tombstone.id.reason, (tombstone.from, tombstone.through)))
     }
@@ -316,7 +345,7 @@ impl RangeTombstones {
     /// span excludes its first time and includes its second.
     pub(crate) fn changes_since(&self, old: &Self) -> Vec<(Timestamp, Timestamp)> {
         let mut spans = Vec::new();
-        for new in self.0.values() {
+        for new in self.of_history() {
             match old.get(&new.id) {
                 None => spans.push((Timestamp::START, new.through)),
                 Some(old) if old == new => {}

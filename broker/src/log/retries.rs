@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tidings_protocol::access::{DEAD_LETTER_PREFIX, REDRIVE_PREFIX};
+use tidings_protocol::wire::PartitionName;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::GroupKind;
 use tidings_protocol::{Cursor, Stamp, Timestamp};
@@ -129,7 +130,8 @@ impl RetryTable {
                 forget_passed(failures, &cursor.position);
             }
             (GroupChange::Step { .. }, Some(_)) => {
-                let is_letter = |topic: &str| topic.strip_prefix(DEAD_LETTER_PREFIX) == Some(name);
+                let stage = PartitionName::parse(name).stage;
+                let is_letter = |topic: &str| topic.strip_prefix(DEAD_LETTER_PREFIX) == Some(stage);
                 let count =
                     entry.records().filter(|(_, record, _)| is_letter(record.topic)).count();
                 if count > 0 {

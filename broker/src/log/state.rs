@@ -10,6 +10,7 @@ use tidings_protocol::access::{is_scoped_owner, user_of};
 use tidings_protocol::wire::GroupRecord;
 use tidings_replication::StorageError;
 
+use super::changelogs::Changelogs;
 use super::consumer_groups::{ConsumerGroups, GroupChange};
 use super::entry::{Content, Entry};
 use super::mqtt_sessions::MqttSessions;
@@ -49,6 +50,8 @@ pub struct LaneState {
     pub tables: Tables,
     /// The failed samples and the redriven dead letters of the groups.
     pub retries: RetryTable,
+    /// Where the groups' steps store their keys.
+    pub changelogs: Changelogs,
 }
 
 impl LaneState {
@@ -61,11 +64,17 @@ impl LaneState {
         // Format 1 ends after these fields.
         let ((head, publishers, range_tombstones, groups, mqtt_sessions), rest) =
             postcard::take_from_bytes(bytes).map_err(damaged)?;
-        let (named_publishers, heads_at_partial_elections, mqtt_groups, tables, retries) =
-            match rest {
-                [] => Default::default(),
-                _ => postcard::from_bytes(rest).map_err(damaged)?,
-            };
+        let (
+            named_publishers,
+            heads_at_partial_elections,
+            mqtt_groups,
+            tables,
+            retries,
+            changelogs,
+        ) = match rest {
+            [] => Default::default(),
+            _ => postcard::from_bytes(rest).map_err(damaged)?,
+        };
         Ok(Self {
             head,
             publishers,
@@ -77,6 +86,7 @@ impl LaneState {
             mqtt_groups,
             tables,
             retries,
+            changelogs,
         })
     }
 
@@ -120,7 +130,8 @@ impl LaneState {
         self.named_publishers.apply(entry, &self.publishers);
         if let Some((name, change)) = entry.content.group_change() {
             self.retries.apply(name, change, entry, &self.groups);
-            self.groups.apply(name, change, entry.time, entry.count());
+            let changelog_samples = self.changelogs.apply(name, entry);
+            self.groups.apply(name, change, entry.time, entry.count() - changelog_samples);
             match change {
                 GroupChange::PutForMqtt(_) => _ = self.mqtt_groups.insert(name.to_owned()),
                 GroupChange::Remove => _ = self.mqtt_groups.remove(name),

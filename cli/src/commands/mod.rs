@@ -3,6 +3,7 @@
 //! clap derives commands and flags from the names of variants and fields, and `--help` from their
 //! doc comments. So those names and comments are part of what users see.
 
+mod agent;
 mod backup;
 mod bench;
 mod channel;
@@ -11,6 +12,7 @@ mod completions;
 mod context;
 mod demo;
 mod dev;
+mod graph;
 mod history;
 mod kv;
 mod offline;
@@ -62,6 +64,9 @@ enum Command {
     Reply(request::Reply),
     Run(Box<stage::Run>),
     #[command(subcommand)]
+    Graph(graph::Graphs),
+    Agent(agent::Agent),
+    #[command(subcommand)]
     Kv(kv::Kv),
     #[command(subcommand)]
     Schedules(schedules::Schedules),
@@ -112,6 +117,7 @@ impl Arguments {
             Command::Sub(_)
             | Command::Kv(kv::Kv::List(_) | kv::Kv::Watch(_))
             | Command::Schedules(schedules::Schedules::List { .. }) => Some(1),
+            Command::Agent(agent) => Some(agent.worker_threads()),
             Command::Bench(bench) => bench.worker_threads(),
             _ => None,
         }
@@ -133,6 +139,8 @@ impl Arguments {
             Command::Request(request) => request.run(context).await,
             Command::Reply(reply) => reply.run(context).await,
             Command::Run(stage) => stage.run(context).await,
+            Command::Graph(graphs) => graphs.run(context).await,
+            Command::Agent(agent) => agent.run(context).await,
             Command::Kv(kv) => kv.run(context).await,
             Command::Schedules(schedules) => schedules.run(context).await,
             Command::Qos(qos) => {
@@ -181,6 +189,7 @@ impl Arguments {
             Command::Check(check) => check.run(),
             Command::Recover(recover) => recover.run(),
             Command::Sim(sim) => sim.run().await,
+            Command::Bench(bench) if bench.is_operator() => bench.run(context).await,
             Command::Bench(bench) => unless_interrupted(bench.run(context)).await,
             Command::Completions(completions) => completions.run(Self::command()),
         }

@@ -1,5 +1,5 @@
 //! Reads lines of input on a thread of its own, so that a quiet pipe never holds up the connection.
-//! `pub --lines` and `run --offline` use it.
+//! `pub --lines`, `pub --csv`, `run --offline` and `graph test` use it.
 //!
 //! The thread passes lines on in groups, so that the channel is not used once for every line.
 
@@ -12,6 +12,7 @@ use crate::failure::{Failure, Outcome, Status};
 /// The reading thread waits while this many groups of lines have not been taken.
 const WAITING_GROUPS: usize = 2;
 const GROUP_LINES: usize = 1024;
+const GROUP_BYTES: usize = 1 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// A line's number, from 1, and its bytes or why they cannot be had.
@@ -26,8 +27,35 @@ pub struct Lines {
 impl Lines {
     /// Starts the reading thread. A line of more than `limit` bytes is an error.
     pub fn read(input: Box<dyn Read + Send>, limit: usize) -> Self {
+        Self::read_with(input, limit, |feed| {
+            while let Some((number, line)) = feed.read_line() {
+                if !line.as_ref().is_ok_and(|text| text.trim_ascii().is_empty()) {
+                    feed.push((number, line));
+                }
+            }
+        })
+    }
+
+    /// Starts a reading thread on which `convert` decides what the input's lines become.
+    pub(super) fn read_with(
+        input: Box<dyn Read + Send>,
+        limit: usize,
+        convert: impl FnOnce(&mut LineFeed) + Send + 'static,
+    ) -> Self {
         let (sender, groups) = mpsc::channel(WAITING_GROUPS);
-        std::thread::spawn(move || read_groups(input, limit, &sender));
+        let mut feed = LineFeed {
+            input: BufReader::with_capacity(64 << 10, input),
+            reader: LineReader { limit, is_after_cr: false, has_text: false },
+            number: 0,
+            group: Vec::new(),
+            group_bytes: 0,
+            groups: sender,
+            is_finished: false,
+        };
+        std::thread::spawn(move || {
+            convert(&mut feed);
+            feed.send_group();
+        });
         Self { groups, group: Vec::new().into_iter() }
     }
 
@@ -49,27 +77,47 @@ impl Lines {
     }
 }
 
-/// The body of the reading thread. It ends with the input, at an error, or when `Lines` is dropped.
-fn read_groups(input: impl Read, limit: usize, groups: &mpsc::Sender<Vec<Line>>) {
-    let mut input = BufReader::with_capacity(64 << 10, input);
-    let mut reader = LineReader { limit, is_after_cr: false, has_text: false };
-    let mut group = Vec::new();
-    for number in 1.. {
-        let line = reader.read(&mut input).transpose();
-        let is_last = !matches!(line, Some(Ok(_)));
-        match line {
-            Some(Ok(text)) if text.trim_ascii().is_empty() => {}
-            Some(line) => group.push((number, line)),
-            None => {}
-        }
+/// The reading thread's side of [`Lines`]: it reads the input's lines, and passes on what is made of them.
+pub struct LineFeed {
+    input: BufReader<Box<dyn Read + Send>>,
+    reader: LineReader,
+    /// The number of the last line that was read.
+    number: u64,
+    /// What has yet to be passed on, and its size.
+    group: Vec<Line>,
+    group_bytes: usize,
+    groups: mpsc::Sender<Vec<Line>>,
+    is_finished: bool,
+}
+
+impl LineFeed {
+    /// The next line, even if it is blank. There is none after the input's end, after an error, or once
+    /// the [`Lines`] are dropped.
+    pub fn read_line(&mut self) -> Option<Line> {
         // A group is sent before any read that may block, so that no line waits for a quiet pipe.
-        let buffered = input.buffer();
+        let buffered = self.input.buffer();
         let may_block = find_line_end(buffered.strip_prefix(b"\n").unwrap_or(buffered)).is_none();
-        if is_last || may_block || group.len() >= GROUP_LINES {
-            let sent = groups.blocking_send(std::mem::take(&mut group));
-            if is_last || sent.is_err() {
-                return;
-            }
+        if may_block || self.group.len() >= GROUP_LINES || self.group_bytes >= GROUP_BYTES {
+            self.send_group();
+        }
+        if self.is_finished {
+            return None;
+        }
+        let line = self.reader.read(&mut self.input).transpose();
+        self.is_finished = !matches!(line, Some(Ok(_)));
+        self.number += 1;
+        Some((self.number, line?))
+    }
+
+    pub fn push(&mut self, line: Line) {
+        self.group_bytes += line.1.as_ref().map_or(0, Vec::len);
+        self.group.push(line);
+    }
+
+    fn send_group(&mut self) {
+        if !self.group.is_empty() {
+            self.is_finished |= self.groups.blocking_send(std::mem::take(&mut self.group)).is_err();
+            self.group_bytes = 0;
         }
     }
 }

@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 use tidings_filter::parse_payload;
 
 /// How much room a topic's buffer starts with for each field and the text after it, so that it seldom has
@@ -26,16 +28,36 @@ pub struct Template {
 pub struct Fields<'a> {
     payload: &'a [u8],
     json: OnceCell<Result<Value, String>>,
+    /// Whether the payload is a table's row, whose numbers fill templates as the table spells them.
+    is_row: bool,
 }
 
 impl<'a> Fields<'a> {
     pub fn of(payload: &'a [u8]) -> Self {
-        Self { payload, json: OnceCell::new() }
+        Self { payload, json: OnceCell::new(), is_row: false }
+    }
+
+    /// The fields of a table's row. `1.10` stays `1.10`, so it cannot get the topic or the id of `1.1`.
+    pub fn of_row(payload: &'a [u8]) -> Self {
+        Self { is_row: true, ..Self::of(payload) }
+    }
+
+    fn parse_row(&self) -> serde_json::Result<Value> {
+        let cells: BTreeMap<String, &RawValue> = serde_json::from_slice(self.payload)?;
+        let fields = cells.into_iter().map(|(name, cell)| {
+            let value: Value = serde_json::from_str(cell.get())?;
+            let is_respelled = value.is_f64() && as_text(&value) != cell.get();
+            Ok((name, if is_respelled { cell.get().into() } else { value }))
+        });
+        fields.collect::<Result<_, _>>().map(Value::Object)
     }
 
     /// Parses the payload as JSON, and failing that with the more lenient `parse_payload`, which takes
     /// values such as `NaN`. The error tells the user what is wrong with the payload.
     fn parse(&self) -> Result<Value, String> {
+        if self.is_row {
+            return self.parse_row().map_err(|error| error.to_string());
+        }
         if let Ok(json) = serde_json::from_slice(self.payload) {
             return Ok(json);
         }

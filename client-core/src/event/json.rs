@@ -78,6 +78,8 @@ impl Event {
             Self::Restricted => "restricted",
             Self::Standby => "standby",
             Self::Active { .. } => "active",
+            Self::Ranked { .. } => "ranked",
+            Self::Reached { .. } => "reached",
             Self::Mismatch(_) => "mismatch",
             Self::Overruled(_) => "overruled",
             Self::Refused { .. } => "refused",
@@ -118,6 +120,8 @@ impl Serialize for Event {
             Self::Overruled(rule) => json!({ "pattern": rule.pattern }),
             Self::DeadlineMissed { topic } | Self::Resumed { topic } => json!({ "topic": topic }),
             Self::Active { fence } => json!({ "fence": fence }),
+            Self::Ranked { rank, count } => json!({ "rank": rank, "count": count }),
+            Self::Reached { time } => json!({ "time": time.to_string() }),
             Self::Backlogged { waiting } => json!({ "waiting": waiting }),
             _ => json!({}),
         };

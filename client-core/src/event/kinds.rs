@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use tidings_protocol::wire::{Gap, Notice, SkipReason};
-use tidings_protocol::{LaneId, Mismatch, QosRule};
+use tidings_protocol::{LaneId, Mismatch, QosRule, Timestamp};
 
 use crate::sample::Sample;
 
@@ -19,8 +19,25 @@ pub enum Event {
     /// The user may read only some of the topics that the subscription asks for, and gets just
     /// those.
     Restricted,
-    /// Another member of the standby group is active.
+    /// Another member of the standby group is active. This comes again if the group moves away from
+    /// this member, and when a standby is switched to hot.
     Standby,
+    /// The place of this member's id among the distinct ids of the standby group's live members. It
+    /// comes only to a member that has an id, at first and whenever it changes.
+    #[non_exhaustive]
+    Ranked {
+        /// How many of the ids sort before this member's.
+        rank: u32,
+        /// How many ids there are, with this member's.
+        count: u32,
+    },
+    /// Every stored sample that is stamped at or before the time that the application asked to be told of
+    /// has been yielded.
+    #[non_exhaustive]
+    Reached {
+        /// The time that was asked for.
+        time: Timestamp,
+    },
     /// This member of the standby group is now the active one.
     #[non_exhaustive]
     Active {
@@ -125,6 +142,8 @@ impl fmt::Display for Event {
             }
             Self::Subscribed => f.write_str("subscribed"),
             Self::Standby => f.write_str("standby: another member is active"),
+            Self::Ranked { rank, count } => write!(f, "ranked {rank} among {count} members"),
+            Self::Reached { time } => write!(f, "every sample through {time} has come"),
             Self::Active { fence } => write!(f, "active, with fencing number {fence}"),
             Self::Waiting { lane } => write!(f, "waiting for lane {lane}, which has no leader"),
             Self::Skipped { reason, count } => write!(f, "skipped {count}: {reason}"),

@@ -57,6 +57,11 @@ impl EventQueue {
         self.queue.iter().any(|event| matches!(event, Event::Gap(_)))
     }
 
+    /// Whether the application has yet to see that its member became a standby or the active one.
+    pub fn has_role_change(&self) -> bool {
+        self.queue.iter().any(|event| matches!(event, Event::Standby | Event::Active { .. }))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }

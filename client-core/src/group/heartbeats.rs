@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use tidings_protocol::Moment;
-use tidings_protocol::wire::{GroupSnapshot, MemberHeartbeat};
+use tidings_protocol::wire::{GroupSnapshot, MemberHeartbeat, StandbyWishes};
 
 /// A request that awaits a response is repeated after this long.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -61,6 +61,19 @@ impl Heartbeats {
         // An early heartbeat carries only what is new. It must not delay the regular one, which repeats
         // everything that is unconfirmed.
         self.due_at = if now >= self.due_at { next_at } else { self.due_at.min(next_at) };
+    }
+
+    pub fn wishes(&self) -> &StandbyWishes {
+        &self.template.wishes
+    }
+
+    /// Changes what heartbeats ask of a standby group's coordinator. If that is news, one is due at once.
+    pub fn change_wishes(&mut self, change: impl FnOnce(&mut StandbyWishes)) {
+        let before = self.template.wishes.clone();
+        change(&mut self.template.wishes);
+        if self.template.wishes != before {
+            self.make_due_now();
+        }
     }
 
     /// Has the next heartbeat report a failover, so that samples in flight are assigned again.

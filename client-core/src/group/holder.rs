@@ -7,6 +7,7 @@
 //! A serial numbers the holder's saves, and the group coordinator confirms a save by reporting its
 //! serial. The coordinator's reports of the group's state are called snapshots.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use tidings_protocol::wire::{GroupSnapshot, HolderReport, Step};
@@ -32,10 +33,38 @@ struct PendingStep {
     backoff: Duration,
 }
 
+/// The serials that a member used while it last was the holder, before the group moved away from it.
+/// Serials go on rising when it holds again, so each names one save.
+#[derive(Clone, Debug)]
+pub struct FormerSerials {
+    /// The serials that are known to have been saved.
+    saved: RangeInclusive<u64>,
+    /// The highest serial that a confirmation may wait for.
+    last: u64,
+}
+
+impl FormerSerials {
+    /// A serial that is never saved once the member has been a standby again.
+    pub const NEVER_SAVED: u64 = 0;
+
+    /// What became of a save. `None` if it is of a later time as the holder.
+    pub fn outcome(&self, serial: u64) -> Option<Result<(), Error>> {
+        (serial <= self.last)
+            .then(|| if self.saved.contains(&serial) { Ok(()) } else { Err(moved()) })
+    }
+}
+
+/// The error for a step or an acknowledgement from before the group moved away from the member.
+pub fn moved() -> Error {
+    Error::Fenced("fenced: the group has moved to another member, and this one stands by".into())
+}
+
 /// Which of a holder's acknowledgements have been sent, and which have been saved.
 #[derive(Debug)]
 pub struct Holder {
     fence: u64,
+    /// Every serial of this holder is higher.
+    serials_after: u64,
     /// The serial of the newest cursor that has been put in a heartbeat or a step.
     serial: u64,
     /// The highest serial that the group coordinator has reported as saved.
@@ -46,8 +75,26 @@ pub struct Holder {
 }
 
 impl Holder {
-    pub fn new(fence: u64) -> Self {
-        Self { fence, serial: 0, saved_serial: 0, is_dirty: false, pending_step: None }
+    /// A holder under `fence`, whose serials follow any `former` ones of its member.
+    pub fn new(fence: u64, former: Option<&FormerSerials>) -> Self {
+        let serial = former.map_or(0, |former| former.last);
+        Self {
+            fence,
+            serials_after: serial,
+            serial,
+            saved_serial: serial,
+            is_dirty: false,
+            pending_step: None,
+        }
+    }
+
+    pub fn fence(&self) -> u64 {
+        self.fence
+    }
+
+    /// What is left to know of this holder once the group has moved away from it.
+    pub fn to_former(&self) -> FormerSerials {
+        FormerSerials { saved: self.serials_after + 1..=self.saved_serial, last: self.serial + 1 }
     }
 
     /// The role of the samples that are delivered to this holder.
@@ -106,10 +153,11 @@ impl Holder {
         }
     }
 
-    /// Begins a step that acknowledges the samples `done` in `inbox`, whose cursor is now
+    /// Begins a step of `group` that acknowledges the samples `done` in `inbox`, whose cursor is now
     /// `cursor_before`. If `encode` fails, nothing is acknowledged.
     pub fn begin_step(
         &mut self,
+        group: &str,
         inbox: &mut Inbox,
         cursor_before: Cursor,
         done: &[Delivered],
@@ -118,14 +166,19 @@ impl Holder {
         if self.pending_step.is_some() {
             return Err(Error::Invalid("the last step has not been stored yet".into()));
         }
+        let is_former = |role| role != self.role() && matches!(role, MemberRole::Holder { .. });
+        if self.serials_after > 0 && done.iter().any(|sample| is_former(sample.role)) {
+            return Err(moved());
+        }
         if done.iter().any(|sample| sample.role != self.role()) {
             return Err(Error::Invalid(
                 "a step has a sample that came on standby, or to another subscription".into(),
             ));
         }
         let serial = self.serial + 1;
+        let cursor = cursor_before.clone();
         let mut step =
-            encode(StepHeader { fence: self.fence, serial, cursor: cursor_before.clone() })?;
+            encode(StepHeader { group: group.to_owned(), fence: self.fence, serial, cursor })?;
         for sample in done {
             if let Some(stamp) = sample.stamp {
                 inbox.acknowledge(stamp, sample.track);

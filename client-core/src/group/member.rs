@@ -16,11 +16,12 @@ use tidings_protocol::wire::{
     Redriven, Scope, SkipReason, Step, ToBroker, ToClient, Until, Welcome, WorkOutcome,
     WorkRefusal,
 };
-use tidings_protocol::{Cursor, Moment, Stamp, SubscriptionId, Track};
+use tidings_protocol::{Cursor, Moment, Stamp, SubscriptionId, Timestamp, Track};
 
 use super::heartbeats::Heartbeats;
-use super::holder::Holder;
+use super::holder::{FormerSerials, Holder, moved};
 use super::join::{JoinAttempt, check_membership};
+use super::standing::{Standing, StoredKeys};
 use super::step::StepHeader;
 use super::worker::GroupWorker;
 use crate::error::Error;
@@ -73,6 +74,11 @@ pub struct GroupMember {
     /// The coordinator's response, if the request was a redrive.
     redriven: Option<Redriven>,
     heartbeats: Heartbeats,
+    standing: Standing,
+    /// Set once the group has moved away from this member.
+    former_serials: Option<FormerSerials>,
+    /// The time that the application has asked to be told of, which passes from inbox to inbox.
+    awaited_time: Option<Timestamp>,
     /// Whether the application has had `Event::Subscribed`. Once the member has joined, `events` are
     /// held back until then.
     has_reported_subscribed: bool,
@@ -114,6 +120,9 @@ impl GroupMember {
             redrive_topic: None,
             redriven: None,
             heartbeats: Heartbeats::new(),
+            standing: Standing::default(),
+            former_serials: None,
+            awaited_time: None,
             has_reported_subscribed: false,
             events: EventQueue::default(),
             end: None,
@@ -124,9 +133,70 @@ impl GroupMember {
         &self.membership.name
     }
 
-    /// What the last step had saved when this member joined, or when it became the holder.
+    /// What the last step had saved when this member joined, or when it last began to read.
     pub(crate) fn saved_state(&self) -> Option<Bytes> {
         self.saved_state.clone()
+    }
+
+    /// The kind of group that the member joins. `None` for an operator's request.
+    fn kind(&self) -> Option<&GroupKind> {
+        match &self.membership.intent {
+            GroupIntent::Join { kind, .. } => Some(kind),
+            _ => None,
+        }
+    }
+
+    fn is_hot(&self) -> bool {
+        matches!(self.membership.intent, GroupIntent::Join { is_hot: true, .. })
+    }
+
+    /// Whether the group has one holder, who reads for itself and may take steps.
+    pub(crate) fn has_holder(&self) -> bool {
+        matches!(self.kind(), Some(GroupKind::Durable | GroupKind::Standby))
+    }
+
+    pub(crate) fn is_of_standby_group(&self) -> bool {
+        self.kind() == Some(&GroupKind::Standby)
+    }
+
+    /// Where the group's keys are. `None` until the member has joined, and an error once it has failed.
+    pub(crate) fn stored_keys(&self) -> Result<Option<StoredKeys<'_>>, Error> {
+        match (&self.end, &self.phase) {
+            (Some(Err(error)), _) => Err(error.clone()),
+            (_, Phase::Holding(holder)) => {
+                Ok(Some(self.standing.stored_keys(Some(holder.fence()))))
+            }
+            (_, Phase::Standby) => Ok(Some(self.standing.stored_keys(None))),
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn set_preference(&mut self, preference: u8) {
+        self.heartbeats.change_wishes(|wishes| wishes.preference = Some(preference));
+    }
+
+    pub(crate) fn set_member_id(&mut self, member_id: String) {
+        self.heartbeats.change_wishes(|wishes| wishes.member_id = Some(member_id));
+    }
+
+    /// Says whether the member reads while it is a standby. To begin, a standby asks for the saved cursor.
+    pub(crate) fn set_hot(&mut self, is_now_hot: bool) {
+        let GroupIntent::Join { is_hot, .. } = &mut self.membership.intent else { return };
+        let was_hot = std::mem::replace(is_hot, is_now_hot);
+        if was_hot != is_now_hot && matches!(self.phase, Phase::Standby) {
+            self.heartbeats.change_wishes(|wishes| wishes.needs_cursor = is_now_hot);
+            self.replace_inbox(None);
+        }
+    }
+
+    /// Has `Event::Reached` yielded once the member has read everything through `time`.
+    pub(crate) fn notify_at(&mut self, time: Timestamp) -> Result<(), Error> {
+        Inbox::check_can_notify(&self.request.qos)?;
+        self.awaited_time = Some(time);
+        if let (Some(inbox), Phase::Standby | Phase::Holding(_)) = (&mut self.inbox, &self.phase) {
+            inbox.notify_at(time)?;
+        }
+        Ok(())
     }
 
     /// Whether the group existed before this member joined.
@@ -187,7 +257,7 @@ impl GroupMember {
         (self.heartbeats.is_due_at_once() && self.sends_requests())
             || (has_update && self.end.is_none())
             || !self.dropped_inboxes.is_empty()
-            || self.inbox.as_ref().is_some_and(Inbox::owes_credit)
+            || self.inbox.as_ref().is_some_and(Inbox::has_outgoing)
     }
 
     /// Whether the member sends requests to the coordinator, which it does from the end of its probe
@@ -385,9 +455,7 @@ impl GroupMember {
         expected_new_group: bool,
         welcome: &Welcome,
     ) -> Result<(), Error> {
-        let (GroupIntent::Join { kind, is_hot, .. }, Some(cursor)) =
-            (self.membership.intent.clone(), snapshot.cursor.clone())
-        else {
+        let (Some(kind), Some(cursor)) = (self.kind().cloned(), snapshot.cursor.clone()) else {
             self.finish(Ok(()));
             return Ok(());
         };
@@ -396,21 +464,17 @@ impl GroupMember {
         // A group's generation equals its fencing number only until the holder changes.
         let has_created = expected_new_group && is_holder && snapshot.generation == snapshot.fence;
         self.is_resumed = !has_created;
-        self.redrive_topic = snapshot.redrive_topic;
-        self.saved_state = snapshot.state;
+        self.redrive_topic.clone_from(&snapshot.redrive_topic);
+        self.standing.handle_snapshot(&snapshot, &mut self.events);
         if let GroupKind::Shared(options) = kind {
             let capacity = self.request.max_unacked.unwrap_or(DEFAULT_WORKER_CAPACITY) as u32;
             let worker =
                 GroupWorker::new(self.request.qos, options.key.is_some(), capacity, cursor);
             self.phase = Phase::Working(worker.into());
         } else if is_holder {
-            self.become_holder(snapshot.fence, cursor, welcome)?;
+            self.become_holder(&snapshot, cursor, welcome)?;
         } else {
-            self.phase = Phase::Standby;
-            self.events.push(Event::Standby);
-            if is_hot {
-                self.read_from(cursor, Until::Forever, welcome)?;
-            }
+            self.become_standby(&snapshot, cursor, welcome)?;
         }
         if let Some(span) = snapshot.missed_span {
             self.events.push(Event::Gap(Gap::new(GapReason::NameExpired, span)));
@@ -419,41 +483,73 @@ impl GroupMember {
     }
 
     /// Applies the coordinator's response to a heartbeat. A standby may become the holder, a holder
-    /// learns what has been saved, and a member of a shared group learns which samples were reassigned.
+    /// learns what has been saved or that the group has moved, and a member of a shared group learns which
+    /// samples were reassigned.
     fn handle_heartbeat_response(
         &mut self,
         snapshot: GroupSnapshot,
         welcome: &Welcome,
     ) -> Result<(), Error> {
         self.heartbeats.note_response(&snapshot);
-        match &mut self.phase {
-            Phase::Standby
-                if snapshot.holder == self.member_id && !self.heartbeats.is_leaving() =>
-            {
-                if let Some(cursor) = snapshot.cursor {
-                    self.saved_state = snapshot.state;
-                    self.become_holder(snapshot.fence, cursor, welcome)?;
-                }
+        if let Phase::Working(worker) = &mut self.phase {
+            worker.revoke_below(snapshot.min_valid_ticket);
+            return Ok(());
+        }
+        if self.standing.is_outdated(&snapshot) {
+            return Ok(());
+        }
+        self.standing.handle_snapshot(&snapshot, &mut self.events);
+        if let Phase::Holding(holder) = &mut self.phase {
+            holder.handle_snapshot(&snapshot);
+        }
+        let Some(cursor) = snapshot.cursor.clone() else { return Ok(()) };
+        let is_appointed = snapshot.holder == self.member_id && !self.heartbeats.is_leaving();
+        match &self.phase {
+            Phase::Holding(holder) if snapshot.fence > holder.fence() => {
+                self.former_serials = Some(holder.to_former());
+                self.heartbeats.make_due_now();
+                self.become_standby(&snapshot, cursor, welcome)?
             }
-            Phase::Holding(holder) => holder.handle_snapshot(&snapshot),
-            Phase::Working(worker) => worker.revoke_below(snapshot.min_valid_ticket),
+            Phase::Standby if is_appointed => self.become_holder(&snapshot, cursor, welcome)?,
+            Phase::Standby if self.heartbeats.wishes().needs_cursor => {
+                self.become_standby(&snapshot, cursor, welcome)?
+            }
             _ => {}
         }
         Ok(())
     }
 
-    /// Makes this member the holder under the fencing number `fence`, and starts to read after
+    /// Makes this member a standby. A hot one starts to read after the snapshot's `cursor`.
+    fn become_standby(
+        &mut self,
+        snapshot: &GroupSnapshot,
+        cursor: Cursor,
+        welcome: &Welcome,
+    ) -> Result<(), Error> {
+        self.phase = Phase::Standby;
+        self.saved_state.clone_from(&snapshot.state);
+        self.heartbeats.change_wishes(|wishes| wishes.needs_cursor = false);
+        self.events.push(Event::Standby);
+        self.replace_inbox(None);
+        if self.is_hot() { self.read_from(cursor, Until::Forever, welcome) } else { Ok(()) }
+    }
+
+    /// Makes this member the holder under the snapshot's fencing number, and starts to read after its
     /// `cursor`.
     fn become_holder(
         &mut self,
-        fence: u64,
+        snapshot: &GroupSnapshot,
         cursor: Cursor,
         welcome: &Welcome,
     ) -> Result<(), Error> {
         debug_assert!(!matches!(self.phase, Phase::Holding(_)), "a member holds under one fence");
-        self.phase = Phase::Holding(Holder::new(fence));
+        let fence = snapshot.fence;
+        self.phase = Phase::Holding(Holder::new(fence, self.former_serials.as_ref()));
+        self.saved_state.clone_from(&snapshot.state);
+        self.standing.note_takeover(snapshot);
+        self.heartbeats.change_wishes(|wishes| wishes.needs_cursor = false);
         self.heartbeats.make_due_now();
-        if matches!(self.membership.intent, GroupIntent::Join { kind: GroupKind::Standby, .. }) {
+        if self.is_of_standby_group() {
             self.events.push(Event::Active { fence });
         }
         self.read_from(cursor, self.request.until.clone(), welcome)
@@ -466,6 +562,9 @@ impl GroupMember {
         let mut inbox = Inbox::new(inbox_id(self.id, self.last_inbox_number), request, welcome)?;
         if let Some(topic) = &self.redrive_topic {
             inbox.add_scope(Scope { patterns: vec![topic.clone()], ..Scope::default() });
+        }
+        if let Some(time) = self.awaited_time {
+            inbox.notify_at(time)?;
         }
         self.replace_inbox(Some(inbox));
         Ok(())
@@ -483,11 +582,14 @@ impl GroupMember {
                 worker.record_outcome(WorkOutcome { stamp, track, ticket, attempt, refusal });
                 Some(PendingConfirmation::Ticket(ticket))
             }
-            (MemberRole::Holder { .. }, Phase::Holding(holder)) => {
+            (MemberRole::Holder { .. }, Phase::Holding(holder)) if role == holder.role() => {
                 if let Some(inbox) = &mut self.inbox {
                     inbox.acknowledge(stamp, track);
                 }
                 Some(holder.request_save())
+            }
+            (MemberRole::Holder { .. }, _) if self.former_serials.is_some() => {
+                Some(PendingConfirmation::Serial(FormerSerials::NEVER_SAVED))
             }
             _ => None,
         }
@@ -524,6 +626,11 @@ impl GroupMember {
         if let Some(Err(error)) = &self.end {
             return Err(error.clone());
         }
+        // An application that has yet to hear of a move would commit what it worked out before that.
+        let is_standby = matches!(self.phase, Phase::Standby);
+        if self.former_serials.is_some() && (is_standby || self.events.has_role_change()) {
+            return Err(moved());
+        }
         let (Some(cursor), Phase::Holding(holder), Some(inbox)) =
             (self.cursor(), &mut self.phase, &mut self.inbox)
         else {
@@ -531,11 +638,16 @@ impl GroupMember {
                 "only the holder of a durable subscription, or a standby group's active member, can take a step".into(),
             ));
         };
-        holder.begin_step(inbox, cursor, done, encode)
+        holder.begin_step(&self.membership.name, inbox, cursor, done, encode)
     }
 
     /// `Ok` once `pending` is confirmed, an error once it never will be, and until then `None`.
     pub(crate) fn outcome(&self, pending: PendingConfirmation) -> Option<Result<(), Error>> {
+        if let (PendingConfirmation::Serial(serial), Some(former)) = (pending, &self.former_serials)
+            && let Some(outcome) = former.outcome(serial)
+        {
+            return Some(outcome);
+        }
         let is_gone = self.heartbeats.has_left() || self.end.is_some();
         let is_confirmed = match (pending, &self.phase) {
             (PendingConfirmation::Serial(serial), Phase::Holding(holder)) => {
@@ -604,6 +716,7 @@ impl GroupMember {
                 return self.next(clocks);
             }
             (Item::Event(Event::Subscribed), _) => self.has_reported_subscribed = true,
+            (Item::Event(Event::Reached { .. }), _) => self.awaited_time = None,
             (Item::Sample(sample), Phase::Holding(holder)) => sample.role = holder.role(),
             (Item::Sample(sample), _) => {
                 // A hot standby's cursor is never saved, so its samples count as done at once.

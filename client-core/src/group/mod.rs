@@ -6,9 +6,13 @@
 mod heartbeats;
 mod holder;
 mod join;
+mod key_changes;
 mod member;
+mod standing;
 mod step;
 mod worker;
 
+pub use key_changes::KeyChanges;
 pub use member::{GroupMember, MEMBER_ID_BITS};
+pub use standing::StoredKeys;
 pub use step::{StepDraft, StepHeader, StepOutput};

@@ -1,13 +1,14 @@
 //! A step as the application builds it, and its encoding for the wire.
 //!
-//! A step is outputs, state and a cursor, which the group's home lane stores as one entry. The
+//! A step is outputs, state, keys and a cursor, which the group's home lane stores as one entry. The
 //! library's `Step` wraps a [`StepDraft`], and `Core` encodes it.
 
 use bytes::Bytes;
 use tidings_protocol::access::Grant;
-use tidings_protocol::wire::{Activity, Outputs, Step};
+use tidings_protocol::wire::{Activity, ChangedKeys, Outputs, Step};
 use tidings_protocol::{
-    Attributes, Cursor, Flow, Limits, Priority, Record, Retention, Timestamp, encode_attributes,
+    Attributes, Cursor, Flow, Limits, Order, Priority, Record, Reliability, Retention, Timestamp,
+    encode_attributes,
 };
 
 use crate::error::Error;
@@ -27,12 +28,20 @@ pub struct StepOutput {
     pub flow: Flow,
     /// The cluster time at which the output's lifespan ends. `None` if it never expires.
     pub expiry: Option<Timestamp>,
+    /// Whether the output becomes its topic's retained value.
+    pub is_retained: bool,
 }
 
 impl StepOutput {
     /// An output with the default QoS and no lifespan.
     pub fn new(topic: String, attributes: Attributes, payload: Vec<u8>) -> Self {
-        Self { topic, attributes, payload, flow: Step::FLOW, expiry: None }
+        Self { topic, attributes, payload, flow: Step::FLOW, expiry: None, is_retained: false }
+    }
+
+    /// Has the output offer this reliability, and the strongest order that goes with it.
+    pub fn set_reliability(&mut self, reliability: Reliability) {
+        self.flow.reliability = reliability;
+        self.flow.order = if self.flow.is_stored() { Order::Total } else { Order::Publisher };
     }
 
     /// The output as a sample that is published at `time`. A raised priority, which it may have
@@ -48,7 +57,7 @@ impl StepOutput {
             payload: &self.payload,
             flow,
             lifespan: self.expiry.map(|expiry| expiry - time),
-            retention: Retention::None,
+            retention: if self.is_retained { Retention::Retained } else { Retention::None },
             sequence: None,
         }
     }
@@ -63,13 +72,16 @@ pub struct StepDraft {
     pub outputs: Vec<StepOutput>,
     /// The state for the next holder. `None` leaves the saved state as it is.
     pub state: Option<Bytes>,
+    /// Each key that the step changes with its new value, or `None` for a removal.
+    pub keys: Vec<(String, Option<Vec<u8>>)>,
     /// For operators: the name of the path that the stage runs, and its number of workers.
     pub activity: Option<(String, u32)>,
 }
 
-/// The parts of a step that its holder supplies: its fencing number, the serial number of this save,
-/// and the cursor.
+/// The parts of a step that its holder supplies: its group's name, its fencing number, the serial
+/// number of this save, and the cursor.
 pub struct StepHeader {
+    pub group: String,
     pub fence: u64,
     pub serial: u64,
     pub cursor: Cursor,
@@ -80,13 +92,14 @@ impl StepDraft {
     /// `origin`, with the QoS rules applied. Best-effort ones are validated but left out.
     pub(crate) fn encode(
         &self,
-        StepHeader { fence, serial, cursor }: StepHeader,
+        StepHeader { group, fence, serial, cursor }: StepHeader,
         outputs: &[Draft<'_>],
         origin: Timestamp,
         client_id: String,
         limits: &Limits,
     ) -> Result<Step, Error> {
         let activity = self.activity.clone();
+        let keys = self.keys.iter().map(|(key, value)| (key.as_str(), value.as_deref()));
         let step = Step {
             fence,
             serial,
@@ -94,9 +107,10 @@ impl StepDraft {
             outputs: encode_outputs(outputs, limits)?,
             origin,
             state: self.state.clone(),
+            keys: ChangedKeys::encode(keys),
             activity: activity.map(|(path, workers)| Activity::new(client_id, path, workers)),
         };
-        step.validate(limits)?;
+        step.validate(&group, limits)?;
         Ok(step)
     }
 }
@@ -105,7 +119,7 @@ impl StepDraft {
 /// one `Outputs`.
 fn encode_outputs(outputs: &[Draft<'_>], limits: &Limits) -> Result<Vec<Outputs>, Error> {
     let mut runs: Vec<(Flow, u32, Vec<u8>)> = Vec::new();
-    for &Draft { topic, attributes, payload, flow, lifespan, .. } in outputs {
+    for &Draft { topic, attributes, payload, flow, lifespan, retention, .. } in outputs {
         limits.check_payload(payload.len())?;
         let attributes = &encode_attributes(attributes, limits)?;
         if !flow.is_stored() {
@@ -116,8 +130,7 @@ fn encode_outputs(outputs: &[Draft<'_>], limits: &Limits) -> Result<Vec<Outputs>
         }
         let (_, count, records) = runs.last_mut().expect("there is a run of this flow");
         let expires_after_us = lifespan.map(|span| span.as_micros().try_into().unwrap_or(u64::MAX));
-        Record { topic, attributes, payload, expires_after_us, ..Record::WITHDRAWN }
-            .append_to(records);
+        Record { topic, attributes, payload, expires_after_us, retention }.append_to(records);
         *count += 1;
     }
     let runs = runs.into_iter();

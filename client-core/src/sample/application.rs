@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use tidings_protocol::wire::{Retry, WorkRefusal};
 use tidings_protocol::{
     Attributes, CursorToken as Cursor, Order, Priority, PublisherId, Reliability, Retention, Stamp,
-    SubscriptionId, decode_attributes,
+    SubscriptionId, Timestamp, decode_attributes,
 };
 
 use super::acknowledger::Acknowledger;
@@ -114,6 +114,12 @@ impl Sample {
         self.delivered.priority
     }
 
+    /// The cluster time at which the sample's lifespan ends. `None` if it has no lifespan.
+    pub fn expiry(&self) -> Option<Timestamp> {
+        let sample = &self.delivered;
+        sample.can_expire.then(|| sample.record().expiry(sample.origin))
+    }
+
     /// The cursor as it will be once this sample is done: it covers this sample, and all that had
     /// been acknowledged when this sample was delivered.
     ///
@@ -135,7 +141,13 @@ impl Sample {
         self.delivered.record().retention != Retention::None
     }
 
-    /// Whether the sample came to a standby group's member that receives while it is not active. Such a
+    /// Whether the sample is a dead letter that has been given back to this standby group. Its stamp is
+    /// then that of the redrive.
+    pub fn is_redriven(&self) -> bool {
+        self.delivered.is_redriven
+    }
+
+/// Whether the sample came to a standby group's member that receives while it is not active. Such a
     /// member should keep its state current and cause no side effects.
     pub fn is_standby(&self) -> bool {
         self.delivered.role == MemberRole::HotStandby

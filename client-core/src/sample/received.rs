@@ -128,7 +128,9 @@ pub struct Delivered {
     cursor_before: Arc<Cursor>,
     /// Whether every earlier sample of its track had been executed by then.
     is_next_in_track: bool,
-    /// The role in which the application receives the sample.
+    /// Whether the sample is a dead letter that has been given back to a standby group.
+    pub is_redriven: bool,
+/// The role in which the application receives the sample.
     pub role: MemberRole,
 }
 
@@ -145,7 +147,7 @@ impl Delivered {
         let is_next_in_track =
             sample.stamp.is_some_and(|stamp| acks.is_oldest_open(stamp, sample.track));
         let cursor_before = acks.executed().clone();
-        Self { sample, cursor_before, is_next_in_track, role: MemberRole::Plain }
+        Self { sample, cursor_before, is_next_in_track, is_redriven: false, role: MemberRole::Plain }
     }
 
     /// A delivery to a member of a shared group, which knows the group's cursor only as it was when
@@ -155,7 +157,8 @@ impl Delivered {
         cursor_at_join: Arc<Cursor>,
         role: MemberRole,
     ) -> Self {
-        Self { sample, cursor_before: cursor_at_join, is_next_in_track: false, role }
+        let cursor_before = cursor_at_join;
+        Self { sample, cursor_before, is_next_in_track: false, is_redriven: false, role }
     }
 
     /// If the sample is a redriven copy, turns it into the sample that it gives back.
@@ -164,6 +167,7 @@ impl Delivered {
         let start = self.encoded.len() - original.len();
         self.sample.encoded = self.encoded.slice(start..);
         self.sample.payload_bytes = self.record().payload.len();
+        self.is_redriven = true;
     }
 
     /// Checks that the sample can be refused, and that its group can honour `retry`.

@@ -137,6 +137,13 @@ impl DeliveryQueue {
         self.backlogged.is_empty() && self.conflation.as_deref().is_none_or(Conflation::is_empty)
     }
 
+    /// Whether a queued sample is stamped at or before `time`.
+    pub fn has_sample_through(&self, time: Timestamp) -> bool {
+        let runs = self.backlogged.iter().flat_map(|priority| &self.queues[priority]);
+        let mut stamps = runs.filter_map(|queued| queued.run.stamp_of(queued.next_index));
+        stamps.any(|stamp| stamp.time() <= time)
+    }
+
     /// Queues an event for the conflated samples that have not been reported, if there are any.
     pub fn report_conflated(&mut self, events: &mut EventQueue) {
         let count = std::mem::take(&mut self.unreported_conflated);

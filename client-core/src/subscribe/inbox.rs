@@ -67,6 +67,8 @@ struct ProgressReport {
 #[derive(Debug, Default)]
 struct BrokerExchange {
     is_requested: bool,
+    /// The time that the broker was last asked to report progress through.
+    awaited_time: Option<Timestamp>,
     /// The messages that arrived before the broker's `Subscribed` confirmation, to be handled after it.
     /// `None` unless that confirmation is awaited.
     early_messages: Option<Vec<ToClient>>,
@@ -103,6 +105,8 @@ pub struct Inbox {
     next_best_effort_sequence: BTreeMap<(PublisherId, Flow), u64>,
     /// When the newest best-effort sample was published. A failover's gap starts there.
     last_best_effort_origin: Option<Timestamp>,
+    /// The time at which the application wants `Event::Reached`.
+    awaited_time: Option<Timestamp>,
     /// How the subscription ends, once that is known. Queued samples are delivered first.
     end: Option<Result<(), Error>>,
 }
@@ -158,6 +162,7 @@ impl Inbox {
             events: EventQueue::default(),
             next_best_effort_sequence: BTreeMap::new(),
             last_best_effort_origin: None,
+            awaited_time: None,
             end: None,
         })
     }
@@ -219,13 +224,52 @@ impl Inbox {
         self.exchange.is_requested
     }
 
-    /// Whether enough of a window has been freed to be worth a credit message, which lets the
-    /// broker send that many more bytes.
-    pub(crate) fn owes_credit(&self) -> bool {
-        self.end.is_none() && self.queue.largest_credit() > self.subscribe.window_bytes / 4
+    /// Whether the inbox has something to send at once: a new awaited time, or enough freed bytes to be
+    /// worth a credit message, which lets the broker send that many more.
+    pub(crate) fn has_outgoing(&self) -> bool {
+        let owes_credit = self.queue.largest_credit() > self.subscribe.window_bytes / 4;
+        self.end.is_none() && (owes_credit || self.unsent_awaited_time().is_some())
     }
 
-    /// Sends the request if this broker has not had it, or else whatever credit has been freed.
+    /// Checks that a subscription with this QoS can tell when it has yielded everything through a time.
+    pub(crate) fn check_can_notify(qos: &Requested) -> Result<(), Error> {
+        if qos.conflates() {
+            return Err(Error::Invalid(
+                "notify_at() cannot go with min_interval() or latest_only(), which hold samples back".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Has `Event::Reached` yielded once every stored sample through `time` has been.
+    pub(crate) fn notify_at(&mut self, time: Timestamp) -> Result<(), Error> {
+        Self::check_can_notify(&self.subscribe.qos)?;
+        self.awaited_time = Some(time);
+        Ok(())
+    }
+
+    /// The awaited time, if the broker has confirmed the subscription and has yet to be told of that time.
+    fn unsent_awaited_time(&self) -> Option<Timestamp> {
+        let BrokerExchange { is_requested, early_messages, awaited_time: sent, .. } =
+            &self.exchange;
+        self.awaited_time
+            .filter(|&time| *is_requested && early_messages.is_none() && *sent != Some(time))
+    }
+
+    /// `Event::Reached`, if every sample through the awaited time has left the queue and no other event waits.
+    fn reached_event(&mut self) -> Option<Event> {
+        let time = self.awaited_time?;
+        if !self.events.is_empty() || matches!(self.end, Some(Err(_))) {
+            return None;
+        }
+        let received_through = self.acks.as_ref()?.received().finished_through().time();
+        let is_reached =
+            self.is_confirmed && received_through >= time && !self.queue.has_sample_through(time);
+        self.awaited_time.take_if(|_| is_reached).map(|time| Event::Reached { time })
+    }
+
+    /// Sends the request if this broker has not had it, or else whatever credit has been freed and any
+    /// new awaited time.
     pub(crate) fn send_pending(&mut self, send: &mut dyn FnMut(ToBroker)) {
         if self.end.is_some() {
             return;
@@ -234,6 +278,10 @@ impl Inbox {
         if self.exchange.is_requested {
             for priority in credit.keys_where(|&bytes| bytes > 0).iter() {
                 send(ToBroker::Credit { id: self.subscribe.id, priority, bytes: credit[priority] });
+            }
+            if let Some(time) = self.unsent_awaited_time() {
+                self.exchange.awaited_time = Some(time);
+                send(ToBroker::AwaitTime { id: self.subscribe.id, time });
             }
             return;
         }
@@ -425,6 +473,9 @@ impl Inbox {
     /// The next item for the application. Events go before samples, and the end after both.
     pub(crate) fn next(&mut self, clocks: Clocks<'_>) -> Option<Item> {
         self.apply_progress();
+        if let Some(event) = self.reached_event() {
+            return Some(Item::Event(event));
+        }
         if self.events.is_empty()
             && let Some(acks) = &mut self.acks
         {
@@ -437,6 +488,10 @@ impl Inbox {
                     self.queue = DeliveryQueue::new(Requested::default(), 1);
                 }
             }
+        }
+        // The last samples through the awaited time may just have been skipped.
+        if let Some(event) = self.reached_event() {
+            return Some(Item::Event(event));
         }
         let has_ended = self.end.is_some() && self.queue.is_empty();
         if has_ended {

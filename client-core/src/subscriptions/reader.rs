@@ -101,7 +101,7 @@ impl SubscriptionReader {
     /// which lets the broker send more bytes.
     pub fn has_outgoing(&self) -> bool {
         match self {
-            Self::Plain(inbox) => inbox.owes_credit(),
+            Self::Plain(inbox) => inbox.has_outgoing(),
             Self::Member(member) => member.has_outgoing(),
         }
     }
@@ -111,7 +111,7 @@ impl SubscriptionReader {
     /// message.
     pub fn send_if_due(&mut self, now: Moment, send: &mut dyn FnMut(ToBroker)) -> Moment {
         match self {
-            Self::Plain(inbox) if inbox.is_requested() && !inbox.owes_credit() => Moment::NEVER,
+            Self::Plain(inbox) if inbox.is_requested() && !inbox.has_outgoing() => Moment::NEVER,
             _ => self.send_pending(now, send),
         }
     }

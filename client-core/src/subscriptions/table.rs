@@ -10,12 +10,12 @@ use tidings_protocol::wire::{
     LinkId, Links, Redriven, SkipReason, Step, Stream, SubscriptionReport, ToBroker, ToClient,
     Welcome, WorkRefusal,
 };
-use tidings_protocol::{Cursor, Moment, Stamp, SubscriptionId, Track};
+use tidings_protocol::{Cursor, Moment, Stamp, SubscriptionId, Timestamp, Track};
 
 use super::reader::SubscriptionReader;
 use crate::error::Error;
 use crate::event::Event;
-use crate::group::{GroupMember, StepHeader};
+use crate::group::{GroupMember, StepHeader, StoredKeys};
 use crate::sample::{Delivered, MemberRole, PendingConfirmation};
 use crate::subscribe::{Clocks, ConnectionTimes, Item, Request};
 
@@ -188,6 +188,75 @@ impl Subscriptions {
     /// What the last step had saved when this member joined, or when it became the holder.
     pub fn state(&mut self, id: SubscriptionId) -> Option<Bytes> {
         self.member(id).ok()?.saved_state()
+    }
+
+    /// Checks that the subscription is of a kind whose steps can store keys.
+    pub(crate) fn check_holds_keys(&mut self, id: SubscriptionId) -> Result<(), Error> {
+        if self.member(id).is_ok_and(|member| member.has_holder()) {
+            return Ok(());
+        }
+        Err(Error::Invalid("keyed state needs a durable subscription or a standby group".into()))
+    }
+
+    /// Where the keys of the member's group are. `None` until it has joined.
+    pub(crate) fn stored_keys(
+        &mut self,
+        id: SubscriptionId,
+    ) -> Result<Option<StoredKeys<'_>>, Error> {
+        self.member(id)?.stored_keys()
+    }
+
+    /// Sets how much a member of a standby group wants to be the holder.
+    pub fn set_preference(&mut self, id: SubscriptionId, preference: u8) -> Result<(), Error> {
+        self.change_standby(id, |member| member.set_preference(preference))
+    }
+
+    /// Sets the id by which a member of a standby group is ranked.
+    pub fn set_member_id(&mut self, id: SubscriptionId, member_id: String) -> Result<(), Error> {
+        self.change_standby(id, |member| member.set_member_id(member_id))
+    }
+
+    /// Says whether a member of a standby group reads while it is not the holder.
+    pub fn set_hot(&mut self, id: SubscriptionId, is_hot: bool) -> Result<(), Error> {
+        self.change_standby(id, |member| member.set_hot(is_hot))
+    }
+
+    /// Calls `change` on a member of a standby group, and has it send what follows from that.
+    fn change_standby(
+        &mut self,
+        id: SubscriptionId,
+        change: impl FnOnce(&mut GroupMember),
+    ) -> Result<(), Error> {
+        let Some(member) = self.member(id).ok().filter(|member| member.is_of_standby_group())
+        else {
+            return Err(Error::Invalid(
+                "only a member of a standby group has a preference, or can be hot".into(),
+            ));
+        };
+        change(member);
+        self.note_change(id);
+        Ok(())
+    }
+
+    /// Has the subscription yield `Event::Reached` once it has yielded every stored sample through `time`.
+    pub fn notify_at(&mut self, id: SubscriptionId, time: Timestamp) -> Result<(), Error> {
+        match self.readers.get_mut(&id) {
+            Some(SubscriptionReader::Plain(inbox)) => inbox.notify_at(time)?,
+            Some(SubscriptionReader::Member(member)) if member.has_holder() => {
+                member.notify_at(time)?
+            }
+            _ => return Err(Error::Invalid("notify_at() is not for a shared group".into())),
+        }
+        self.note_change(id);
+        Ok(())
+    }
+
+    /// Wakes the reader of a subscription that the application has changed, and sends any news of that.
+    fn note_change(&mut self, id: SubscriptionId) {
+        self.woken.insert(id);
+        if self.readers[&id].has_outgoing() {
+            self.schedule_send(id);
+        }
     }
 
     /// Whether the member's group existed already, so that it went on from the saved cursor.

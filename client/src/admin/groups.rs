@@ -160,7 +160,7 @@ impl Client {
     /// Moves the cursor of a durable subscription, group or stage. Its members are fenced.
     ///
     /// A place in the future is refused. So is moving back a cursor that has [saved
-    /// state](crate::Step::save), unless `state` says what becomes of that state.
+    /// state](crate::Step::save) or [keys](crate::Step::set_key), unless `state` says what becomes of them.
     ///
     /// ```no_run
     /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
@@ -225,6 +225,22 @@ impl Client {
     /// ```
     pub async fn seek_to_now(&self, name: impl Into<String>) -> Result<(), Error> {
         self.seek(name, SeekTo::Now, None).await
+    }
+
+    /// Clears the state and the keys of a stage, and moves its cursor to `since`, all in one step. With
+    /// `None` the stage goes on from now. Its members are fenced.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// client.reset_stage("totals", Some(Timestamp::START)).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn reset_stage(
+        &self,
+        name: impl Into<String>,
+        since: Option<Timestamp>,
+    ) -> Result<(), Error> {
+        self.seek(name, since.map_or(SeekTo::Now, SeekTo::Since), Some(SavedState::Reset)).await
     }
 
     /// Deletes a durable subscription or group. Its members are fenced.

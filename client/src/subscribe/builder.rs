@@ -260,6 +260,20 @@ impl<'a> Subscribe<'a> {
         self
     }
 
+    /// Joins a standby group with this [preference](Subscription::set_preference).
+    pub fn preference(mut self, preference: u8) -> Self {
+        self.group_options.preference = Some(preference);
+        self
+    }
+
+    /// Gives a member of a standby group an id of up to 255 bytes. It then gets [`Event::Ranked`], with
+    /// its place among the ids of the live members. Processes that stand by for several groups under one
+    /// id each can thus share those groups out.
+    pub fn member_id(mut self, id: impl Into<String>) -> Self {
+        self.group_options.member_id = Some(id.into());
+        self
+    }
+
     /// Changes the patterns, filter, order or options of the durable subscription or group if they
     /// differ, which is otherwise refused.
     /// The cursor is kept, and other members are fenced.
@@ -330,9 +344,19 @@ impl<'a> Subscribe<'a> {
         }
         self.request.scope.filter = self.joined_filters()?;
         let granted = self.group_options.granted_qos(self.request.qos);
+        let preference = self.group_options.preference;
+        let member_id = self.group_options.member_id.clone();
         self.request.membership = self.group_options.into_membership(&self.request.qos)?;
         let explicit_ack = self.explicit_ack || self.request.membership.is_some();
-        Subscription::open(self.client.handle(), self.request, granted, explicit_ack)
+        let subscription =
+            Subscription::open(self.client.handle(), self.request, granted, explicit_ack)?;
+        if let Some(preference) = preference {
+            subscription.set_preference(preference)?;
+        }
+        if let Some(member_id) = member_id {
+            subscription.set_member_id(member_id)?;
+        }
+        Ok(subscription)
     }
 
     /// Opens the subscription and waits for its confirmation. If that does not come in time, the

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use tidings_client_core::{Error, GroupIntent, Membership};
-use tidings_protocol::wire::{Backoff, GroupKind, Refusal, SharedGroupOptions};
+use tidings_protocol::wire::{Backoff, GroupKind, Refusal, SharedGroupOptions, check_member_id};
 use tidings_protocol::{Order, Reliability, Requested};
 
 /// The group options as the application set them. Each is set by the builder method of its name.
@@ -19,6 +19,8 @@ pub struct GroupOptions {
     pub backoff: Option<Result<Backoff, Refusal>>,
     pub hot: bool,
     pub update: bool,
+    pub preference: Option<u8>,
+    pub member_id: Option<String>,
 }
 
 impl GroupOptions {
@@ -36,8 +38,8 @@ impl GroupOptions {
 
     /// The membership that the options ask for, or `None` for a plain subscription.
     pub fn into_membership(self, qos: &Requested) -> Result<Option<Membership>, Error> {
-        let Self { durable, group, standby, key, max_attempts, ack_timeout, backoff, hot, update } =
-            self;
+        let Self { durable, group, standby, hot, update, preference, member_id, .. } = self;
+        let Self { key, max_attempts, ack_timeout, backoff, .. } = self;
         let invalid = |problem: &str| Err(Error::Invalid(problem.into()));
         if group.is_none() && (key.is_some() || max_attempts.is_some() || ack_timeout.is_some()) {
             return invalid("key(), max_attempts() and ack_timeout() are for a shared group");
@@ -47,6 +49,12 @@ impl GroupOptions {
         }
         if hot && standby.is_none() {
             return invalid("hot() is for a standby group");
+        }
+        if standby.is_none() && (preference.is_some() || member_id.is_some()) {
+            return invalid("preference() and member_id() are for a standby group");
+        }
+        if let Some(member_id) = &member_id {
+            check_member_id(member_id)?;
         }
         let (name, kind) = match (durable, group, standby) {
             (None, None, None) if update => {

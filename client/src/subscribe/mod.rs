@@ -2,9 +2,11 @@
 
 mod builder;
 mod group_options;
+mod keyed_state;
 mod step;
 mod subscription;
 
 pub use builder::{Subscribe, matches};
-pub use step::Step;
+pub use keyed_state::KeyedState;
+pub use step::{OutputQos, Step};
 pub use subscription::Subscription;

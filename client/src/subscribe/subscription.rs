@@ -8,15 +8,16 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_core::Stream;
-use tidings_client_core::{Acknowledger, Item, Request};
+use tidings_client_core::{Acknowledger, Item, KeyFollower, Request};
 use tidings_protocol::wire::{Redriven, SkipReason};
 use tidings_protocol::{
     CursorToken as Cursor, Order, Reliability, Requested, Stamp, SubscriptionId, Track,
 };
 
+use super::keyed_state::KeyedState;
 use super::step::Step;
 use crate::driver::Handle;
-use crate::{Error, Event};
+use crate::{Error, Event, Timestamp};
 
 /// A stream of samples and other events. It ends after an error or at its `until`. Dropping it
 /// unsubscribes.
@@ -75,6 +76,10 @@ impl Subscription {
     ///
     /// The step is on its way once this is called, and the future only waits for it, for as long as
     /// that takes. Samples may be read meanwhile, but the next step must wait.
+    ///
+    /// If the group [moves to another member](Self::set_preference) first, the result is
+    /// [`Error::Fenced`], the step may or may not have been stored, and the subscription goes on with
+    /// [`Event::Standby`].
     pub fn commit(&self, step: &Step) -> impl Future<Output = Result<(), Error>> + use<> {
         let handle = self.handle.clone();
         let id = self.id;
@@ -89,10 +94,61 @@ impl Subscription {
         }
     }
 
-    /// What the last step had saved when this member joined, or when it became
-    /// [active](Event::Active).
+    /// What the last step had saved when this member joined, or at its latest [`Event::Active`] or
+    /// [`Event::Standby`].
     pub fn state(&self) -> Option<Vec<u8>> {
         self.handle.with_core(|core| core.subscriptions.state(self.id)).map(Vec::from)
+    }
+
+    /// Loads and then follows the keys that steps have [stored](Step::set_key), for a durable
+    /// subscription or any member of a standby group. Each call begins a load of its own.
+    pub fn keyed_state(&self) -> Result<KeyedState, Error> {
+        let follower = self.handle.with_core(|core| KeyFollower::new(core, self.id))?;
+        Ok(KeyedState::new(self.handle.clone(), follower))
+    }
+
+    /// Says how much this member of a standby group wants to be the active one. The group goes to the
+    /// live member with the highest preference, even while a member with a lower one is active. A member
+    /// that has never set a preference has 0, and of equals the active member stays.
+    ///
+    /// Once any member has set a preference, even 0, a member that is replaced is not fenced for good.
+    /// It gets [`Event::Standby`], and may become active again. What it had not committed is read again
+    /// by the next active member.
+    pub fn set_preference(&self, preference: u8) -> Result<(), Error> {
+        self.handle.with_core(|core| core.subscriptions.set_preference(self.id, preference))
+    }
+
+    /// Switches on or off whether this member of a standby group [receives on
+    /// standby](crate::Subscribe::hot). A standby that is switched on gets [`Event::Standby`] again, with
+    /// a fresh [`state`](Self::state), and then the samples after the saved cursor. One that is switched
+    /// off gets no further sample. An active member reads in any case.
+    pub fn set_hot(&self, is_hot: bool) -> Result<(), Error> {
+        self.handle.with_core(|core| core.subscriptions.set_hot(self.id, is_hot))
+    }
+
+    /// Gives this member of a standby group the id by which it is [ranked](Event::Ranked).
+    pub(super) fn set_member_id(&self, member_id: String) -> Result<(), Error> {
+        self.handle.with_core(|core| core.subscriptions.set_member_id(self.id, member_id))
+    }
+
+    /// Asks for [`Event::Reached`] once every stored sample that is stamped at or before `time` has been
+    /// yielded. That comes soon after the cluster time passes `time`, even if nothing is published.
+    ///
+    /// The subscription must be in total order, and not in a shared group. A call replaces any earlier
+    /// one that is still waiting. The request stands while a member is on standby and does not read.
+    /// Samples with later stamps may come before the event.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client, window_end: Timestamp) -> Result<(), Error> {
+    /// let orders = client.subscribe("orders/#").order(Order::Total).await?;
+    /// orders.notify_at(window_end)?;
+    /// # Ok(()) }
+    /// ```
+    pub fn notify_at(&self, time: impl Into<Timestamp>) -> Result<(), Error> {
+        if self.order() != Order::Total {
+            return Err(Error::Invalid("notify_at() needs a subscription in total order".into()));
+        }
+        self.handle.with_core(|core| core.subscriptions.notify_at(self.id, time.into()))
     }
 
     /// Whether the durable subscription or group existed already. The subscription then goes on

@@ -5,6 +5,7 @@
 
 mod control;
 mod event_stream;
+mod graphs;
 mod keyed_metrics;
 mod metrics;
 mod metrics_writer;

@@ -11,6 +11,7 @@ use tidings_protocol::keyed::{
 };
 use tidings_protocol::{Attributes, LaneId, decode_attributes};
 
+use super::graphs::GraphReading;
 use super::preconditions;
 use super::query::Query;
 use crate::{ContentHead, KeyedHeaders, ReadRoute, Rejection, Reply};
@@ -35,6 +36,8 @@ pub enum ReadRound {
     Schedules {
         next: Option<String>,
     },
+    /// The next keys or values of the bucket of graphs.
+    Graphs(GraphReading),
 }
 
 /// What follows a round of reads.
@@ -78,6 +81,12 @@ impl ReadRound {
                 let of_lane = |lane| ReadQuery::Schedules { lane, from: from.clone() };
                 Ok((Self::ScheduleNames { limit }, LaneId::all(lanes).map(of_lane).collect()))
             }
+            ReadRoute::Graphs => {
+                query.reject_all()?;
+                let reading = GraphReading::new();
+                let queries = reading.queries()?;
+                Ok((Self::Graphs(reading), queries))
+            }
         }
     }
 
@@ -105,6 +114,15 @@ impl ReadRound {
             }
             Self::Schedules { next } => {
                 Ok(json_reply(&json!({ "schedules": pending_schedules(responses)?, "next": next })))
+            }
+            Self::Graphs(reading) => {
+                let mut reading = reading.clone();
+                reading.handle_responses(responses)?;
+                let queries = reading.queries()?;
+                if queries.is_empty() {
+                    return Ok(json_reply(&json!({ "graphs": reading.statuses() })));
+                }
+                Ok(Step::Read(Self::Graphs(reading), queries))
             }
         }
     }

@@ -15,7 +15,7 @@ macro_rules! file {
 }
 
 /// The URL path, media type and content of each file.
-const FILES: [(&str, &str, &str); 11] = [
+const FILES: [(&str, &str, &str); 13] = [
     file!("/", "index.html", "text/html; charset=utf-8"),
     file!("/dashboard/style.css", "style.css", "text/css"),
     file!("/dashboard/icon.svg", "icon.svg", "image/svg+xml"),
@@ -23,6 +23,8 @@ const FILES: [(&str, &str, &str); 11] = [
     file!("/dashboard/page.js", "page.js", "text/javascript"),
     file!("/dashboard/auth.js", "auth.js", "text/javascript"),
     file!("/dashboard/cluster.js", "cluster.js", "text/javascript"),
+    file!("/dashboard/graphs.js", "graphs.js", "text/javascript"),
+    file!("/dashboard/layers.js", "layers.js", "text/javascript"),
     file!("/dashboard/indexes.js", "indexes.js", "text/javascript"),
     file!("/dashboard/listings.js", "listings.js", "text/javascript"),
     file!("/dashboard/plots.js", "plots.js", "text/javascript"),

@@ -49,6 +49,7 @@ pub fn routes() -> Router<Arc<RouterState>> {
         .route("/v1/publish/{*topic}", publish)
         .route("/v1/kv/{bucket}", keys)
         .route("/v1/kv/{bucket}/{*key}", key)
+        .route("/v1/graphs", get(async |call: Call| call.read(ReadRoute::Graphs).await))
         .route("/v1/transaction", transaction)
         .route("/v1/schedules", get(async |call: Call| call.read(ReadRoute::Schedules).await))
         .route("/v1/schedules/{*name}", schedule)

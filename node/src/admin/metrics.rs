@@ -20,7 +20,7 @@ use crate::node_io::NodeIo;
 
 /// The most subscribers that a node lists as being behind.
 const MAX_LAGGARDS: usize = 20;
-const MAX_STAGES: usize = 100;
+const MAX_STAGES: usize = 1024;
 /// A subscriber that is less behind than this is merely busy, and is not listed.
 const MIN_LAG: Duration = Duration::from_secs(1);
 
@@ -108,11 +108,12 @@ fn link_metrics(member: &Member, io: &NodeIo) -> Option<LinkVitals> {
 /// The stages whose home lanes this node leads. A stage is a consumer group that reports activity.
 fn stage_metrics(lags: &LagReport, broker: &Broker) -> Vec<StageVitals> {
     let of_stage = |(name, group): (&String, &ConsumerGroup)| {
-        let activity = group.step_state.activity.as_ref()?;
+        let mut activity = group.step_state.activity.clone()?;
         let (has_holder, standbys) = broker.group_coordinator.membership(name, group);
         let mut stage = StageVitals::default();
         stage.name = name.clone();
-        stage.active = has_holder.then(|| activity.clone());
+        stage.keys = activity.take_keys();
+        stage.active = has_holder.then_some(activity);
         stage.standbys = standbys as u32;
         stage.lag_seconds = lags.by_name.get(name).map(Duration::as_secs_f64);
         Some(stage)

@@ -2,6 +2,7 @@
 
 use tidings_broker::lane::{LaneState, TableId};
 use tidings_protocol::Record;
+use tidings_protocol::access::STATE_PREFIX;
 use tidings_protocol::keyed::SCHEDULE_PREFIX;
 
 /// How many keys and pending schedules some lanes have.
@@ -29,7 +30,7 @@ impl std::iter::Sum for KeyedCounts {
     }
 }
 
-/// Whether a record counts as a sample. One that stores or removes a schedule does not.
+/// Whether a record counts as a sample. One that stores or removes a schedule or a stage's key does not.
 pub(super) fn is_sample(record: &Record<'_>) -> bool {
-    !record.topic.starts_with(SCHEDULE_PREFIX)
+    !record.topic.starts_with(SCHEDULE_PREFIX) && !record.topic.starts_with(STATE_PREFIX)
 }

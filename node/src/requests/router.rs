@@ -82,6 +82,9 @@ impl RequestRouter {
                 self.deferred.handle_credit(link, id, priority, bytes);
                 cx.replicas.broker.handle_credit(link, id, priority, bytes);
             }
+            ToBroker::AwaitTime { id, time } => {
+                cx.replicas.broker.handle_await_time(link, id, time, cx.io)
+            }
             ToBroker::Unsubscribe { id } => {
                 self.deferred.cancel(link, id);
                 cx.replicas.broker.handle_unsubscribe(link, id);

@@ -11,8 +11,9 @@ use super::permissions::Permissions;
 use super::placeholders::PlaceholderValues;
 use super::reserved_topics::BROKER_TOPIC_PREFIX;
 use super::{
-    ADMINISTRATOR, ANONYMOUS, BUCKET_PREFIX, CredentialScope, DEAD_LETTER_PREFIX, Ownership,
-    Principal, Quotas, Role, SCHEDULE_PREFIX, TopicAcl, User, user_of,
+    ADMINISTRATOR, ANONYMOUS, BUCKET_PREFIX, CredentialScope, DEAD_LETTER_PREFIX, LATE_PREFIX,
+    MarkerTopic, Ownership, Principal, Quotas, Role, SCHEDULE_PREFIX, STATE_PREFIX, TopicAcl, User,
+    user_of,
 };
 use crate::model::{Refusal, Scope, parse_interest};
 use crate::topic::Pattern;
@@ -204,7 +205,8 @@ impl Grant {
     /// Checks that the user may subscribe to `topic`.
     pub fn check_read(&self, topic: &str) -> Result<(), Refusal> {
         let is_allowed = || self.is_permitted(|it| it.subscribe.allows_topic(topic));
-        if self.is_unrestricted || (is_allowed() && !topic.starts_with(SCHEDULE_PREFIX)) {
+        let is_closed = topic.starts_with(SCHEDULE_PREFIX) || topic.starts_with(STATE_PREFIX);
+        if self.is_unrestricted || (is_allowed() && !is_closed) {
             return Ok(());
         }
         Err(self.deny(format_args!("read {topic:?}")))
@@ -293,6 +295,9 @@ impl Grant {
         if self.is_unrestricted {
             return Ok(None);
         }
+        if let Some(marker) = MarkerTopic::followed_by(patterns) {
+            return self.check_changelog(marker).map(|()| None);
+        }
         let mut acl = self.permissions.readable(patterns, scope);
         if let Some(token) = &self.token_permissions {
             acl = acl.intersection(&token.readable(patterns, scope));
@@ -304,9 +309,10 @@ impl Grant {
             acl.allow_also(patterns);
             return Ok(Some(acl));
         }
-        // Pending schedules hold samples of every topic and user, so no right opens them.
+        // Pending schedules and stages' keys come from every topic and user, so no right opens them.
         if patterns.iter().any(|pattern| pattern.as_str().starts_with(BROKER_TOPIC_PREFIX)) {
             acl.deny_also(Pattern::new_unchecked(format!("{SCHEDULE_PREFIX}#")));
+            acl.deny_also(Pattern::new_unchecked(format!("{STATE_PREFIX}#")));
         }
         if let Some(denied) = patterns.iter().find(|pattern| !acl.allows_some(pattern)) {
             return Err(match scope.and_then(|scope| scope.channel.as_ref()) {
@@ -317,9 +323,9 @@ impl Grant {
                 None => self.deny(format_args!("subscribe to {:?}", denied.as_str())),
             });
         }
-        // Each dead letter is also checked by its original topic, so those always need the ACL.
+        // Each dead letter or late input is also checked by its original topic, so those always need the ACL.
         let needs_no_check =
-            |pattern: &Pattern| acl.allows_all(pattern) && !is_dead_letter_pattern(pattern);
+            |pattern: &Pattern| acl.allows_all(pattern) && !holds_other_topics(pattern);
         Ok(if patterns.iter().all(needs_no_check) { None } else { Some(acl) })
     }
 
@@ -342,15 +348,7 @@ impl Grant {
     /// `owner` and `last_used` come from that group's record. A scoped token owns only what tokens with
     /// the same rights have made. It must name any other group, even one of its own user.
     pub fn check_name(&self, name: &str, owner: &str, last_used: Timestamp) -> Result<(), Refusal> {
-        let ownership = self.ownership();
-        let is_shared = || match &self.token_permissions {
-            None => self.permissions.shares(name),
-            Some(token) => {
-                let user = Ownership { scope: 0, ..ownership.clone() };
-                token.shares(name) && (self.permissions.shares(name) || user.owns(owner, last_used))
-            }
-        };
-        if self.is_unrestricted || ownership.owns(owner, last_used) || is_shared() {
+        if self.may_use_group(name, |ownership| ownership.owns(owner, last_used)) {
             return Ok(());
         }
         let whose = if user_of(owner) != self.user {
@@ -361,6 +359,33 @@ impl Grant {
             "a revoked user's of the same name"
         };
         Err(self.deny(format_args!("use {name:?}, which is {whose}")))
+    }
+
+    /// Whether the user owns or may share the group `name`. `owns` says whether an identity is the
+    /// group's owner.
+    fn may_use_group(&self, name: &str, owns: impl Fn(&Ownership) -> bool) -> bool {
+        let ownership = self.ownership();
+        let is_shared = || match &self.token_permissions {
+            None => self.permissions.shares(name),
+            Some(token) => {
+                let user = Ownership { scope: 0, ..ownership.clone() };
+                token.shares(name) && (self.permissions.shares(name) || owns(&user))
+            }
+        };
+        self.is_unrestricted || owns(&ownership) || is_shared()
+    }
+
+    /// Checks that the user may read a stage's keys, as whoever may use its group may.
+    fn check_changelog(&self, marker: MarkerTopic<'_>) -> Result<(), Refusal> {
+        // An owner that format 1 recorded is a bare name, which counts only if it was never revoked.
+        let owns = |who: &Ownership| {
+            marker.is_owned_by(&who.owner())
+                || (marker.is_owned_by(&who.user) && who.owns(&who.user, Timestamp::START))
+        };
+        if self.may_use_group(marker.group, owns) {
+            return Ok(());
+        }
+        Err(self.deny(format_args!("read the keys of {:?}", marker.group)))
     }
 
     /// Checks that one connection of the user may have `count` subscriptions.
@@ -375,8 +400,8 @@ impl Grant {
     }
 }
 
-fn is_dead_letter_pattern(pattern: &Pattern) -> bool {
-    pattern.as_str().starts_with(DEAD_LETTER_PREFIX)
+fn holds_other_topics(pattern: &Pattern) -> bool {
+    [DEAD_LETTER_PREFIX, LATE_PREFIX].iter().any(|prefix| pattern.as_str().starts_with(prefix))
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Authentication and authorization: the users that operators define, the credentials that prove
 //! who a client is, and the [`Grant`] that says what its connection may do.
 
+mod changelog_topic;
 mod channel_right;
 mod credential_scope;
 mod grant;
@@ -19,6 +20,7 @@ mod user_change;
 mod users;
 mod validation;
 
+pub use changelog_topic::MarkerTopic;
 pub use credential_scope::CredentialScope;
 pub use grant::Grant;
 pub use login::{
@@ -31,8 +33,8 @@ pub use principal::Principal;
 pub use quotas::{Quota, Quotas};
 pub use rate_limit::RateLimiters;
 pub use reserved_topics::{
-    BUCKET_PREFIX, DEAD_LETTER_PREFIX, EVENTS_TOPIC, ORIGINAL_TOPIC_ATTRIBUTE, REDRIVE_PREFIX,
-    SCHEDULE_PREFIX,
+    BUCKET_PREFIX, DEAD_LETTER_PREFIX, EVENTS_TOPIC, LATE_PREFIX, ORIGINAL_TOPIC_ATTRIBUTE,
+    REDRIVE_PREFIX, SCHEDULE_PREFIX, STATE_PREFIX,
 };
 pub use rights::Rights;
 pub use topic_acl::TopicAcl;

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DEAD_LETTER_PREFIX, ORIGINAL_TOPIC_ATTRIBUTE};
+use super::{DEAD_LETTER_PREFIX, LATE_PREFIX, ORIGINAL_TOPIC_ATTRIBUTE, REDRIVE_PREFIX};
 use crate::decode_attributes;
 use crate::topic::Pattern;
 
@@ -47,11 +47,12 @@ impl TopicAcl {
         any(&self.allow) && !any(&self.deny)
     }
 
-    /// Whether a sample with this topic and these encoded attributes may be read. A dead letter
-    /// holds another topic's sample, so that original topic must be allowed too.
+    /// Whether a sample with this topic and these encoded attributes may be read. A dead letter or a
+    /// late input holds another topic's sample, so that original topic must be allowed too.
     pub fn allows_sample(&self, topic: &str, attributes: &[u8]) -> bool {
-        let holds_other_topic =
-            topic.starts_with(DEAD_LETTER_PREFIX) || topic.starts_with(super::REDRIVE_PREFIX);
+        let holds_other_topic = topic.starts_with(DEAD_LETTER_PREFIX)
+            || topic.starts_with(LATE_PREFIX)
+            || topic.starts_with(REDRIVE_PREFIX);
         let allows_original_topic = || {
             let attributes = decode_attributes(attributes).unwrap_or_default();
             attributes

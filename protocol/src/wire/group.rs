@@ -12,9 +12,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{GroupSpec, Notice, Redriven, Step, Stream, WorkRefusal};
+use super::{Changelog, GroupSpec, Notice, Redriven, Step, Stream, WorkRefusal};
 use crate::model::{Gap, Refusal, SkipReason};
 use crate::{Cursor, Run, Stamp, SubscriptionId, Timestamp, Track};
+
+const MAX_MEMBER_ID_BYTES: usize = 255;
 
 /// A request from a member or an operator to a group coordinator.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,7 +96,7 @@ pub enum GroupOperation {
 pub enum SavedState {
     /// The stage keeps its state, so inputs that are read again count twice.
     Keep,
-    /// The stage starts again with no state.
+    /// The stage starts again with no state and no keys.
     Reset,
 }
 
@@ -123,6 +125,28 @@ pub struct MemberHeartbeat {
     pub last_losses_seen: u64,
     /// Whether the member is shutting down, and should be given nothing more.
     pub is_leaving: bool,
+    /// Sent only by a member of a standby group.
+    pub wishes: StandbyWishes,
+}
+
+/// What a member of a standby group asks of its coordinator.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StandbyWishes {
+    /// The live member with the highest preference is made the holder, and `None` counts as 0. While
+    /// any member has one, a holder that is replaced goes on as a standby.
+    pub preference: Option<u8>,
+    /// The id by which the member is [ranked](GroupSnapshot::rank).
+    pub member_id: Option<String>,
+    /// Whether the member needs the saved cursor, to begin reading as a hot standby.
+    pub needs_cursor: bool,
+}
+
+/// Checks the size of a [member id](StandbyWishes::member_id).
+pub fn check_member_id(id: &str) -> Result<(), Refusal> {
+    if (1..=MAX_MEMBER_ID_BYTES).contains(&id.len()) {
+        return Ok(());
+    }
+    Err(Refusal::Invalid(format!("a member's id is from 1 to {MAX_MEMBER_ID_BYTES} bytes")))
 }
 
 /// A shared group member's acknowledgement or refusal of one sample.
@@ -200,7 +224,8 @@ pub struct GroupSnapshot {
     pub holder: u64,
     /// The serial of the holder's last cursor that was saved.
     pub saved_serial: u64,
-    /// The saved cursor. It is sent only to a member that has just joined or become the holder.
+    /// The saved cursor. It is sent only to a member that has just joined, has just become the holder
+    /// or ceased to be, or has asked for it.
     pub cursor: Option<Cursor>,
     /// The state that a stage's last step saved with that cursor.
     pub state: Option<Bytes>,
@@ -214,6 +239,11 @@ pub struct GroupSnapshot {
     pub min_valid_ticket: u64,
     /// How often members must send a heartbeat.
     pub heartbeat_interval: Duration,
+    /// Where the keys that steps have stored are. `None` if there have been none since the last reset.
+    pub changelog: Option<Changelog>,
+    /// For a member with an id, how many of the live members' distinct ids sort before its own, and how
+    /// many there are. `None` also while a new coordinator has yet to hear from every member.
+    pub rank: Option<(u32, u32)>,
 }
 
 /// The holder's cursor, in a heartbeat. The group coordinator saves the cursor at once if its serial is new.

@@ -93,6 +93,14 @@ pub enum ToBroker {
         /// What the client asks for.
         query: ReadQuery,
     },
+    /// Asks for `Progress` until a confirmed subscription has been sent all that is stamped through
+    /// `time`. Idle lanes commit marks to get there. This replaces the subscription's last such request.
+    AwaitTime {
+        /// The subscription.
+        id: SubscriptionId,
+        /// A cluster time, which may lie ahead.
+        time: Timestamp,
+    },
 }
 
 /// A message from a broker to a client.

@@ -5,6 +5,7 @@
 //! is part of the format, and must not change within a [`VERSION`]. What later releases may add to
 //! is embedded in the [self-describing encoding](crate::described) instead.
 
+mod changelog;
 mod cluster_change;
 mod control;
 mod frame;
@@ -18,12 +19,14 @@ mod listing;
 mod message;
 mod mqtt_session;
 mod net;
+mod partition_name;
 mod publish;
 mod redrive;
 mod retry;
 mod step;
 mod subscribe;
 
+pub use changelog::{ChangedKeys, Changelog, ChangelogRecord};
 pub use cluster_change::{
     AuthorityHolders, AuthorityReport, ClusterChange, Invitation, invitation_id, listed_invitation,
 };
@@ -31,7 +34,7 @@ pub use control::{BackupPart, ControlRequest, ControlResponse, RequestId};
 pub use frame::{Deframer, FrameError, Message, Outgoing, decode, encode};
 pub use group::{
     GroupOperation, GroupRequest, GroupResponse, GroupSnapshot, HolderReport, Loss,
-    MemberHeartbeat, SavedState, WorkOutcome,
+    MemberHeartbeat, SavedState, StandbyWishes, WorkOutcome, check_member_id,
 };
 pub use group_spec::{GroupKind, GroupSpec, SharedGroupOptions};
 pub use handshake::{BrokerStatus, Hello, VERSION, Welcome};
@@ -51,6 +54,7 @@ pub use mqtt_session::{
     mqtt_session_publisher,
 };
 pub use net::{NO_ANSWER, NetAction, NetEvent, Stream};
+pub use partition_name::PartitionName;
 pub use publish::{FlowSequences, Outcome, Publish, PublisherClaim};
 pub use redrive::{Redriven, redriven_record};
 pub use retry::{Backoff, Retry, WorkRefusal};

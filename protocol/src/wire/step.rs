@@ -1,9 +1,10 @@
-//! A stage's step: its outputs, state and cursor, which the group coordinator stores as one log
+//! A stage's step: its outputs, state, keys and cursor, which the group coordinator stores as one log
 //! entry or not at all.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::ChangedKeys;
 use crate::model::Refusal;
 use crate::vitals::Activity;
 use crate::{Batch, Cursor, Flow, Limits, Order, Priority, PublisherId, Reliability, Timestamp};
@@ -27,6 +28,8 @@ pub struct Step {
     pub origin: Timestamp,
     /// The stage's new state. `None` leaves the saved state as it is.
     pub state: Option<Bytes>,
+    /// The keys that the step sets or removes.
+    pub keys: ChangedKeys,
     /// What to show operators of the stage. `None` leaves the last report as it is.
     pub activity: Option<Activity>,
 }
@@ -74,21 +77,30 @@ impl Step {
         batches
     }
 
-    /// Checks the step against `limits`. Returns its outputs as batches, under a placeholder
-    /// publisher id and numbered from 1.
-    pub fn validate(&self, limits: &Limits) -> Result<Vec<Batch>, Refusal> {
+    /// Checks a step of the durable subscription or group `name` against `limits`. Returns its outputs
+    /// as batches, under a placeholder publisher id and numbered from 1.
+    pub fn validate(&self, name: &str, limits: &Limits) -> Result<Vec<Batch>, Refusal> {
         let bytes = self.outputs.iter().map(|run| run.records.len()).sum::<usize>()
-            + self.state.as_ref().map_or(0, Bytes::len);
+            + self.state.as_ref().map_or(0, Bytes::len)
+            + self.keys.total_stored_bytes(name);
         // The bound lets the largest sample fit as a dead letter, beside a stage's largest state.
         let max = limits.payload_bytes + limits.payload_bytes / 2;
         if bytes > max + limits.attribute_bytes + limits.topic_bytes + Batch::FULL_BYTES
             || self.count() > Batch::MAX_SAMPLES.into()
         {
             return Err(Refusal::Refused(format!(
-                "a step may have {} outputs, and {max} bytes in those and its state (one and a half times the setting limits.payload-bytes)",
+                "a step may have {} outputs, and {max} bytes in those, its keys and its state (one and a half times the setting limits.payload-bytes)",
                 Batch::MAX_SAMPLES
             )));
         }
+        let records = self.count() + u64::from(self.keys.count());
+        if self.keys.count() > 0 && records > ChangedKeys::MAX_RECORDS.into() {
+            return Err(Refusal::Refused(format!(
+                "a step may have {} outputs and keys together, and this has {records}; take smaller steps",
+                ChangedKeys::MAX_RECORDS
+            )));
+        }
+        self.keys.validate(limits)?;
         if let Some(activity) = &self.activity
             && activity.copy.len() + activity.path.len() > MAX_ACTIVITY_BYTES
         {
@@ -99,11 +111,9 @@ impl Step {
         let batches = self.batches(PublisherId(0), 1);
         for batch in &batches {
             let checked = batch.check_up_to(usize::MAX, limits).map_err(String::from).flatten();
-            let has_retained = checked.map_err(Refusal::Invalid)?;
-            if has_retained || !batch.flow.is_stored() {
-                return Err(Refusal::Invalid(
-                    "a step stores no retained or best-effort output".into(),
-                ));
+            checked.map_err(Refusal::Invalid)?;
+            if !batch.flow.is_stored() {
+                return Err(Refusal::Invalid("a step stores no best-effort output".into()));
             }
         }
         Ok(batches)

@@ -29,6 +29,7 @@ mod seeks;
 mod selection;
 mod skips;
 mod soundness;
+mod stages;
 mod timeliness;
 mod violation;
 
@@ -53,6 +54,7 @@ pub fn check(
     groups::check_deliveries(&evidence, &mut findings);
     retries::check_deliveries(&evidence, &mut findings);
     keyed::check_deliveries(&evidence, &mut findings);
+    stages::check_deliveries(history, scenario, &mut findings);
     access::check_deliveries(&evidence, &mut findings);
     selection::check_retained_order(&evidence, &mut findings);
     removal::check_purges(&evidence, &mut findings);
@@ -80,6 +82,7 @@ pub fn check(
         mqtt::check_completeness(history, &mut findings);
         retries::check_completeness(&evidence, &mut findings);
         keyed::check_completeness(&evidence, &mut findings);
+        stages::check_completeness(history, scenario, &mut findings);
         progress::check(history, scenario, &mut findings);
     }
     findings.into_violations()
@@ -92,6 +95,7 @@ pub fn is_incomplete(history: &RunRecord, scenario: &Scenario) -> bool {
     completeness::check(&evidence, &mut findings);
     mqtt::check_completeness(history, &mut findings);
     retries::check_completeness(&evidence, &mut findings);
+    stages::check_completeness(history, scenario, &mut findings);
     // The keyed checks cost the most, so they wait until nothing else is missing.
     if findings.is_empty() {
         keyed::check_completeness(&evidence, &mut findings);

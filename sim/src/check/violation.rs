@@ -100,6 +100,10 @@ pub enum Rule {
     Schedule,
     /// A schedule fired before it was due.
     Early,
+    /// A keyed stage had keys, or stored outputs, that one undisturbed pass over its inputs does not give.
+    KeyedState,
+    /// A subscription was told that it had reached a time while it still lacked an earlier sample.
+    Reached,
     /// An MQTT connection ended with no DISCONNECT, and its will did not come.
     Will,
     /// A broker broke a rule of MQTT, or lost an MQTT session.

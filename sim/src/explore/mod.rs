@@ -17,6 +17,7 @@ mod random;
 mod resources;
 mod restarts;
 mod retries;
+mod stages;
 
 use bytesize::ByteSize;
 
@@ -57,7 +58,8 @@ impl Failure {
     }
 }
 
-/// Copies of the scenario that each lack one fault, action or table of keyed clients, the later ones first.
+/// Copies of the scenario that each lack one fault, action, table of keyed clients or stage, the later ones
+/// first.
 fn reductions(scenario: &Scenario) -> impl Iterator<Item = Scenario> + use<> {
     let mut all = Vec::new();
     let mut add = |count: usize, remove: fn(&mut Scenario, usize)| {
@@ -70,6 +72,7 @@ fn reductions(scenario: &Scenario) -> impl Iterator<Item = Scenario> + use<> {
     add(scenario.faults.len(), |smaller, index| _ = smaller.faults.remove(index));
     add(scenario.actions.len(), |smaller, index| _ = smaller.actions.remove(index));
     add(scenario.keyed_clients.len(), |smaller, index| _ = smaller.keyed_clients.remove(index));
+    add(scenario.stages.len(), |smaller, index| _ = smaller.stages.remove(index));
     all.into_iter()
 }
 
@@ -126,6 +129,9 @@ pub fn draw(seed: u64) -> Scenario {
         if seed % 19 >= 16 {
             retries::mix_in(&mut ScenarioRng::for_part(seed, 36), &mut scenario);
         }
+    }
+    if matches!(seed % 19, 0 | 4 | 13 | 17) {
+        stages::mix_in(&mut ScenarioRng::for_part(seed, 44), &mut scenario);
     }
     scenario.faults.sort_by_key(|fault| fault.at);
     history::fit_rates_to_keys(&mut scenario);

@@ -10,6 +10,7 @@ mod devices;
 mod keyed;
 mod publishers;
 mod recorder;
+mod stages;
 mod subscriptions;
 
 pub use self::actions::ActionLog;
@@ -20,6 +21,7 @@ pub use self::keyed::{
 };
 pub use self::publishers::{PublishOutcome, PublishedSample, PublisherLog};
 pub use self::recorder::RunRecord;
+pub use self::stages::{CopyStatus, LoadedKeys, StageInput, StageKeys, StageOutput, StageRecord};
 pub use self::subscriptions::{
     Acknowledgement, DeadLetter, DeadlineEvent, Delivery, Granted, Incarnation, Purpose,
     RefusedAttempt, SubscriptionLog,

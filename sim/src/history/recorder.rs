@@ -13,10 +13,12 @@ use tidings_protocol::{Order, Reliability, Stamp};
 
 use super::{
     ActionLog, DeadLetter, DeviceLog, Granted, KeyedRecord, PublishOutcome, PublishedSample,
-    PublisherLog, Purpose, SubscriptionLog,
+    PublisherLog, Purpose, StageRecord, SubscriptionLog,
 };
 use crate::pattern::matches;
-use crate::scenario::{Action, ActionKind, Policy, Publisher, QosRule, Scenario, Subscriber};
+use crate::scenario::{
+    Action, ActionKind, KeyedStage, Policy, Publisher, QosRule, Scenario, Subscriber,
+};
 
 /// How many subscriptions, from the first, get audits that resume from their saved cursors.
 const SUBSCRIBERS_RESUMED: usize = 4;
@@ -43,6 +45,8 @@ pub struct RunRecord {
     pub devices: Vec<DeviceLog>,
     /// The operations and subscriptions of the keyed clients.
     pub keyed: KeyedRecord,
+    /// One record for each of the scenario's keyed stages.
+    pub stages: Vec<StageRecord>,
     /// One record for each of the scenario's actions, in the same order.
     pub actions: Vec<ActionLog>,
     /// How long the warm-up took. The times of `devices` include it.
@@ -63,6 +67,16 @@ impl RunRecord {
         if scenario.subscribers.iter().any(Subscriber::has_outputs) && scenario.trims() {
             policies.push(Policy { pattern: DEAD_LETTERS.into(), all: true, ..Policy::default() });
         }
+        // A keyed stage reads its inputs again after a reset.
+        if !scenario.stages.is_empty() && scenario.trims() {
+            let pattern = KeyedStage::PATTERN.into();
+            policies.push(Policy { pattern, all: true, ..Policy::default() });
+        }
+        let record_of = |stage: &KeyedStage| StageRecord {
+            copies: vec![Default::default(); stage.copies],
+            ..StageRecord::default()
+        };
+        let stages = scenario.stages.iter().map(record_of).collect();
         let devices = scenario
             .each_device()
             .map(|spec| DeviceLog { spec: spec.clone(), ..DeviceLog::default() })
@@ -70,7 +84,8 @@ impl RunRecord {
         let planned =
             |spec: &Action| ActionLog { spec: spec.clone(), began_at: None, ended_at: None };
         let actions = scenario.actions.iter().map(planned).collect();
-        Self { rule: scenario.qos_rule.clone(), policies, devices, actions, ..Self::default() }
+        let rule = scenario.qos_rule.clone();
+        Self { rule, policies, devices, stages, actions, ..Self::default() }
     }
 
     /// Whether every subscriber that starts at time zero has been confirmed or refused.

@@ -5,7 +5,7 @@
 mod aggregate;
 mod failover;
 mod page;
-mod plots;
+pub(crate) mod plots;
 mod summary;
 mod traffic;
 

@@ -14,8 +14,8 @@ const WIDTH: u32 = 920;
 const LABEL_WIDTH: u32 = 150;
 /// How many equal spans a plot's time axis is divided into.
 const BUCKETS: usize = 100;
-const FONT: (&str, u32) = ("sans-serif", 15);
-const GRID: RGBColor = RGBColor(230, 230, 230);
+pub const FONT: (&str, u32) = ("sans-serif", 15);
+pub const GRID: RGBColor = RGBColor(230, 230, 230);
 const FAULT: RGBColor = RGBColor(90, 90, 90);
 /// Okabe and Ito's colours, which most colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 9] = [
@@ -42,7 +42,7 @@ type Drawn = Result<(), Box<dyn Error>>;
 type Series = (&'static str, Vec<(f64, f64)>);
 
 /// Runs `draw` on a white canvas of the given height, and returns the SVG text.
-fn svg(height: u32, draw: impl FnOnce(&Area<'_>) -> Drawn) -> String {
+pub fn svg(height: u32, draw: impl FnOnce(&Area<'_>) -> Drawn) -> String {
     let mut text = String::new();
     let area = SVGBackend::with_string(&mut text, (WIDTH, height)).into_drawing_area();
     area.fill(&WHITE)
@@ -62,7 +62,7 @@ fn label_at(labels: &[String], position: f64) -> String {
 }
 
 /// Formats a tick's value with at most three decimals.
-fn format_tick(number: &f64) -> String {
+pub fn format_tick(number: &f64) -> String {
     ((number * 1e3).round() / 1e3).to_string()
 }
 

@@ -26,6 +26,7 @@ built_in!(
     "retry-backoff",
     "bucket-failover",
     "schedule-outage",
+    "keyed-stage",
     "mqtt-sessions",
     "grow-and-shrink",
     "replace-node",

@@ -12,8 +12,8 @@ use tidings_node::LogSizes;
 use tidings_protocol::{REPLICAS, Roles};
 
 use super::{
-    Action, ClientSettings, FaultKind, HttpClient, KeyedClient, Link, Machine, MqttClientSpec,
-    Network, NodeSettings, Policy, Publisher, QosRule, Span, Subscriber, Variant,
+    Action, ClientSettings, FaultKind, HttpClient, KeyedClient, KeyedStage, Link, Machine,
+    MqttClientSpec, Network, NodeSettings, Policy, Publisher, QosRule, Span, Subscriber, Variant,
 };
 
 /// The sizes that `small-logs` selects.
@@ -80,6 +80,9 @@ pub struct Scenario {
     /// The tables of clients that use buckets, ids, conditions and schedules.
     #[serde(rename = "keyed")]
     pub keyed_clients: Vec<KeyedClient>,
+    /// The keyed stages.
+    #[serde(rename = "stage")]
+    pub stages: Vec<KeyedStage>,
     /// What the operator does, in order.
     #[serde(rename = "action")]
     pub actions: Vec<Action>,
@@ -119,6 +122,7 @@ impl Default for Scenario {
             devices: Vec::new(),
             http_clients: Vec::new(),
             keyed_clients: Vec::new(),
+            stages: Vec::new(),
             actions: Vec::new(),
             faults: Vec::new(),
             expect: Expectations::default(),
@@ -243,11 +247,23 @@ impl Scenario {
         self.each_keyed_client().find(|(name, _)| name == client).map(|(_, table)| table)
     }
 
-    /// The names of all publishers, then of all subscribers, and then of all keyed clients.
+    /// The name of each copy of a keyed stage, from `c1`, with the stage's index and the copy's within it.
+    pub fn each_stage_copy(&self) -> impl Iterator<Item = (String, (usize, usize))> {
+        let stages = self.stages.iter().enumerate();
+        let all =
+            stages.flat_map(|(stage, table)| (0..table.copies).map(move |copy| (stage, copy)));
+        (1..).map(|number| format!("c{number}")).zip(all)
+    }
+
+    /// The names of all publishers, subscribers, keyed clients and copies of stages, in that order.
     pub(crate) fn client_names(&self) -> impl Iterator<Item = String> {
         let publishers = self.each_publisher().map(|(name, _)| name);
         let keyed_clients = self.each_keyed_client().map(|(name, _)| name);
-        publishers.chain(self.each_subscriber().map(|(name, _)| name)).chain(keyed_clients)
+        let copies = self.each_stage_copy().map(|(name, _)| name);
+        publishers
+            .chain(self.each_subscriber().map(|(name, _)| name))
+            .chain(keyed_clients)
+            .chain(copies)
     }
 
     /// Whether any native client is placed in the zone.

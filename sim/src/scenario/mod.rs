@@ -14,6 +14,7 @@ mod keyed;
 mod parse;
 mod settings;
 mod span;
+mod stages;
 mod validate;
 mod variant;
 
@@ -27,5 +28,6 @@ pub use self::gateways::{HttpClient, MqttClientSpec, MqttVersion};
 pub use self::keyed::{KEYED_PATTERNS, KeyedClient, Workload};
 pub use self::settings::{Policy, QosRule};
 pub use self::span::Span;
+pub use self::stages::KeyedStage;
 pub(crate) use self::validate::{has_valid_membership, is_valid};
 pub use self::variant::Variant;

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::clients::{
-    HttpClient, KeyedProgram, MqttClient, NativeClient, Operator, operator_settings,
+    HttpClient, KeyedProgram, MqttClient, NativeClient, Operator, StageProgram, operator_settings,
 };
 use super::environment::Environment;
 use super::host::Role;
@@ -84,6 +84,7 @@ pub fn initial_hosts(env: &mut Environment<'_>) -> Vec<NewHost> {
     add_native_clients(&mut hosts, scenario, history, clients_at);
     add_gateway_clients(&mut hosts, scenario, history, clients_at);
     add_keyed_clients(&mut hosts, scenario, clients_at);
+    add_stage_clients(&mut hosts, scenario, clients_at);
     if let Some(subscription) = history.add_dead_letter_subscription() {
         hosts.push(NewHost::subscriber(subscription, history, scenario, clients_at));
     }
@@ -132,6 +133,21 @@ fn add_keyed_clients(hosts: &mut Vec<NewHost>, scenario: &Scenario, boot_at: Dur
         let name = "the reader of keyed topics".to_owned();
         let program = KeyedProgram::follower(name.clone(), scenario);
         hosts.push(NewHost::native(NativeClient::keyed(name, None, None, program), None, boot_at));
+    }
+}
+
+/// Appends the copies of the keyed stages, and an auditor for each stage.
+fn add_stage_clients(hosts: &mut Vec<NewHost>, scenario: &Scenario, boot_at: Duration) {
+    let mut brokers = Vec::from_iter(scenario.node_names()).into_iter().rev().cycle();
+    for (name, (stage, copy)) in scenario.each_stage_copy() {
+        let program = StageProgram::copy(stage, copy, scenario);
+        let client = NativeClient::of_stage(name, brokers.next(), program);
+        hosts.push(NewHost::native(client, None, boot_at));
+    }
+    for (stage, spec) in scenario.stages.iter().enumerate() {
+        let name = format!("the auditor of {}", spec.name);
+        let client = NativeClient::of_stage(name, None, StageProgram::auditor(stage, scenario));
+        hosts.push(NewHost::native(client, None, boot_at));
     }
 }
 

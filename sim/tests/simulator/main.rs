@@ -5,10 +5,12 @@ mod checkers;
 mod deployment;
 mod drawn;
 mod keyed;
+mod laar;
 mod overlay;
 mod packets;
 mod regressions;
 mod scenarios;
+mod stages;
 
 use tidings_sim::report::{ReportBuilder, ScenarioReport};
 use tidings_sim::scenario::{BUILT_IN, Scenario};

@@ -13,19 +13,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use serde_json::value::RawValue;
-use tidings_client::{Attributes, Error};
+use tidings_client::Error;
 
 use super::checkpoints::{CheckpointSchedule, NextAction};
+use super::gate::Gate;
 use super::jobs::{Blame, Jobs};
 use super::paths::Paths;
-use super::rows::Rows;
-use super::state::SavedState;
+use super::pipeline::Pipeline;
+use crate::keyed::Keys;
+use crate::outcome::{Outcome, Verdict};
 use crate::plan::Plan;
 use crate::program::{Request, Worker, line_protocol};
-use crate::samples::{Input, InputOutcome, OUTPUT_OVERHEAD_BYTES, Output};
+use crate::routing::{self, Origin};
+use crate::samples::{Input, OUTPUT_OVERHEAD_BYTES};
 
-/// Without checkpoints, a step takes no further input that would make it larger than this.
-const TARGET_STEP_BYTES: usize = 256 << 10;
 /// A checkpoint that turns out to cover more than this is given up for an earlier one. That keeps a
 /// step within the cluster's limit of 16,384 outputs.
 const MAX_STEP_BYTES: usize = 16_384 * OUTPUT_OVERHEAD_BYTES;
@@ -43,9 +44,7 @@ pub enum FollowUp {
 pub struct Dispatcher {
     plan: Arc<Plan>,
     jobs: Jobs,
-    /// The join and window as of the newest input. Those in `saved` lag behind.
-    rows: Rows,
-    saved: SavedState,
+    pipeline: Pipeline,
     /// It is used only if the program has state.
     checkpoints: CheckpointSchedule,
     /// Jobs with lower ids are given out one at a time, because their round failed.
@@ -55,10 +54,9 @@ pub struct Dispatcher {
 impl Dispatcher {
     pub fn new(plan: Arc<Plan>, now: Instant) -> Self {
         Self {
+            pipeline: Pipeline::idle(plan.clone()),
             plan,
             jobs: Jobs::default(),
-            rows: Rows::default(),
-            saved: SavedState::default(),
             checkpoints: CheckpointSchedule::new(now),
             one_at_a_time_below: 0,
         }
@@ -68,19 +66,27 @@ impl Dispatcher {
         &self.jobs
     }
 
-    /// The state that a new worker must restore, if the program has made a checkpoint.
-    pub fn checkpoint(&self) -> Option<&RawValue> {
-        self.saved.checkpoint()
+    pub fn pipeline(&self) -> &Pipeline {
+        &self.pipeline
     }
 
-    /// Forgets every job, and goes on from what a step has `saved`.
+    pub fn pipeline_mut(&mut self) -> &mut Pipeline {
+        &mut self.pipeline
+    }
+
+    /// The state that a new worker must restore, if the program has made a checkpoint.
+    pub fn checkpoint(&self) -> Option<&RawValue> {
+        self.pipeline.checkpoint()
+    }
+
+    /// Forgets every job, and goes on from what a step has `saved` and the `keys` as of that step.
     pub fn begin(
         &mut self,
         saved: Option<Vec<u8>>,
+        keys: Keys,
         workers: &mut Vec<Worker>,
     ) -> Result<(), Error> {
-        self.saved = SavedState::decode(saved, &self.plan)?;
-        self.rows = self.saved.rows().clone();
+        self.pipeline = Pipeline::new(self.plan.clone(), saved, keys, Instant::now())?;
         self.jobs.clear();
         self.checkpoints.begin_at(self.jobs.first_id());
         for worker in workers.iter_mut() {
@@ -90,71 +96,44 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Makes a job of an input. It fails if a join or window has outgrown its limit.
+    /// Takes an input. It fails if a join or window has outgrown its limit.
     pub fn push(&mut self, input: Input) -> Result<(), Error> {
-        let mut line = self.line_for(&input);
-        let inherited = line_protocol::inherited_attributes(&input, &self.plan);
-        if inherited.iter().next().is_some()
-            && let Err(Error::Refused(limit)) =
-                line_protocol::check_output(&self.plan.out, &inherited, &self.plan)
-        {
-            line = Err(format!("its attributes leave no room for the stage's: {limit}"));
-        }
-        self.jobs.push(input, inherited, line);
-        self.rows.check_size(&self.plan)
+        self.pipeline.push(input, &mut self.jobs)
     }
 
-    /// Adds an input to any join or window, and returns the line that the program gets for it.
-    /// `None` while a join is incomplete. An error is the reason for which the input becomes a dead
-    /// letter.
-    fn line_for(&mut self, input: &Input) -> Result<Option<Vec<u8>>, String> {
-        let protocol = self.plan.protocol;
-        if !self.plan.has_rows() {
-            return line_protocol::encode_input(input, None, protocol).map(Some);
-        }
-        let Some(row) = self.rows.add(input, &self.plan)? else { return Ok(None) };
-        line_protocol::encode_input(input, Some(&row), protocol).map(Some)
+    /// Moves inputs on as far as they go without a worker. It fails like [`push`](Self::push).
+    pub fn advance(&mut self, now: Instant) -> Result<(), Error> {
+        self.pipeline.advance(&mut self.jobs, now)
     }
 
-    /// Removes the outcomes that may be stored now, in the order of their inputs.
-    pub fn take_outcomes(&mut self) -> Vec<(Input, InputOutcome)> {
-        let mut outcomes = Vec::new();
-        let mut bytes = 0;
-        loop {
-            let belongs_in_step = if self.plan.has_checkpoints() {
-                self.jobs.first_id() < self.checkpoints.confirmed()
-            } else {
-                outcomes.is_empty() || bytes + self.jobs.step_bytes(1) <= TARGET_STEP_BYTES
-            };
-            if !belongs_in_step {
-                break;
-            }
-            let Some((input, outcome)) = self.jobs.pop_done() else { break };
-            bytes += outcome.step_bytes(&input);
-            self.saved.add_input(&input, &self.plan);
-            outcomes.push((input, outcome));
-        }
-        outcomes
+    /// Puts the outcomes that may be stored now into the next step.
+    pub fn gather(&mut self, now: Instant) {
+        self.pipeline.gather(&mut self.jobs, self.checkpoints.confirmed(), now);
     }
 
-    /// The state to save with the outcomes that have been taken.
-    pub fn encode_state(&self) -> Vec<u8> {
-        self.saved.encode()
-    }
-
-    /// Gives out jobs and checkpoint requests, each to the least busy worker, while any has room.
-    pub fn dispatch(&mut self, workers: &mut [Worker], paths: &mut Paths, now: Instant) {
+    /// Gives out jobs and checkpoint requests, each to the least busy worker, while any has room. It fails
+    /// like [`push`](Self::push).
+    pub fn dispatch(
+        &mut self,
+        workers: &mut [Worker],
+        paths: &mut Paths,
+        gate: &mut Gate,
+        now: Instant,
+    ) -> Result<(), Error> {
         while let Some(worker) = workers
             .iter_mut()
-            .filter(|worker| worker.has_room(now))
+            .filter(|worker| worker.has_room(now) && gate.may_admit(worker))
             .min_by_key(|worker| worker.pending().len())
         {
+            self.pipeline.refill(&mut self.jobs, now)?;
             let next_job = self.jobs.first_waiting_id();
             match self.plan.checkpoint_every {
                 // A checkpoint now would leave out the suspects, which have been passed over.
                 Some(_) if self.jobs.has_suspects() => {}
                 Some(interval) => {
-                    match self.checkpoints.next_action(self.jobs.first_id(), next_job, now) {
+                    // A lazy stage stores jobs before their checkpoint.
+                    let first_job = self.jobs.first_id().min(self.checkpoints.confirmed());
+                    match self.checkpoints.next_action(first_job, next_job, now) {
                         NextAction::Checkpoint(position) => {
                             let line = line_protocol::CHECKPOINT_REQUEST;
                             worker.send(Request::Checkpoint(position), line, now);
@@ -174,10 +153,17 @@ impl Dispatcher {
                     }
                 }
             }
+            if !self.jobs.has_next() {
+                break;
+            }
+            if !gate.admit(worker, now) {
+                continue;
+            }
             let Some((request, line)) = self.jobs.take_next() else { break };
             worker.send(request, line, now);
             paths.note_input_line(line);
         }
+        Ok(())
     }
 
     /// Takes a worker's answer to its oldest pending request. An error completes a message that
@@ -190,21 +176,26 @@ impl Dispatcher {
     ) -> Result<FollowUp, String> {
         let follow_up = match worker.pending()[0] {
             Request::Job(id) => {
-                let inherited = self.jobs.inherited_attributes(id);
-                let outputs = line_protocol::parse_outputs(line, inherited, &self.plan)?;
-                self.checkpoints.note_outputs(outputs.iter().map(Output::step_bytes).sum());
-                worker.hold_answer(id, outputs);
+                let origin = self.jobs.origin(id);
+                let verdict = line_protocol::parse_answer(line, origin, paths.name(), &self.plan)?;
+                let is_dead_letter = matches!(verdict, Verdict::DeadLetter(..));
+                self.checkpoints.note_outputs(verdict.step_bytes(0));
+                worker.hold_answer(id, verdict);
                 if self.plan.has_checkpoints() {
                     let retries_suspects = self.record_answers(worker.take_held_answers(), paths);
                     // A program with state must see the suspects before the inputs that follow
-                    // them.
-                    if retries_suspects { FollowUp::Restore } else { FollowUp::Nothing }
+                    // them, and a dead letter must leave no trace in it.
+                    if retries_suspects || is_dead_letter {
+                        FollowUp::Restore
+                    } else {
+                        FollowUp::Nothing
+                    }
                 } else {
                     FollowUp::Nothing
                 }
             }
             Request::Canary => {
-                line_protocol::parse_outputs(line, &Attributes::default(), &self.plan)?;
+                line_protocol::check_answer(line, &self.plan)?;
                 self.jobs.note_program_works();
                 paths.note_answer();
                 // The canary has changed any state that the program has.
@@ -225,27 +216,26 @@ impl Dispatcher {
             return Ok(FollowUp::CheckpointTooLarge);
         }
         let state = line_protocol::parse_checkpoint(line)?;
-        let job_count = position - self.jobs.first_id();
+        let job_count = position.saturating_sub(self.jobs.first_id());
         let max_bytes = MAX_STEP_BYTES.min(self.plan.max_line_bytes);
         if job_count > 1 && self.jobs.step_bytes(job_count) > max_bytes {
             self.checkpoints.reject(job_count);
             return Ok(FollowUp::Restore);
         }
-        self.saved.set_checkpoint(state);
+        self.pipeline.set_checkpoint(state, Instant::now());
         self.checkpoints.confirm(position);
         Ok(FollowUp::Nothing)
     }
 
-    /// Marks jobs as done with these outputs. Returns whether suspects now get their last attempt.
-    pub fn record_answers(&mut self, answers: Vec<(u64, Vec<Output>)>, paths: &mut Paths) -> bool {
+    /// Marks jobs as done with these verdicts. Returns whether suspects now get their last attempt.
+    pub fn record_answers(&mut self, answers: Vec<(u64, Verdict)>, paths: &mut Paths) -> bool {
         if let Some(&(last, _)) = answers.last() {
             self.jobs.keep_as_canary(last);
             paths.note_answer();
         }
-        let path = paths.active().unwrap_or(0);
         let mut retries_suspects = false;
-        for (id, outputs) in answers {
-            retries_suspects |= self.jobs.record_answer(id, InputOutcome::Answered(path, outputs));
+        for (id, verdict) in answers {
+            retries_suspects |= self.jobs.record_answer(id, verdict);
         }
         retries_suspects
     }
@@ -257,23 +247,26 @@ impl Dispatcher {
         worker: &mut Worker,
         lines: &[Vec<u8>],
         paths: &mut Paths,
-    ) -> Vec<Output> {
-        let mut extra_outputs = Vec::new();
+    ) -> Vec<Outcome> {
+        let mut extra = Vec::new();
         for line in lines {
-            let parse = |inherited| {
-                line_protocol::parse_outputs(line, inherited, &self.plan)
+            let parse = |origin| {
+                line_protocol::parse_answer(line, origin, paths.name(), &self.plan)
                     .expect("any line is an answer under the lines protocol")
             };
             match worker.pop_pending() {
-                Some(Request::Job(id)) => {
-                    worker.hold_answer(id, parse(self.jobs.inherited_attributes(id)))
-                }
+                Some(Request::Job(id)) => worker.hold_answer(id, parse(self.jobs.origin(id))),
                 Some(_) => {}
-                None => extra_outputs.extend(parse(&Attributes::default())),
+                None => {
+                    let mut outcome = Outcome::default();
+                    let (verdict, input) = (parse(&Origin::default()), Input::new("", &line[..]));
+                    routing::add_verdict(&mut outcome, input, verdict, &self.plan);
+                    extra.push(outcome);
+                }
             }
         }
         self.record_answers(worker.take_held_answers(), paths);
-        extra_outputs
+        extra
     }
 
     /// Takes a program that has state back to its last checkpoint, and has the later jobs done
@@ -283,9 +276,11 @@ impl Dispatcher {
             return;
         }
         self.jobs.abandon_canary();
+        // The jobs that a lazy stage has stored since the checkpoint are lost to the state.
+        self.checkpoints.begin_at(self.checkpoints.confirmed().max(self.jobs.first_id()));
         self.jobs.requeue(self.checkpoints.confirmed()..self.jobs.end_id());
         self.checkpoints.rewind();
-        let Some(state) = self.saved.checkpoint() else {
+        let Some(state) = self.pipeline.checkpoint() else {
             // Before the first checkpoint, the only way back is to start the program again.
             workers.retain(|worker| !worker.has_had_request());
             return;
@@ -305,6 +300,15 @@ impl Dispatcher {
         self.jobs.requeue(worker.open_jobs());
     }
 
+    /// Retires a worker whose job has taken longer than the processing cap, and gives that job the
+    /// default output. The `others` go back to any checkpoint.
+    pub fn retire_capped(&mut self, worker: Worker, id: u64, others: &mut Vec<Worker>) {
+        self.retire(worker);
+        let verdict = routing::default_verdict(self.jobs.origin(id), &self.plan);
+        self.jobs.record_answer(id, verdict);
+        self.restore_checkpoint(others);
+    }
+
     /// Retires a worker that has failed with `problem`, and takes the `others` back to any
     /// checkpoint. The job that the worker was at, if any, is blamed.
     pub fn retire_failed(
@@ -312,18 +316,24 @@ impl Dispatcher {
         worker: Worker,
         others: &mut Vec<Worker>,
         problem: &str,
-    ) -> Blame {
+        now: Instant,
+    ) -> Result<Blame, Error> {
+        // Whether the program works at all shows only on some other input.
+        if !self.jobs.has_answered_canary() {
+            self.pipeline.refill(&mut self.jobs, now)?;
+            self.jobs.set_trial_canary(self.pipeline.trial_line());
+        }
         let oldest_request = worker.pending().front().copied();
         if let Some(last_job) = worker.open_jobs().last() {
             self.one_at_a_time_below = self.one_at_a_time_below.max(last_job + 1);
         }
         self.retire(worker);
         self.restore_checkpoint(others);
-        match oldest_request {
+        Ok(match oldest_request {
             Some(Request::Job(id)) => {
                 self.jobs.blame(id, &format!("the program {problem}"), self.plan.max_attempts)
             }
-            _ => Blame { failures: 0, is_dead_letter: false },
-        }
+            _ => Blame::default(),
+        })
     }
 }

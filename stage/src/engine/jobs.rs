@@ -1,4 +1,4 @@
-//! The inputs that are not yet in a step, in order, and which of them are to blame for failures.
+//! The jobs that are not finished with, in order, and which of them are to blame for failures.
 //!
 //! The `Dispatcher` owns them. An input becomes a dead letter only if the program answers something
 //! between two of that input's failures, so a program that fails on everything loses no input.
@@ -8,11 +8,14 @@
 //! last input that it did answer, whose new answer is discarded.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::time::Instant;
 
-use tidings_client::Attributes;
-
+use super::job::{Job, Purpose};
+use crate::keyed::Ticket;
+use crate::outcome::{Answer, Outcome, Verdict};
 use crate::program::Request;
-use crate::samples::{Input, InputOutcome, attribute_bytes};
+use crate::routing::Origin;
+use crate::samples::Input;
 
 /// No further input is taken while there are this many jobs, or they occupy this many bytes.
 const MAX_JOBS: usize = 16_384;
@@ -21,36 +24,8 @@ const MAX_BYTES: usize = 32 << 20;
 /// again.
 const MAX_SUSPECTS: usize = 16;
 
-/// One input, from its arrival until its outcome is taken for a step.
-struct Job {
-    input: Input,
-    /// What the program is sent. `None` for a job that had its outcome from the start.
-    line: Option<Vec<u8>>,
-    /// The attributes that the job's outputs take from its input.
-    inherited: Attributes,
-    outcome: Option<InputOutcome>,
-    failures: u32,
-    /// True once the program has answered something while this job was a suspect.
-    is_on_last_attempt: bool,
-    /// Whether the job has had an answer before, which a restore has since undone.
-    was_answered: bool,
-}
-
-impl Job {
-    fn memory_bytes(&self) -> usize {
-        self.input.payload.len()
-            + attribute_bytes(&self.inherited)
-            + self.line.as_ref().map_or(0, Vec::len)
-            + self.step_bytes()
-    }
-
-    /// What the job's outcome takes in a step, or 0 if it has none yet.
-    fn step_bytes(&self) -> usize {
-        self.outcome.as_ref().map_or(0, |outcome| outcome.step_bytes(&self.input))
-    }
-}
-
 /// What a worker's failure has meant for the job that it was working on.
+#[derive(Default)]
 pub struct Blame {
     /// How often the job has failed. It is 0 if the worker was at no job.
     pub failures: u32,
@@ -67,8 +42,12 @@ pub struct Jobs {
     /// The jobs that are waiting to be given to a worker.
     waiting: BTreeSet<u64>,
     suspects: Vec<u64>,
+    /// The calls that have their verdicts, which have not been taken.
+    finished_calls: Vec<u64>,
     /// The line of the last input that was answered.
     canary: Option<Vec<u8>>,
+    /// Whether `canary` is that, and not just a line to try.
+    is_canary_answered: bool,
     is_canary_due: bool,
     /// True from when the canary is sent until it is answered or abandoned.
     is_canary_in_flight: bool,
@@ -94,8 +73,24 @@ impl Jobs {
         self.queue.len() < MAX_JOBS && self.memory_bytes < MAX_BYTES
     }
 
-    pub fn oldest(&self) -> Option<&Input> {
-        self.queue.front().map(|job| &job.input)
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// When the oldest job's input was stored.
+    pub fn oldest_time(&self) -> Option<Instant> {
+        self.queue.iter().find_map(Job::time)
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Whether [`take_next`](Self::take_next) would give a request.
+    pub fn has_next(&self) -> bool {
+        // The outputs that queue up behind a slow job must not grow without bound.
+        let has_memory = |&id: &u64| self.memory_bytes < 2 * MAX_BYTES || id == self.first_id;
+        self.is_canary_due || self.waiting.first().is_some_and(has_memory)
     }
 
     pub fn has_suspects(&self) -> bool {
@@ -116,8 +111,8 @@ impl Jobs {
         &mut self.queue[index]
     }
 
-    pub fn inherited_attributes(&self, id: u64) -> &Attributes {
-        &self.job(id).inherited
+    pub fn origin(&self, id: u64) -> &Origin {
+        &self.job(id).origin
     }
 
     /// Forgets every job. Their ids are not used again.
@@ -125,34 +120,20 @@ impl Jobs {
         *self = Self { first_id: self.end_id(), ..Self::default() };
     }
 
-    /// Adds a job for `input`. `line` is what the program is to be sent. With `Ok(None)` the job is
-    /// done at once with no outputs, and with an error it is a dead letter for that reason.
-    /// `inherited` are the attributes that its outputs take over.
-    pub fn push(
-        &mut self,
-        input: Input,
-        inherited: Attributes,
-        line: Result<Option<Vec<u8>>, String>,
-    ) {
-        let (line, outcome) = match line {
-            Ok(Some(line)) => (Some(line), None),
-            Ok(None) => (None, Some(InputOutcome::Answered(0, Vec::new()))),
-            Err(reason) => (None, Some(InputOutcome::DeadLetter(reason, 0))),
-        };
-        if line.is_some() {
+    /// Adds a job that sends `line` to the program, or that has its verdict without.
+    pub fn push(&mut self, purpose: Purpose, origin: Origin, line: Result<Vec<u8>, Verdict>) {
+        if line.is_ok() {
             self.waiting.insert(self.end_id());
         }
-        let job = Job {
-            input,
-            line,
-            inherited,
-            outcome,
-            failures: 0,
-            is_on_last_attempt: false,
-            was_answered: false,
-        };
+        let job = Job::new(purpose, origin, line);
         self.memory_bytes += job.memory_bytes();
         self.queue.push_back(job);
+    }
+
+    /// Adds an outcome that has only to be stored in its turn.
+    pub fn push_done(&mut self, outcome: Outcome) {
+        let verdict = Verdict::Answered(Answer::default());
+        self.push(Purpose::Store(outcome, None), Origin::default(), Err(verdict));
     }
 
     /// The next request for a worker, and its line: the canary if that is due, or else the oldest
@@ -164,25 +145,29 @@ impl Jobs {
             self.is_canary_in_flight = true;
             return Some((Request::Canary, self.canary.as_deref()?));
         }
-        let id = *self.waiting.first()?;
-        // The outputs that queue up behind a slow job must not grow without bound.
-        if self.memory_bytes >= 2 * MAX_BYTES && id != self.first_id {
+        if !self.has_next() {
             return None;
         }
-        self.waiting.remove(&id);
+        let id = self.waiting.pop_first()?;
         Some((Request::Job(id), self.job(id).line.as_deref()?))
     }
 
-    /// Sets or clears a job's outcome, and keeps the total of memory right.
-    fn set_outcome(&mut self, id: u64, outcome: Option<InputOutcome>) {
+    /// Sets or clears a job's verdict, and keeps the total of memory right.
+    fn set_verdict(&mut self, id: u64, verdict: Option<Verdict>) {
+        if verdict.is_some() {
+            self.waiting.remove(&id);
+            if matches!(self.job(id).purpose, Purpose::Call(_)) {
+                self.finished_calls.push(id);
+            }
+        }
         self.memory_bytes -= self.job(id).memory_bytes();
-        self.job_mut(id).outcome = outcome;
+        self.job_mut(id).verdict = verdict;
         self.memory_bytes += self.job(id).memory_bytes();
     }
 
-    /// Gives a job its outcome. Returns whether suspects now get their last attempt.
-    pub fn record_answer(&mut self, id: u64, outcome: InputOutcome) -> bool {
-        self.set_outcome(id, Some(outcome));
+    /// Gives a job its verdict. Returns whether suspects now get their last attempt.
+    pub fn record_answer(&mut self, id: u64, verdict: Verdict) -> bool {
+        self.set_verdict(id, Some(verdict));
         let is_repeat = std::mem::replace(&mut self.job_mut(id).was_answered, true);
         // A job that is only replayed on the way to the suspects shows nothing new about the
         // program.
@@ -196,6 +181,18 @@ impl Jobs {
     pub fn keep_as_canary(&mut self, id: u64) {
         let index = self.index_of(id);
         self.canary.clone_from(&self.queue[index].line);
+        self.is_canary_answered = true;
+    }
+
+    pub fn has_answered_canary(&self) -> bool {
+        self.is_canary_answered
+    }
+
+    /// Takes a line that is no job's as the canary, since the program has not answered any job yet.
+    pub fn set_trial_canary(&mut self, line: Option<Vec<u8>>) {
+        if !self.is_canary_due {
+            self.canary = line;
+        }
     }
 
     /// Gives up on a canary that is in flight. It has proved nothing, so the suspects are tried
@@ -220,15 +217,11 @@ impl Jobs {
         had_suspects
     }
 
-    /// Has these jobs done again, except for dead letters, suspects and jobs that need no answer.
+    /// Has these jobs done again, except for dead letters, defaults, suspects and jobs that need no answer.
     pub fn requeue(&mut self, ids: impl Iterator<Item = u64>) {
         for id in ids {
-            let job = self.job(id);
-            if job.line.is_some()
-                && !matches!(job.outcome, Some(InputOutcome::DeadLetter(..)))
-                && !self.suspects.contains(&id)
-            {
-                self.set_outcome(id, None);
+            if self.job(id).can_be_redone() && !self.suspects.contains(&id) {
+                self.set_verdict(id, None);
                 self.waiting.insert(id);
             }
         }
@@ -241,8 +234,7 @@ impl Jobs {
         job.failures += 1;
         let blame = Blame { failures: job.failures, is_dead_letter: job.is_on_last_attempt };
         if blame.is_dead_letter {
-            self.waiting.remove(&id);
-            self.set_outcome(id, Some(InputOutcome::DeadLetter(reason.to_owned(), blame.failures)));
+            self.set_verdict(id, Some(Verdict::DeadLetter(reason.to_owned(), blame.failures)));
         } else if blame.failures + 1 >= max_attempts {
             self.make_suspect(id);
         }
@@ -263,31 +255,44 @@ impl Jobs {
         }
     }
 
-    pub fn is_first_done(&self) -> bool {
-        self.queue.front().is_some_and(|job| job.outcome.is_some())
-    }
-
     /// The bytes that the outcomes of the first `count` jobs would take in a step.
     pub fn step_bytes(&self, count: u64) -> usize {
         self.queue.iter().take(count as usize).map(Job::step_bytes).sum()
     }
 
-    /// Removes the oldest job, if it has its outcome.
-    pub fn pop_done(&mut self) -> Option<(Input, InputOutcome)> {
-        if !self.is_first_done() {
-            return None;
-        }
+    /// Removes the oldest job of a plain stage, if it has its verdict.
+    pub fn pop_done(&mut self) -> Option<(Outcome, Option<Input>, Verdict)> {
+        self.queue.front()?.verdict.as_ref()?;
         let job = self.queue.pop_front()?;
         self.memory_bytes -= job.memory_bytes();
         self.first_id += 1;
-        Some((job.input, job.outcome?))
+        let Purpose::Store(outcome, input) = job.purpose else {
+            unreachable!("a plain stage makes no calls")
+        };
+        Some((outcome, input, job.verdict?))
+    }
+
+    /// Takes the verdicts on a keyed stage's calls, whatever their order.
+    pub fn take_finished_calls(&mut self) -> Vec<(Ticket, Verdict)> {
+        let mut finished = Vec::with_capacity(self.finished_calls.len());
+        for id in std::mem::take(&mut self.finished_calls) {
+            self.memory_bytes -= self.job(id).memory_bytes();
+            let job = self.job_mut(id);
+            (job.line, job.origin) = (None, Origin::default());
+            if let Purpose::Call(ticket) = std::mem::replace(&mut job.purpose, Purpose::Returned) {
+                finished.extend(job.verdict.take().map(|verdict| (ticket, verdict)));
+            }
+        }
+        while self.queue.front().is_some_and(|job| matches!(job.purpose, Purpose::Returned)) {
+            self.queue.pop_front();
+            self.first_id += 1;
+        }
+        finished
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Instant;
-
     use super::*;
 
     /// Runs five jobs on a program for which `fails(job, turn)` says when it fails. Returns whether
@@ -303,16 +308,7 @@ mod tests {
     ) -> Vec<Option<bool>> {
         let mut jobs = Jobs::default();
         for _ in 0..5 {
-            jobs.push(
-                Input {
-                    topic: "t".into(),
-                    payload: Vec::new(),
-                    time: Instant::now(),
-                    sample: None,
-                },
-                Attributes::default(),
-                Ok(Some(Vec::new())),
-            );
+            jobs.push(Purpose::Store(Outcome::default(), None), Origin::default(), Ok(Vec::new()));
         }
         let mut canary = 0;
         for turn in 0..200 {
@@ -324,15 +320,15 @@ mod tests {
                     jobs.blame(id, "it exited", 3);
                 }
                 Some(Request::Job(id)) => {
-                    jobs.record_answer(id, InputOutcome::Answered(0, Vec::new()));
+                    jobs.record_answer(id, Verdict::Answered(Answer::default()));
                     jobs.keep_as_canary(id);
                     canary = id;
                 }
                 _ => break,
             }
         }
-        let is_dead = |outcome: &InputOutcome| matches!(outcome, InputOutcome::DeadLetter(..));
-        jobs.queue.iter().map(|job| job.outcome.as_ref().map(is_dead)).collect()
+        let is_dead = |verdict: &Verdict| matches!(verdict, Verdict::DeadLetter(..));
+        jobs.queue.iter().map(|job| job.verdict.as_ref().map(is_dead)).collect()
     }
 
     #[test]

@@ -22,6 +22,8 @@ pub struct Paths {
     plan: Arc<Plan>,
     /// The path in use. `None` from a failure until a breaker allows another start.
     active: Option<usize>,
+    /// What operators call each path.
+    names: Vec<String>,
     breakers: Breakers,
     probe: Option<Probe>,
     /// The last input line that a fallback was given, on which a probe is tried.
@@ -33,6 +35,7 @@ pub struct Paths {
 impl Paths {
     pub fn new(plan: Arc<Plan>, now: Instant) -> Self {
         Self {
+            names: (0..plan.paths.len()).map(path_name).collect(),
             breakers: Breakers::new(plan.paths.len(), now),
             plan,
             active: None,
@@ -45,6 +48,11 @@ impl Paths {
 
     pub fn active(&self) -> Option<usize> {
         self.active
+    }
+
+    /// The name of the path in use, or of the main one if none is.
+    pub fn name(&self) -> &str {
+        &self.names[self.active.unwrap_or(0)]
     }
 
     /// The path in use, or else the best that its circuit breaker allows, which is then in use.

@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use tidings_client::Attributes;
-
 use crate::plan::Plan;
 use crate::program::{Request, Worker, line_protocol};
 
@@ -55,7 +53,7 @@ impl Probe {
         let busy = self.worker.measure_answers(lines, now)?;
         for line in lines {
             if self.worker.pop_pending() != Some(Request::Ignored) {
-                line_protocol::parse_outputs(line, &Attributes::default(), plan)?;
+                line_protocol::check_answer(line, plan)?;
                 self.good_answers += 1;
             }
         }

@@ -49,6 +49,10 @@ impl Rows {
         Ok(Some(row.get().to_owned()))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.latest.is_empty() && self.window.is_empty()
+    }
+
     fn has_value_for(&self, pattern: &str) -> bool {
         self.latest.keys().any(|topic| tidings_client::matches(pattern, topic))
     }

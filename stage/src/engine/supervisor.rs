@@ -12,26 +12,24 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidings_client::Error;
+use tidings_client::{Error, Timestamp};
 
 use super::dispatcher::{Dispatcher, FollowUp};
+use super::gate::Gate;
 use super::paths::Paths;
 use super::scaler::{Scaler, ScalingDecision};
+use super::stop::Stop;
+use crate::keyed::Keys;
+use crate::measurements::Load;
 use crate::plan::{Plan, Protocol, path_name};
-use crate::program::line_protocol::describe_extra_line;
 use crate::program::{CloseReason, ClosingWorker, Launcher, OutputEnd, Report, Request, Worker};
-use crate::samples::{Input, InputOutcome, Output};
+use crate::samples::{Input, StepContents};
 
 /// How often timeouts are checked while there is work or trouble, and while there is none.
 const BUSY_TICK: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_millis(250);
-
-/// Why the stage must stop.
-struct Stop {
-    error: Error,
-    /// Outputs that answer no input, which are stored last.
-    extra_outputs: Vec<Output>,
-}
+/// A short processing cap is checked this many times within its length.
+const CHECKS_PER_CAP: u32 = 4;
 
 /// Turns a stage's inputs into outcomes.
 ///
@@ -42,6 +40,7 @@ pub struct Engine {
     paths: Paths,
     scaler: Scaler,
     launcher: Launcher,
+    gate: Gate,
     /// The workers of the path in use.
     workers: Vec<Worker>,
     /// No job is given out while a worker is closing.
@@ -50,6 +49,8 @@ pub struct Engine {
     /// No path is given up for breaking the SLA until this job is the oldest. Otherwise one slow
     /// input would be started again for ever.
     sla_exempt_below: u64,
+    /// The time that all workers together have spent on requests.
+    busy: Duration,
 }
 
 impl Engine {
@@ -61,17 +62,20 @@ impl Engine {
             paths: Paths::new(plan.clone(), now),
             scaler: Scaler::new(plan.sla, plan.max_workers, now),
             launcher: Launcher::new(plan.clone()),
+            gate: Gate::new(&plan),
             plan,
             workers: Vec::new(),
             closing: None,
             stop: None,
             sla_exempt_below: 0,
+            busy: Duration::ZERO,
         }
     }
 
-    /// Forgets every input, and goes on from the state that a step has `saved`.
-    pub fn begin(&mut self, saved: Option<Vec<u8>>) -> Result<(), Error> {
-        self.dispatcher.begin(saved, &mut self.workers)?;
+    /// Forgets every input, and goes on from the state that a step has `saved`, and the `keys` as of that
+    /// step. It fails if they were saved under other settings.
+    pub fn begin(&mut self, saved: Option<Vec<u8>>, keys: Keys) -> Result<(), Error> {
+        self.dispatcher.begin(saved, keys, &mut self.workers)?;
         self.closing = None;
         self.stop = None;
         Ok(())
@@ -79,12 +83,35 @@ impl Engine {
 
     /// Whether the engine takes another input.
     pub fn has_room(&self) -> bool {
-        self.dispatcher.jobs().has_room() && self.stop.is_none()
+        self.dispatcher.pipeline().has_room(self.dispatcher.jobs()) && self.stop.is_none()
     }
 
-    /// Whether no input is left in the engine: every outcome has been taken.
+    /// Whether every outcome has been taken, and what is left waits for time or for a sender.
     pub fn is_idle(&self) -> bool {
-        self.dispatcher.jobs().oldest().is_none()
+        self.dispatcher.jobs().is_empty() && self.dispatcher.pipeline().is_idle()
+    }
+
+    /// How hard the engine is working.
+    pub fn load(&self) -> Load {
+        let now = Instant::now();
+        Load {
+            busy: self.busy,
+            gate_wait: self.gate.waited(now),
+            lag: self.lag(now),
+            queued: self.dispatcher.pipeline().queued(),
+            keys: self.dispatcher.pipeline().key_count(),
+            workers: self.workers.len(),
+        }
+    }
+
+    fn lag(&self, now: Instant) -> Duration {
+        let oldest = self.dispatcher.pipeline().oldest_time(self.dispatcher.jobs());
+        oldest.map_or(Duration::ZERO, |time| now.saturating_duration_since(time))
+    }
+
+    /// How many keys have a timer that has not fired.
+    pub fn keys_with_timers(&self) -> usize {
+        self.dispatcher.pipeline().keys_with_timers()
     }
 
     /// The name of the path in use, and how many workers it has.
@@ -105,32 +132,55 @@ impl Engine {
         self.dispatcher.push(input)
     }
 
-    /// Takes the outcomes that may be stored now, in the order of their inputs. If there are any
-    /// and the stage has state, it also returns the state to save with them.
-    pub fn take_step(&mut self) -> (Vec<(Input, InputOutcome)>, Option<Vec<u8>>) {
-        let mut outcomes = self.dispatcher.take_outcomes();
-        if outcomes.is_empty()
-            && let Some(Stop { extra_outputs, .. }) = &mut self.stop
-            && !extra_outputs.is_empty()
-        {
-            let placeholder = Input {
-                topic: String::new(),
-                payload: Vec::new(),
-                time: Instant::now(),
-                sample: None,
-            };
-            let path = self.paths.active().unwrap_or(0);
-            outcomes
-                .push((placeholder, InputOutcome::Answered(path, std::mem::take(extra_outputs))));
-        }
-        let has_state = self.plan.is_stateful() && !outcomes.is_empty();
-        (outcomes, has_state.then(|| self.dispatcher.encode_state()))
+    /// The stamp at which the engine wants a [mark](Self::push_mark), if no input comes to move its time.
+    pub fn wanted_mark(&self) -> Option<Timestamp> {
+        self.dispatcher.pipeline().wanted_mark()
     }
 
-    /// Closes the workers one after another, in case they have more to write. Call it once every
-    /// input is done, until it returns true to say that the engine has finished.
+    /// Says that every input which is stamped up to `through` has been pushed.
+    pub fn push_mark(&mut self, through: Timestamp) {
+        self.dispatcher.pipeline_mut().push_mark(through);
+    }
+
+    /// Says that no input is to come, on any edge, whose source stamp is at most `through`.
+    pub fn push_progress(&mut self, through: Timestamp) {
+        self.dispatcher.pipeline_mut().push_progress(through);
+    }
+
+    /// Takes what is to be stored now, as one step.
+    pub fn take_step(&mut self) -> Option<StepContents> {
+        self.next_step(false)
+    }
+
+    /// Like [`take_step`](Self::take_step), but also takes what the stage's consistency holds back.
+    pub fn flush_step(&mut self) -> Option<StepContents> {
+        self.next_step(true)
+    }
+
+    fn next_step(&mut self, flush: bool) -> Option<StepContents> {
+        let now = Instant::now();
+        self.advance_inputs(now);
+        self.dispatcher.gather(now);
+        let pipeline = self.dispatcher.pipeline_mut();
+        let Some(stop) = &mut self.stop else { return pipeline.take_step(flush, now) };
+        pipeline.add_extra(&mut stop.extra, now);
+        let step = pipeline.take_step(true, now);
+        stop.is_drained = step.is_none();
+        step
+    }
+
+    /// Moves inputs on as far as they go without a worker.
+    fn advance_inputs(&mut self, now: Instant) {
+        if let Err(error) = self.dispatcher.advance(now) {
+            self.stop.get_or_insert(Stop::new(error));
+        }
+    }
+
+    /// Closes the remaining windows and fires the timers. Then closes the workers one after another, in
+    /// case they have more to write. Call it whenever the engine is idle after the last input, until it
+    /// returns true to say that the engine has finished.
     pub fn wind_down(&mut self) -> bool {
-        if self.closing.is_some() || self.stop.is_some() {
+        if self.closing.is_some() || self.stop.is_some() || !self.dispatcher.pipeline_mut().end() {
             return false;
         }
         let Some(worker) = self.workers.pop() else { return true };
@@ -149,18 +199,27 @@ impl Engine {
     /// help. All that could be stored has been taken by then.
     pub fn advance(&mut self) -> Result<(), Error> {
         let now = Instant::now();
+        let result = self.advance_workers(now);
+        self.gate.settle(&mut self.workers, now);
+        result
+    }
+
+    fn advance_workers(&mut self, now: Instant) -> Result<(), Error> {
+        self.advance_inputs(now);
         if let Some(closing) = self.closing.take_if(|closing| closing.is_overdue(now)) {
             self.finish_closing(closing, false, now);
         }
-        if let Some(Stop { error, extra_outputs }) = &self.stop {
-            let has_outcomes =
-                !self.plan.has_checkpoints() && self.dispatcher.jobs().is_first_done();
-            let has_more_to_store = has_outcomes || !extra_outputs.is_empty();
-            return if has_more_to_store { Ok(()) } else { Err(error.clone()) };
+        if let Some(stop) = &self.stop {
+            return if stop.is_drained { Err(stop.error.clone()) } else { Ok(()) };
+        }
+        if !self.plan.has_program() {
+            self.paths.choose(false, now);
+            return Ok(());
         }
         if self.closing.is_some() || self.scaler.wanted_workers() == 0 {
             return Ok(());
         }
+        self.enforce_cap(now);
         if let Some((index, problem)) = self.find_stalled_worker(now) {
             // Only with no fallback to turn to is it worth the time to find out what is wrong.
             if !self.plan.has_fallback() {
@@ -174,12 +233,28 @@ impl Engine {
         self.adjust_workers(now)?;
         // A worker beyond the wanted number gets no more jobs, so that it can be stopped.
         let in_service = self.workers.len().min(self.scaler.wanted_workers());
-        self.dispatcher.dispatch(&mut self.workers[..in_service], &mut self.paths, now);
+        let workers = &mut self.workers[..in_service];
+        self.dispatcher.dispatch(workers, &mut self.paths, &mut self.gate, now)?;
         for worker in &mut self.workers {
             worker.flush();
         }
         self.paths.advance_probe(&mut self.launcher, self.dispatcher.checkpoint(), now);
         Ok(())
+    }
+
+    /// Replaces each worker that has been at one job for longer than the processing cap. That is no
+    /// failure of its path.
+    fn enforce_cap(&mut self, now: Instant) {
+        let Some(limit) = self.plan.cap.as_ref().map(|cap| cap.limit) else { return };
+        while let Some((index, job)) = (self.workers.iter_mut().enumerate())
+            .find_map(|(index, worker)| Some((index, worker.job_over(limit, now)?)))
+        {
+            let worker = self.workers.remove(index);
+            self.dispatcher.retire_capped(worker, job, &mut self.workers);
+            self.busy += limit;
+            self.scaler.note_busy(limit);
+            self.advance_inputs(now);
+        }
     }
 
     /// The index of the first worker whose answer is overdue, and the problem to report.
@@ -192,12 +267,15 @@ impl Engine {
     /// Tells the scaler how long the oldest input has waited. The scaler may then want more or
     /// fewer workers, or give up the path because it cannot keep the SLA.
     fn review_sla(&mut self, now: Instant) {
+        if self.plan.sla.is_none() {
+            return;
+        }
         let jobs = self.dispatcher.jobs();
-        let latency =
-            jobs.oldest().map_or(Duration::ZERO, |input| now.saturating_duration_since(input.time));
+        let latency = self.lag(now);
         let is_starting = jobs.first_id() < self.sla_exempt_below
             || self.workers.len() < self.scaler.wanted_workers()
-            || !self.workers.iter().all(Worker::has_answered);
+            || !self.workers.iter().all(Worker::has_answered)
+            || self.gate.is_holding_up(now);
         match self.scaler.review(latency, is_starting, now) {
             Some(ScalingDecision::GiveUp) => {
                 self.sla_exempt_below = jobs.first_waiting_id();
@@ -234,14 +312,19 @@ impl Engine {
     }
 
     /// Waits for a report to pass to [`handle`](Self::handle). `None` means that it is time to
-    /// check the timeouts. It is safe to cancel.
+    /// check the timeouts, or that the stage's turn at the gate has come. It is safe to cancel.
     pub async fn wait(&mut self) -> Option<Report> {
         let is_busy = !self.is_idle()
             || self.closing.is_some()
             || self.stop.is_some()
             || self.paths.active() != Some(0);
-        let tick = if is_busy { BUSY_TICK } else { IDLE_TICK };
-        tokio::time::timeout(tick, self.launcher.next_report()).await.ok().flatten()
+        let cap_tick = self.plan.cap.as_ref().map_or(BUSY_TICK, |cap| cap.limit / CHECKS_PER_CAP);
+        let tick = if is_busy { cap_tick.min(BUSY_TICK) } else { IDLE_TICK };
+        tokio::select! {
+            biased;
+            report = tokio::time::timeout(tick, self.launcher.next_report()) => report.ok().flatten(),
+            () = self.gate.wait() => None,
+        }
     }
 
     /// Routes a report to the probe, the closing worker or a worker in service. One from a worker
@@ -299,13 +382,17 @@ impl Engine {
         now: Instant,
     ) -> Result<(), String> {
         let worker = &mut self.workers[index];
-        self.scaler.note_busy(worker.measure_answers(lines, now)?);
+        let busy = worker.measure_answers(lines, now)?;
+        self.busy += busy;
+        self.scaler.note_busy(busy);
         let mut must_restore = false;
         for line in lines {
             match self.dispatcher.take_answer(worker, line, &mut self.paths)? {
                 FollowUp::Nothing => {}
                 FollowUp::Restore => must_restore = true,
-                FollowUp::CheckpointTooLarge => self.stop = Some(checkpoint_too_large(&self.plan)),
+                FollowUp::CheckpointTooLarge => {
+                    self.stop = Some(Stop::checkpoint_too_large(&self.plan))
+                }
             }
         }
         self.dispatcher.record_answers(worker.take_complete_round(), &mut self.paths);
@@ -322,7 +409,7 @@ impl Engine {
         let problem = match (end, worker.pending().front()) {
             (OutputEnd::Closed, _) => worker.reap().await,
             (OutputEnd::LineTooLong, Some(Request::Checkpoint(_))) => {
-                self.stop = Some(checkpoint_too_large(&self.plan));
+                self.stop = Some(Stop::checkpoint_too_large(&self.plan));
                 return;
             }
             (OutputEnd::LineTooLong, _) => {
@@ -355,8 +442,7 @@ impl Engine {
         let (mut worker, reason, lines) = closing.finish();
         match reason {
             CloseReason::Stalled(_) if has_exited && lines.is_empty() => {
-                let problem = "read inputs and wrote no line for some of them. It should write one line for each that it reads, and an empty one for no output";
-                self.stop = Some(wrong_line_count(problem, Vec::new()));
+                self.stop = Some(Stop::too_few_lines());
             }
             CloseReason::Stalled(problem) => {
                 self.handle_failure(worker, &problem, now);
@@ -364,16 +450,14 @@ impl Engine {
             }
             CloseReason::ExtraLines | CloseReason::Finished => {
                 if let Some(first_extra) = lines.get(worker.pending().len()) {
-                    let mut extra_outputs = Vec::new();
-                    let mut problem = describe_extra_line(first_extra);
                     // The inputs of earlier rounds count as done, though their true answers may be
                     // among these lines. So these are stored too.
-                    if worker.has_finished_round() && self.plan.protocol == Protocol::Lines {
-                        extra_outputs =
-                            self.dispatcher.take_last_lines(&mut worker, &lines, &mut self.paths);
-                        problem += ". From the stray line on, each output has the attributes and QoS of a later input than its own, so make those outputs again";
-                    }
-                    self.stop = Some(wrong_line_count(&problem, extra_outputs));
+                    let is_shifted =
+                        worker.has_finished_round() && self.plan.protocol == Protocol::Lines;
+                    let extra = is_shifted.then(|| {
+                        self.dispatcher.take_last_lines(&mut worker, &lines, &mut self.paths)
+                    });
+                    self.stop = Some(Stop::too_many_lines(first_extra, extra));
                 }
             }
         }
@@ -395,7 +479,14 @@ impl Engine {
     /// its input has failed before. Otherwise its whole path has failed.
     fn handle_failure(&mut self, worker: Worker, problem: &str, now: Instant) {
         let had_answered = worker.has_answered();
-        let blame = self.dispatcher.retire_failed(worker, &mut self.workers, problem);
+        let blame = self.dispatcher.retire_failed(worker, &mut self.workers, problem, now);
+        let blame = match blame {
+            Ok(blame) => blame,
+            Err(error) => {
+                self.stop = Some(Stop::new(error));
+                return;
+            }
+        };
         if blame.failures == 1 || blame.is_dead_letter {
             self.paths.reset_backoff();
         }
@@ -415,21 +506,4 @@ impl Engine {
             self.dispatcher.restore_checkpoint(&mut self.workers);
         }
     }
-}
-
-/// The reason to stop for a program that wrote too few lines or too many. `problem` completes a
-/// message that begins "the program".
-fn wrong_line_count(problem: &str, extra_outputs: Vec<Output>) -> Stop {
-    let error = Error::Failed(format!("the stage stops, because the program {problem}"));
-    Stop { error, extra_outputs }
-}
-
-/// The stop for a state that is too large. Every later checkpoint would be as large, so nothing is
-/// gained by starting the program again.
-fn checkpoint_too_large(plan: &Plan) -> Stop {
-    let problem = format!(
-        "the program's state is over {} bytes, which is the most that a checkpoint may have: keep less state, or raise the setting limits.payload-bytes to four times its size",
-        plan.max_state_bytes()
-    );
-    Stop { error: Error::Refused(problem), extra_outputs: Vec::new() }
 }

@@ -7,13 +7,17 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
-use tidings_client::{Attributes, Error};
+use tidings_client::Attributes;
+use tidings_protocol::spelling;
 
-use crate::plan::{PATH_ATTRIBUTE, Plan, Protocol, path_name};
-use crate::samples::{Input, Output};
+use crate::outcome::{Answer, Verdict};
+use crate::plan::{Plan, Protocol};
+use crate::routing::{self, Draft, Origin, check_output};
+use crate::samples::{Input, OUTPUT_OVERHEAD_BYTES, attribute_bytes};
+use crate::time::Time;
 
 /// The line that asks a program for its state.
 pub const CHECKPOINT_REQUEST: &[u8] = br#"{"request":"checkpoint"}"#;
@@ -21,6 +25,7 @@ pub const CHECKPOINT_REQUEST: &[u8] = br#"{"request":"checkpoint"}"#;
 const QUOTED_CHARACTERS: usize = 60;
 const MAX_OUTPUTS_PER_INPUT: usize = 4096;
 const MAX_ATTRIBUTES_PER_OUTPUT: usize = 128;
+const MAX_TIMERS_PER_KEY: usize = 1024;
 
 /// The line that has a program replace its state with an earlier checkpoint.
 pub fn restore_request(state: &RawValue) -> Vec<u8> {
@@ -65,15 +70,25 @@ fn encode_json_input(input: &Input, payload: &[u8]) -> Vec<u8> {
         Ok(text) => object["payload"] = text.into(),
         Err(_) => object["payload_base64"] = STANDARD.encode(payload).into(),
     }
-    if let Some(sample) = &input.sample {
-        object["stamp"] = json!(sample.stamp().map(|stamp| stamp.to_string()));
-        object["publisher"] = json!(sample.publisher().to_string());
-        object["sequence"] = json!(sample.sequence());
-        object["priority"] = json!(sample.priority());
-        object["attributes"] =
-            sample.attributes().iter().map(|(name, value)| (name, Value::from(value))).collect();
+    let details = &input.details;
+    object["stamp"] = json!(details.stamp.map(|stamp| stamp.to_string()));
+    object["attributes"] =
+        details.attributes.iter().map(|(name, value)| (name, Value::from(value))).collect();
+    if let Some((publisher, sequence)) = details.publisher {
+        object["publisher"] = json!(publisher.to_string());
+        object["sequence"] = json!(sequence);
+        object["priority"] = json!(details.priority);
     }
     object.to_string().into()
+}
+
+/// Adds `members`, which are JSON without the braces, to the end of the object that `line` holds.
+pub fn add_members(line: &mut Vec<u8>, members: &str) {
+    let brace = line.pop();
+    debug_assert_eq!(brace, Some(b'}'), "the line is an object");
+    line.push(b',');
+    line.extend_from_slice(members.as_bytes());
+    line.push(b'}');
 }
 
 /// A payload as JSON on one line. If it is JSON already, its line breaks become spaces. Any other
@@ -86,60 +101,123 @@ pub fn payload_as_json(payload: &[u8]) -> Result<Box<RawValue>, String> {
     json.or_else(|_| to_raw_value(text)).map_err(|error| error.to_string())
 }
 
-/// The attributes that an input's outputs inherit: all of its own under `lines`, and otherwise
-/// none.
-pub fn inherited_attributes(input: &Input, plan: &Plan) -> Attributes {
-    match (&input.sample, plan.protocol) {
-        (Some(sample), Protocol::Lines) => sample.attributes(),
-        _ => Attributes::default(),
-    }
-}
-
-/// Checks that the cluster would take an output with this topic and these attributes, with room
-/// left for the attribute that names the path. With no cluster, any output passes.
-pub fn check_output(topic: &str, attributes: &Attributes, plan: &Plan) -> Result<(), Error> {
-    let Some(client) = &plan.client else { return Ok(()) };
-    let mut attributes = attributes.clone();
-    // No path has a longer name than this.
-    attributes.insert(PATH_ATTRIBUTE, path_name(plan.paths.len()));
-    client.check_output(topic, &attributes)
-}
-
-/// The outputs in a program's answer to an input. Under `lines`, any line is a valid answer.
-pub fn parse_outputs(
+/// The verdict that a program of `path` gives with its answer to a job. Under `lines`, any line is a valid
+/// answer. A valid answer makes a dead letter if its outputs can be given no topic.
+pub fn parse_answer(
     line: &[u8],
-    inherited: &Attributes,
+    origin: &Origin,
+    path: &str,
     plan: &Plan,
-) -> Result<Vec<Output>, String> {
+) -> Result<Verdict, String> {
+    if plan.protocol == Protocol::Lines {
+        let payload = (!line.is_empty()).then(|| line.to_vec());
+        return Ok(routing::verdict_for(payload, origin, path, plan));
+    }
+    let Written { drafts, state, timers } = parse_json_answer(line, origin, plan)?;
+    Ok(match routing::route(drafts, origin, path, plan) {
+        Ok(answer) => Verdict::Answered(Answer { state, timers, ..answer }),
+        Err(reason) => Verdict::DeadLetter(reason, 1),
+    })
+}
+
+/// Checks that a line would be a valid answer to a job.
+pub fn check_answer(line: &[u8], plan: &Plan) -> Result<(), String> {
     match plan.protocol {
-        Protocol::Lines if line.is_empty() => Ok(Vec::new()),
-        Protocol::Lines => Ok(vec![Output {
-            topic: plan.out.clone(),
-            payload: line.to_vec(),
-            attributes: inherited.clone(),
-        }]),
-        Protocol::Json => parse_json_outputs(line, plan).map_err(|problem| {
-            let line = quote(line);
-            format!(
-                r#"wrote {line}: {problem:.300}. An answer is a list on one line, such as [{{"payload": "…"}}] or []; print anything else to standard error"#
-            )
-        }),
+        Protocol::Lines => Ok(()),
+        Protocol::Json => parse_json_answer(line, &Origin::default(), plan).map(drop),
     }
 }
 
-/// Parses an answer under the `json` protocol, which is a list of outputs, and checks their number
-/// and size.
-fn parse_json_outputs(line: &[u8], plan: &Plan) -> Result<Vec<Output>, String> {
-    let items: Vec<&RawValue> = serde_json::from_slice(line).map_err(|error| error.to_string())?;
-    if items.len() > MAX_OUTPUTS_PER_INPUT {
+/// What an answer under the `json` protocol says.
+struct Written {
+    drafts: Vec<Draft>,
+    state: Option<Option<String>>,
+    timers: Option<Vec<Time>>,
+}
+
+/// An answer that the program wrote as an object.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct JsonAnswer<'a> {
+    #[serde(borrow, default)]
+    outputs: Vec<&'a RawValue>,
+    #[serde(borrow, default, deserialize_with = "even_if_null")]
+    state: Option<&'a RawValue>,
+    timers: Option<Vec<Value>>,
+}
+
+fn even_if_null<'de, D: Deserializer<'de>>(from: D) -> Result<Option<&'de RawValue>, D::Error> {
+    Deserialize::deserialize(from).map(Some)
+}
+
+/// Parses an answer under the `json` protocol. The error quotes it, and says what an answer looks like.
+fn parse_json_answer(line: &[u8], origin: &Origin, plan: &Plan) -> Result<Written, String> {
+    parse_written(line, origin, plan).map_err(|problem| {
+        let line = quote(line);
+        let or_object = match plan.has_key_state() {
+            true => r#", or an object such as {"outputs": [], "state": 1, "timers": ["+10s"]}"#,
+            false => "",
+        };
+        format!(
+            r#"wrote {line}: {problem:.300}. An answer is a list on one line, such as [{{"payload": "…"}}] or []{or_object}; print anything else to standard error"#
+        )
+    })
+}
+
+/// Parses a list of outputs, or in a keyed stage an object that has one, and checks the limits.
+fn parse_written(line: &[u8], origin: &Origin, plan: &Plan) -> Result<Written, String> {
+    let answer = if plan.is_keyed() && line.trim_ascii_start().starts_with(b"{") {
+        serde_json::from_slice(line)
+    } else {
+        serde_json::from_slice(line).map(|outputs| JsonAnswer { outputs, ..JsonAnswer::default() })
+    };
+    let JsonAnswer { outputs, state, timers } = answer.map_err(|error| error.to_string())?;
+    if outputs.len() > MAX_OUTPUTS_PER_INPUT {
         return Err(format!("an input may have {MAX_OUTPUTS_PER_INPUT} outputs"));
     }
-    let outputs: Vec<_> =
-        items.into_iter().map(|item| parse_json_output(item, plan)).collect::<Result<_, _>>()?;
-    if outputs.iter().map(Output::step_bytes).sum::<usize>() > plan.max_line_bytes {
+    let drafts: Vec<_> =
+        outputs.into_iter().map(|item| parse_json_output(item, plan)).collect::<Result<_, _>>()?;
+    let bytes = drafts.iter().map(|Draft { topic, payload, attributes }| {
+        let topic = topic.as_deref().or(plan.first_plain_topic()).unwrap_or("");
+        OUTPUT_OVERHEAD_BYTES + topic.len() + payload.len() + attribute_bytes(attributes)
+    });
+    if bytes.sum::<usize>() > plan.max_line_bytes {
         return Err(format!("an input's outputs may have {} bytes", plan.max_line_bytes));
     }
-    Ok(outputs)
+    let state = state.map(|state| Some(state.get()).filter(|&json| json != "null"));
+    let has_timers = timers.as_ref().is_some_and(|timers| !timers.is_empty());
+    if plan.key.is_none() && (state.flatten().is_some() || has_timers) {
+        return Err("a state and timers need --key".into());
+    }
+    if state.flatten().is_some_and(|json| json.len() > plan.max_state_bytes()) {
+        return Err(format!("a key's state may have {} bytes", plan.max_state_bytes()));
+    }
+    let state = state.map(|state| state.map(|json| json.replace('\r', " ")));
+    let timers = timers.map(|timers| parse_timers(&timers, origin)).transpose()?;
+    Ok(Written { drafts, state, timers })
+}
+
+/// Parses a key's timers, and puts them in order. Each is a time, or a span after the job's own time.
+fn parse_timers(written: &[Value], origin: &Origin) -> Result<Vec<Time>, String> {
+    if written.len() > MAX_TIMERS_PER_KEY {
+        return Err(format!("a key may have {MAX_TIMERS_PER_KEY} timers"));
+    }
+    let own_time = origin.time.unwrap_or(Time(0));
+    let parse = |timer: &Value| match timer.as_str() {
+        Some(text) => match text.strip_prefix('+') {
+            Some(span) => spelling::duration(span).map(|span| own_time + span),
+            None => text.parse(),
+        },
+        None => timer.to_string().parse(),
+    };
+    let mut timers = written.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+    timers.sort_unstable();
+    timers.dedup();
+    // Such a timer would fire again at once, for ever.
+    if origin.is_timer && timers.first().is_some_and(|&first| first <= own_time) {
+        return Err(format!("the timer at {own_time} may set only later timers"));
+    }
+    Ok(timers)
 }
 
 /// An output that the program wrote as an object.
@@ -155,10 +233,9 @@ struct JsonOutput<'a> {
 }
 
 /// Parses one item of an answer's list. An item that is not an object is just a payload.
-fn parse_json_output(item: &RawValue, plan: &Plan) -> Result<Output, String> {
+fn parse_json_output(item: &RawValue, plan: &Plan) -> Result<Draft, String> {
     if !item.get().starts_with('{') {
-        let topic = plan.out.clone();
-        return Ok(Output { topic, payload: payload_of(item), attributes: Attributes::default() });
+        return Ok(Draft { payload: payload_of(item), ..Draft::default() });
     }
     let written: JsonOutput<'_> =
         serde_json::from_str(item.get()).map_err(|error| error.to_string())?;
@@ -176,10 +253,11 @@ fn parse_json_output(item: &RawValue, plan: &Plan) -> Result<Output, String> {
             return Err(format!("{topic:?} is no topic, or is one of the stage's own inputs"));
         }
     }
-    let topic = written.topic.unwrap_or_else(|| plan.out.clone());
     let attributes = parse_attributes(written.attributes)?;
-    check_output(&topic, &attributes, plan).map_err(|error| error.to_string())?;
-    Ok(Output { topic, payload, attributes })
+    if let Some(topic) = written.topic.as_deref().or(plan.first_plain_topic()) {
+        check_output(topic, &attributes, plan).map_err(|error| error.to_string())?;
+    }
+    Ok(Draft { topic: written.topic, payload, attributes })
 }
 
 /// A JSON string is published as its text, and any other value as JSON.

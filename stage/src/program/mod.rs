@@ -2,9 +2,12 @@
 //! it.
 
 mod closing;
+mod first_read;
 pub mod line_protocol;
+mod pipes;
 mod quiet_check;
 mod worker;
 
 pub use closing::{CloseReason, ClosingWorker};
-pub use worker::{Launcher, OutputEnd, Report, Request, Worker};
+pub use pipes::{OutputEnd, Report};
+pub use worker::{Launcher, Request, Worker};

@@ -12,19 +12,23 @@ use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::value::RawValue;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::first_read::FirstRead;
 use super::line_protocol::{describe_extra_line, restore_request};
+use super::pipes::{Report, read_output, write_input};
 use super::quiet_check::QuietCheck;
+use crate::cpu_gate::Turn;
+use crate::outcome::Verdict;
 use crate::plan::{Plan, Protocol};
-use crate::samples::{OUTPUT_OVERHEAD_BYTES, Output};
+use crate::samples::OUTPUT_OVERHEAD_BYTES;
 
 /// A worker is sent as many requests as it answers in about this long, so that little is stuck
 /// behind it if it turns slow.
@@ -36,7 +40,6 @@ const MAX_PIPELINE_DEPTH: usize = 1024;
 const SPARE_WRITES: usize = 16;
 /// Workers' pipes are not read while this many reports wait.
 const MAX_QUEUED_REPORTS: usize = 64;
-const READ_BYTES: usize = 64 << 10;
 const FLUSH_ADVICE: &str = "If it buffers its output, have it flush each line: python -u, print(…, flush=True), flush(stdout()) in R, or stdbuf -oL";
 
 /// What a line that was sent to a worker asked for, and so what its answer means.
@@ -50,22 +53,6 @@ pub enum Request {
     Checkpoint(u64),
     /// A restore, or a request whose answer is no longer wanted.
     Ignored,
-}
-
-/// News from one worker's standard output.
-pub struct Report {
-    pub worker_id: u64,
-    /// One or more whole lines without their line breaks, or why no more will be read.
-    pub lines: Result<Vec<Vec<u8>>, OutputEnd>,
-}
-
-/// Why a worker's output is no longer read.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum OutputEnd {
-    /// The program has closed its output, as it does when it exits.
-    Closed,
-    /// The program wrote a line that is over the plan's limit.
-    LineTooLong,
 }
 
 /// Starts workers, each with a new id, and receives the reports of them all.
@@ -115,6 +102,8 @@ impl Launcher {
 pub struct Worker {
     id: u64,
     child: Child,
+    /// Has the process killed too if this one is.
+    _watched: crate::reaper::Watched,
     /// The queue to the task that writes the process's input. `None` once the input is closed.
     writes: Option<mpsc::Sender<Vec<u8>>>,
     /// The request lines that are not in that queue yet.
@@ -125,7 +114,7 @@ pub struct Worker {
     /// True once the present round has been flushed, after which it takes no more requests.
     is_round_sent: bool,
     /// The present round's answers so far, each with its job's id.
-    round_answers: Vec<(u64, Vec<Output>)>,
+    round_answers: Vec<(u64, Verdict)>,
     has_finished_round: bool,
     /// `None` under the `json` protocol, where a stray line is no valid answer.
     quiet_check: Option<QuietCheck>,
@@ -136,6 +125,14 @@ pub struct Worker {
     /// An estimate, which falls only by half at a time.
     bytes_per_answer: usize,
     has_had_request: bool,
+    /// The least and the most requests that the worker may have pending.
+    depths: (usize, usize),
+    /// Under a processing cap, it is there until the program is seen to have started.
+    first_read: Option<FirstRead>,
+    /// When that was seen, or else when the process was spawned.
+    started_at: Instant,
+    /// The turn at the stage's gate, if it has one, for the present round or the last.
+    turn: Option<Turn>,
     _pipe_tasks: JoinSet<()>,
 }
 
@@ -144,8 +141,13 @@ impl Worker {
     /// its children. One task writes its input, and another sends its output to `reports`.
     fn start(id: u64, path: usize, plan: &Plan, reports: mpsc::Sender<Report>) -> io::Result<Self> {
         let arguments = &plan.paths[path];
-        let mut child = Command::new(&arguments[0])
+        let mut command = Command::new(&arguments[0]);
+        if let Some(directory) = &plan.directory {
+            command.current_dir(directory);
+        }
+        let mut child = command
             .args(&arguments[1..])
+            .envs(plan.environment.iter().cloned())
             .env("TIDINGS_STAGE", &plan.name)
             .process_group(0)
             .stdin(Stdio::piped())
@@ -154,16 +156,25 @@ impl Worker {
         let stdin = child.stdin.take().expect("it is piped");
         let stdout = child.stdout.take().expect("it is piped");
         let (writes, write_queue) = mpsc::channel(MAX_PIPELINE_DEPTH + SPARE_WRITES);
+        let is_written = Arc::new(AtomicBool::new(false));
+        let watch = plan.cap.as_ref().map(|_| FirstRead::watch(&stdin, is_written.clone()));
+        // A cap times one job at a time. A slow worker takes no more from a queue or a gate than it must.
+        let takes_turns = plan.cpu_gate.is_some() || plan.is_on_demand();
+        let depths = match plan.cap {
+            Some(_) => (1, 1),
+            None => (if takes_turns { 1 } else { 2 }, MAX_PIPELINE_DEPTH),
+        };
         let mut pipe_tasks = JoinSet::new();
-        pipe_tasks.spawn(write_input(stdin, write_queue));
+        pipe_tasks.spawn(write_input(stdin, write_queue, is_written));
         pipe_tasks.spawn(read_output(id, stdout, plan.max_line_bytes, reports));
         Ok(Self {
             id,
+            _watched: crate::reaper::Watched::new(child.id()),
             child,
             writes: Some(writes),
             unwritten: Vec::new(),
             pending: VecDeque::new(),
-            works_in_rounds: !plan.has_checkpoints(),
+            works_in_rounds: !plan.has_checkpoints() || plan.cpu_gate.is_some(),
             is_round_sent: false,
             round_answers: Vec::new(),
             has_finished_round: false,
@@ -173,6 +184,11 @@ impl Worker {
             time_per_answer: None,
             bytes_per_answer: 0,
             has_had_request: false,
+            depths,
+            // A program whose start cannot be watched is timed from its first request.
+            first_read: watch.and_then(Result::ok),
+            started_at: Instant::now(),
+            turn: None,
             _pipe_tasks: pipe_tasks,
         })
     }
@@ -228,11 +244,11 @@ impl Worker {
             return false;
         }
         let depth_by_time = match self.time_per_answer {
-            Some(time) => (PIPELINE_TIME.div_duration_f64(time) as usize).max(2),
+            Some(time) => (PIPELINE_TIME.div_duration_f64(time) as usize).max(self.depths.0),
             None => 1,
         };
         let depth_by_bytes = MAX_PIPELINE_BYTES / (OUTPUT_OVERHEAD_BYTES + self.bytes_per_answer);
-        let depth = depth_by_time.min(depth_by_bytes).clamp(1, MAX_PIPELINE_DEPTH);
+        let depth = depth_by_time.min(depth_by_bytes).clamp(1, self.depths.1);
         self.pending.len() < depth && self.unwritten.len() < MAX_PIPELINE_BYTES
     }
 
@@ -273,6 +289,8 @@ impl Worker {
     /// Closes the program's input, after the lines that have been flushed.
     pub fn close_input(&mut self) {
         self.writes = None;
+        self.first_read = None;
+        self.turn = None;
     }
 
     /// The ids of the jobs that the worker was given and whose answers do not count yet.
@@ -299,6 +317,7 @@ impl Worker {
         if let Some(extra) = lines.get(self.pending.len()) {
             return Err(describe_extra_line(extra));
         }
+        self.first_read = None;
         let busy = now - self.last_progress_at;
         self.last_progress_at = now;
         let time = busy / lines.len() as u32;
@@ -313,23 +332,44 @@ impl Worker {
         self.pending.pop_front()
     }
 
-    /// Keeps a job's outputs until its round is complete.
-    pub fn hold_answer(&mut self, job: u64, outputs: Vec<Output>) {
-        self.round_answers.push((job, outputs));
+    /// Keeps a job's verdict until its round is complete.
+    pub fn hold_answer(&mut self, job: u64, verdict: Verdict) {
+        self.round_answers.push((job, verdict));
     }
 
     /// Takes the answers that are held, whether or not their round is complete.
-    pub fn take_held_answers(&mut self) -> Vec<(u64, Vec<Output>)> {
+    pub fn take_held_answers(&mut self) -> Vec<(u64, Verdict)> {
         std::mem::take(&mut self.round_answers)
     }
 
     /// Takes the round's answers if all have come. Otherwise the list is empty.
-    pub fn take_complete_round(&mut self) -> Vec<(u64, Vec<Output>)> {
+    pub fn take_complete_round(&mut self) -> Vec<(u64, Verdict)> {
         if !self.is_idle() || self.round_answers.is_empty() {
             return Vec::new();
         }
         self.has_finished_round = true;
         self.take_held_answers()
+    }
+
+    /// Whether the worker is in a round for which it has a turn at the stage's gate.
+    pub fn is_in_turn(&self) -> bool {
+        self.turn.is_some() && !self.is_idle()
+    }
+
+    /// Gives the worker a turn, or with `None` gives its last one back.
+    pub fn set_turn(&mut self, turn: Option<Turn>) {
+        self.turn = turn;
+    }
+
+    /// The job that the worker is at, if it has been for longer than `limit`. The time that its program
+    /// takes to start does not count.
+    pub fn job_over(&mut self, limit: Duration, now: Instant) -> Option<u64> {
+        let Some(&Request::Job(id)) = self.pending.front() else { return None };
+        if self.first_read.take_if(|first_read| first_read.has_happened()).is_some() {
+            self.started_at = now;
+        }
+        let time = now.saturating_duration_since(self.last_progress_at.max(self.started_at));
+        (self.first_read.is_none() && time > limit).then_some(id)
     }
 
     /// If the worker has owed an answer for `timeout`, the problem to report: a clause that
@@ -381,42 +421,4 @@ fn estimate_output_bytes(line: &[u8]) -> usize {
     }
     let commas = line.iter().filter(|&&byte| byte == b',').count();
     line.len() + OUTPUT_OVERHEAD_BYTES * commas
-}
-
-/// Copies the queue to the process's input, until either is closed.
-async fn write_input(mut stdin: ChildStdin, mut queue: mpsc::Receiver<Vec<u8>>) {
-    while let Some(bytes) = queue.recv().await {
-        if stdin.write_all(&bytes).await.is_err() {
-            break;
-        }
-    }
-}
-
-/// Reports the whole lines that the process writes, and finally why there are no more.
-async fn read_output(
-    worker_id: u64,
-    mut stdout: ChildStdout,
-    max_line_bytes: usize,
-    reports: mpsc::Sender<Report>,
-) {
-    let is_newline = |byte: &u8| *byte == b'\n';
-    let mut buffer = Vec::new();
-    let end = loop {
-        buffer.reserve(READ_BYTES);
-        let Ok(count @ 1..) = stdout.read_buf(&mut buffer).await else { break OutputEnd::Closed };
-        // Only the first line can have grown over several reads, so only that one is measured.
-        if buffer.len() > max_line_bytes && !buffer[..=max_line_bytes].contains(&b'\n') {
-            break OutputEnd::LineTooLong;
-        }
-        let new_from = buffer.len() - count;
-        let Some(offset) = buffer[new_from..].iter().rposition(is_newline) else { continue };
-        let last_newline = new_from + offset;
-        let lines = buffer[..last_newline]
-            .split(is_newline)
-            .map(|line| line.strip_suffix(b"\r").unwrap_or(line).to_vec())
-            .collect();
-        buffer.drain(..=last_newline);
-        reports.send(Report { worker_id, lines: Ok(lines) }).await.ok();
-    };
-    reports.send(Report { worker_id, lines: Err(end) }).await.ok();
 }

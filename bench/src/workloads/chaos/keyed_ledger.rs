@@ -33,14 +33,16 @@ enum Promise {
     Ids,
     Schedules,
     Cron,
+    Totals,
 }
 
-const PROMISE_NAMES: [&str; 5] = [
+const PROMISE_NAMES: [&str; 6] = [
     "compare-and-set is linearizable",
     "transactions are linearizable",
     "an id is stored once",
     "no schedule fires early",
     "cron fires once for each time",
+    "a keyed stage's totals are exact",
 ];
 
 impl From<Counter> for Promise {
@@ -219,6 +221,12 @@ impl KeyedLedger {
         let has_reached = self.has_cron_reached(time);
         let problem = || format!("it had stopped firing by {time}");
         self.state.borrow_mut().check(Promise::Cron, has_reached, problem);
+    }
+
+    /// Notes whether the keyed stage's output for the input with this number had its key's exact total.
+    pub fn record_total(&self, number: u64, is_exact: bool) {
+        let problem = || format!("the total after the input {number} was wrong");
+        self.state.borrow_mut().check(Promise::Totals, is_exact, problem);
     }
 
     /// The verdict so far on each promise.

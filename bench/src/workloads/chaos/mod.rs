@@ -14,6 +14,7 @@ mod mqtt;
 mod native;
 mod stages;
 mod topic;
+mod totals;
 mod upgrade;
 
 use std::path::PathBuf;
@@ -160,7 +161,7 @@ impl Chaos {
         })
     }
 
-    /// A table row for each promise about buckets, ids and schedules.
+    /// A table row for each promise about buckets, ids, schedules and keyed state.
     pub fn keyed_rows(&self) -> impl Iterator<Item = [String; 4]> {
         self.keyed.iter().map(|audit| {
             let [checked, violations] = [audit.checked, audit.violations].map(|n| n.to_string());
@@ -236,6 +237,11 @@ async fn clients<'a>(
     let client = connect().await?;
     let fired = client.subscribe(Topic::Scheduled.name()).pattern(keyed::CRON_TOPIC).await?;
     readers.push(keyed::follow_schedules(fired, ledger).boxed_local());
+
+    let counted = native::publish(connect().await?, Topic::Counted, Order::Total, ledger);
+    sources.push(counted.boxed_local());
+    let outputs = connect().await?.subscribe(Topic::Totals.name()).await?;
+    readers.push(totals::follow(outputs, ledger).boxed_local());
 
     for qos in 0..=2 {
         let addresses = Vec::from_iter(cluster.nodes.iter().map(|node| node.mqtt));

@@ -14,8 +14,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::faults::MAX_FREEZE;
 use super::ledger::Ledger;
-use super::topic::{Guarantee, PUBLISHERS, Topic};
-use crate::measure::Pace;
+use super::topic::{COUNTED_KEYS, Guarantee, PUBLISHERS, Topic};
+use crate::measure::{Pace, scattered_name};
+use crate::workloads::operator::KEY_ATTRIBUTE;
 
 /// How long any one call may wait for the cluster to come back.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(180);
@@ -30,8 +31,11 @@ const BACKOFF: Duration = Duration::from_millis(50);
 pub async fn publish(client: Client, topic: Topic, order: Order, ledger: &Ledger) -> Result<()> {
     let mut pace = Pace::new(PUBLISH_EVERY);
     let mut receipts = VecDeque::new();
-    while let Some((_, payload)) = ledger.next(topic) {
-        let sample = client.publish(topic.name()).payload(&payload).order(order);
+    while let Some((number, payload)) = ledger.next(topic) {
+        let mut sample = client.publish(topic.name()).payload(&payload).order(order);
+        if topic == Topic::Counted {
+            sample = sample.attribute(KEY_ATTRIBUTE, scattered_name(number % COUNTED_KEYS));
+        }
         receipts.push_back(sample.timeout(CALL_TIMEOUT).send().await?);
         while let Some(outcome) = receipts.front().and_then(|receipt| receipt.outcome()) {
             outcome?;

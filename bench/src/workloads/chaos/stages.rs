@@ -1,57 +1,47 @@
-//! The stages of a chaos run: `tidings run` processes that copy the inputs with `cat`.
+//! The stages of a chaos run: `tidings run` processes that copy the inputs with `cat`, and the copies of
+//! one keyed stage with partitions.
 
-use std::fs::{self, File};
-use std::path::PathBuf;
-use std::process::Stdio;
-
-use anyhow::{Result, bail};
-use futures_util::future::select_all;
-use tidings_node::runtime::STOP_WITH_STDIN;
-use tokio::process::{Child, Command};
+use anyhow::Result;
+use futures_util::future::try_join_all;
 
 use super::topic::{STAGES, Topic};
-use crate::local_cluster::LocalCluster;
+use crate::local_cluster::{ClientProcess, LocalCluster};
+use crate::workloads::operator::{KEY_ATTRIBUTE, OperatorProgram};
+
+const KEYED_COPIES: usize = 2;
+const PARTITIONS: &str = "4";
 
 /// The running stages. Dropping this kills their processes.
 pub struct Stages {
-    /// Each process with the write end of its standard input. The stage stops if that is closed.
-    processes: Vec<(Child, Option<tokio::process::ChildStdin>)>,
-    logs: Vec<PathBuf>,
+    processes: Vec<ClientProcess>,
 }
 
 impl Stages {
-    /// Spawns `STAGES` stages, each of which copies one input topic to an output topic of its own.
+    /// Spawns `STAGES` stages, each of which copies one input topic to an output topic of its own, and the
+    /// copies of the stage that counts by key.
     pub fn start(cluster: &LocalCluster) -> Result<Self> {
-        let context = cluster.write_context()?;
-        let mut stages = Self { processes: Vec::new(), logs: Vec::new() };
+        let start = |process: &str, stage: &str, output: Topic, rest: &[&str]| {
+            let (input, output) = (output.source().name(), output.name());
+            let common = ["run", stage, "--in", &input, "--out", &output, "--since", "start"];
+            ClientProcess::start(cluster, process, &[&common, rest].concat())
+        };
+        let mut processes = Vec::new();
         for stage in 0..STAGES {
             let name = format!("stage-{stage}");
-            let output = Topic::Output(stage);
-            let log = cluster.dir().join(format!("{name}.log"));
-            let mut child = Command::new(cluster.program())
-                .arg("--context")
-                .arg(&context)
-                .args(["run", &name, "--in", &output.source().name(), "--out", &output.name()])
-                .args(["--since", "start", "--", "cat"])
-                .env(STOP_WITH_STDIN, "1")
-                .stdin(Stdio::piped())
-                .stdout(Stdio::null())
-                .stderr(File::create(&log)?)
-                .kill_on_drop(true)
-                .spawn()?;
-            let stdin = child.stdin.take();
-            stages.processes.push((child, stdin));
-            stages.logs.push(log);
+            processes.push(start(&name, &name, Topic::Output(stage), &["--", "cat"])?);
         }
-        Ok(stages)
+        let command = OperatorProgram::Count.command(cluster)?;
+        let mut keyed = vec!["--key", KEY_ATTRIBUTE, "--partitions", PARTITIONS];
+        keyed.extend(["--protocol", "json", "--"]);
+        keyed.extend(command.iter().map(String::as_str));
+        for copy in 0..KEYED_COPIES {
+            processes.push(start(&format!("totals-{copy}"), "totals", Topic::Totals, &keyed)?);
+        }
+        Ok(Self { processes })
     }
 
     /// Returns only if a stage stops, with the last line of its log.
     pub async fn watch(&mut self) -> Result<()> {
-        let ends = self.processes.iter_mut().map(|(child, _)| Box::pin(child.wait()));
-        let (status, stage, _) = select_all(ends).await;
-        let log = fs::read_to_string(&self.logs[stage])?;
-        let last = log.lines().last().unwrap_or_default();
-        bail!("stage-{stage} stopped ({}): {last}", status?)
+        try_join_all(self.processes.iter_mut().map(ClientProcess::watch)).await.map(drop)
     }
 }

@@ -7,6 +7,8 @@ use tidings_client::Order;
 pub const PUBLISHERS: [Order; 4] = [Order::Publisher, Order::Causal, Order::Total, Order::Total];
 /// How many `tidings run` processes copy the native publishers' topics.
 pub const STAGES: usize = 8;
+/// How many keys the keyed stage's inputs go round.
+pub const COUNTED_KEYS: u64 = 50;
 
 /// What a reader is guaranteed of a topic's samples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -37,13 +39,17 @@ pub enum Topic {
     Outbox,
     /// The topic of the schedules that fire once, unless they are cancelled.
     Scheduled,
+    /// The topic of the keyed stage's inputs.
+    Counted,
+    /// The topic on which the keyed stage gives each input back, with its key's total.
+    Totals,
 }
 
 impl Topic {
     pub fn all() -> impl Iterator<Item = Self> {
         let native = (0..PUBLISHERS.len()).map(Self::Input).chain((0..STAGES).map(Self::Output));
         let others = [Self::Retained, Self::Http, Self::Ids, Self::Outbox, Self::Scheduled];
-        native.chain((0..=2).map(Self::Mqtt)).chain(others)
+        native.chain((0..=2).map(Self::Mqtt)).chain(others).chain([Self::Counted, Self::Totals])
     }
 
     pub fn name(self) -> String {
@@ -56,19 +62,29 @@ impl Topic {
             Self::Ids => "chaos/ids".into(),
             Self::Outbox => "chaos/outbox".into(),
             Self::Scheduled => "chaos/scheduled".into(),
+            Self::Counted => "chaos/counted".into(),
+            Self::Totals => "chaos/totals".into(),
         }
     }
 
     /// The topic whose sample numbers this topic carries: for a stage's output its input, and
     /// otherwise itself.
     pub fn source(self) -> Self {
-        if let Self::Output(stage) = self { Self::Input(stage % PUBLISHERS.len()) } else { self }
+        match self {
+            Self::Output(stage) => Self::Input(stage % PUBLISHERS.len()),
+            Self::Totals => Self::Counted,
+            _ => self,
+        }
     }
 
     /// What a plain subscriber of this topic is guaranteed.
     pub fn guarantee(self) -> Guarantee {
         match self {
-            Self::Input(_) | Self::Output(_) | Self::Mqtt(2) => Guarantee::OnceInOrder,
+            Self::Input(_) | Self::Output(_) | Self::Counted | Self::Mqtt(2) => {
+                Guarantee::OnceInOrder
+            }
+            // Order is kept within a key, and not across partitions.
+            Self::Totals => Guarantee::Once,
             // These topics have several publishers, but one lane decides on all of their samples.
             Self::Ids | Self::Outbox => Guarantee::OnceInOrder,
             // Schedules fire in the order of their due times, in several lanes.

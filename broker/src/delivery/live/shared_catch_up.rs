@@ -154,7 +154,9 @@ impl SharedCatchUps {
     pub fn handle_page(&mut self, token: u64, page: Option<Page>) -> Result<(), LinkTrack> {
         let Some(read) = self.reads.get_mut(&token) else { return Ok(()) };
         let is_whole = |page: &Page| {
-            page.losses.is_empty() && page.range_tombstones.through() <= read.position
+            let tombstones = &page.range_tombstones;
+            page.losses.is_empty()
+                && tombstones.through().max(tombstones.horizon()) <= read.position
         };
         let page = page.filter(is_whole).ok_or(read.id)?;
         let is_unread = |stored: &StoredBatch| {

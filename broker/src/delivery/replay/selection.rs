@@ -20,6 +20,10 @@ use crate::delivery::interest::Interest;
 use crate::delivery::subscription::Picks;
 use crate::log::{Page, RangeTombstones, StoredBatch, keys};
 
+/// A walk of a changelog may see this many times `limits.picks` of topics, since it also meets the keys
+/// that were removed lately.
+const CHANGELOG_TOPICS_PER_PICK: usize = 4;
+
 /// What is left of the walk's page of one lane.
 #[derive(Debug, Default)]
 struct LanePage {
@@ -53,6 +57,8 @@ pub struct Walk {
     /// If all patterns are exact topics, how many of them have not met their quota. The walk ends
     /// early at 0.
     unfinished_topics: Option<usize>,
+    /// Whether the walk loads the keys of a stage.
+    is_of_changelog: bool,
     picks: Picks,
 }
 
@@ -80,9 +86,16 @@ impl Walk {
         // since `as_of` is not picked. What replaced it follows anyway, and compaction may have
         // left only an older one.
         let starts = if selection.pick == Pick::Retained { heads } else { &selection.as_of };
-        let lanes = starts
-            .iter()
-            .map(|&start| LanePage { unscanned_through: start, ..LanePage::default() })
+        // A stage's keys are read as of one step. The horizon keeps what has been replaced since, or
+        // else gives a gap.
+        let changelog_lane = interest.changelog_lane(heads.len());
+        let start_of = |lane: LaneId| match changelog_lane {
+            Some(home) if home == lane => selection.as_of[lane.index()],
+            Some(_) => Timestamp::START,
+            None => starts[lane.index()],
+        };
+        let lanes = LaneId::all(heads.len() as u8)
+            .map(|lane| LanePage { unscanned_through: start_of(lane), ..LanePage::default() })
             .collect();
         let patterns = interest.patterns();
         let unfinished_topics = patterns.iter().all(Pattern::is_exact).then_some(patterns.len());
@@ -93,6 +106,7 @@ impl Walk {
             lanes,
             topics: BTreeMap::new(),
             unfinished_topics,
+            is_of_changelog: changelog_lane.is_some(),
             picks: Picks::new(selection.as_of, heads.len()),
         }
     }
@@ -152,7 +166,8 @@ impl Walk {
                 500 + (100 + self.interest.topic_cpu_cost()) * stored.batch.count as usize,
             );
             self.pick_from(&stored, now);
-            limits.check_picks(self.picks.count().max(self.topics.len()))?;
+            let topics_per_pick = if self.is_of_changelog { CHANGELOG_TOPICS_PER_PICK } else { 1 };
+            limits.check_picks(self.picks.count().max(self.topics.len() / topics_per_pick))?;
             return Ok(WalkStep::Moved);
         }
         if page.is_scanning {

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use tidings_protocol::memory::Lease;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::topic::Pattern;
-use tidings_protocol::wire::{Gap, GapReason, SkipReason, Subscribe};
+use tidings_protocol::wire::{Changelog, Gap, GapReason, SkipReason, Subscribe};
 use tidings_protocol::{
     Advert, Batch, LaneId, Mismatch, Order, Position, Priority, PublisherId, Reliability, Stamp,
     Timestamp, Track,
@@ -66,6 +66,8 @@ pub struct Subscription {
     positions: TrackPositions,
     ordered: OrderedBuffer,
     reported_gaps: ReportedGaps,
+    /// The client gets reports until every track has passed this time.
+    awaited_time: Timestamp,
 }
 
 impl Subscription {
@@ -84,6 +86,7 @@ impl Subscription {
             positions: TrackPositions::new(span, &request.qos, heads),
             ordered: OrderedBuffer::new(key.link),
             reported_gaps: ReportedGaps::default(),
+            awaited_time: Timestamp::START,
         }
     }
 
@@ -236,6 +239,12 @@ impl Subscription {
     /// Tells the client of the samples after the track's position that were removed or damaged, as
     /// `page` shows. Call this before the track moves on over the page.
     pub fn report_gaps(&mut self, lane: LaneId, track: Track, page: &Page, io: &mut dyn IoContext) {
+        // A changelog is on one track of one lane. Its keys could overtake a gap on any other track.
+        if let Some(home) = self.interest.changelog_lane(self.positions.lane_count())
+            && (lane, track) != (home, Track::of(Changelog::FLOW, self.order()))
+        {
+            return;
+        }
         let after = self.positions.gaps_after(lane, track, page);
         let interest = self.interest.clone();
         for (cause, gap) in page.range_tombstones.gaps(interest.patterns(), after) {
@@ -293,7 +302,8 @@ impl Subscription {
             position[lane][track] = through;
             is_complete &= through >= self.positions.until(lane);
         }
-        let is_settled = position.finished_through().time() >= self.last_delivery()
+        let is_settled = position.finished_through().time()
+            >= self.last_delivery().max(self.awaited_time)
             && self.positions.tracks_behind().is_empty()
             && first_buffered.is_none()
             && !self.positions.has_end();
@@ -305,6 +315,18 @@ impl Subscription {
         } else {
             ProgressStatus::Moving
         }
+    }
+
+    /// Has the client get reports until every track has passed `time`.
+    pub fn await_time(&mut self, time: Timestamp) {
+        self.awaited_time = time;
+    }
+
+    /// The time that the client awaits, if cluster `time` has passed it and some lane's head has not.
+    /// An idle lane must be asked to move its head there.
+    pub fn unmet_awaited_time(&self, heads: &[Timestamp], time: Timestamp) -> Option<Timestamp> {
+        let awaited = self.awaited_time;
+        (awaited <= time && heads.iter().any(|&head| head < awaited)).then_some(awaited)
     }
 
     /// Tells the subscriber where an advertisement falls short of its QoS, and returns that for the

@@ -127,6 +127,10 @@ impl TrackPositions {
         self.until.as_ref().map_or(Timestamp::END, |until| until[lane.index()])
     }
 
+    pub fn lane_count(&self) -> usize {
+        self.behind.len()
+    }
+
     pub fn has_end(&self) -> bool {
         self.until.is_some()
     }

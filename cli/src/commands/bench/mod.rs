@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::value_parser;
+use clap::{ValueEnum, value_parser};
 use tidings_bench::local_cluster::Testbed;
-use tidings_bench::workloads::{Case, Disruption, KeyedPlan};
+use tidings_bench::workloads::{
+    Case, Disruption, GraphsPart, GraphsPlan, KeyedPlan, OperatorProgram,
+};
 use tidings_client::{Context, Reliability};
 
 use self::runner::Runner;
@@ -133,6 +135,31 @@ enum Workload {
         #[arg(long)]
         tenfold: bool,
     },
+    /// Kill agents, keep a million keys, outgrow an agent, and compare ways to replicate operators
+    Graphs {
+        /// Run only this part; may be repeated
+        #[arg(long, value_name = "NAME")]
+        part: Vec<GraphsPart>,
+        /// Run each part for a few seconds, and audit it without judging its figures
+        #[arg(long)]
+        quick: bool,
+        /// How many times an agent is killed [default: 10]
+        #[arg(long, value_name = "N")]
+        kills: Option<u32>,
+        /// How many keys are compared with a thousand [default: 1,000,000]
+        #[arg(long, value_name = "N")]
+        keys: Option<u64>,
+        /// How many peaks the replicas are compared over, at about two minutes each [default: 2]
+        #[arg(long, value_name = "N")]
+        peaks: Option<u32>,
+    },
+    /// The program that the workloads' stages run. It counts each key's inputs
+    #[command(hide = true)]
+    Operator {
+        /// Instead, sleep this long for each line, and then repeat it
+        #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+        sleep: Option<Duration>,
+    },
 }
 
 impl Bench {
@@ -147,6 +174,11 @@ impl Bench {
         }
     }
 
+    /// Whether this is a stage's program, whose standard input nothing else may read.
+    pub fn is_operator(&self) -> bool {
+        matches!(self.workload, Some(Workload::Operator { .. }))
+    }
+
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         if !(8..=tidings_protocol::Limits::CEILING.payload_bytes as u64).contains(&self.size.0) {
             return Err(Failure::invalid(
@@ -158,6 +190,9 @@ impl Bench {
         let testbed = Testbed::of_current_exe(self.dir.clone())?;
         let runner = Runner { size: self.size.0 as usize, testbed, json: self.json };
         match (workload, context) {
+            (Workload::Operator { sleep }, _) => {
+                Ok(sleep.map_or(OperatorProgram::Count, OperatorProgram::Sleep).run()?)
+            }
             (Workload::Throughput { samples, reliability }, Some(file)) if self.dir.is_none() => {
                 runner.throughput(&Context::from_file(file)?, samples, reliability).await
             }
@@ -192,6 +227,17 @@ impl Bench {
             (Workload::Keyed { count, rate, duration, tenfold }, None) => {
                 let plan = KeyedPlan { count, payload_bytes: runner.size, rate, duration };
                 runner.keyed(plan, tenfold).await
+            }
+            (Workload::Graphs { part, quick, kills, keys, peaks }, None) => {
+                let usual = GraphsPlan::new(runner.size, quick);
+                let plan = GraphsPlan {
+                    kills: kills.unwrap_or(usual.kills),
+                    keys: keys.unwrap_or(usual.keys),
+                    peaks: peaks.unwrap_or(usual.peaks),
+                    ..usual
+                };
+                let parts = if part.is_empty() { GraphsPart::value_variants() } else { &part };
+                runner.graphs(&plan, parts).await
             }
         }
     }

@@ -9,8 +9,8 @@ use tidings_bench::local_cluster::Testbed;
 use tidings_bench::measure::Usage;
 use tidings_bench::workloads::{
     Backlog, Case, Chaos, Disruption, Endurance, FailoverTrial, FaultKind, Filters, FlowAudit,
-    GapSummary, Growth, History, Idle, Keyed, KeyedPlan, Latency, Load, MassFailover, Neighbours,
-    PriorActivity, Soak, Throughput, UpgradeStep,
+    GapSummary, Graphs, GraphsPart, GraphsPlan, Growth, History, Idle, Keyed, KeyedPlan, Latency,
+    Load, MassFailover, Neighbours, PriorActivity, Soak, Throughput, UpgradeStep,
 };
 use tidings_client::{Context, Order, Reliability, TransportChoice};
 use tidings_transport::transport_from_environment;
@@ -359,6 +359,21 @@ impl Runner {
             run.check()?;
         }
         Ok(())
+    }
+
+    /// Measures keyed stages, agents and graphs, and judges each part by its targets.
+    pub async fn graphs(&self, plan: &GraphsPlan, parts: &[GraphsPart]) -> Outcome {
+        let run = Graphs::measure(&self.testbed, plan, parts, |step| note(step)).await?;
+        if self.json {
+            print_json(&run)?;
+        } else {
+            print_table(Graphs::COLUMNS, run.rows())?;
+            if let Some(rows) = run.replica_rows() {
+                print("")?;
+                print_table(Graphs::REPLICA_COLUMNS, rows)?;
+            }
+        }
+        Ok(run.check()?)
     }
 
     /// Lets a subscriber fall `behind` by that many bytes, and measures the nodes' peak memory and the rate

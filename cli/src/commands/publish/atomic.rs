@@ -1,14 +1,13 @@
-//! Reads the input of `pub --lines --atomic`, all of which is held until it is sent as one write.
+//! Reads the input of `pub --atomic`, all of which is held until it is sent as one write.
 
 use tidings_protocol::keyed::MAX_ACTIONS;
 
 use crate::failure::{Failure, Outcome, Status};
-use crate::input::{Input, Lines};
+use crate::input::Lines;
 
 /// Reads every line, with its number. Stops at the first that is bad, or that takes the lines past
 /// `limit` bytes in all or past the most samples in one write.
-pub async fn read_batch(input: Input, limit: usize) -> Outcome<Vec<(u64, Vec<u8>)>> {
-    let mut lines = Lines::read(input, limit);
+pub async fn read_batch(mut lines: Lines, limit: usize) -> Outcome<Vec<(u64, Vec<u8>)>> {
     let mut batch = Vec::new();
     let mut bytes = 0;
     while let Some((number, line)) = lines.next().await {

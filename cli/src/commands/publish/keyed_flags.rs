@@ -31,8 +31,8 @@ pub struct KeyedFlags {
     /// Store it only if the topic's last conditional write has this stamp, or there is none
     #[arg(long, value_name = "STAMP|none", value_parser = values::last_write)]
     if_last: Option<LastWrite>,
-    /// Store all of the lines or none. An --id with no {field}, and --if-last, are then the batch's
-    #[arg(long, requires = "lines", conflicts_with = "rate")]
+    /// Store all of the lines or rows, or none. An --id with no {field}, and --if-last, are then the batch's
+    #[arg(long, requires = "many", conflicts_with = "rate")]
     atomic: bool,
     /// Have the cluster publish it after this long
     #[arg(long, group = "timing", value_name = "DURATION", value_parser = values::duration)]

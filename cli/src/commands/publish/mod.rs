@@ -1,4 +1,4 @@
-//! `tidings pub`: publishes one payload, or each line of its input.
+//! `tidings pub`: publishes one payload, or each line or row of its input.
 
 mod atomic;
 mod keyed_flags;
@@ -22,7 +22,7 @@ use self::tally::Tally;
 use crate::config::values;
 use crate::connection::Connection;
 use crate::failure::{Failure, Outcome, Status, unless_over_limit};
-use crate::input::{Fields, Input, Lines, Template, open_input, read_payload};
+use crate::input::{CsvFlags, Fields, Input, Lines, Template, open_input, read_payload};
 use crate::local::context_file::load_context;
 use crate::output::{DataOutput, note, print, print_json, show_time};
 
@@ -40,8 +40,11 @@ pub struct Pub {
     #[arg(long, conflicts_with = "message")]
     file: Option<PathBuf>,
     /// Make each line that is not blank a sample
-    #[arg(long)]
+    #[arg(long, group = "many")]
     lines: bool,
+    /// Read a table with a header, and make each row a JSON sample
+    #[arg(long, group = "many")]
+    csv: bool,
     /// An attribute, which filters can test; may be repeated. Its value may hold {field} too
     #[arg(short, long = "attribute", value_name = "NAME=VALUE", value_parser = values::attribute)]
     attributes: Vec<(String, Value)>,
@@ -82,6 +85,8 @@ pub struct Pub {
     connection: Connection,
     #[command(flatten)]
     keyed: KeyedFlags,
+    #[command(flatten)]
+    table: CsvFlags,
 }
 
 /// The parsed topic, attribute values, id and schedule name, whose `{field}`s each payload fills.
@@ -105,7 +110,7 @@ impl Pub {
                 print_json(&report)?;
             }
             _ if outcome.is_err() => {}
-            _ if !self.lines => note(tally.describe_one()),
+            _ if !self.has_many() => note(tally.describe_one()),
             Some(stamp) if self.keyed.is_atomic() => {
                 note(format_args!("{tally}; the last has the stamp {stamp}"))
             }
@@ -124,7 +129,7 @@ impl Pub {
         if let Some(now) = client.time_if_known()
             && templates.keyed.due_time().is_some()
         {
-            templates.keyed = self.keyed.parse(self.lines, Some(now))?;
+            templates.keyed = self.keyed.parse(self.has_many(), Some(now))?;
             if let Some(due) = templates.keyed.due_time().filter(|&due| due < now) {
                 note(format_args!("{} has passed, so delivery is at once", show_time(due)));
             }
@@ -138,7 +143,7 @@ impl Pub {
         });
         let published = if self.keyed.is_atomic() {
             self.publish_atomically(&client, &templates, input, tally).await
-        } else if self.lines {
+        } else if self.has_many() {
             self.publish_lines(&client, &templates, input, tally).await
         } else {
             self.publish_one(&client, &templates, input, tally).await
@@ -191,6 +196,7 @@ impl Pub {
                 .map_err(|error| tidings_client_core::bad_topic(&self.topic, error)),
         )?;
         values::check_distinct(&self.attributes)?;
+        self.table.check(self.csv)?;
         let of_text = |(_, value): &(String, Value)| match value {
             Value::Text(text) => Some(Template::attribute(text)),
             _ => None,
@@ -198,8 +204,22 @@ impl Pub {
         Ok(Templates {
             topic: Template::topic(&self.topic).map_err(Failure::invalid)?,
             attributes: self.attributes.iter().map(of_text).collect(),
-            keyed: self.keyed.parse(self.lines, None)?,
+            keyed: self.keyed.parse(self.has_many(), None)?,
         })
+    }
+
+    /// Whether each line or row of the input is a sample.
+    fn has_many(&self) -> bool {
+        self.lines || self.csv
+    }
+
+    /// Starts to read the input's lines, or its rows as JSON.
+    fn read_many(&self, input: Input, limit: usize) -> Lines {
+        if self.csv { self.table.read(input, limit) } else { Lines::read(input, limit) }
+    }
+
+    fn fields<'a>(&self, payload: &'a [u8]) -> Fields<'a> {
+        if self.csv { Fields::of_row(payload) } else { Fields::of(payload) }
     }
 
     /// Whether the name of each new schedule goes to standard output.
@@ -216,7 +236,7 @@ impl Pub {
         payload: &'a [u8],
         nth: u64,
     ) -> Result<(Publish<'a>, usize), String> {
-        let fields = Fields::of(payload);
+        let fields = self.fields(payload);
         let topic = templates.topic.fill_topic(&fields)?;
         let mut header_bytes = topic.len();
         let mut sample = client.publish(topic).payload(payload);
@@ -277,9 +297,9 @@ impl Pub {
         tally: &mut Tally,
     ) -> Outcome {
         let limit = client.payload_limit();
-        let lines = read_batch(input, limit).await?;
+        let lines = read_batch(self.read_many(input, limit), limit).await?;
         let Some((_, first_line)) = lines.first() else { return Ok(()) };
-        let topic_of = |line| templates.topic.fill_topic(&Fields::of(line));
+        let topic_of = |line| templates.topic.fill_topic(&self.fields(line));
         let conditional_topic = templates.keyed.has_condition().then(|| topic_of(first_line));
         // The library refuses a batch well before this size, but only once all of it is in memory.
         let max_header_bytes = 2 * limit + (4 << 20);
@@ -325,7 +345,7 @@ impl Pub {
         input: Input,
         tally: &mut Tally,
     ) -> Outcome {
-        let mut lines = Lines::read(input, client.payload_limit());
+        let mut lines = self.read_many(input, client.payload_limit());
         let is_best_effort = self.reliability == Reliability::BestEffort;
         let names = self.prints_names().then(DataOutput::new);
         let mut pipeline = Pipeline::new(is_best_effort, tally.clone(), names);

@@ -51,6 +51,7 @@ pub fn check_supported(scenario: &Scenario) -> Outcome {
         ),
         (scenario.host_names, "give nodes host names"),
         (!scenario.keyed_clients.is_empty(), "run keyed clients"),
+        (!scenario.stages.is_empty(), "run keyed stages"),
         (scenario.machine != usual.machine, "change the speed of this machine"),
         (scenario.small_logs || !scenario.warm_up, "shrink the logs or skip the warm-up"),
         (

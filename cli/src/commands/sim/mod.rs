@@ -1,6 +1,7 @@
 //! `tidings sim`: loads scenarios, runs them in the simulator or live, and prints the results.
 
 mod explore;
+mod laar;
 mod live;
 mod live_clients;
 
@@ -34,6 +35,8 @@ pub enum Sim {
     Explore(explore::Explore),
     /// Run a scenario's crashes and freezes on real processes, with the same checkers
     Live(ScenarioRun),
+    Laar(laar::Laar),
+    Planner(laar::Planner),
 }
 
 /// The arguments that `sim run` and `sim live` share.
@@ -79,6 +82,8 @@ impl Sim {
             }
             Self::Run(scenario_run) => scenario_run.run(false).await,
             Self::Explore(explore) => explore.run(),
+            Self::Laar(laar) => laar.run(),
+            Self::Planner(planner) => planner.run(),
             Self::Live(scenario_run) => unless_interrupted(scenario_run.run(true)).await,
         }
     }

@@ -1,5 +1,6 @@
 //! `tidings run`: turns its flags into a stage's plan, which `tidings-stage` carries out.
 
+mod keys;
 mod offline;
 
 use std::ffi::OsString;
@@ -10,13 +11,14 @@ use clap::value_parser;
 use tidings_client::Error;
 use tidings_protocol::topic::check_topic;
 use tidings_protocol::{Limits, wire};
-use tidings_stage::{Plan, Protocol, Source, run_live};
+use tidings_stage::{Destination, Log, Plan, Protocol, Source, TopicTemplate, run_live};
 
+use self::keys::KeyFlags;
 use crate::commands::subscribe::resumed_instead;
 use crate::config::values;
 use crate::connection::Connection;
 use crate::failure::{Failure, Outcome, unless_over_limit};
-use crate::input::Template;
+use crate::input::CsvFlags;
 use crate::local::context_file::load_context;
 use crate::local::signals::{interruption, signalled};
 use crate::output::note;
@@ -33,7 +35,7 @@ enum ProtocolName {
 /// Run a program between topics, so that each input yields its outputs exactly once
 #[derive(clap::Args)]
 #[command(
-    after_help = "A second copy with the same name waits, and takes over when the first fails."
+    after_help = "A second copy with the same name waits, and takes over when the first fails. With --partitions, the copies share the work."
 )]
 pub struct Run {
     /// The stage's name, under which the cluster keeps its place and state
@@ -47,9 +49,12 @@ pub struct Run {
     /// Begin with history, if the name is new
     #[arg(long, value_name = "start|TIME", value_parser = values::since)]
     since: Option<values::When>,
-    /// Where outputs go
+    /// Where outputs go. A {field} is taken from the output, or else from its key or its input
     #[arg(long, value_name = "TOPIC", required_unless_present = "offline")]
     out: Option<String>,
+    /// Publish each output as its topic's current value
+    #[arg(long)]
+    retain: bool,
     /// How the program is spoken to
     #[arg(long, default_value = "lines")]
     protocol: ProtocolName,
@@ -83,24 +88,34 @@ pub struct Run {
     /// Change the stage's patterns, filter or kind of state, which is otherwise refused
     #[arg(long)]
     update: bool,
-    /// Run on a file, or - for standard input, and print the outputs. Each line is a payload, or a sample from `sub --json`
+    /// Run on a file, or - for standard input, and print the outputs. Each line is a payload, or a sample from `sub --json`. A .csv or .tsv file is a table
     #[arg(long, value_name = "FILE")]
     offline: Option<PathBuf>,
-    #[command(flatten)]
-    connection: Connection,
+    /// Read the file of --offline as a table with a header, whatever its name
+    #[arg(long, requires = "offline")]
+    csv: bool,
     /// The program, with its arguments
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    keys: KeyFlags,
+    #[command(flatten)]
+    table: CsvFlags,
 }
 
 impl Run {
     /// Runs the stage against the cluster until it is interrupted, or with `--offline` on a file.
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         let mut plan = self.plan()?;
+        let is_table = self.csv || self.offline.as_deref().is_some_and(offline::is_table);
+        self.table.check(is_table)?;
         if let Some(file) = &self.offline {
+            let table = is_table.then_some(self.table);
             return tokio::select! {
                 status = signalled()? => Err(Failure::new(status, "interrupted")),
-                outcome = offline::run(plan, file, self.filter.as_deref()) => outcome,
+                outcome = offline::run(plan, file, table, self.filter.as_deref()) => outcome,
             };
         }
         let client = self.connection.open(load_context(context)?, None).await?;
@@ -122,16 +137,12 @@ impl Run {
         let fallbacks =
             self.fallback.iter().map(|script| vec!["/bin/sh".into(), "-c".into(), script.clone()]);
         let out =
-            Template::topic(self.out.as_deref().unwrap_or("out")).map_err(Failure::invalid)?;
-        let out = out.plain().ok_or_else(|| {
-            Failure::invalid(
-                "--out cannot hold a {field}; with --protocol json, each output may name its topic",
-            )
-        })?;
-        let plan = Plan {
-            name: self.name.clone(),
+            TopicTemplate::parse(self.out.as_deref().unwrap_or("out")).map_err(Failure::invalid)?;
+        // No real value is like this one, so a pattern that matches this topic matches them all.
+        let any_out = out.example("{field}");
+        let plan = self.keys.add_to(Plan {
             patterns: self.patterns.clone(),
-            out: out.to_owned(),
+            destinations: vec![Destination { retain: self.retain, ..Destination::new(out) }],
             protocol: if self.protocol == ProtocolName::Json {
                 Protocol::Json
             } else {
@@ -146,47 +157,33 @@ impl Run {
             paths: [self.command.clone()].into_iter().chain(fallbacks).collect(),
             sla: self.sla,
             max_workers: self.max_workers.unwrap_or(1).into(),
-            max_line_bytes: Limits::default().payload_bytes / 2,
-            client: None,
-            log: |message| note(message),
-        };
-        self.check(&plan)?;
+            ..Plan::new(&self.name, Vec::new(), Log::new(|message| note(message)))
+        });
+        self.check(&plan, &any_out)?;
         Ok(plan)
     }
 
-    /// Refuses flags that are wrong whatever the cluster, or that do not go together.
-    fn check(&self, plan: &Plan) -> Outcome {
+    /// Refuses flags that are wrong whatever the cluster, or that do not go together. `out` stands for
+    /// every topic of the outputs.
+    fn check(&self, plan: &Plan, out: &str) -> Outcome {
         wire::check_name("a stage", &plan.name).map_err(Error::from)?;
-        unless_over_limit(
-            check_topic(&plan.out, &Limits::CEILING)
-                .map_err(|error| tidings_client_core::bad_topic(&plan.out, error)),
-        )?;
+        unless_over_limit(check_topic(out, &Limits::CEILING).map_err(|error| {
+            tidings_client_core::bad_topic(self.out.as_deref().unwrap_or(out), error)
+        }))?;
         let patterns =
             if plan.patterns.is_empty() { vec!["#".into()] } else { plan.patterns.clone() };
         let scope = wire::Scope { patterns, filter: self.filter.clone(), ..Default::default() };
         unless_over_limit(scope.validate(&Limits::CEILING))?;
-        let has_state = plan.checkpoint_every.is_some();
+        plan.check().map_err(Failure::invalid)?;
         let is_offline = self.offline.is_some();
         let problems = [
             (
-                !is_offline && (plan.reads(&plan.out) || plan.reads(&plan.dead_topic())),
+                !is_offline && (plan.reads(out) || plan.reads(&plan.dead_topic())),
                 "the stage would read its own outputs or dead letters",
             ),
             (
-                has_state && plan.protocol != Protocol::Json,
-                "--checkpoint-every needs --protocol json",
-            ),
-            (
-                has_state && plan.max_workers > 1,
-                "a program that has state sees every input, so it has one worker",
-            ),
-            (
-                has_state && plan.sla.is_some() && plan.sla <= plan.checkpoint_every,
-                "outputs wait for a checkpoint, so --sla must be longer than --checkpoint-every",
-            ),
-            (
-                [Some(plan.stall_timeout), plan.sla].contains(&Some(Duration::ZERO)),
-                "--stall-timeout and --sla must be above zero",
+                !is_offline && plan.time_window.is_some() && plan.reads(&plan.late_topic()),
+                "the stage would read its own late inputs",
             ),
             (
                 is_offline

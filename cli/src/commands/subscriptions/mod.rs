@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressIterator};
 use serde_json::Value;
-use tidings_client::{After, Client, MqttSessionInfo, SavedState, SeekTo, SubscriptionInfo};
+use tidings_client::{After, Client, Error, MqttSessionInfo, SavedState, SeekTo, SubscriptionInfo};
+use tidings_stage::StageGroups;
 
 use self::lag::Lag;
 use self::listing::{HEADER, describe, describe_session, row, session_row};
@@ -101,13 +102,20 @@ impl Subscriptions {
                     (_, true) => Some(SavedState::Keep),
                     _ => None,
                 };
-                with_request_timeout(client.seek(name, to, state)).await
+                match find_partitions(client, &name).await? {
+                    Some(groups) => with_request_timeout(groups.seek(client, to, state)).await,
+                    None => with_request_timeout(client.seek(name, to, state)).await,
+                }
             }
             Self::Delete { name, mqtt_session, confirmation } => {
                 delete(client, name, mqtt_session, &confirmation).await
             }
             Self::Redrive { name, filter, json } => {
-                redrive(client, &name, filter.as_deref(), json).await
+                let groups = match find_partitions(client, &name).await? {
+                    Some(groups) => Vec::from_iter(groups.names().cloned()),
+                    None => vec![name.clone()],
+                };
+                redrive(client, &name, &groups, filter.as_deref(), json).await
             }
             Self::Show { name, json } => show(client, &name, json).await,
             Self::List { json } => list(client, json).await,
@@ -120,12 +128,24 @@ async fn find_subscription(client: &Client, name: &str) -> Outcome<Option<Subscr
     Ok(all.into_iter().find(|info| info.name == name))
 }
 
+/// The groups of the stage `name`, if it has partitions. A user who may not list them gets `None`, so
+/// that the change itself is refused, with the role that it needs.
+async fn find_partitions(client: &Client, name: &str) -> Outcome<Option<StageGroups>> {
+    let found = async {
+        match StageGroups::find(client, name).await {
+            Err(Error::Denied(_)) => Ok(None),
+            found => found,
+        }
+    };
+    Ok(with_request_timeout(found).await?.filter(StageGroups::has_partitions))
+}
+
 async fn find_mqtt_session(client: &Client, client_id: &str) -> Outcome<Option<MqttSessionInfo>> {
     let all = with_request_timeout(client.mqtt_sessions()).await?;
     Ok(all.into_iter().find(|session| session.client == client_id))
 }
 
-/// Deletes the durable subscription or group called `name`. If there is none, or with
+/// Deletes the durable subscription, group or whole stage called `name`. If there is none, or with
 /// `force_mqtt_session`, takes `name` for an MQTT client id.
 async fn delete(
     client: &Client,
@@ -133,6 +153,12 @@ async fn delete(
     force_mqtt_session: bool,
     confirmation: &Confirmation,
 ) -> Outcome {
+    if !force_mqtt_session && let Some(groups) = find_partitions(client, &name).await? {
+        confirmation.obtain(format_args!(
+            "delete all partitions of the stage {name:?} with their cursors, state and backlog"
+        ))?;
+        return with_request_timeout(groups.delete(client)).await;
+    }
     let is_mqtt_session = force_mqtt_session
         || (find_subscription(client, &name).await?.is_none()
             && find_mqtt_session(client, &name).await?.is_some());

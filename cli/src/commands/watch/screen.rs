@@ -15,9 +15,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, RenderDirection, Row, Sparkline, Table};
 use tidings_client::Timestamp;
 use tidings_client::status::{ConditionKind, HealthState, MemberState, Severity};
-use tidings_client::vitals::{
-    ClusterEvent, EventKind, NodeOverview, Overview, StageVitals, Vitals,
-};
+use tidings_client::vitals::{ClusterEvent, EventKind, NodeOverview, Overview, Vitals};
 
 use super::lanes::leader_view;
 use super::{keyed_lanes, stages};
@@ -129,8 +127,8 @@ impl Screen {
         let keyed_rows = keyed_rows.into_iter().map(|row| (row, Color::Reset)).collect();
         let title = "Keys, ids and schedules, with their shares of the limits";
         frame.render_widget(table(keyed_lanes::HEADER, keyed_rows).block(section(title)), keyed);
-        let row = |stage: &StageVitals| {
-            (stages::row(stage), if stage.active.is_some() { Color::Reset } else { Color::Red })
+        let row = |stage: stages::Stage| {
+            (stage.row(), if stage.is_active() { Color::Reset } else { Color::Red })
         };
         frame.render_widget(
             table(stages::HEADER, stages.into_iter().map(row).collect()).block(section("Stages")),

@@ -137,6 +137,9 @@ pub struct StageVitals {
     pub active: Option<Activity>,
     /// How many other copies wait.
     pub standbys: u32,
+    /// How many keys the stage last reported. `None` if it keeps no state by key.
+    #[serde(default)]
+    pub keys: Option<u64>,
     /// The age of the oldest input that waits. `None` until that has been measured.
     pub lag_seconds: Option<f64>,
 }

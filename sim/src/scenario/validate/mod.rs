@@ -10,6 +10,7 @@ mod keyed;
 mod members;
 mod problem;
 mod releases;
+mod stages;
 
 pub(super) use self::problem::{Problem, require};
 use crate::scenario::Scenario;
@@ -25,6 +26,7 @@ pub(super) fn validate(scenario: &Scenario) -> Result<(), Problem> {
     actions::validate(scenario)?;
     members::validate(scenario)?;
     releases::validate(scenario)?;
+    stages::validate(scenario)?;
     faults::validate(scenario)
 }
 

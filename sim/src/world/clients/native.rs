@@ -11,6 +11,7 @@ use tidings_client_core::{Config, Core, Error};
 use tidings_protocol::Moment;
 
 use super::keyed::KeyedProgram;
+use super::keyed_stage::StageProgram;
 use super::operator::Operator;
 use super::publisher::PublisherProgram;
 use super::subscriber::SubscriberProgram;
@@ -40,6 +41,7 @@ pub struct NativeClient {
     publishing: Option<PublisherProgram>,
     subscribing: Option<SubscriberProgram>,
     keyed: Option<KeyedProgram>,
+    stage: Option<StageProgram>,
     operator: Option<Operator>,
 }
 
@@ -84,6 +86,11 @@ impl NativeClient {
         Self { name, zone, broker, keyed: Some(program), ..Self::default() }
     }
 
+    /// A client that plays a part in a keyed stage, and asks for `broker`.
+    pub fn of_stage(name: String, broker: Option<String>, program: StageProgram) -> Self {
+        Self { name, broker, stage: Some(program), ..Self::default() }
+    }
+
     pub fn for_operator(operator: Operator) -> Self {
         Self { name: "the operator".into(), operator: Some(operator), ..Self::default() }
     }
@@ -116,6 +123,9 @@ impl NativeClient {
     pub fn has_settled(&self) -> bool {
         if let Some(keyed) = &self.keyed {
             return self.core.as_ref().is_some_and(|core| keyed.is_finished(core));
+        }
+        if let Some(stage) = &self.stage {
+            return self.core.as_ref().is_some_and(|core| stage.is_finished(core));
         }
         match (&self.publishing, &self.core) {
             (Some(publishing), Some(core)) => publishing.is_finished(core),
@@ -170,6 +180,9 @@ impl NativeClient {
         }
         if let Some(keyed) = &mut self.keyed {
             keyed.restart(&mut history.keyed);
+        }
+        if let Some(stage) = &mut self.stage {
+            stage.restart(&mut history.stages);
         }
     }
 
@@ -249,9 +262,7 @@ impl NativeClient {
                 publishing.act(core, history, random, time, moment)
             };
         }
-        if let Some(keyed) = &mut self.keyed
-            && core.is_ready()
-        {
+        if (self.keyed.is_some() || self.stage.is_some()) && core.is_ready() {
             // No publisher begins before the policies are in force, so the first sample shows that they are.
             let awaits_policies = !history.policies.is_empty()
                 && history.published.is_empty()
@@ -260,7 +271,10 @@ impl NativeClient {
                 Some(Duration::ZERO)
             } else if awaits_policies {
                 Some(time + POLICY_POLL_INTERVAL)
+            } else if let Some(stage) = &mut self.stage {
+                stage.act(core, &mut history.stages, random, (time, moment))
             } else {
+                let keyed = self.keyed.as_mut().expect("the client has one of the two programs");
                 keyed.act(core, &mut history.keyed, random, time, moment)
             };
         }

@@ -1,39 +1,42 @@
-//! Keeps retained wills in real-time order with other retained writes.
+//! Keeps retained wills, and the retained outputs of steps, in real-time order with other retained writes.
 //!
-//! A will is published by its lane's leader, so it waits here for the read-index rounds that a
+//! These are published by their lane's leader, so they wait here for the read-index rounds that a
 //! client's retained batch waits for at its broker. See `ingress/retained.rs`.
 //!
 //! A *will* is the message that MQTT publishes for a client whose connection is lost. The rounds,
-//! one for each other lane, give the highest stamp that those lanes have committed. The will is
+//! one for each other lane, give the highest stamp that those lanes have committed. The entry is
 //! stamped above that, so that it replaces every retained value that was written before it.
 
+use tidings_protocol::access::STATE_PREFIX;
 use tidings_protocol::{LaneId, Stamp, Timestamp};
 
 use crate::log::Content;
 use crate::read_index::{OtherLaneRounds, ReadIndex};
 
-/// The changes of MQTT sessions that publish a retained will. There is at most one for each MQTT
-/// session.
+/// The changes that publish a retained sample. There is at most one for each MQTT session and each group.
 #[derive(Debug, Default)]
-pub struct RetainedWills {
+pub struct RetainedChanges {
     /// Each change with its rounds, once those have been requested.
     waiting: Vec<(Option<OtherLaneRounds>, Content)>,
     /// Each change with the time that its stamp must exceed.
     ready: Vec<(Content, Timestamp)>,
 }
 
-impl RetainedWills {
-    /// Keeps the change if it publishes a retained will, and otherwise gives it back.
+impl RetainedChanges {
+    /// Keeps the change if it publishes a retained sample, and otherwise gives it back. A stage's keys do
+    /// not count, since no other lane has their topics.
     pub fn hold_if_retained(&mut self, content: Content) -> Option<Content> {
-        match &content {
-            Content::MqttSession { will: Some(will), .. }
-                if will.records().any(|(record, _)| record.retention.may_be_current()) =>
-            {
-                self.waiting.push((None, content));
-                None
-            }
-            _ => Some(content),
+        let has_retained = content.batches().any(|(_, batch)| {
+            let records = batch.records().map(|(record, _)| record);
+            let mut published =
+                records.take_while(|record| !record.topic.starts_with(STATE_PREFIX));
+            published.any(|record| record.retention.may_be_current())
+        });
+        if !has_retained {
+            return Some(content);
         }
+        self.waiting.push((None, content));
+        None
     }
 
     /// Requests a read-index round of the other lanes for each new change, and makes ready the

@@ -1,0 +1,40 @@
+//! `tidings graph delete`: stops a graph, and deletes its stages.
+
+use std::path::PathBuf;
+
+use tidings_graph::documents::{Documents, Phase};
+use tidings_stage::delete_graph;
+
+use super::waiting::Waiting;
+use crate::connection::with_admin_client;
+use crate::failure::Outcome;
+use crate::output::{escape, print};
+
+/// Stop a graph, and delete its operators' state. What it has published stays
+#[derive(clap::Args)]
+pub struct Delete {
+    /// The graph's name
+    name: String,
+    #[command(flatten)]
+    waiting: Waiting,
+}
+
+impl Delete {
+    pub async fn run(self, context: Option<PathBuf>) -> Outcome {
+        let name = &self.name;
+        // This is whether the graph is gone, once it is gone or no agent is left to delete it.
+        let outcome = |documents: &Documents| {
+            let is_gone = documents.specs().get(name).is_none_or(|it| it.phase != Phase::Deleting);
+            Ok((is_gone || documents.leases().is_empty()).then_some(is_gone))
+        };
+        with_admin_client(context, async |client| {
+            loop {
+                delete_graph(client, name).await?;
+                if self.waiting.until(client, name, "is not deleted", outcome).await? {
+                    return Ok(print(format_args!("the graph {} is deleted", escape(name)))?);
+                }
+            }
+        })
+        .await
+    }
+}

@@ -1,0 +1,216 @@
+//! How a graph's spec changes: by a command, and then phase by phase by the controller.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+use tidings_protocol::Timestamp;
+
+use super::spec::{Phase, Spec};
+use crate::model::{Graph, Operator};
+
+/// The flags of `graph apply`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ApplyOptions {
+    /// Where the sources of new operators start.
+    pub since: Option<Timestamp>,
+    /// Whether all operators lose their state and start again.
+    pub resets: bool,
+    /// Whether what is on the way over removed edges is dropped.
+    pub discards: bool,
+}
+
+/// What applying a graph does to each operator.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Changes {
+    /// The operators that are new.
+    pub added: Vec<String>,
+    /// The operators that restart.
+    pub changed: Vec<String>,
+    /// The operators that go.
+    pub removed: Vec<String>,
+    /// The operators that go on undisturbed.
+    pub unchanged: Vec<String>,
+}
+
+impl Changes {
+    /// What `new` does to the operators of `old`.
+    pub fn between(old: &Graph, new: &Graph) -> Self {
+        let mut changes = Self::default();
+        for operator in &new.operators {
+            let list = match old.operator(&operator.name) {
+                None => &mut changes.added,
+                Some(before) if old.digest(before) != new.digest(operator) => &mut changes.changed,
+                Some(_) => &mut changes.unchanged,
+            };
+            list.push(operator.name.clone());
+        }
+        let removed = old.operators.iter().filter(|it| new.operator(&it.name).is_none());
+        changes.removed.extend(removed.map(|operator| operator.name.clone()));
+        changes
+    }
+}
+
+impl Spec {
+    /// The spec of a graph that is new, and whose sources start at `since`, or else `now`.
+    pub fn first(graph: Graph, since: Option<Timestamp>, now: Timestamp) -> Spec {
+        let phase = Phase::Clearing { since: since.unwrap_or(now) };
+        let (starts, beginnings, obsolete) = (BTreeMap::new(), BTreeMap::new(), BTreeSet::new());
+        Spec { graph, applied: now, epoch: now, phase, starts, beginnings, obsolete }
+    }
+
+    /// The spec after `graph apply`. The error says why the change cannot be made.
+    pub fn apply(
+        old: &Spec,
+        graph: Graph,
+        options: ApplyOptions,
+        now: Timestamp,
+    ) -> Result<Spec, String> {
+        if old.phase == Phase::Deleting {
+            return Err(format!(
+                "the graph is being deleted; let `tidings graph delete {}` finish first",
+                graph.name
+            ));
+        }
+        if options.resets {
+            let obsolete = stages_of(old);
+            return Ok(Spec { obsolete, ..Spec::first(graph, options.since, now) });
+        }
+        let mut spec = old.clone();
+        let is_rewired = edges_of(&old.graph) != edges_of(&graph);
+        match &old.phase {
+            Phase::Clearing { since } => {
+                spec.phase = Phase::Clearing { since: options.since.unwrap_or(*since) };
+            }
+            Phase::Stopping { previous, since, discards } => {
+                check_keeps_state(previous, &graph)?;
+                let (since, discards) = (options.since.or(*since), options.discards || *discards);
+                spec.phase = Phase::Stopping { previous: previous.clone(), since, discards };
+            }
+            Phase::Draining { .. } if is_rewired && !options.discards => {
+                return Err(
+                    "the edges that the last change removed are not empty yet; wait for that, \
+                            or drop what is on them with --discard"
+                        .into(),
+                );
+            }
+            _ => {
+                check_keeps_state(&old.graph, &graph)?;
+                if options.discards {
+                    spec = Spec::drained(&spec);
+                }
+                if is_rewired {
+                    let ApplyOptions { since, discards, .. } = options;
+                    spec.phase = Phase::Stopping { previous: old.graph.clone(), since, discards };
+                }
+            }
+        }
+        spec.graph = graph;
+        if spec != *old {
+            spec.applied = now;
+        }
+        Ok(spec)
+    }
+
+    /// The spec after `graph delete`.
+    pub fn deleting(old: &Spec) -> Spec {
+        Spec { phase: Phase::Deleting, obsolete: stages_of(old), ..old.clone() }
+    }
+
+    /// The next spec, once all that must not run has stopped and the obsolete stages are deleted. Every
+    /// sample so far is stamped before `cut`, and no later one is.
+    pub fn stopped(old: &Spec, cut: Timestamp) -> Spec {
+        let mut spec = Spec { obsolete: BTreeSet::new(), ..old.clone() };
+        let (previous, since) = match &old.phase {
+            Phase::Clearing { since } => (None, Some(*since)),
+            Phase::Stopping { previous, since, .. } => (Some(previous), *since),
+            _ => return spec,
+        };
+        for operator in &old.graph.operators {
+            let before = previous.and_then(|graph| graph.operator(&operator.name));
+            let starts = spec.starts.entry(operator.name.clone()).or_default();
+            for from in operator.inputs.iter().map(|edge| &edge.from) {
+                if before.is_none_or(|it| it.inputs.iter().all(|edge| edge.from != *from)) {
+                    let reads_history = before.is_none() && old.graph.source(from).is_some();
+                    starts.insert(from.clone(), since.filter(|_| reads_history).unwrap_or(cut));
+                }
+            }
+            if let (None, Some(first)) = (before, starts.values().min()) {
+                spec.beginnings.insert(operator.name.clone(), *first);
+            }
+        }
+        spec.phase = match previous {
+            Some(previous) => Phase::Draining { previous: previous.clone(), cut },
+            None => Phase::Running,
+        };
+        let loses_edges = previous.is_some_and(|it| !edges_of(it).is_subset(&edges_of(&old.graph)));
+        if loses_edges && matches!(old.phase, Phase::Stopping { discards: false, .. }) {
+            return spec;
+        }
+        Spec::drained(&spec)
+    }
+
+    /// The next spec, once the removed edges are empty.
+    pub fn drained(old: &Spec) -> Spec {
+        let mut spec = Spec { phase: Phase::Running, ..old.clone() };
+        spec.obsolete.extend(old.removed_operators().map(|operator| operator.name.clone()));
+        spec.beginnings.retain(|name, _| old.graph.operator(name).is_some());
+        let edges = edges_of(&old.graph);
+        spec.starts.retain(|to, starts| {
+            starts.retain(|from, _| edges.contains(&(from.as_str(), to.as_str())));
+            !starts.is_empty()
+        });
+        spec
+    }
+}
+
+/// Every operator that may have a stage.
+fn stages_of(spec: &Spec) -> BTreeSet<String> {
+    let operators = spec.graph.operators.iter().chain(spec.removed_operators());
+    operators.map(|operator| operator.name.clone()).chain(spec.obsolete.clone()).collect()
+}
+
+/// The origin and the end of each edge into an operator.
+fn edges_of(graph: &Graph) -> BTreeSet<(&str, &str)> {
+    let mut edges = BTreeSet::new();
+    for operator in &graph.operators {
+        edges.extend(operator.inputs.iter().map(|edge| (&*edge.from, &*operator.name)));
+    }
+    edges
+}
+
+fn check_keeps_state(old: &Graph, new: &Graph) -> Result<(), String> {
+    let advice = "apply it with --reset, which clears the state of the whole graph";
+    for operator in &new.operators {
+        let name = &operator.name;
+        if let Some(what) = old.operator(name).and_then(|old| change_of_state(old, operator)) {
+            return Err(format!(
+                "the operator {name:?} cannot keep its state with another {what}; {advice}"
+            ));
+        }
+    }
+    for (sources, operators) in [(old, new), (new, old)] {
+        if let Some(source) =
+            sources.sources.iter().find(|it| operators.operator(&it.name).is_some())
+        {
+            let name = &source.name;
+            return Err(format!(
+                "{name:?} is a source in one version and an operator in the other; rename it, or {advice}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The first setting that differs, of those that give a stage's saved state its meaning.
+fn change_of_state(old: &Operator, new: &Operator) -> Option<&'static str> {
+    let (old, new) = (&old.options, &new.options);
+    let differences = [
+        (old.key != new.key, "key"),
+        (old.partitions != new.partitions, "number of partitions"),
+        (old.window != new.window || old.time_window != new.time_window, "window"),
+        (old.time != new.time, "time field"),
+        (old.join != new.join, "join"),
+        (old.checkpoint_every.is_some() != new.checkpoint_every.is_some(), "kind of state"),
+    ];
+    differences.into_iter().find(|(differs, _)| *differs).map(|(_, what)| what)
+}
