@@ -137,6 +137,31 @@ fn each_kind_of_window_gives_the_same_live_offline_and_again_after_a_reset() {
 }
 
 #[test]
+fn an_input_dated_far_ahead_makes_no_live_input_late() {
+    let cluster = Cluster::start(1);
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
+    let inputs = [("a", 1), ("b", 10 * now), ("a", now + 600), ("a", now + 1200)];
+    cluster.publish("in/a", &events(&inputs), &[]);
+    let stage = start_stage(&cluster, "--key k --partitions 2 --time t --tumble 1m", NUMBERS);
+    assert_eq!(await_samples(&cluster, "out", 2), "[0]\n[2]\n");
+    assert_eq!(cluster.replay("$late/s", &[]), "");
+    stage.signal(Signal::TERM);
+    assert!(stage.wait().stderr.contains("raise --max-ahead"));
+}
+
+#[test]
+fn a_stage_stores_no_more_keys_than_the_next_copy_can_load() {
+    let cluster = Cluster::with_config(1, "[limits]\npicks = 5");
+    cluster.publish("in/a", &events(&[("a", 0), ("b", 0), ("c", 0), ("d", 0), ("a", 0)]), &[]);
+    let stage = start_stage(&cluster, COUNTED, COUNT);
+    let outputs = await_samples(&cluster, "out", 5);
+    cluster.publish("in/a", &events(&[("e", 0)]), &[]);
+    stage.wait().exited_with(4, "over 4 keys");
+    start_stage(&cluster, COUNTED, COUNT).wait().exited_with(4, "over 4 keys");
+    assert_eq!(cluster.replay("out", &[]), outputs);
+}
+
+#[test]
 fn a_window_in_stamp_time_closes_with_no_further_input_and_a_recording_gives_the_same() {
     let cluster = Cluster::start(1);
     let _stage = start_stage(&cluster, "--tumble 300ms", NUMBERS);

@@ -162,7 +162,6 @@ fn a_reset_clears_every_partition_stops_the_copies_and_may_be_repeated() {
     let copy = start_copy(&cluster, &flags);
     publish(&cluster, &inputs(0..100));
     await_outputs(&cluster, 100);
-    cluster.run(&["stages", "reset", "s"]).exited_with(2, "--yes");
     cluster.run(&["stages", "reset", "t", "--yes"]).exited_with(2, "no stage");
     cluster
         .run(&["stages", "reset", "s", "--since", "2200-01-01", "--yes"])
@@ -180,7 +179,7 @@ fn a_reset_clears_every_partition_stops_the_copies_and_may_be_repeated() {
     assert_outputs(&cluster, &pairs(0..100).repeat(2));
     assert_eq!(cluster.json(&["subscriptions", "list"]).as_array().unwrap().len(), 3);
 
-    cluster.run_line("stages reset s --yes");
+    cluster.run_line("stages reset s");
     copy.wait().exited_with(4, "start it again");
     publish(&cluster, &inputs(100..200));
     let _copy = start_copy(&cluster, PAIRS);

@@ -163,6 +163,13 @@ impl Client {
         self.handle.with_core(|core| core.limits().payload_bytes)
     }
 
+    /// The most keys that one group's [steps](crate::Step::set_key) may leave stored, for a
+    /// [`KeyedState`](crate::KeyedState) to be able to load them.
+    pub fn step_key_limit(&self) -> usize {
+        // A load also picks the marker of the last step.
+        self.handle.with_core(|core| core.limits().picks.saturating_sub(1))
+    }
+
     /// Checks that a [`Step`](crate::Step) may have an output with this topic and these attributes,
     /// by the cluster's limits and the user's rights.
     pub fn check_output(&self, topic: &str, attributes: &Attributes) -> Result<(), Error> {

@@ -63,7 +63,9 @@ pub use publish::{Advertise, Advertisement, Publish, Receipt};
 pub use subscribe::{KeyedState, OutputQos, Step, Subscribe, Subscription, matches};
 pub use tidings_client_core::{After, Conflict, Error, Event, KeyChanges, Sample, Timing, Written};
 pub use tidings_protocol::access::{Protocol, Quota, Quotas, Rights, Role, User, topic_level};
-pub use tidings_protocol::wire::{Gap, GapReason, Invitation, PartitionName, Redriven, SavedState, SkipReason};
+pub use tidings_protocol::wire::{
+    Gap, GapReason, Invitation, PartitionName, Redriven, SavedState, SkipReason,
+};
 pub use tidings_protocol::{
     Address, Attributes, Channel, ClusterId, CursorError, CursorToken as Cursor, FeatureLevels,
     IssuingAuthority, LaneId, Mismatch, Order, Policy, Priority, PublisherId, QosError, QosRule,

@@ -19,7 +19,8 @@ pub use file::{Files, Mistake, Mistakes, read_definition, read_graph};
 pub use model::{Edge, Graph, Operator, Rate, Sink, Source};
 pub use monitor::{RateMonitor, nearest_configuration};
 pub use options::{
-    Consistency, Delivery, Options, Protocol, Queue, QueueOrder, TimeWindow, WhenFull,
+    Consistency, DEFAULT_MAX_AHEAD, Delivery, Options, Protocol, Queue, QueueOrder, TimeWindow,
+    WhenFull,
 };
 pub use parameter::{Parameter, ParameterType, ParameterValue, Values};
 pub use plan::{

@@ -5,6 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tidings_protocol::Reliability;
 
+/// How far an event time may be ahead of its input's stamp, and still move a stage's time.
+pub const DEFAULT_MAX_AHEAD: Duration = Duration::from_secs(24 * 3600);
+
 /// What the flags of `tidings run` say of a stage, and the operator's policies.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -28,6 +31,9 @@ pub struct Options {
     /// How far time must have passed a window's end for the window to close.
     #[serde(with = "humantime_serde")]
     pub lateness: Duration,
+    /// An event time that is further ahead of its input's stamp moves the time only to that stamp.
+    #[serde(with = "humantime_serde")]
+    pub max_ahead: Duration,
     /// How often the program is asked for its own state.
     #[serde(with = "humantime_serde")]
     pub checkpoint_every: Option<Duration>,
@@ -64,6 +70,7 @@ impl Default for Options {
             time_window: None,
             time: None,
             lateness: Duration::ZERO,
+            max_ahead: DEFAULT_MAX_AHEAD,
             checkpoint_every: None,
             stall_timeout: Duration::from_secs(10),
             max_attempts: 5,

@@ -29,7 +29,8 @@ mod template;
 mod time;
 
 pub use agent::{
-    AgentOptions, Applied, apply_graph, assist_controller, delete_graph, read_documents, reset_graph, run_agent,
+    AgentOptions, Applied, apply_graph, assist_controller, delete_graph, read_documents,
+    reset_graph, run_agent,
 };
 pub use cpu_gate::CpuGate;
 pub use graph_test::GraphTest;

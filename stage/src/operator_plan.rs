@@ -46,6 +46,7 @@ pub fn operator_plan(
         time_window: options.time_window.map(time_window),
         time_field: options.time.clone(),
         lateness: options.lateness,
+        max_ahead: options.max_ahead,
         checkpoint_every: options.checkpoint_every,
         stall_timeout: options.stall_timeout,
         sla: options.sla,

@@ -61,6 +61,8 @@ pub struct Plan {
     pub time_field: Option<String>,
     /// How far time must have passed a window's end, or a timer, before that is due.
     pub lateness: Duration,
+    /// An event time that is further ahead of its input's stamp moves the time only to that stamp.
+    pub max_ahead: Duration,
     /// How often the program is asked for its state. `None` if it has no state of its own.
     pub checkpoint_every: Option<Duration>,
     /// When state is saved.
@@ -144,6 +146,7 @@ impl Plan {
             time_window: None,
             time_field: None,
             lateness: Duration::ZERO,
+            max_ahead: tidings_graph::DEFAULT_MAX_AHEAD,
             checkpoint_every: None,
             consistency: Consistency::Strong,
             cap: None,

@@ -216,6 +216,8 @@ pub struct StepContents {
     pub acks: Vec<Sample>,
     /// The keys that have changed, each once, with its new value or `None` if it is removed.
     pub keys: Vec<(String, Option<Bytes>)>,
+    /// How many keys the partition has once the step is stored.
+    pub stored_keys: usize,
     /// The state to save. `None` leaves the saved state as it is.
     pub state: Option<Vec<u8>>,
     /// What the step adds to the stage's measurements.

@@ -11,8 +11,8 @@ use tidings_protocol::access::ORIGINAL_TOPIC_ATTRIBUTE;
 use tidings_protocol::format::encode;
 use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{
-    GroupKind, GroupResponse, PartitionName, Redriven, Refusal, Scope, SharedGroupOptions, Start, Step, Subscribe,
-    ToClient, Until, parse_interest,
+    GroupKind, GroupResponse, PartitionName, Redriven, Refusal, Scope, SharedGroupOptions, Start,
+    Step, Subscribe, ToClient, Until, parse_interest,
 };
 use tidings_protocol::{
     Attributes, Batch, Cursor, Flow, LaneId, Limits, Order, PerPriority, PerTrack, Position,

@@ -103,10 +103,6 @@ impl RangeTombstone {
             |wanted: &&Pattern| self.id.pattern.as_ref().is_none_or(|own| own.overlaps(wanted));
         // Every group reads a redrive topic, which is pinned only once it has samples. So trimming it
         // is no gap, and whatever else removes its samples is a gap in the group's own patterns too.
-<<<<<<< main
-        let can_lose =
-            |wanted: &&Pattern| self.id.is_purge() || !wanted.as_str().starts_with(REDRIVE_PREFIX);
-=======
         let can_lose = |wanted: &&Pattern| {
             let is_horizon = self.id == RangeTombstoneId::HORIZON;
             if wanted.as_str().starts_with(STATE_PREFIX) {
@@ -114,7 +110,6 @@ impl RangeTombstone {
             }
             !is_horizon && (self.id.is_purge() || !wanted.as_str().starts_with(REDRIVE_PREFIX))
         };
->>>>>>> HEAD
         let affected = patterns.iter().filter(overlaps).filter(can_lose);
         let to = affected.map(|wanted| self.reach(wanted)).max()?;
         // A reader may have passed truncated samples before their loss was known.

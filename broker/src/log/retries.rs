@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tidings_protocol::access::{DEAD_LETTER_PREFIX, REDRIVE_PREFIX};
-use tidings_protocol::wire::PartitionName;
 use tidings_protocol::planted::Bug;
 use tidings_protocol::wire::GroupKind;
+use tidings_protocol::wire::PartitionName;
 use tidings_protocol::{Cursor, Stamp, Timestamp};
 
 use super::consumer_groups::{ConsumerGroup, ConsumerGroups, GroupChange};

@@ -14,10 +14,20 @@ pub struct Confirmation {
     yes: bool,
 }
 
+fn is_at_terminal() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
 impl Confirmation {
     /// Whether `--yes` was passed.
     pub fn is_given(&self) -> bool {
         self.yes
+    }
+
+    /// Like [`obtain`](Self::obtain), but a script goes ahead. It is for state that can be made again
+    /// from history.
+    pub fn obtain_at_terminal(&self, action: impl Display) -> Outcome {
+        if is_at_terminal() { self.obtain(action) } else { Ok(()) }
     }
 
     /// Succeeds with `--yes`, or if the user agrees at a terminal. `action` completes the sentence
@@ -26,7 +36,7 @@ impl Confirmation {
         if self.yes {
             return Ok(());
         }
-        if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+        if !is_at_terminal() {
             return Err(Failure::invalid(format!("this will {action}; to go ahead, pass --yes")));
         }
         let question = dialoguer::Confirm::new()

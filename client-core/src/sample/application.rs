@@ -147,7 +147,7 @@ impl Sample {
         self.delivered.is_redriven
     }
 
-/// Whether the sample came to a standby group's member that receives while it is not active. Such a
+    /// Whether the sample came to a standby group's member that receives while it is not active. Such a
     /// member should keep its state current and cause no side effects.
     pub fn is_standby(&self) -> bool {
         self.delivered.role == MemberRole::HotStandby

@@ -130,7 +130,7 @@ pub struct Delivered {
     is_next_in_track: bool,
     /// Whether the sample is a dead letter that has been given back to a standby group.
     pub is_redriven: bool,
-/// The role in which the application receives the sample.
+    /// The role in which the application receives the sample.
     pub role: MemberRole,
 }
 
@@ -147,7 +147,13 @@ impl Delivered {
         let is_next_in_track =
             sample.stamp.is_some_and(|stamp| acks.is_oldest_open(stamp, sample.track));
         let cursor_before = acks.executed().clone();
-        Self { sample, cursor_before, is_next_in_track, is_redriven: false, role: MemberRole::Plain }
+        Self {
+            sample,
+            cursor_before,
+            is_next_in_track,
+            is_redriven: false,
+            role: MemberRole::Plain,
+        }
     }
 
     /// A delivery to a member of a shared group, which knows the group's cursor only as it was when

@@ -72,6 +72,7 @@ pub(super) fn read_options(table: &mut Table<'_>) -> Options {
             .or(table.get("session", period).map(TimeWindow::Session)),
         time: table.get("time", values::field),
         lateness: table.get("lateness", values::duration).unwrap_or_default(),
+        max_ahead: table.get("max-ahead", values::duration).unwrap_or(defaults.max_ahead),
         checkpoint_every: table.get("checkpoint-every", values::duration),
         stall_timeout: table.get("stall-timeout", period).unwrap_or(defaults.stall_timeout),
         max_attempts: table
@@ -126,6 +127,11 @@ fn conflicts(options: &Options, table: &Table<'_>) -> Vec<(bool, &'static str, &
             has_time_window && (options.join || options.window.is_some()),
             if options.join { "join" } else { "window" },
             "join and window cannot go with tumble, slide or session; use two operators",
+        ),
+        (
+            table.has("max-ahead") && !table.has("time"),
+            "max-ahead",
+            "max-ahead limits event times, so it needs time; add that, or remove max-ahead",
         ),
         (
             !has_time_window && !has_key && (table.has("time") || table.has("lateness")),

@@ -76,7 +76,7 @@ impl Pipeline {
         }
         pipeline.saved = SavedState::decode(saved, &plan)?;
         pipeline.rows = pipeline.saved.rows().clone();
-        pipeline.step.begin_with_held(keys.held_inputs());
+        pipeline.step.begin_with(&keys);
         if Intake::is_needed(&plan) {
             pipeline.intake = Some(Intake::new(plan.clone(), &mut keys, now)?);
         }

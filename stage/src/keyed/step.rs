@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use tidings_client::{Bytes, Timestamp};
 
-use super::store::Shelf;
+use super::store::{Keys, Shelf};
 use crate::measurements::add_at;
 use crate::outcome::{Change, Fate, Outcome};
 use crate::plan::Plan;
@@ -64,8 +64,13 @@ impl ChangedKeys {
         is_new
     }
 
-    fn take(&mut self) -> impl Iterator<Item = (String, Option<Bytes>)> + use<> {
-        std::mem::take(self).keys.into_iter().map(|(name, (value, _))| (name, value))
+    /// Moves the changes into a step, and brings its count of stored keys up to date.
+    fn move_to(&mut self, step: &mut StepContents) {
+        for (name, (value, is_new)) in std::mem::take(self).keys {
+            step.stored_keys += usize::from(is_new);
+            step.stored_keys = step.stored_keys.saturating_sub(usize::from(value.is_none()));
+            step.keys.push((name, value));
+        }
     }
 }
 
@@ -82,6 +87,8 @@ pub struct PendingStep {
     has_outcomes: bool,
     /// How many inputs are held as keys, as of the last outcome.
     held_inputs: usize,
+    /// How many keys are stored, as of the last step that was taken.
+    stored_keys: usize,
     /// When the state first differed from the one that is saved.
     unsaved_since: Option<Instant>,
 }
@@ -98,13 +105,15 @@ impl PendingStep {
             progress: None,
             has_outcomes: false,
             held_inputs: 0,
+            stored_keys: 0,
             unsaved_since: None,
         }
     }
 
-    /// Records how many inputs an earlier holder has left as keys.
-    pub fn begin_with_held(&mut self, count: usize) {
-        self.held_inputs = count;
+    /// Counts the keys that an earlier holder has left.
+    pub fn begin_with(&mut self, keys: &Keys) {
+        self.held_inputs = keys.held_inputs();
+        self.stored_keys = keys.count();
     }
 
     pub fn holds_inputs(&self) -> bool {
@@ -223,11 +232,13 @@ impl PendingStep {
             return None;
         }
         let mut contents = std::mem::take(&mut self.contents);
-        contents.keys.extend(self.keys.take());
+        contents.stored_keys = self.stored_keys;
+        self.keys.move_to(&mut contents);
         if saves_state {
-            contents.keys.extend(self.put_off.take());
+            self.put_off.move_to(&mut contents);
             self.unsaved_since = None;
         }
+        self.stored_keys = contents.stored_keys;
         if let Some(through) = self.progress.take() {
             contents.outputs.extend(routing::progress_reports(through, &self.plan));
         }

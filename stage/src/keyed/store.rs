@@ -110,6 +110,11 @@ impl Keys {
         Ok(())
     }
 
+    /// How many keys are stored, of every kind.
+    pub fn count(&self) -> usize {
+        self.states.len() + self.shelves.iter().map(BTreeMap::len).sum::<usize>()
+    }
+
     /// How many inputs are held.
     pub fn held_inputs(&self) -> usize {
         self.shelves[Shelf::Queue as usize].len()

@@ -97,6 +97,8 @@ pub struct Timeline {
     next_id: u64,
     /// Whether every window is to close, because no input is left.
     has_ended: bool,
+    /// Whether the operator has been told of an input whose time is too far ahead.
+    has_noted_far_ahead: bool,
 }
 
 impl Timeline {
@@ -117,6 +119,7 @@ impl Timeline {
             spent: spent.unwrap_or_default(),
             next_id,
             has_ended: false,
+            has_noted_far_ahead: false,
         })
     }
 
@@ -153,7 +156,7 @@ impl Timeline {
         let time = match &arrival {
             Arrival::Input(entry) => {
                 self.position.source = entry.input.details.source.unwrap_or(self.position.source);
-                self.time_of(entry)
+                self.stamp_if_far_ahead(entry).or(self.time_of(entry))
             }
             Arrival::Mark(through) if self.plan.time_field.is_none() => Some((*through).into()),
             Arrival::Mark(_) | Arrival::Done(_) => None,
@@ -173,6 +176,13 @@ impl Timeline {
             details.stamp.filter(|_| self.plan.upstreams.is_empty()).map(|stamp| stamp.time());
         let time = own.or(details.source).map(Time::from);
         time.or((self.position.time > Time::MIN).then_some(self.position.time))
+    }
+
+    /// The time of an input's stamp, if its event time is too far ahead of that to be believed. One
+    /// source with a wrong clock would otherwise make every later input late.
+    fn stamp_if_far_ahead(&self, entry: &Entry) -> Option<Time> {
+        let stamp = Time::from(entry.input.details.stamp?.time());
+        (entry.reading.time? > stamp + self.plan.max_ahead).then_some(stamp)
     }
 
     /// Closes every window, and makes the timers up to `through` due, because no input is left.
@@ -227,9 +237,17 @@ impl Timeline {
     fn admit(&mut self, entry: Entry) -> (Outcome, Option<Task>) {
         let time = self.time_of(&entry);
         let reading = entry.reading.clone();
+        let far_ahead = self.stamp_if_far_ahead(&entry).zip(time);
         let (input, mut outcome) = entry.finish(&self.plan);
         if !reading.is_own {
             return (outcome, None);
+        }
+        if let Some((stamp, time)) = far_ahead
+            && !std::mem::replace(&mut self.has_noted_far_ahead, true)
+        {
+            outcome.note = Some(format!(
+                "an input that was stored at {stamp} has the time {time}. Such inputs move the stage's time only to when they were stored; if their times are right, raise --max-ahead"
+            ));
         }
         let no_time = || "it has no stamp to give it a time; publish it reliably".to_owned();
         let reason = match (reading.key.map(Option::unwrap_or_default), time) {

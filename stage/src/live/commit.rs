@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
-use tidings_client::{Error, OutputQos, Step, Subscription};
+use tidings_client::{Client, Error, OutputQos, Step, Subscription};
 
 use super::layout;
 use crate::engine::Engine;
@@ -33,21 +33,30 @@ impl Committer {
         self.pending.is_some()
     }
 
-    /// Sends a step, unless there is nothing new. No other may be pending.
+    /// Sends a step, unless there is nothing new. No other may be pending. A step that would leave more
+    /// keys than the next holder can load is refused.
     pub fn begin(
         &mut self,
         contents: Option<StepContents>,
         engine: &Engine,
         inputs: &Subscription,
         plan: &Plan,
-    ) {
+    ) -> Result<(), Error> {
         debug_assert!(!self.is_pending());
         let activity = engine.activity();
         if contents.is_none() && self.reported_activity.as_ref() == Some(&activity) {
-            return;
+            return Ok(());
         }
-        let StepContents { outputs, acks, keys, state, counts, notes } =
+        let StepContents { outputs, acks, keys, stored_keys, state, counts, notes } =
             contents.unwrap_or_default();
+        if !keys.is_empty()
+            && let Some(limit) = plan.client.as_ref().map(Client::step_key_limit)
+            && stored_keys > limit
+        {
+            return Err(Error::Refused(format!(
+                "the stage stops, because a partition would have over {limit} keys, counting each input of an open window, and no copy could load so many. Nothing is lost: raise the setting limits.picks, and start it again"
+            )));
+        }
         for note in notes {
             (plan.log)(&note);
         }
@@ -82,6 +91,7 @@ impl Committer {
         self.reported_activity = Some(activity);
         let stored = inputs.commit(&step);
         self.pending = Some(Box::pin(async move { stored.await.map(|()| counts) }));
+        Ok(())
     }
 
     /// Waits until any pending step is stored, and returns its counts. It is safe to cancel.

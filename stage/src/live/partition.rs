@@ -221,7 +221,7 @@ impl Partition {
             if !early_acks.is_empty() {
                 contents.get_or_insert_default().acks.extend(early_acks);
             }
-            committer.begin(contents, engine, inputs, plan);
+            committer.begin(contents, engine, inputs, plan)?;
         }
         if takes_inputs {
             intake.feed(engine)?;
@@ -415,7 +415,7 @@ impl Partition {
         if let (Phase::Active, Some(engine)) = (self.phase, &mut self.engine)
             && let Some(contents) = engine.flush_step()
         {
-            self.committer.begin(Some(contents), engine, &self.inputs, &self.plan);
+            self.committer.begin(Some(contents), engine, &self.inputs, &self.plan)?;
             let stored = self.committer.stored().await;
             self.note_stored(stored)?;
         }

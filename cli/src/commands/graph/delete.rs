@@ -8,6 +8,7 @@ use tidings_stage::delete_graph;
 use super::waiting::Waiting;
 use crate::connection::with_admin_client;
 use crate::failure::Outcome;
+use crate::input::Confirmation;
 use crate::output::{escape, print};
 
 /// Stop a graph, and delete its operators' state. What it has published stays
@@ -17,11 +18,14 @@ pub struct Delete {
     name: String,
     #[command(flatten)]
     waiting: Waiting,
+    #[command(flatten)]
+    confirmation: Confirmation,
 }
 
 impl Delete {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         let name = &self.name;
+        self.confirmation.obtain_at_terminal(format_args!("delete {name:?} with its state"))?;
         // This is whether the graph is gone, once it is gone or no agent is left to delete it.
         let outcome = |documents: &Documents| {
             let is_gone = documents.specs().get(name).is_none_or(|it| it.phase != Phase::Deleting);

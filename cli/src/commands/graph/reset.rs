@@ -9,6 +9,7 @@ use super::waiting::Waiting;
 use crate::config::values;
 use crate::connection::with_admin_client;
 use crate::failure::Outcome;
+use crate::input::Confirmation;
 use crate::output::{escape, note, print};
 
 /// Clear the state and the edges of all a graph's operators, and go on from now
@@ -21,11 +22,14 @@ pub struct Reset {
     since: Option<values::When>,
     #[command(flatten)]
     waiting: Waiting,
+    #[command(flatten)]
+    confirmation: Confirmation,
 }
 
 impl Reset {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         let name = &self.name;
+        self.confirmation.obtain_at_terminal(format_args!("clear the state of {name:?}"))?;
         with_admin_client(context, async |client| {
             reset_graph(client, name, values::resolve_optional(self.since, client).await?).await?;
             let is_settled = |documents: &Documents| {

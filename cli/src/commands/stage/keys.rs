@@ -32,6 +32,9 @@ pub struct KeyFlags {
     /// Keep a window open until time has passed its end by this much. Later inputs go to $late/NAME [default: 0s]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     lateness: Option<Duration>,
+    /// An input whose time is further ahead of its stamp closes windows only up to that stamp [default: 1d]
+    #[arg(long, value_name = "DURATION", requires = "time", value_parser = values::duration)]
+    max_ahead: Option<Duration>,
 }
 
 fn slide(text: &str) -> Result<TimeWindow, String> {
@@ -51,6 +54,7 @@ impl KeyFlags {
                 .or(self.session.map(TimeWindow::Session)),
             time_field: self.time.clone(),
             lateness: self.lateness.unwrap_or_default(),
+            max_ahead: self.max_ahead.unwrap_or(plan.max_ahead),
             ..plan
         }
     }

@@ -201,7 +201,8 @@ async fn reset(
             "there is no stage {name:?}; `tidings stages` lists them"
         )));
     };
-    confirmation.obtain(format_args!("clear the state of {name:?}, and stop its copies"))?;
+    confirmation
+        .obtain_at_terminal(format_args!("clear the state of {name:?}, and stop its copies"))?;
     let since = values::resolve_optional(since, client).await?;
     with_request_timeout(groups.reset(client, since)).await?;
     note(format_args!("{name:?} is reset; start its copies again to go on"));
