@@ -66,6 +66,28 @@ fn json_lines(text: &str) -> Vec<Value> {
 }
 
 #[test]
+fn neither_a_far_ahead_time_nor_the_attributes_of_a_report_cost_a_later_operator_an_input() {
+    let project = Project::new(
+        "source.in.topics = 'in'
+         operator.pass = { use = 'cat', in = 'in' }
+         operator.sum = { use = 'sum', in = 'pass', tumble = '1m', time = 'at' }
+         sink.out = { in = 'sum', topic = 'out' }",
+    );
+    let report = json!({ "tidings-progress": "2026-01-01T00:00:00Z", "tidings-partition": "0" });
+    let recorded =
+        [(2026, json!({})), (2036, json!({})), (2026, report)].map(|(year, attributes)| {
+            let payload =
+                json!({ "at": format!("{year}-01-01T00:00:00Z"), "amount": 1 }).to_string();
+            let stamp = "2026-01-01T00:00:00Z@0";
+            json!({ "topic": "in", "stamp": stamp, "payload": payload, "attributes": attributes })
+        });
+    project.write("in.jsonl", &recorded.map(|line| line.to_string()).join("\n"));
+    let outputs = project.graph(&["test", "g.toml", "--input", "in.jsonl"]).succeeded();
+    let counts = [r#"{"count": 2, "sum": 2}"#, r#"{"count": 1, "sum": 1}"#];
+    assert!(outputs.lines().map(|line| line["out".len()..].trim()).eq(counts), "{outputs}");
+}
+
+#[test]
 fn check_accepts_a_valid_graph_and_prints_it_as_json() {
     let project = Project::new(&format!("\u{feff}{}", SHOP.replace('\n', "\r\n")));
     assert_eq!(

@@ -1,9 +1,11 @@
 //! `tidings run` with keys, timers and windows in time, with shell scripts as the stages' programs.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use tidings_client::{Stamp, Timestamp};
 
 use crate::rig::{Cluster, Process, ProcessOutput, tidings_command, wait_for};
 
@@ -335,6 +337,50 @@ fn sliding_windows_are_exact_though_the_copy_and_all_nodes_are_killed() {
 #[test]
 fn states_are_exact_though_the_copy_and_all_nodes_are_killed() {
     assert_eq!(outputs_despite_kills(COUNTED, COUNT, 0).lines().count(), 3000);
+}
+
+#[test]
+fn a_best_effort_input_has_the_time_of_its_arrival() {
+    let cluster = Cluster::start(1);
+    let echo_time = r#"/bin/sed -u -E 's/.*"time":("[^"]*").*/[\1]/'"#;
+    let _stage = start_stage(&cluster, COUNTED, echo_time).wait_for_stderr("active");
+    wait_for("an output", || {
+        cluster.publish("in/a", r#"{"k":"a"}"#, &["--reliability", "best-effort"]);
+        !cluster.replay("out", &[]).is_empty()
+    });
+    let output = &await_json(&cluster, "out", 1)[0];
+    let time: Timestamp = output["payload"].as_str().unwrap().parse().unwrap();
+    let stored: Stamp = output["stamp"].as_str().unwrap().parse().unwrap();
+    assert!(stored.time() < time + Duration::from_secs(60), "{output}");
+}
+
+#[test]
+fn the_dead_letters_of_a_window_keep_their_attributes() {
+    let cluster = Cluster::start(1);
+    let fails_on_poison =
+        "while read -r line; do case $line in *poison*) exit 1; esac; echo ok; done";
+    let _stage = start_stage(&cluster, "--key k --tumble 200ms --max-attempts 2", fails_on_poison);
+    cluster.publish("in/a", "fine", &["-a", "k=a"]);
+    await_samples(&cluster, "out", 1);
+    cluster.publish("in/a", "poison", &["-a", "k=b", "-a", "trace=7f"]);
+    let attributes = &await_json(&cluster, "$dead/s", 1)[0]["attributes"];
+    assert_eq!([&attributes["k"], &attributes["trace"]], ["b", "7f"]);
+}
+
+#[test]
+fn a_key_that_would_be_rounded_is_a_dead_letter_and_no_other_keys_neighbour() {
+    let inputs = [r#"{"k":9223372036854775807,"n":1}"#, r#"{"k":18446744073709551615,"n":2}"#];
+    let run = run_offline("--key k --tumble 1s", NUMBERS, &inputs.join("\n"));
+    assert_eq!(run.stdout, "[1]\n");
+    run.exited_with(1, "send it as a string");
+}
+
+#[test]
+fn a_recordings_attributes_count_offline_with_no_key_too() {
+    let recorded =
+        |region| json!({ "topic": "in", "payload": region, "attributes": { "r": region } });
+    let recording = format!("{}\n{}\n", recorded("eu"), recorded("us"));
+    assert_eq!(run_offline("--filter r='eu'", "/bin/cat", &recording).succeeded(), "eu\n");
 }
 
 #[test]

@@ -313,11 +313,11 @@ async fn a_reset_a_deletion_and_an_expiry_each_free_the_keys_for_good() {
 }
 
 #[tokio::test]
-async fn only_those_who_may_use_a_group_can_read_its_keys_and_they_need_no_other_right() {
+async fn only_those_who_may_use_a_group_can_read_its_keys_and_only_publishers_store_any() {
     let cluster = Cluster::secured(1);
     let mut clients = Vec::new();
     for (user, rights) in [
-        ("ann", "--subscribe in"),
+        ("ann", "--subscribe in --publish out"),
         ("bob", "--subscribe in --name totals"),
         ("eve", "--subscribe in --subscribe $tidings/# --publish $tidings/#"),
     ] {
@@ -331,6 +331,10 @@ async fn only_those_who_may_use_a_group_can_read_its_keys_and_they_need_no_other
     for allowed in [ann, bob] {
         assert_eq!(load(&hold(allowed, "totals").await).await, keys);
     }
+
+    let mut step = Step::default();
+    step.set_key("filler", "1");
+    assert!(matches!(hold(bob, "readers").await.commit(&step).await, Err(Error::Denied(_))));
 
     let administrator = cluster.client().await;
     let mut all = administrator.subscribe("$tidings/state/#").retained().await.unwrap();

@@ -120,7 +120,8 @@ impl KeyFollower {
                 match core.next(id, || now) {
                     Some(Item::Sample(sample)) => {
                         let (stamp, track) = (sample.stamp.ok_or_else(malformed)?, sample.track);
-                        // The sample shares the cursor, which an acknowledgement would have to copy.
+                        // The sample is dropped before it is acknowledged. It holds an `Arc` of the
+                        // cursor, which would otherwise have to be cloned.
                         let marker = self.take_sample(sample, stamp.time())?;
                         core.subscriptions.acknowledge(id, stamp, track);
                         if let Some(marker) = marker {

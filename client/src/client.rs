@@ -6,9 +6,12 @@
 use std::pin::Pin;
 use std::sync::Arc;
 
-use tidings_client_core::{Error, Event};
+use tidings_client_core::{Error, Event, bad_topic};
+use tidings_protocol::topic::Pattern;
 use tidings_protocol::wire::{ClusterChange, ControlRequest, ControlResponse};
-use tidings_protocol::{Attributes, ClusterId, Priority, Setting, Timestamp, encode_attributes};
+use tidings_protocol::{
+    Attributes, ClusterId, Limits, Priority, Setting, Timestamp, encode_attributes,
+};
 
 use crate::context::Context;
 use crate::driver::{Handle, PendingRequest};
@@ -185,6 +188,32 @@ impl Client {
         })
     }
 
+    /// Checks that the user may publish on at least one topic that matches `pattern`.
+    pub fn check_publishes_some(&self, pattern: &str) -> Result<(), Error> {
+        self.handle.with_core(|core| {
+            let pattern = parse_pattern(pattern, core.limits())?;
+            if !core.grant().may_be_stale {
+                core.grant().check_advert(&[pattern])?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Checks that the user may read every topic that matches `pattern`, so that a subscription to it would
+    /// not be [restricted](Event::Restricted).
+    pub fn check_reads_all(&self, pattern: &str) -> Result<(), Error> {
+        self.handle.with_core(|core| {
+            let (grant, patterns) = (core.grant(), [parse_pattern(pattern, core.limits())?]);
+            if !grant.may_be_stale && grant.subscription_acl(&patterns, None)?.is_some() {
+                let user = &grant.user;
+                return Err(Error::Denied(format!(
+                    "the user {user:?} may read only some of the topics of {pattern:?}"
+                )));
+            }
+            Ok(())
+        })
+    }
+
     /// Waits for the publisher's next event, such as [`Event::Mismatch`]. Returns `None` once the
     /// client is closed. The call is safe to cancel.
     ///
@@ -198,4 +227,8 @@ impl Client {
     pub async fn next_event(&self) -> Option<Event> {
         self.handle.wait_unless_closed(|core| core.poll_event()).await.ok()
     }
+}
+
+fn parse_pattern(pattern: &str, limits: &Limits) -> Result<Pattern, Error> {
+    Pattern::parse(pattern, limits).map_err(|error| bad_topic(pattern, error))
 }

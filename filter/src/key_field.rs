@@ -1,6 +1,7 @@
 //! Reads the key by which a shared group keeps related samples with one member.
 
 use crate::budget::Budget;
+use crate::scalar::Scalar;
 
 use crate::syntax::Expr;
 use crate::{FilterError, FilterInput, FilterLimits, eval, lexer, parser};
@@ -21,5 +22,11 @@ impl KeyField {
     pub fn key_of(&self, input: &FilterInput<'_>) -> Option<String> {
         let budget = Budget::for_payload(input.sample.payload.len());
         eval::value(&self.0, input, &budget).as_key().map(Into::into)
+    }
+
+    /// Whether the sample's key is a number too large to be read exactly, so that several keys share its text.
+    pub fn is_rounded(&self, input: &FilterInput<'_>) -> bool {
+        let budget = Budget::for_payload(input.sample.payload.len());
+        matches!(eval::value(&self.0, input, &budget), Scalar::Float(value) if value.abs() >= i64::MAX as f64)
     }
 }

@@ -6,7 +6,7 @@
 //! | `plan/GRAPH` | [`Deployment`] | `graph apply` and the controller |
 //! | `agent/NAME` | [`Lease`] | that agent, with a TTL |
 //! | `status/GRAPH/AGENT` | [`Report`] | that agent, with a TTL |
-//! | `room` | none | whoever places operators, so that two cannot take the same processors |
+//! | `placement-version` | none | whoever places operators, so that two cannot take the same processors |
 //!
 //! A reader [inserts](Documents::insert) the bucket's entries into [`Documents`], and asks it for a
 //! graph's [status](Documents::status).
@@ -40,7 +40,7 @@ pub use status::{
 /// The name of the bucket.
 pub const BUCKET: &str = "$graphs";
 /// The key that every change of a placement writes, on condition that nobody else has meanwhile.
-pub const ROOM_KEY: &str = "room";
+pub const PLACEMENT_VERSION_KEY: &str = "placement-version";
 
 /// The key of a graph's [`Spec`].
 pub fn spec_key(graph: &str) -> String {

@@ -93,6 +93,11 @@ impl Options {
             || self.time_window.is_some()
             || self.checkpoint_every.is_some()
     }
+
+    /// Whether the operator's stage may acknowledge inputs early, and keep them as keys until their turn.
+    pub fn may_hold_inputs(&self) -> bool {
+        self.is_stateful() || self.queue.is_some_and(|queue| queue.order != QueueOrder::Fifo)
+    }
 }
 
 /// What the lines that a program reads and writes hold.

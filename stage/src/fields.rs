@@ -4,9 +4,9 @@
 
 use std::sync::Arc;
 
-use tidings_client::{Error, PublisherId, partition_of};
-use tidings_filter::{FilterInput, KeyField, SampleView};
-use tidings_protocol::{Limits, encode_attributes};
+use tidings_client::{Error, partition_of};
+use tidings_filter::{FilterInput, KeyField};
+use tidings_protocol::Limits;
 
 use crate::plan::Plan;
 use crate::samples::Input;
@@ -14,6 +14,8 @@ use crate::time::Time;
 
 /// The most bytes in a key.
 const MAX_KEY_BYTES: usize = 1024;
+/// A shorter key cannot be a rounded integer, and so is not read a second time to find out.
+const DIGITS_OF_LARGEST_INTEGER: usize = 19;
 
 /// The value of an input's key field, as text. It is empty in a stage with no key.
 pub type Key = Arc<str>;
@@ -64,22 +66,15 @@ impl Fields {
     }
 
     pub fn read(&self, input: &Input) -> Reading {
-        let details = &input.details;
         if self.key.is_none() && self.time.is_none() {
             return Reading { is_own: self.owns_by_stamp(input), ..Reading::PLAIN };
         }
-        let attributes =
-            encode_attributes(&details.attributes, &Limits::CEILING).unwrap_or_default();
-        let publisher = details.publisher.map_or(PublisherId(0), |(publisher, _)| publisher);
-        let sample = FilterInput::new(SampleView {
-            topic: &input.topic,
-            priority: details.priority.level(),
-            publisher: &publisher,
-            attributes: &attributes,
-            payload: &input.payload,
-        });
+        input.as_filter_input(|sample| self.read_fields(sample))
+    }
+
+    fn read_fields(&self, sample: &FilterInput<'_>) -> Reading {
         let value_of = |(name, field): &(String, KeyField), purpose: &str| {
-            field.key_of(&sample).ok_or_else(|| {
+            field.key_of(sample).ok_or_else(|| {
                 format!(
                     "it has no {name:?} for its {purpose}, as an attribute or a plain value in JSON"
                 )
@@ -93,6 +88,13 @@ impl Fields {
         let key_and_time = key.and_then(|key| {
             if key.as_ref().is_some_and(|key| key.len() > MAX_KEY_BYTES) {
                 return Err(format!("its key is over {MAX_KEY_BYTES} bytes"));
+            }
+            if key.as_ref().is_some_and(|key| key.len() >= DIGITS_OF_LARGEST_INTEGER)
+                && self.key.as_ref().is_some_and(|(_, field)| field.is_rounded(sample))
+            {
+                return Err(
+                    "its key is a number beyond ±2⁶³, which is rounded; send it as a string".into(),
+                );
             }
             let Some(field) = &self.time else { return Ok((key, None)) };
             let time = value_of(field, "time")?.parse();

@@ -65,6 +65,8 @@ pub struct Load {
     pub lag: Duration,
     /// How many inputs wait in the queue.
     pub queued: usize,
+    /// How many inputs are acknowledged, and kept as keys until they are done.
+    pub held: usize,
     /// How many keys have a state, timers, rows or an open window.
     pub keys: usize,
     /// How many workers run.

@@ -31,7 +31,7 @@ pub fn operator_plan(
     let mut plan = Plan {
         patterns: wiring.patterns(),
         destinations: wiring.outlets.iter().map(destination).collect::<Result<_, _>>()?,
-        edges: wiring.inlets.iter().map(input_edge).collect(),
+        edges: wiring.inlets.iter().map(|inlet| input_edge(graph, inlet)).collect(),
         upstreams: wiring
             .inlets
             .iter()
@@ -107,13 +107,14 @@ fn destination(outlet: &Outlet) -> Result<Destination, String> {
     })
 }
 
-fn input_edge(Inlet { edge, patterns, .. }: &Inlet) -> InputEdge {
+fn input_edge(graph: &Graph, Inlet { edge, patterns, .. }: &Inlet) -> InputEdge {
     InputEdge {
         from: edge.from.clone(),
         patterns: patterns.clone(),
         is_at_most_once: edge.delivery == Delivery::AtMostOnce,
         deadline: edge.deadline,
         fallback: edge.fallback.clone(),
+        filter: graph.source(&edge.from).and_then(|source| source.filter.clone()),
         ..InputEdge::default()
     }
 }
@@ -122,6 +123,7 @@ fn upstream(inlet: &Inlet) -> Option<Upstream> {
     Some(Upstream {
         topic: inlet.patterns.first()?.clone(),
         partitions: inlet.upstream_partitions?,
+        ended_at: None,
     })
 }
 

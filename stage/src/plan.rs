@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidings_client::{Client, Priority, Timestamp};
+use tidings_client::{Client, Priority};
 use tidings_filter::KeyField;
 use tidings_protocol::Limits;
 
@@ -75,6 +75,8 @@ pub struct Plan {
     pub edges: Vec<InputEdge>,
     /// The edges whose senders report their progress. See [`Upstream`].
     pub upstreams: Vec<Upstream>,
+    /// Whether an earlier plan of the stage may have left inputs stored as keys, which this one must finish.
+    pub inherits_held_inputs: bool,
     /// The processors that the stage shares with others. A worker needs a turn for each round.
     pub cpu_gate: Option<CpuGate>,
     /// The stage's priority at the `cpu_gate`.
@@ -153,6 +155,7 @@ impl Plan {
             queue: None,
             edges: Vec::new(),
             upstreams: Vec::new(),
+            inherits_held_inputs: false,
             cpu_gate: None,
             priority: Priority::NORMAL,
             hot: false,
@@ -263,15 +266,16 @@ impl Plan {
         self.has_state_of_inputs() || self.has_keyed_state()
     }
 
-    /// Whether the stage's subscription must be in total order: for state, since every copy must see
-    /// the inputs in the same order, and for progress.
+    /// Whether the stage's subscription must be in total order. A stage with state needs that so that every
+    /// copy sees the same sequence. Any operator of a graph may come to need it when the graph is changed,
+    /// and changing a subscription's order would repeat inputs.
     pub fn needs_total_order(&self) -> bool {
-        self.is_stateful() || self.reports_progress() || !self.upstreams.is_empty()
+        self.is_stateful() || !self.edges.is_empty()
     }
 
     /// Whether the stage's steps store keys, which the next holder must load before it begins.
     pub fn has_keyed_state(&self) -> bool {
-        self.is_keyed() || self.holds_inputs()
+        self.is_keyed() || self.holds_inputs() || self.inherits_held_inputs
     }
 
     /// Whether a partition must be given the inputs of all partitions, for their event times or for
@@ -285,11 +289,12 @@ impl Plan {
         self.destinations.iter().any(|destination| destination.reports_progress)
     }
 
-    /// Whether some inputs come from elsewhere than the `upstreams`, so that their own stamps are
-    /// their source stamps.
+    /// Whether some inputs come from where no sender reports its progress. For those, the stage is complete
+    /// as far as it has read.
     pub(crate) fn reads_sources(&self) -> bool {
-        let is_upstream =
-            |pattern: &String| self.upstreams.iter().any(|edge| edge.topic == *pattern);
+        let is_upstream = |pattern: &String| {
+            self.upstreams.iter().any(|edge| edge.topic == *pattern && edge.ended_at.is_none())
+        };
         self.upstreams.is_empty() || !self.patterns.iter().all(is_upstream)
     }
 
@@ -375,13 +380,6 @@ impl Plan {
     /// The index in `edges` of the edge on which an input with this topic has come.
     pub fn edge_of(&self, topic: &str) -> Option<usize> {
         self.edges.iter().position(|edge| edge.has_topic(topic))
-    }
-
-    /// Whether a sample on `topic` that is stamped at `time` has edges, and counts on none of them.
-    pub(crate) fn is_out_of_bounds(&self, topic: &str, time: Timestamp) -> bool {
-        let mut edges = self.edges.iter();
-        edges.clone().any(|edge| !edge.has_time(time) && edge.has_topic(topic))
-            && !edges.any(|edge| edge.has_time(time) && edge.has_topic(topic))
     }
 
     /// The topic of the inputs that the stage gives up on.

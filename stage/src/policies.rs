@@ -77,6 +77,8 @@ pub struct InputEdge {
     pub since: Option<Timestamp>,
     /// The latest such time, for an edge that has been removed.
     pub until: Option<Timestamp>,
+    /// The filter of the edge's source. The subscription has it too, but cannot tell `since` and `until`.
+    pub filter: Option<String>,
 }
 
 impl InputEdge {
@@ -102,6 +104,8 @@ pub struct Upstream {
     pub topic: String,
     /// How many partitions the sender has.
     pub partitions: u32,
+    /// When the sender stopped sending on the edge, if that has been removed. No report follows.
+    pub ended_at: Option<Timestamp>,
 }
 
 /// When a stage saves its state.

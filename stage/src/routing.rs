@@ -14,7 +14,7 @@ use crate::policies::Destination;
 use crate::samples::{
     Input, KEY_ATTRIBUTE, Output, OutputKind, PARTITION_ATTRIBUTE, PATH_ATTRIBUTE,
     PROGRESS_ATTRIBUTE, SOURCE_ATTRIBUTE, WINDOW_END_ATTRIBUTE, WINDOW_START_ATTRIBUTE,
-    attribute_bytes,
+    attribute_bytes, without,
 };
 use crate::time::Time;
 
@@ -123,6 +123,10 @@ pub fn route(
             attributes.insert(name, value.clone());
         }
         attributes.insert(PATH_ATTRIBUTE, path);
+        // The next operator would take such an output for a report of progress, and drop it.
+        if attributes.get(PROGRESS_ATTRIBUTE).is_some() {
+            attributes = without(&attributes, PROGRESS_ATTRIBUTE);
+        }
         let first = outputs.len();
         if let Some(topic) = topic {
             // The QoS of `--out` holds for every result of a stage on its own.
@@ -272,7 +276,7 @@ pub fn add_dead_letter(
     outcome.outputs.push(set_aside(kind, dead_topic, input, reason, Some(attempts), plan));
 }
 
-/// Sends `input` to the stage's topic for late inputs. `closed` is the end of the last closed window.
+/// Sends `input` to the stage's topic for late inputs. Windows have closed up to the time `closed`.
 pub fn add_late(outcome: &mut Outcome, input: Input, closed: Time, plan: &Plan) {
     outcome.set_fate(Fate::Late);
     // Like a dead letter, a late input is not passed on a second time.

@@ -7,6 +7,9 @@ use tidings_client::{
     Attributes, Bytes, Client, Priority, PublisherId, Reliability, Sample, Stamp, Timestamp,
 };
 
+use tidings_filter::{FilterInput, SampleView};
+use tidings_protocol::{Limits, encode_attributes};
+
 use crate::measurements::Counts;
 
 /// The attribute that says which path made an output.
@@ -25,7 +28,7 @@ pub const PROGRESS_ATTRIBUTE: &str = "tidings-progress";
 /// The attribute that says which partition of the sender a report of progress is from.
 pub const PARTITION_ATTRIBUTE: &str = "tidings-partition";
 /// What the topic of each edge of a graph begins with.
-const EDGE_PREFIX: &str = "$graphs/";
+pub const EDGE_PREFIX: &str = "$graphs/";
 
 /// The bytes that an output is taken to occupy besides its topic, payload and attributes.
 pub const OUTPUT_OVERHEAD_BYTES: usize = 128;
@@ -57,8 +60,8 @@ pub struct Details {
     pub attributes: Attributes,
     /// `None` for a best-effort sample, and for a line of a file that was not recorded.
     pub stamp: Option<Stamp>,
-    /// The time of the stamp of the source sample that caused this one, which off an edge is its own.
-    /// Without a stamp, it is also the input's stamp time.
+    /// When the source sample that caused this one was stored. For a sample that did not come over an edge,
+    /// it is the time of its own stamp, or of its arrival if it is best-effort.
     pub source: Option<Timestamp>,
     /// The sample's publisher and sequence number.
     pub publisher: Option<(PublisherId, u64)>,
@@ -68,6 +71,13 @@ pub struct Details {
     pub expiry: Option<Timestamp>,
     /// Whether this is a dead letter that an operator has given back to one partition.
     pub is_redriven: bool,
+}
+
+impl Details {
+    /// Whether the sample came from a cluster that has not stored it.
+    pub(crate) fn is_best_effort(&self) -> bool {
+        self.stamp.is_none() && self.publisher.is_some()
+    }
 }
 
 impl Input {
@@ -94,7 +104,7 @@ impl Input {
             details: Details {
                 attributes,
                 stamp,
-                source: source.or(stamp.map(Stamp::time)),
+                source: source.or(stamp.map(Stamp::time)).or_else(|| client.time_if_known()),
                 publisher: Some((sample.publisher(), sample.sequence())),
                 priority: sample.priority(),
                 expiry: sample.expiry(),
@@ -121,6 +131,21 @@ impl Input {
         self.topic.starts_with(EDGE_PREFIX).then_some((partition, through))
     }
 
+    /// Calls `read` on the input as a filter sees it.
+    pub(crate) fn as_filter_input<T>(&self, read: impl FnOnce(&FilterInput<'_>) -> T) -> T {
+        let details = &self.details;
+        let attributes =
+            encode_attributes(&details.attributes, &Limits::CEILING).unwrap_or_default();
+        let publisher = details.publisher.map_or(PublisherId(0), |(publisher, _)| publisher);
+        read(&FilterInput::new(SampleView {
+            topic: &self.topic,
+            priority: details.priority.level(),
+            publisher: &publisher,
+            attributes: &attributes,
+            payload: &self.payload,
+        }))
+    }
+
     /// About how much memory the input takes.
     pub(crate) fn bytes(&self) -> usize {
         self.topic.len() + self.payload.len() + attribute_bytes(&self.details.attributes)
@@ -137,7 +162,7 @@ fn split_source(topic: &str, attributes: Attributes) -> (Attributes, Option<Time
 }
 
 /// A copy of `attributes` that lacks the one called `unwanted`.
-fn without(attributes: &Attributes, unwanted: &str) -> Attributes {
+pub fn without(attributes: &Attributes, unwanted: &str) -> Attributes {
     let mut others = Attributes::default();
     for (name, value) in attributes.iter().filter(|(name, _)| *name != unwanted) {
         others.insert(name, value.clone());

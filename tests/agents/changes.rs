@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use tidings_graph::documents::GraphState;
 
 use super::{Site, is_alive};
+use crate::rig::{numbered_lines, wait_for};
 
 /// A chain of operators that pass their inputs on.
 fn chain(names: &[&str]) -> String {
@@ -94,6 +95,118 @@ fn a_removed_operator_finishes_its_backlog_unless_that_is_discarded() {
     site.publish(81..82);
     assert_eq!(site.await_outputs(81)[79..], [79, 81]);
     assert_eq!(site.stages(), ["g.a", "g.c"]);
+}
+
+#[test]
+fn a_keyed_operator_comes_and_goes_behind_a_backlog_of_mixed_priorities_with_no_repeat() {
+    let site = Site::start(1);
+    let _agent = site.agent("x");
+    let slow = "operator.a = { use = 'slow', in = 'in' }\n";
+    site.apply(slow, "a", &[]).succeeded();
+    site.publish(0..100);
+    site.cluster.publish("in/a", &numbered_lines(100..200), &["--priority", "9"]);
+    site.await_outputs(20);
+    let keyed = "operator.k = { use = 'add', in = 'a', key = '$topic' }\n\
+                 sink.more = { in = 'k', topic = 'more' }";
+    site.apply(&format!("{slow}{keyed}"), "a", &[]).succeeded();
+    site.apply(slow, "a", &[]).succeeded();
+    site.publish(200..201);
+    wait_for("the last output", || site.await_outputs(201).contains(&200));
+    assert_eq!(site.await_outputs(201), Vec::from_iter(0..201));
+}
+
+/// Three parts of a graph. Because of `k`, the inputs of `held` from the fast branch wait for the slow one.
+const TWO_BRANCHES: &str = "operator.fast = { use = 'add', in = 'in' }
+    operator.slow = { use = 'slow', in = 'in' }
+    sink.ends = { in = ['fast', 'slow'], topic = 'ends' }\n";
+const HELD: &str = "operator.held = { use = 'length', in = ['fast', 'slow'], window = 1 }
+    sink.held = { in = 'held', topic = 'held' }\n";
+const KEYED: &str = "operator.k = { use = 'add', in = 'held', key = '$topic' }
+    sink.k = { in = 'k', topic = 'k' }\n";
+
+#[test]
+fn inputs_that_wait_for_a_slow_sender_are_finished_whether_their_operator_stays_or_goes() {
+    for stays in [true, false] {
+        let site = Site::start(1);
+        let _agent = site.spawn_agent("defined", &["--cpus", "4"]).wait_for_stderr("is ready");
+        site.apply(&[TWO_BRANCHES, HELD, KEYED].concat(), "fast", &[]).succeeded();
+        site.publish(0..200);
+        site.await_status("inputs to wait", |it| it.operators.iter().any(|it| it.queued > 100));
+        let after = [TWO_BRANCHES, if stays { HELD } else { "" }].concat();
+        site.apply(&after, "fast", &[]).succeeded();
+        site.await_status("the change to end", |status| status.state == GraphState::Running);
+        site.cluster.run_line("sub ends --since start --count 400 --timeout 60s");
+        let sent =
+            site.cluster.replay("$graphs/g/+/held", &["--filter", "`tidings-progress` IS NULL"]);
+        let count = sent.lines().count();
+        assert!(if stays { count == 400 } else { count > 200 }, "{count}");
+        site.cluster.run_line(&format!("sub held --since start --count {count} --timeout 60s"));
+        assert_eq!(site.cluster.replay("held", &[]).lines().count(), count);
+    }
+}
+
+#[test]
+fn an_operator_that_loses_its_queue_finishes_the_inputs_that_it_held() {
+    let site = Site::start(1);
+    let _agent = site.agent("x");
+    site.apply("operator.a = { use = 'slow', in = 'in', queue.order = 'lifo' }", "a", &[])
+        .succeeded();
+    site.publish(0..150);
+    site.await_outputs(5);
+    site.apply("operator.a = { use = 'slow', in = 'in' }", "a", &[]).succeeded();
+    assert_eq!(site.await_outputs(150), Vec::from_iter(0..150));
+}
+
+#[test]
+fn a_source_keeps_its_topics_or_is_replaced_and_each_filter_holds_on_its_side_of_the_change() {
+    let site = Site::start(1);
+    let _agent = site.agent("x");
+    let reading = |name: &str, settings: &str| {
+        format!(
+            "source.{name} = {{ {settings} }}\noperator.a = {{ use = 'slow', in = ['in', '{name}'] }}"
+        )
+    };
+    site.apply(&reading("old", "topics = 'x/#', filter = 'side = 1'"), "a", &[]).succeeded();
+    let publish =
+        |numbers, side| site.cluster.publish("x/a", &numbered_lines(numbers), &["-a", side]);
+    publish(0..150, "side=1");
+    publish(500..502, "side=2");
+    site.apply(&reading("old", "topics = 'x/a'"), "a", &[])
+        .exited_with(4, "no longer read \"x/#\"");
+    site.apply(&reading("new", "topics = 'x/a', filter = 'side = 2'"), "a", &["--no-wait"])
+        .succeeded();
+    publish(600..602, "side=1");
+    publish(150..151, "side=2");
+    assert_eq!(site.await_outputs(151), Vec::from_iter(0..151));
+}
+
+#[test]
+fn an_operator_that_no_agent_can_run_any_more_is_removed_by_discarding() {
+    let site = Site::start(1);
+    let agent = site.agent("x");
+    site.apply(&format!("{}operator.b = {{ use = 'slow', in = 'a' }}", chain(&["a"])), "b", &[])
+        .succeeded();
+    drop(agent);
+    std::fs::remove_file(site.cluster.file("defined/slow.toml")).unwrap();
+    let _agent = site.agent("x");
+    site.apply(&chain(&["a"]), "a", &[]).exited_with(4, "--discard");
+    site.apply(&chain(&["a"]), "a", &["--discard"]).succeeded();
+    assert_eq!(site.stages(), ["g.a"]);
+}
+
+#[test]
+fn a_reset_under_load_repeats_no_output() {
+    let site = Site::start(1);
+    let _agent = site.agent("x");
+    site.apply(&chain(&["a"]), "a", &[]).succeeded();
+    let publisher = site.feed(3000, 1000);
+    for _ in 0..4 {
+        site.cluster.run_line("graph reset g");
+    }
+    publisher.wait().succeeded();
+    site.publish(3000..3001);
+    wait_for("the last output", || site.await_outputs(1).contains(&3000));
+    assert!(site.await_outputs(1).is_sorted_by(|a, b| a < b));
 }
 
 #[test]

@@ -114,7 +114,7 @@ fn a_program_that_keeps_failing_is_shown_as_a_problem() {
     site.apply("operator.a = { use = 'broken', in = 'in' }", "a", &[]).succeeded();
     site.publish(0..1);
     let status = site.await_status("a problem", |status| status.state == GraphState::Degraded);
-    assert!(status.problems[0].starts_with("the agent \"x\" cannot run \"a\""), "{status:?}");
+    assert!(status.problems[0].starts_with("\"a\" has failed on the agent \"x\""), "{status:?}");
 }
 
 #[test]
@@ -145,4 +145,28 @@ fn an_agent_is_told_which_rights_it_needs_and_runs_with_just_those() {
     assert_eq!(site.await_outputs(6), [0, 0, 1, 1, 2, 2]);
     cluster.run_line("graph delete g");
     assert_eq!(site.stages(), [""; 0]);
+}
+
+#[test]
+fn an_operator_waits_until_it_may_read_all_of_its_source_and_publish_on_its_sink() {
+    let site = Site::on(Cluster::secured(1));
+    let (cluster, context) = (&site.cluster, site.cluster.file("worker-context.toml"));
+    // The group of the agents' election is then an administrator's.
+    drop(site.agent("first"));
+    cluster.run_line(&format!(
+        "user add worker --role monitor --publish $kv/$graphs/# --subscribe $kv/$graphs/# \
+         --publish $graphs/# --subscribe $graphs/# --publish $dead/# --publish $late/# \
+         --name $graphs --subscribe in/b --out {context}"
+    ));
+    let flags = ["--cpus", "1", "--name", "x", "--context", &context];
+    let _agent = site.spawn_agent("defined", &flags).wait_for_stderr("is ready");
+    let graph = format!("{ADD}\nsink.each = {{ in = 'a', topic = 'each/{{tidings-path}}' }}");
+    cluster.run_line("user allow worker --publish out");
+    site.apply(&graph, "a", &[]).exited_with(4, "may not publish on \"each/+\"");
+    site.publish(0..3);
+    cluster.run_line("user allow worker --publish each/#");
+    let cause = "may read only some of the topics of \"in/#\"";
+    site.await_status("the cause", |it| it.problems.iter().any(|it| it.contains(cause)));
+    cluster.run_line("user allow worker --subscribe in/#");
+    assert_eq!(site.await_outputs(3), [0, 1, 2]);
 }

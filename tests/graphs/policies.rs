@@ -162,14 +162,16 @@ fn a_queue_keeps_what_its_size_order_and_rule_say_and_counts_the_rest() {
     }
     cluster.publish("in", &numbered_lines(1..20), &[]);
     await_status(&cluster, "the queues to fill", |it| {
-        let shed = ["oldest", "newest", "block"].map(|name| operator(it, name).totals.shed);
-        shed == [14, 14, 0] && operator(it, "lifo").queued == 19
+        ["oldest", "newest", "block", "lifo"].map(|name| operator(it, name).queued) == [5, 5, 5, 19]
     });
     release(&cluster);
     assert_numbers(&cluster, "out/oldest", [0].into_iter().chain(15..20));
     assert_numbers(&cluster, "out/newest", 0..6);
     assert_numbers(&cluster, "out/block", 0..20);
     assert_numbers(&cluster, "out/lifo", [0].into_iter().chain((1..20).rev()));
+    await_status(&cluster, "the counts", |it| {
+        ["oldest", "newest", "block"].map(|name| operator(it, name).totals.shed) == [14, 14, 0]
+    });
 }
 
 #[test]

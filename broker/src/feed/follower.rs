@@ -230,8 +230,7 @@ impl Follower {
             return false;
         }
         // If anything is gone from the page, each subscription must find its own gaps in history.
-        let is_whole =
-            |page: &Page| page.losses.is_empty() && page.range_tombstones.through() <= fed;
+        let is_whole = |page: &Page| page.is_whole_after(fed);
         let page = match page {
             Ok(page) if progress.catch_up_pages <= MAX_CATCH_UP_PAGES && is_whole(&page) => page,
             _ => {

@@ -155,6 +155,9 @@ fn validate(
             for outputs in &step.validate(&request.name, limits)? {
                 grant.check_batch(outputs)?;
             }
+            if step.keys.count() > 0 {
+                grant.check_stores_keys()?;
+            }
         }
         GroupOperation::Seek { to, .. } => require(to.fits(lane_count))?,
         GroupOperation::Delete { .. } => {}

@@ -22,7 +22,8 @@ pub struct WaitingStep {
 impl WaitingStep {
     /// A step of the group `name`, from a holder that has this `grant`.
     pub fn new(step: Box<Step>, name: &str, group: &ConsumerGroup, grant: &Grant) -> Self {
-        // Format 1 recorded only an owner's name, so the owner's own step supplies the rest.
+        // A group from format 1 records only its owner's user name. If the holder is that owner, the
+        // changelog names the holder's full identity instead.
         let ownership = grant.ownership();
         let is_owner = ownership.owns(&group.owner, group.last_used);
         let owner = if is_owner { ownership.owner() } else { group.owner.clone() };
@@ -59,7 +60,8 @@ impl WaitingStep {
         }
         let mut batches = step.batches(publisher, group.step_state.outputs + 1);
         if step.keys.count() > 0 {
-            // Whatever ends a changelog also ends its fencing number, so no two begin under the same.
+            // The fencing number makes a new changelog's topic unique: a reset, an expiry or a deletion
+            // ends the changelog, and the next holder has a higher number.
             let marker_topic = match context.changelog(name) {
                 Some(changelog) => changelog.marker_topic.clone(),
                 None => MarkerTopic::format(name, group.fence, &owner),

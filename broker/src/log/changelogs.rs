@@ -1,7 +1,7 @@
 //! Which changelog each of a lane's groups keeps its keys in, and how far that has come.
 //!
-//! This stands beside [`ConsumerGroups`](super::ConsumerGroups), whose encoding is that of format 1. It
-//! follows from the *markers*: the last sample of each entry that writes to a changelog.
+//! This table is separate from [`ConsumerGroups`](super::ConsumerGroups), which must keep the encoding of
+//! format 1. It is built from the *markers*: the last sample of each entry that writes to a changelog.
 
 use std::collections::BTreeMap;
 

@@ -6,9 +6,10 @@
 //! A *pin* is the time after which a durable subscription, group or MQTT session still needs the
 //! samples of a pattern. Some tombstones spare pinned samples, and some ignore pins.
 //!
-//! No tombstone removes the keys of stages, which are in *changelogs*. They have one of their own, the
-//! *horizon*: compaction may drop a key's value only if it was replaced or freed by the horizon's time. So
-//! the keys can be read as of any later time, and a follower that is behind the horizon gets a gap.
+//! Policies, purges and evictions never remove a stage's keys, which are in *changelogs*. One special
+//! tombstone, the *horizon*, applies to changelogs: compaction may drop a key's value only if it was replaced
+//! or freed by the horizon's time. So the keys can be read as of any later time, and a follower that is
+//! behind the horizon gets a gap.
 
 use std::collections::BTreeMap;
 

@@ -59,3 +59,11 @@ pub struct Page {
     /// in `batches` until compaction.
     pub range_tombstones: Arc<RangeTombstones>,
 }
+
+impl Page {
+    /// Whether nothing that was stamped after `time` is lost, removed or compacted away in the page's span.
+    pub fn is_whole_after(&self, time: Timestamp) -> bool {
+        let tombstones = &self.range_tombstones;
+        self.losses.is_empty() && tombstones.through().max(tombstones.horizon()) <= time
+    }
+}

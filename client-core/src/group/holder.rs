@@ -47,7 +47,8 @@ impl FormerSerials {
     /// A serial that is never saved once the member has been a standby again.
     pub const NEVER_SAVED: u64 = 0;
 
-    /// What became of a save. `None` if it is of a later time as the holder.
+    /// Whether the save with this serial was confirmed before the group moved. `None` if the member used
+    /// the serial after it became the holder again.
     pub fn outcome(&self, serial: u64) -> Option<Result<(), Error>> {
         (serial <= self.last)
             .then(|| if self.saved.contains(&serial) { Ok(()) } else { Err(moved()) })

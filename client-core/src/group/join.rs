@@ -52,6 +52,7 @@ impl JoinAttempt {
             (Some(through), GroupIntent::Redrive(filter)) => {
                 GroupOperation::Redrive { through, filter: filter.clone() }
             }
+            (_, &GroupIntent::Delete(Some(replaces))) => GroupOperation::Delete { replaces },
             _ => GroupOperation::Delete { replaces },
         }
     }

@@ -21,7 +21,7 @@ use tidings_protocol::{Cursor, Moment, Stamp, SubscriptionId, Timestamp, Track};
 use super::heartbeats::Heartbeats;
 use super::holder::{FormerSerials, Holder, moved};
 use super::join::{JoinAttempt, check_membership};
-use super::standing::{Standing, StoredKeys};
+use super::known_group::{KnownGroup, StoredKeys};
 use super::step::StepHeader;
 use super::worker::GroupWorker;
 use crate::error::Error;
@@ -74,7 +74,7 @@ pub struct GroupMember {
     /// The coordinator's response, if the request was a redrive.
     redriven: Option<Redriven>,
     heartbeats: Heartbeats,
-    standing: Standing,
+    known_group: KnownGroup,
     /// Set once the group has moved away from this member.
     former_serials: Option<FormerSerials>,
     /// The time that the application has asked to be told of, which passes from inbox to inbox.
@@ -100,7 +100,7 @@ impl GroupMember {
         // Making an inbox validates the request, even if no probe is needed.
         let probe = Inbox::new(inbox_id(id, 1), request.clone(), welcome)?.into_probe();
         let start = request.cursor.take();
-        let needs_probe = start.is_none() && !matches!(membership.intent, GroupIntent::Delete);
+        let needs_probe = start.is_none() && !matches!(membership.intent, GroupIntent::Delete(_));
         Ok(Self {
             id,
             member_id,
@@ -120,7 +120,7 @@ impl GroupMember {
             redrive_topic: None,
             redriven: None,
             heartbeats: Heartbeats::new(),
-            standing: Standing::default(),
+            known_group: KnownGroup::default(),
             former_serials: None,
             awaited_time: None,
             has_reported_subscribed: false,
@@ -151,7 +151,7 @@ impl GroupMember {
     }
 
     /// Whether the group has one holder, who reads for itself and may take steps.
-    pub(crate) fn has_holder(&self) -> bool {
+    pub(crate) fn is_durable_or_standby(&self) -> bool {
         matches!(self.kind(), Some(GroupKind::Durable | GroupKind::Standby))
     }
 
@@ -164,9 +164,9 @@ impl GroupMember {
         match (&self.end, &self.phase) {
             (Some(Err(error)), _) => Err(error.clone()),
             (_, Phase::Holding(holder)) => {
-                Ok(Some(self.standing.stored_keys(Some(holder.fence()))))
+                Ok(Some(self.known_group.stored_keys(Some(holder.fence()))))
             }
-            (_, Phase::Standby) => Ok(Some(self.standing.stored_keys(None))),
+            (_, Phase::Standby) => Ok(Some(self.known_group.stored_keys(None))),
             _ => Ok(None),
         }
     }
@@ -407,6 +407,12 @@ impl GroupMember {
     fn handle_response(&mut self, response: GroupResponse, welcome: &Welcome) -> Result<(), Error> {
         match (response, &mut self.phase) {
             (GroupResponse::Ended(refusal), _) => return Err(refusal.into()),
+            (GroupResponse::StaleFence(_), Phase::Joining(_))
+                if matches!(self.membership.intent, GroupIntent::Delete(Some(_))) =>
+            {
+                let name = &self.membership.name;
+                return Err(Error::Fenced(format!("{name:?} has changed since it was listed")));
+            }
             (GroupResponse::StaleFence(fence), Phase::Joining(join)) => {
                 let has_changed = join.expect_fence(fence);
                 if has_changed {
@@ -465,7 +471,7 @@ impl GroupMember {
         let has_created = expected_new_group && is_holder && snapshot.generation == snapshot.fence;
         self.is_resumed = !has_created;
         self.redrive_topic.clone_from(&snapshot.redrive_topic);
-        self.standing.handle_snapshot(&snapshot, &mut self.events);
+        self.known_group.handle_snapshot(&snapshot, &mut self.events);
         if let GroupKind::Shared(options) = kind {
             let capacity = self.request.max_unacked.unwrap_or(DEFAULT_WORKER_CAPACITY) as u32;
             let worker =
@@ -495,10 +501,10 @@ impl GroupMember {
             worker.revoke_below(snapshot.min_valid_ticket);
             return Ok(());
         }
-        if self.standing.is_outdated(&snapshot) {
+        if self.known_group.is_outdated(&snapshot) {
             return Ok(());
         }
-        self.standing.handle_snapshot(&snapshot, &mut self.events);
+        self.known_group.handle_snapshot(&snapshot, &mut self.events);
         if let Phase::Holding(holder) = &mut self.phase {
             holder.handle_snapshot(&snapshot);
         }
@@ -546,7 +552,7 @@ impl GroupMember {
         let fence = snapshot.fence;
         self.phase = Phase::Holding(Holder::new(fence, self.former_serials.as_ref()));
         self.saved_state.clone_from(&snapshot.state);
-        self.standing.note_takeover(snapshot);
+        self.known_group.note_takeover(snapshot);
         self.heartbeats.change_wishes(|wishes| wishes.needs_cursor = false);
         self.heartbeats.make_due_now();
         if self.is_of_standby_group() {

@@ -7,12 +7,12 @@ mod heartbeats;
 mod holder;
 mod join;
 mod key_changes;
+mod known_group;
 mod member;
-mod standing;
 mod step;
 mod worker;
 
 pub use key_changes::KeyChanges;
+pub use known_group::StoredKeys;
 pub use member::{GroupMember, MEMBER_ID_BITS};
-pub use standing::StoredKeys;
 pub use step::{StepDraft, StepHeader, StepOutput};

@@ -75,8 +75,8 @@ pub enum GroupIntent {
     },
     /// Moves the cursor to the request's start. The value says what becomes of any saved state.
     Seek(Option<SavedState>),
-    /// Deletes the group and its cursor.
-    Delete,
+    /// Deletes the group and its cursor. With a fencing number, it does so only while the group has that.
+    Delete(Option<u64>),
     /// Gives back the group's dead letters from before the request's start. If there is a filter, only
     /// those that pass it.
     Redrive(Option<String>),

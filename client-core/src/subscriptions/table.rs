@@ -192,7 +192,7 @@ impl Subscriptions {
 
     /// Checks that the subscription is of a kind whose steps can store keys.
     pub(crate) fn check_holds_keys(&mut self, id: SubscriptionId) -> Result<(), Error> {
-        if self.member(id).is_ok_and(|member| member.has_holder()) {
+        if self.member(id).is_ok_and(|member| member.is_durable_or_standby()) {
             return Ok(());
         }
         Err(Error::Invalid("keyed state needs a durable subscription or a standby group".into()))
@@ -242,7 +242,7 @@ impl Subscriptions {
     pub fn notify_at(&mut self, id: SubscriptionId, time: Timestamp) -> Result<(), Error> {
         match self.readers.get_mut(&id) {
             Some(SubscriptionReader::Plain(inbox)) => inbox.notify_at(time)?,
-            Some(SubscriptionReader::Member(member)) if member.has_holder() => {
+            Some(SubscriptionReader::Member(member)) if member.is_durable_or_standby() => {
                 member.notify_at(time)?
             }
             _ => return Err(Error::Invalid("notify_at() is not for a shared group".into())),

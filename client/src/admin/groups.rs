@@ -251,7 +251,27 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn delete_subscription(&self, name: impl Into<String>) -> Result<(), Error> {
-        self.change_group(placeholder_request(), name.into(), GroupIntent::Delete).await.map(drop)
+        let intent = GroupIntent::Delete(None);
+        self.change_group(placeholder_request(), name.into(), intent).await.map(drop)
+    }
+
+    /// Deletes a durable subscription or group only if it still has the fencing number with which it was
+    /// listed. Otherwise it fails with [`Error::Fenced`], so a newer one of the same name is safe.
+    ///
+    /// ```no_run
+    /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
+    /// for listed in client.subscriptions().await?.iter().filter(|listed| listed.is_expired) {
+    ///     client.delete_subscription_if(&listed.name, listed.fence).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn delete_subscription_if(
+        &self,
+        name: impl Into<String>,
+        fence: u64,
+    ) -> Result<(), Error> {
+        let intent = GroupIntent::Delete(Some(fence));
+        self.change_group(placeholder_request(), name.into(), intent).await.map(drop)
     }
 
     /// Gives the dead letters that a shared group or stage has made so far back to it alone, with fresh

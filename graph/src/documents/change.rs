@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use tidings_protocol::Timestamp;
+use tidings_protocol::topic::Pattern;
+use tidings_protocol::{Limits, Timestamp};
 
 use super::spec::{Phase, Spec};
 use crate::model::{Graph, Operator};
@@ -53,9 +54,16 @@ impl Changes {
 impl Spec {
     /// The spec of a graph that is new, and whose sources start at `since`, or else `now`.
     pub fn first(graph: Graph, since: Option<Timestamp>, now: Timestamp) -> Spec {
-        let phase = Phase::Clearing { since: since.unwrap_or(now) };
-        let (starts, beginnings, obsolete) = (BTreeMap::new(), BTreeMap::new(), BTreeSet::new());
-        Spec { graph, applied: now, epoch: now, phase, starts, beginnings, obsolete }
+        Spec {
+            graph,
+            applied: now,
+            epoch: now,
+            phase: Phase::Clearing { since: since.or(Some(now)) },
+            starts: BTreeMap::new(),
+            beginnings: BTreeMap::new(),
+            obsolete: BTreeSet::new(),
+            input_holders: BTreeSet::new(),
+        }
     }
 
     /// The spec after `graph apply`. The error says why the change cannot be made.
@@ -72,17 +80,19 @@ impl Spec {
             ));
         }
         if options.resets {
-            let obsolete = stages_of(old);
-            return Ok(Spec { obsolete, ..Spec::first(graph, options.since, now) });
+            // The old stages work until their agents stop them, so starting at `now` would repeat outputs.
+            let (phase, obsolete) = (Phase::Clearing { since: options.since }, stages_of(old));
+            return Ok(Spec { phase, obsolete, ..Spec::first(graph, None, now) });
         }
         let mut spec = old.clone();
         let is_rewired = edges_of(&old.graph) != edges_of(&graph);
         match &old.phase {
             Phase::Clearing { since } => {
-                spec.phase = Phase::Clearing { since: options.since.unwrap_or(*since) };
+                spec.phase = Phase::Clearing { since: options.since.or(*since) };
             }
             Phase::Stopping { previous, since, discards } => {
                 check_keeps_state(previous, &graph)?;
+                check_keeps_topics(previous, &graph, options.discards || *discards)?;
                 let (since, discards) = (options.since.or(*since), options.discards || *discards);
                 spec.phase = Phase::Stopping { previous: previous.clone(), since, discards };
             }
@@ -95,6 +105,7 @@ impl Spec {
             }
             _ => {
                 check_keeps_state(&old.graph, &graph)?;
+                check_keeps_topics(&old.graph, &graph, options.discards)?;
                 if options.discards {
                     spec = Spec::drained(&spec);
                 }
@@ -103,6 +114,10 @@ impl Spec {
                     spec.phase = Phase::Stopping { previous: old.graph.clone(), since, discards };
                 }
             }
+        }
+        if graph != old.graph {
+            let holders = old.graph.operators.iter().filter(|it| it.options.may_hold_inputs());
+            spec.input_holders.extend(holders.map(|operator| operator.name.clone()));
         }
         spec.graph = graph;
         if spec != *old {
@@ -121,7 +136,7 @@ impl Spec {
     pub fn stopped(old: &Spec, cut: Timestamp) -> Spec {
         let mut spec = Spec { obsolete: BTreeSet::new(), ..old.clone() };
         let (previous, since) = match &old.phase {
-            Phase::Clearing { since } => (None, Some(*since)),
+            Phase::Clearing { since } => (None, *since),
             Phase::Stopping { previous, since, .. } => (Some(previous), *since),
             _ => return spec,
         };
@@ -153,6 +168,7 @@ impl Spec {
     pub fn drained(old: &Spec) -> Spec {
         let mut spec = Spec { phase: Phase::Running, ..old.clone() };
         spec.obsolete.extend(old.removed_operators().map(|operator| operator.name.clone()));
+        spec.input_holders.retain(|name| old.graph.operator(name).is_some());
         spec.beginnings.retain(|name, _| old.graph.operator(name).is_some());
         let edges = edges_of(&old.graph);
         spec.starts.retain(|to, starts| {
@@ -195,6 +211,25 @@ fn check_keeps_state(old: &Graph, new: &Graph) -> Result<(), String> {
             let name = &source.name;
             return Err(format!(
                 "{name:?} is a source in one version and an operator in the other; rename it, or {advice}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses to take topics away from a source, since its operators would skip what still waits on those.
+fn check_keeps_topics(old: &Graph, new: &Graph, discards: bool) -> Result<(), String> {
+    let parse = |text: &String| Pattern::parse(text, &Limits::CEILING).ok();
+    for source in new.sources.iter().filter(|_| !discards) {
+        let patterns = Vec::from_iter(source.topics.iter().filter_map(parse));
+        let is_kept = |old: &Pattern| patterns.iter().any(|pattern| pattern.covers(old));
+        let before = old.source(&source.name).into_iter().flat_map(|it| &it.topics);
+        if let Some(lost) = before.filter_map(parse).find(|old| !is_kept(old)) {
+            return Err(format!(
+                "the source {:?} would no longer read {:?}, and its operators would skip what waits \
+                 there; give the source a new name so that they finish it, or drop it with --discard",
+                source.name,
+                lost.as_str()
             ));
         }
     }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::definition::Definition;
 use crate::model::Operator;
+use crate::parameter::Piece;
 
 /// The document `agent/NAME`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,8 +38,10 @@ impl Lease {
     /// its commands may hold secrets, so they stay on the agent.
     pub fn outline(definition: &Definition) -> Definition {
         let outline = |command: &Vec<String>| {
-            let telling = command.iter().filter(|word| word.starts_with('{') || *word == "--");
-            Vec::from_iter(telling.cloned())
+            let has_value_first =
+                |word| matches!(definition.pieces(word).first(), Some(Piece::Placeholder(_)));
+            let kept = command.iter().filter(|word| has_value_first(word) || *word == "--");
+            Vec::from_iter(kept.cloned())
         };
         Definition {
             command: outline(&definition.command),

@@ -42,6 +42,12 @@ impl Merge<'_> {
             _ if is_running => GraphState::Running,
             _ => GraphState::Starting,
         };
+        // Dead letters need a look, but the graph runs as it should.
+        for operator in operators.iter().filter(|operator| operator.totals.dead_letters > 0) {
+            let OperatorStatus { name, stage, totals, .. } = operator;
+            let count = totals.dead_letters;
+            problems.push(format!("{name:?} has made dead letters on $dead/{stage}: {count}"));
+        }
         GraphStatus {
             name: graph.name.clone(),
             state,
@@ -219,7 +225,7 @@ impl Merge<'_> {
                     && copy.lag_seconds > PROGRAM_PATIENCE_SECONDS;
                 let failure = copy.last_message.as_ref().filter(|_| has_no_program);
                 if let Some(error) = copy.error.as_ref().or(failure) {
-                    problems.push(format!("the agent {agent:?} cannot run {name:?}: {error}"));
+                    problems.push(format!("{name:?} has failed on the agent {agent:?}: {error}"));
                 }
             }
         }

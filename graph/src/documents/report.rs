@@ -46,6 +46,8 @@ pub struct CopyReport {
     pub lag_seconds: f64,
     /// How many inputs wait for a worker.
     pub queued: usize,
+    /// How many inputs the copy has acknowledged, and keeps as keys until they are done.
+    pub held: usize,
     /// How many workers run.
     pub workers: usize,
     /// The recent work, from which cost and selectivity follow.

@@ -31,6 +31,9 @@ pub struct Spec {
     pub beginnings: BTreeMap<String, Timestamp>,
     /// The operators whose stages are to be deleted. None of them runs until that is done.
     pub obsolete: BTreeSet<String>,
+    /// The operators that may have had inputs stored as keys when the graph was changed. They finish those
+    /// inputs, whatever their options are now.
+    pub input_holders: BTreeSet<String>,
 }
 
 /// How far a change has come.
@@ -39,8 +42,8 @@ pub struct Spec {
 pub enum Phase {
     /// The graph is new or being reset, and nothing runs.
     Clearing {
-        /// Where the sources will start.
-        since: Timestamp,
+        /// Where the sources will start. With `None` they start once the old stages have stopped.
+        since: Option<Timestamp>,
     },
     /// Edges come or go, and the operators that change are stopping for the cut.
     Stopping {
@@ -110,6 +113,13 @@ impl Spec {
         before.filter(|edge| !stays(edge)).collect()
     }
 
+    /// The senders that stay in the graph and have stopped feeding an operator, each with the time of that.
+    pub fn ended_inputs(&self, operator: &str) -> Vec<(&str, Timestamp)> {
+        let Phase::Draining { cut, .. } = self.phase else { return Vec::new() };
+        let senders = self.removed_inputs(operator).into_iter().map(|edge| edge.from.as_str());
+        senders.filter(|from| self.graph.operator(from).is_some()).map(|from| (from, cut)).collect()
+    }
+
     /// Whether an operator's stage should run in this phase.
     pub fn runs(&self, name: &str) -> bool {
         let operator = self.graph.operator(name);
@@ -149,8 +159,9 @@ impl Spec {
             if graph.source(&edge.from).is_none() {
                 return (Some(start_of(edge)), None);
             }
-            // A source that starts with its stage has no bound, so that the stage can be sought back.
             let is_removed = removed.iter().any(|old| old.from == edge.from);
+            // An edge that is as old as its stage gets no lower bound, so that moving the stage's cursor
+            // back replays earlier samples.
             let first = Some(start_of(edge)).filter(|start| *start > beginning);
             (first, cut.filter(|_| is_removed).map(Timestamp::previous))
         };

@@ -220,8 +220,8 @@ fn check_wiring(graph: &Graph, operator: &Operator) -> Result<(), String> {
         && needs_order
     {
         return Err(format!(
-            "it has state, or feeds an operator with a key or a window in time, so it takes its inputs \
-             in total order; the edge from {:?} cannot be best-effort, but can be at-most-once",
+            "it has state, or feeds an operator with a key or a window in time, so its inputs must be \
+             stored; the edge from {:?} cannot be best-effort, but can be at-most-once",
             edge.from
         ));
     }

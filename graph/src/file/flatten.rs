@@ -28,7 +28,7 @@ enum Outputs {
 }
 
 /// The operator that a composite stands in for.
-struct User<'a> {
+struct CompositeUse<'a> {
     /// The operator, with its name in the flat graph and what it has from the composites around it.
     operator: &'a Operator,
     node: &'a Node,
@@ -59,28 +59,28 @@ impl<'a> Flattener<'a> {
         &mut self,
         path: &Path,
         root: &Node,
-        user: Option<&User<'_>>,
+        outer_use: Option<&CompositeUse<'_>>,
     ) -> Option<BTreeMap<String, Vec<Link>>> {
-        let root = self.with_parameters(root, user)?;
+        let root = self.with_parameters(root, outer_use)?;
         let mut file = Table::open("the graph", &root, self.report)?;
         file.node("parameter");
         let name = file.get("name", values::name);
         let completeness = file.get("completeness", values::number(0.0..=1.0));
-        let parts = Parts::read(&mut file, user.is_some());
+        let parts = Parts::read(&mut file, outer_use.is_some());
         for (key, count) in [("source", parts.sources.len()), ("sink", parts.sinks.len())] {
             if count == 0 {
                 file.complain(key, format!("it has no {key}; add a [{key}.NAME] table"));
             }
         }
-        if user.is_none() {
+        if outer_use.is_none() {
             let name = if file.has("name") { name } else { name_of_file(path, &file) };
             self.flat.describe(name.unwrap_or_default(), completeness);
         }
         file.finish();
 
         self.chain.push(path.to_owned());
-        let mut outputs = match user {
-            Some(user) => self.connect_sources(&parts.sources, user),
+        let mut outputs = match outer_use {
+            Some(outer_use) => self.connect_sources(&parts.sources, outer_use),
             None => {
                 BTreeMap::from_iter(parts.sources.iter().map(|Part { value, node, .. }| {
                     let link = self.flat.add_source(value.clone(), &node.place);
@@ -90,7 +90,7 @@ impl<'a> Flattener<'a> {
         };
         for index in check_edges(&parts, self.report) {
             let part = &parts.operators[index];
-            if let Some(added) = self.add_operator(part, path, user, &mut outputs) {
+            if let Some(added) = self.add_operator(part, path, outer_use, &mut outputs) {
                 outputs.insert(part.value.name.clone(), added);
             }
         }
@@ -99,7 +99,7 @@ impl<'a> Flattener<'a> {
         let mut sinks = BTreeMap::new();
         for Part { value, links, node } in &parts.sinks {
             let links = self.follow_all(links, &mut outputs);
-            if user.is_some() {
+            if outer_use.is_some() {
                 sinks.insert(value.name.clone(), links);
             } else {
                 self.flat.add_sink(value.clone(), links, &node.place_of("topic"));
@@ -109,19 +109,24 @@ impl<'a> Flattener<'a> {
         Some(sinks)
     }
 
-    /// A copy of a file's tree, with the user's values and the defaults in place of its parameters.
-    fn with_parameters(&self, root: &Node, user: Option<&User<'_>>) -> Option<Node> {
+    /// A copy of a file's tree, with the outer operator's values and the defaults in place of its parameters.
+    fn with_parameters(&self, root: &Node, outer_use: Option<&CompositeUse<'_>>) -> Option<Node> {
         let declared = read_parameters(&mut Table::open("the graph", root, self.report)?, false);
         let none = Values::new();
-        let values = match complete(&declared, user.map_or(&none, |user| &user.operator.parameters))
-        {
+        let values = match complete(
+            &declared,
+            outer_use.map_or(&none, |outer_use| &outer_use.operator.parameters),
+        ) {
             Ok(values) => values,
             Err(problems) => {
                 for (name, problem) in problems {
-                    match user {
-                        Some(user) => {
-                            self.report_parameter(user.operator, user.node, &name, &problem)
-                        }
+                    match outer_use {
+                        Some(outer_use) => self.report_parameter(
+                            outer_use.operator,
+                            outer_use.node,
+                            &name,
+                            &problem,
+                        ),
                         None => self.report.add(
                             &root.child("parameter").unwrap_or(root).place_of(&name),
                             format!(
@@ -146,17 +151,17 @@ impl<'a> Flattener<'a> {
         self.report.add(&place, format!("the operator {:?}: {problem}", operator.name));
     }
 
-    /// Gives each source of a composite the user's edges that are meant for it.
+    /// Gives each source of a composite the outer operator's edges that are meant for it.
     fn connect_sources(
         &mut self,
         sources: &[Part<'_, Source>],
-        user: &User<'_>,
+        outer_use: &CompositeUse<'_>,
     ) -> BTreeMap<String, Outputs> {
-        let subject = format!("the operator {:?}", user.operator.name);
+        let subject = format!("the operator {:?}", outer_use.operator.name);
         let names = Vec::from_iter(sources.iter().map(|source| source.value.name.as_str()));
         let mut inputs = BTreeMap::<&str, Vec<Link>>::new();
-        let mut is_whole = !user.inputs.is_empty();
-        for (written, links) in &user.inputs {
+        let mut is_whole = !outer_use.inputs.is_empty();
+        for (written, links) in &outer_use.inputs {
             let sole = names.first().copied().filter(|_| names.len() == 1);
             let to = written.to.as_deref().or(sole).unwrap_or(origin(written));
             if names.contains(&to) {
@@ -182,15 +187,15 @@ impl<'a> Flattener<'a> {
                 if is_whole {
                     let advice = format!("add {{ from = \"…\", to = {name:?} }} to `in`");
                     let problem = format!("{subject}: nothing feeds its source {name:?}; {advice}");
-                    self.report.add(&user.node.place_of("in"), problem);
+                    self.report.add(&outer_use.node.place_of("in"), problem);
                 }
                 continue;
             };
             if filter.is_some() {
-                let name = format!("{}.from:{name}", user.operator.name);
+                let name = format!("{}.from:{name}", outer_use.operator.name);
                 let mut operator = Operator::new(name, None, Vec::new());
                 operator.options.filter.clone_from(filter);
-                operator.replicas = user.operator.replicas;
+                operator.replicas = outer_use.operator.replicas;
                 links = Vec::from_iter(self.flat.add_operator(operator, links, &node.place));
             }
             outputs.insert(name.clone(), Outputs::One(links));
@@ -202,12 +207,12 @@ impl<'a> Flattener<'a> {
         &mut self,
         part: &Part<'_, Operator>,
         path: &Path,
-        user: Option<&User<'_>>,
+        outer_use: Option<&CompositeUse<'_>>,
         outputs: &mut BTreeMap<String, Outputs>,
     ) -> Option<Outputs> {
         let Part { value, links, node } = part;
         let mut operator = value.clone();
-        if let Some(User { operator: outer, .. }) = user {
+        if let Some(CompositeUse { operator: outer, .. }) = outer_use {
             operator.name = format!("{}.{}", outer.name, operator.name);
             if !node.has("replicas") {
                 operator.replicas = outer.replicas;
@@ -236,8 +241,8 @@ impl<'a> Flattener<'a> {
             Found::Composite(path, root) => {
                 self.check_composite(&operator.name, node, &path)?;
                 let inputs = links.iter().map(|link| (link, self.follow(link, outputs))).collect();
-                let user = User { operator: &operator, node, inputs };
-                let sinks = self.add_file(&path, &root, Some(&user))?;
+                let outer_use = CompositeUse { operator: &operator, node, inputs };
+                let sinks = self.add_file(&path, &root, Some(&outer_use))?;
                 return Some(Outputs::Sinks(sinks, BTreeSet::new()));
             }
         }

@@ -67,9 +67,9 @@ impl<'a> Library<'a> {
         self.operators.is_some()
     }
 
-    /// Looks up `name`, which the file `user` uses at `place`. A definition comes first, since a graph
-    /// is often named after its operator. Then comes a graph beside the user, and then one in the folder.
-    pub fn find(&mut self, name: &str, user: &Path, place: &Place) -> Found {
+    /// Looks up `name`, which the file `using_file` uses at `place`. A definition comes first, since a graph
+    /// is often named after its operator. Then comes a graph beside that file, and then one in the folder.
+    pub fn find(&mut self, name: &str, using_file: &Path, place: &Place) -> Found {
         let file_name = format!("{name}.toml");
         let in_folder = self.operators.map(|folder| folder.join(&file_name));
         match in_folder.as_ref().and_then(|path| self.parse(path, place)) {
@@ -79,7 +79,7 @@ impl<'a> Library<'a> {
             }
             _ => {}
         }
-        for path in [user.with_file_name(&file_name)].into_iter().chain(in_folder) {
+        for path in [using_file.with_file_name(&file_name)].into_iter().chain(in_folder) {
             match self.parse(&path, place) {
                 Some(None) => return Found::Nothing,
                 Some(Some(root)) if is_graph(&root) => return Found::Composite(path, root),

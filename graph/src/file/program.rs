@@ -103,9 +103,12 @@ fn script_of(command: &[String]) -> Option<&str> {
         let program =
             word.rsplit('/').next()?.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
         let (_, letters) = INTERPRETERS.iter().find(|(names, _)| names.contains(&program))?;
-        let flags = command[index + 1..].iter().take_while(|word| word.starts_with('-'));
-        let has_script =
-            flags.clone().any(|flag| !flag.starts_with("--") && flag.contains(*letters));
-        command.get(index + 1 + flags.count()).filter(|_| has_script).map(String::as_str)
+        // Other flags may come first, with values, as in `bash -o pipefail -c SCRIPT`.
+        let announces_script = |word: &String| match word.strip_prefix("--") {
+            Some(name) => ["eval", "print", "command"].contains(&name),
+            None => word.starts_with('-') && word.contains(*letters),
+        };
+        let mut rest = command[index + 1..].iter().skip_while(|word| !announces_script(word));
+        rest.find(|word| !word.starts_with('-')).map(String::as_str)
     })
 }

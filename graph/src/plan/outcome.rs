@@ -221,7 +221,10 @@ impl fmt::Display for Shortage {
                 let shown = (best * 1e4 + 1e-6).floor() / 1e4;
                 if *lost_to_switching > 0.0 {
                     write!(f, "no plan with completeness {wanted} was found: the best is {shown}")?;
-                    write!(f, ", after {lost_to_switching:.4} for the time that switching takes")?;
+                    write!(
+                        f,
+                        ", since agents allow {lost_to_switching:.4} for the time that switching takes"
+                    )?;
                 } else if at_most <= best {
                     write!(f, "completeness {wanted} cannot be had: the best is {shown}")?;
                     write!(f, ", which is proven for this placement")?;

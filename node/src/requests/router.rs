@@ -116,8 +116,8 @@ impl RequestRouter {
         cx.replicas.broker.handle_subscribe(link, request, &grant, cx.io);
     }
 
-    /// Routes a request to a durable subscription or group. A step counts toward its user's publish
-    /// rate, and a seek, a redrive or a deletion is for administrators only.
+    /// Routes a request to a durable subscription or group. A step's outputs and keys count toward
+    /// its user's publish rate, and a seek, a redrive or a deletion is for administrators only.
     fn handle_group_request(
         &mut self,
         link: LinkId,
@@ -126,7 +126,8 @@ impl RequestRouter {
     ) {
         let admin_action = match &request.operation {
             GroupOperation::Step(step) => {
-                let samples = step.count().try_into().unwrap_or(u32::MAX);
+                let records = step.count() + u64::from(step.keys.count());
+                let samples = records.try_into().unwrap_or(u32::MAX);
                 if !cx.clients.try_spend_rate(link, samples, cx.io.now()) {
                     // The client sends the step again, so dropping it makes it wait for the rate.
                     return;

@@ -271,6 +271,15 @@ impl Grant {
         }
     }
 
+    /// Checks that the user may store keys with a step. Keys take room on disk as samples do, so a user
+    /// who may only read stores none.
+    pub fn check_stores_keys(&self) -> Result<(), Refusal> {
+        if self.is_unrestricted || self.is_permitted(|it| it.publish.allows_any()) {
+            return Ok(());
+        }
+        Err(self.deny("publish on any topic, and so may not store a stage's keys"))
+    }
+
     /// Maps a publisher id into the user's own range. Unless the user is unrestricted, the high
     /// half becomes a hash of the user's name. So nobody can use up another user's sequence
     /// numbers, take that user's publisher name, or pass for that user in a filter. A scoped token
@@ -325,7 +334,7 @@ impl Grant {
         }
         // Each dead letter or late input is also checked by its original topic, so those always need the ACL.
         let needs_no_check =
-            |pattern: &Pattern| acl.allows_all(pattern) && !holds_other_topics(pattern);
+            |pattern: &Pattern| acl.allows_all(pattern) && !is_dead_letter_or_late_pattern(pattern);
         Ok(if patterns.iter().all(needs_no_check) { None } else { Some(acl) })
     }
 
@@ -400,7 +409,7 @@ impl Grant {
     }
 }
 
-fn holds_other_topics(pattern: &Pattern) -> bool {
+fn is_dead_letter_or_late_pattern(pattern: &Pattern) -> bool {
     [DEAD_LETTER_PREFIX, LATE_PREFIX].iter().any(|prefix| pattern.as_str().starts_with(prefix))
 }
 

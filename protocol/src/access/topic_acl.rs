@@ -76,6 +76,11 @@ impl TopicAcl {
         shared.any(|part| !self.deny.iter().any(|denied| denied.covers(&part)))
     }
 
+    /// Whether the set has any topic.
+    pub(super) fn allows_any(&self) -> bool {
+        self.allow.iter().any(|pattern| self.allows_some(pattern))
+    }
+
     /// How many patterns a topic may be tried against, from which the CPU cost is estimated.
     pub fn pattern_count(&self) -> usize {
         self.allow.len() + self.deny.len()

@@ -21,7 +21,7 @@ impl<'a> PartitionName<'a> {
         Self { stage, index, count }
     }
 
-    /// Reads the name of a standby group. One that is of no later partition is of partition 0.
+    /// Parses a standby group's name. A name with no valid suffix such as `@3of8` is partition 0.
     pub fn parse(group: &'a str) -> Self {
         let later_partition = || {
             let (stage, place) = group.rsplit_once('@')?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use tidings_client::{Bucket, Client, Error, Put, Stamp, Watch, WatchEvent};
-use tidings_graph::documents::{BUCKET, Deployment, Documents, ROOM_KEY, plan_key};
+use tidings_graph::documents::{BUCKET, Deployment, Documents, PLACEMENT_VERSION_KEY, plan_key};
 use tokio::sync::watch;
 
 use crate::plan::Log;
@@ -50,16 +50,16 @@ pub fn replace(
     })
 }
 
-/// The writes of a new placement, which hold only if no graph was placed since the revision `room`. The
-/// room is written last, so a view that has its revision has the placement too.
+/// The writes of a new placement, which hold only if no graph was placed since `placement_version`. That
+/// version is written last, so a view that has it has the placement too.
 pub fn placing(
     client: &Client,
     graph: &str,
     deployment: &Deployment,
-    room: Option<Stamp>,
+    placement_version: Option<Stamp>,
 ) -> Result<[Put; 2], Error> {
     let plan = bucket(client).put_json(plan_key(graph), deployment)?;
-    Ok([plan, replace(client, ROOM_KEY, &graph, room)?])
+    Ok([plan, replace(client, PLACEMENT_VERSION_KEY, &graph, placement_version)?])
 }
 
 /// Keeps a [`View`] up to date.

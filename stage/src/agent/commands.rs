@@ -1,18 +1,18 @@
 //! Applies, resets and deletes graphs. Each writes the documents, and the agents do the rest.
 //!
-//! Only an administrator may delete a stage. Where the agents' user is none, the command does that part.
+//! Only an administrator may delete a stage. If the agents' user is not one, the command deletes the stages.
 
 use std::collections::BTreeSet;
 
 use tidings_client::{Client, Error, Timestamp};
 use tidings_graph::documents::{
-    ApplyOptions, Changes, Deployment, Documents, ROOM_KEY, Spec, plan_key, spec_key,
+    ApplyOptions, Changes, Deployment, Documents, PLACEMENT_VERSION_KEY, Spec, plan_key, spec_key,
 };
 use tidings_graph::{Graph, WorkLimit};
 
 use super::bucket::{bucket, placing, read_documents, replace, revision_of};
 use super::controller::{awaited_agent, delete_documents, delete_stages};
-use super::placement::Question;
+use super::placement::PlanInputs;
 use super::rights::is_administrator;
 use crate::live::StageGroups;
 
@@ -39,7 +39,7 @@ pub async fn apply_graph(
     graph: &Graph,
     options: ApplyOptions,
 ) -> Result<Applied, Error> {
-    until_first(|| try_to_apply(client, graph, options)).await
+    retry_on_conflict(|| try_to_apply(client, graph, options)).await
 }
 
 async fn try_to_apply(
@@ -48,10 +48,10 @@ async fn try_to_apply(
     options: ApplyOptions,
 ) -> Result<Applied, Error> {
     let (name, key) = (&graph.name, spec_key(&graph.name));
-    // The room is read first, so the documents have every placement up to its revision.
-    let room = revision_of(client, ROOM_KEY).await?;
+    // The placement version is read first, so the documents have every placement up to it.
+    let placement_version = revision_of(client, PLACEMENT_VERSION_KEY).await?;
     let documents = read_documents(client).await?;
-    let now = now_unless_before(client, options.since).await?;
+    let now = now_after_checking_since(client, options.since).await?;
     let old = good_spec(&documents, name)?;
     let spec = match old {
         Some(old) => Spec::apply(old, graph.clone(), options, now).map_err(Error::Refused)?,
@@ -72,21 +72,21 @@ async fn try_to_apply(
     if !is_new && (options.resets || !changes.removed.is_empty()) {
         check_may_delete_stages(client, &documents).await?;
     }
-    let question = Question::new(&documents, &spec);
-    if !question.has_hosts() {
+    let inputs = PlanInputs::new(&documents, &spec);
+    if !inputs.has_hosts() {
         return Err(Error::Refused(
             "no agent is running; start one with `tidings agent --operators DIR --cpus N`".into(),
         ));
     }
-    let planning = tokio::task::spawn_blocking(move || question.answer(None, WorkLimit::NORMAL));
+    let planning = tokio::task::spawn_blocking(move || inputs.plan(None, WorkLimit::NORMAL));
     let deployment = planning.await.map_err(|panic| Error::Failed(panic.to_string()))?;
     if !deployment.shortages.is_empty() {
         let shortages = deployment.shortages.join("; ");
         return Err(Error::Refused(format!("the graph {name:?} is not admitted: {shortages}")));
     }
-    let [plan, room] = placing(client, name, &deployment, room)?;
+    let [plan, placement_version] = placing(client, name, &deployment, placement_version)?;
     let spec = replace(client, &key, &spec, documents.revision(&key))?;
-    client.transaction().put(spec).put(plan).put(room).await?;
+    client.transaction().put(spec).put(plan).put(placement_version).await?;
     Ok(Applied { is_new, is_unchanged, changes, deployment })
 }
 
@@ -124,12 +124,12 @@ pub async fn reset_graph(
     name: &str,
     since: Option<Timestamp>,
 ) -> Result<(), Error> {
-    until_first(|| async {
+    retry_on_conflict(|| async {
         let (documents, key) = (read_documents(client).await?, spec_key(name));
         let old = good_spec(&documents, name)?.ok_or_else(|| no_such_graph(name))?;
         check_may_delete_stages(client, &documents).await?;
         let options = ApplyOptions { since, resets: true, discards: false };
-        let now = now_unless_before(client, since).await?;
+        let now = now_after_checking_since(client, since).await?;
         let spec = Spec::apply(old, old.graph.clone(), options, now).map_err(Error::Refused)?;
         replace(client, &key, &spec, documents.revision(&key))?.await.map(drop)
     })
@@ -139,7 +139,7 @@ pub async fn reset_graph(
 /// Has a graph stopped, and deleted with its stages. The graph is gone once its spec is. With no agent
 /// to do that, this call does it, and it is safe to repeat.
 pub async fn delete_graph(client: &Client, name: &str) -> Result<(), Error> {
-    until_first(|| async {
+    retry_on_conflict(|| async {
         let (documents, key) = (read_documents(client).await?, spec_key(name));
         let mut revision = documents.revision(&key).ok_or_else(|| no_such_graph(name))?;
         check_may_delete_stages(client, &documents).await?;
@@ -150,8 +150,11 @@ pub async fn delete_graph(client: &Client, name: &str) -> Result<(), Error> {
         if spec != *old {
             revision = replace(client, &key, &spec, Some(revision))?.await?;
         }
-        if documents.leases().is_empty() && delete_stages(client, &spec, revision).await? {
-            delete_documents(client, name, revision).await?;
+        // A stage whose holder has just died changes its fencing number once more.
+        while documents.leases().is_empty() && revision_of(client, &key).await? == Some(revision) {
+            if delete_stages(client, &spec, revision).await? {
+                delete_documents(client, name, revision).await?;
+            }
         }
         Ok(())
     })
@@ -210,7 +213,7 @@ pub async fn assist_controller(
 }
 
 /// Repeats `attempt` while its conditions fail.
-async fn until_first<T, F: Future<Output = Result<T, Error>>>(
+async fn retry_on_conflict<T, F: Future<Output = Result<T, Error>>>(
     attempt: impl Fn() -> F,
 ) -> Result<T, Error> {
     for _ in 0..MAX_CONFLICTS {
@@ -232,7 +235,10 @@ fn good_spec<'a>(documents: &'a Documents, name: &str) -> Result<Option<&'a Spec
 }
 
 /// Cluster time. A `since` after that is refused.
-async fn now_unless_before(client: &Client, since: Option<Timestamp>) -> Result<Timestamp, Error> {
+async fn now_after_checking_since(
+    client: &Client,
+    since: Option<Timestamp>,
+) -> Result<Timestamp, Error> {
     let now = client.time().await?;
     match since.filter(|since| *since > now) {
         Some(since) => Err(Error::Invalid(format!("--since {since} is in the future"))),

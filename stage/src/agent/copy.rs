@@ -16,6 +16,7 @@ use crate::live::{Assignment, Control, Measurements, Role, Source, run_controlle
 use crate::operator_plan::operator_plan;
 use crate::operators::Repository;
 use crate::plan::{Log, Plan};
+use crate::samples::EDGE_PREFIX;
 
 /// The pause before a stage is started again, which doubles with each failure.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -26,7 +27,7 @@ const RECOVERY: Duration = Duration::from_secs(10);
 const MAX_FENCES: u32 = 5;
 
 /// What all the copies on an agent share.
-pub struct Site {
+pub struct AgentContext {
     pub client: Client,
     /// The agent's name.
     pub name: String,
@@ -35,9 +36,9 @@ pub struct Site {
     pub log: Log,
 }
 
-/// What a stage has had to say.
+/// A stage's last failure and message.
 #[derive(Default)]
-struct News {
+struct StageMessages {
     failure: Option<(Instant, Error)>,
     last_message: Option<String>,
 }
@@ -50,46 +51,49 @@ pub struct OperatorCopy {
     /// Whether the spec still has the operator as this copy runs it.
     is_current: bool,
     is_stopping: watch::Sender<bool>,
-    news: watch::Sender<News>,
+    messages: watch::Sender<StageMessages>,
     /// The one task that runs the stage. It is empty once that has ended.
     running: JoinSet<()>,
 }
 
 impl OperatorCopy {
     pub fn start(
-        site: &Arc<Site>,
+        context: &Arc<AgentContext>,
         spec: &Spec,
         task: &Task<'_>,
         assignments: BTreeMap<u32, Assignment>,
     ) -> Self {
-        let (news, is_stopping) = (watch::Sender::<News>::default(), watch::Sender::new(false));
+        let (messages, is_stopping) =
+            (watch::Sender::<StageMessages>::default(), watch::Sender::new(false));
         let log = {
-            let (log, news) = (site.log.clone(), news.clone());
+            let (log, messages) = (context.log.clone(), messages.clone());
             let stage = task.graph.stage_name(&task.operator.name);
             Log::new(move |message| {
                 if !message.is_empty() {
                     log(&format!("{stage}: {message}"));
-                    news.send_modify(|news| news.last_message = Some(format!("{message:.300}")));
+                    messages.send_modify(|messages| {
+                        messages.last_message = Some(format!("{message:.300}"))
+                    });
                 }
             })
         };
         let (wiring, control) =
             (Wiring::of(&task.graph, &task.operator), Control::new(assignments));
-        let keeper = Keeper {
-            client: site.client.clone(),
+        let restarter = Restarter {
+            client: context.client.clone(),
             graph: spec.graph.name.clone(),
             operator: task.operator.name.clone(),
             identity: task.identity.clone(),
-            plan: stage_plan(site, spec, task, log.clone()),
+            plan: stage_plan(context, spec, task, log.clone()),
             filter: wiring.filter.clone(),
             since: task.since,
             control: control.clone(),
             is_stopping: is_stopping.subscribe(),
-            news: news.clone(),
+            messages: messages.clone(),
             log,
         };
         let mut running = JoinSet::new();
-        running.spawn(keeper.run());
+        running.spawn(restarter.run());
         let identity = task.identity.clone();
         Self {
             identity,
@@ -98,7 +102,7 @@ impl OperatorCopy {
             is_assigned: true,
             is_current: true,
             is_stopping,
-            news,
+            messages,
             running,
         }
     }
@@ -143,32 +147,41 @@ impl OperatorCopy {
         let is_over = |(at, error): &mut (Instant, Error)| {
             has_joined && (!matches!(error, Error::Failed(_)) || now - *at > RECOVERY)
         };
-        self.news.send_modify(|news| drop(news.failure.take_if(is_over)));
-        let news = self.news.borrow();
+        self.messages.send_modify(|messages| drop(messages.failure.take_if(is_over)));
+        let messages = self.messages.borrow();
         (report.is_present, report.is_current) = (true, self.is_current);
-        report.error = news.failure.as_ref().map(|(_, error)| error.to_string());
-        report.last_message = news.last_message.clone();
+        report.error = messages.failure.as_ref().map(|(_, error)| error.to_string());
+        report.last_message = messages.last_message.clone();
     }
 }
 
 /// The plan of the task's stage, whose program comes from the agent's own folder and nowhere else.
-fn stage_plan(site: &Site, spec: &Spec, task: &Task<'_>, log: Log) -> Result<Plan, String> {
-    let mut plan = operator_plan(&task.graph, &task.operator, &site.repository, log)?;
+fn stage_plan(
+    context: &AgentContext,
+    spec: &Spec,
+    task: &Task<'_>,
+    log: Log,
+) -> Result<Plan, String> {
+    let mut plan = operator_plan(&task.graph, &task.operator, &context.repository, log)?;
     for (edge, span) in plan.edges.iter_mut().zip(&task.spans) {
         (edge.since, edge.until) = *span;
     }
-    // The senders of a removed operator report no more progress, so its last inputs must not wait for it.
-    if spec.graph.operator(&task.operator.name).is_none() && plan.key.is_some() {
-        plan.upstreams.clear();
+    let (graph, name) = (&task.graph, &task.operator.name);
+    for (from, time) in spec.ended_inputs(name) {
+        let topic = graph.edge_topic(from, name);
+        if let Some(upstream) = plan.upstreams.iter_mut().find(|it| it.topic == topic) {
+            upstream.ended_at = Some(time);
+        }
     }
-    plan.max_line_bytes = site.client.payload_limit() / 2;
-    plan.client = Some(site.client.clone());
-    plan.cpu_gate = Some(site.gate.clone());
+    plan.inherits_held_inputs = spec.input_holders.contains(name);
+    plan.max_line_bytes = context.client.payload_limit() / 2;
+    plan.client = Some(context.client.clone());
+    plan.cpu_gate = Some(context.gate.clone());
     Ok(plan)
 }
 
 /// Keeps one stage running until it is told to stop.
-struct Keeper {
+struct Restarter {
     client: Client,
     graph: String,
     operator: String,
@@ -179,11 +192,11 @@ struct Keeper {
     since: Timestamp,
     control: Control,
     is_stopping: watch::Receiver<bool>,
-    news: watch::Sender<News>,
+    messages: watch::Sender<StageMessages>,
     log: Log,
 }
 
-impl Keeper {
+impl Restarter {
     async fn run(self) {
         let (mut failures, mut last_logged) = (0, String::new());
         loop {
@@ -204,7 +217,8 @@ impl Keeper {
                     last_logged = error.to_string();
                     (self.log)(&last_logged);
                 }
-                self.news.send_modify(|news| news.failure = Some((Instant::now(), error)));
+                self.messages
+                    .send_modify(|messages| messages.failure = Some((Instant::now(), error)));
             }
             let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(failures - 1));
             tokio::select! {
@@ -226,6 +240,13 @@ impl Keeper {
         for topic in fixed_topics.chain(plan.edges.iter().filter_map(|it| it.fallback.as_deref())) {
             self.client.check_output(topic, &Attributes::default())?;
         }
+        for destination in plan.destinations.iter().filter(|it| it.topic.as_plain().is_none()) {
+            self.client.check_publishes_some(&destination.topic.pattern())?;
+        }
+        // The stage's cursor would pass over the samples that the user may not read.
+        for source in plan.patterns.iter().filter(|pattern| !pattern.starts_with(EDGE_PREFIX)) {
+            self.client.check_reads_all(source)?;
+        }
         let (key, mut documents) = (spec_key(&self.graph), Documents::default());
         if let Some(entry) = bucket(&self.client).get(&key).timeout(REQUEST_TIMEOUT).await? {
             documents.insert(&key, &entry.value, entry.revision);
@@ -240,7 +261,7 @@ impl Keeper {
     /// The stage has a task of its own, so that a panic is one operator's failure.
     async fn run_stage(&self, plan: Plan) -> Result<(), Error> {
         let (client, control) = (self.client.clone(), self.control.clone());
-        // It is no news that the stage exists already, so there is no message for that.
+        // The empty text suppresses the message that a stage prints when it resumes and ignores `since`.
         let since = Some((self.since, String::new()));
         let source = Source { filter: self.filter.clone(), since, update: true };
         let mut stage = JoinSet::new();

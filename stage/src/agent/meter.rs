@@ -72,7 +72,7 @@ impl Meter {
         let joined = measurements.partitions.iter().filter(|(_, it)| it.role != Role::Absent);
         report.roles = joined.map(|(partition, it)| (*partition, role(it.role))).collect();
         report.lag_seconds = total.lag.as_secs_f64();
-        (report.queued, report.workers) = (total.queued, total.workers);
+        (report.queued, report.held, report.workers) = (total.queued, total.held, total.workers);
         self.last = total;
     }
 
@@ -80,7 +80,7 @@ impl Meter {
     pub fn end(&mut self) {
         let report = &mut self.report;
         report.roles.clear();
-        (report.lag_seconds, report.queued, report.workers) = (0.0, 0, 0);
+        (report.lag_seconds, report.queued, report.held, report.workers) = (0.0, 0, 0, 0);
     }
 
     /// The counts so far, with the recent rates.

@@ -11,7 +11,7 @@
 //! | `bucket` | Reading, following and writing the documents. |
 //! | `workload`, `copy` | The stages that the plans give it. |
 //! | `meter`, `reports` | What it says of them. |
-//! | `placement` | The question to the planner, for the controller and for admission. |
+//! | `placement` | The planner's inputs, for the controller and for admission. |
 //! | `controller` | What one agent does for all. |
 //! | `commands` | Applying, resetting and deleting a graph. |
 

@@ -1,14 +1,15 @@
-//! Makes the question to the planner from the documents, and a deployment from its answer. It does no I/O.
+//! Gathers the planner's inputs from the documents, and turns its result into a deployment. It does no I/O.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tidings_graph::documents::{Deployment, Documents, Estimate, Spec, Work, spec_key};
+use tidings_graph::documents::{Deployment, Documents, Estimate, Phase, Spec, Work, spec_key};
 use tidings_graph::{
     Graph, Host, Operator, Placement, PlanRequest, SWITCHING_SHARE, WorkLimit, plan_replicas,
 };
 
-/// Work stands in for the file's figures once it has this many inputs, or a few that took this long.
+/// A measured cost and selectivity are used after `ENOUGH_INPUTS` inputs, or after `FEW_INPUTS` that took
+/// `ENOUGH_SECONDS` in all.
 const ENOUGH_INPUTS: f64 = 20.0;
 const FEW_INPUTS: f64 = 3.0;
 const ENOUGH_SECONDS: f64 = 2.0;
@@ -24,7 +25,7 @@ pub fn is_scalable(operator: &Operator) -> bool {
 
 /// All that a graph's deployment follows from.
 #[derive(Clone, Debug)]
-pub struct Question {
+pub struct PlanInputs {
     /// The graph, with the estimates in place of the figures that it lacks.
     graph: Graph,
     hosts: Vec<Host>,
@@ -36,7 +37,7 @@ pub struct Question {
     before: Option<Deployment>,
 }
 
-impl Question {
+impl PlanInputs {
     /// `spec` need not be the one among the documents yet.
     pub fn new(documents: &Documents, spec: &Spec) -> Self {
         let before = documents.deployment(&spec.graph.name);
@@ -54,9 +55,10 @@ impl Question {
             let agent = able.map(|(name, _)| name).min_by_key(|name| !had.contains(name.as_str()));
             (operator.name.clone(), agent.cloned())
         };
+        let discards = matches!(spec.phase, Phase::Stopping { discards: true, .. });
         Self {
             hosts: hosts(documents, &graph),
-            retiring: spec.removed_operators().map(place).collect(),
+            retiring: spec.removed_operators().filter(|_| !discards).map(place).collect(),
             causes: graph.operators.iter().filter_map(|it| cause(documents, it)).take(3).collect(),
             before: before.cloned(),
             graph,
@@ -69,7 +71,7 @@ impl Question {
     }
 
     /// Whether the present deployment was made for this graph, these agents and these estimates.
-    pub fn is_answered(&self) -> bool {
+    pub fn is_plan_current(&self) -> bool {
         self.before.as_ref().is_some_and(|before| before.basis == self.basis())
     }
 
@@ -79,15 +81,15 @@ impl Question {
         Deployment::basis_of(&(&self.graph, Vec::from_iter(hosts), &self.retiring))
     }
 
-    /// If something is short, all that could change the answer.
-    pub fn grounds_for_retry(&self) -> Option<String> {
+    /// If something is short, a hash of all that could change the plan.
+    pub fn retry_digest(&self) -> Option<String> {
         let is_short = self.before.as_ref().is_some_and(|before| !before.shortages.is_empty());
         is_short.then(|| Deployment::basis_of(&(self.basis(), &self.hosts)))
     }
 
     /// Plans, which may take seconds. The graph stays where it is as far as that fits, or where `wanted`
     /// has it. If it does not fit, the deployment is the best that can be done, and says what is short.
-    pub fn answer(&self, wanted: Option<&Placement>, work_limit: WorkLimit) -> Deployment {
+    pub fn plan(&self, wanted: Option<&Placement>, work_limit: WorkLimit) -> Deployment {
         let before = self.before.as_ref();
         let request = PlanRequest {
             running: wanted.or(before.map(|it| &it.replicas.placement)),
@@ -98,8 +100,7 @@ impl Question {
         let (replicas, mut shortages) = match plan_replicas(&request) {
             Ok(plan) => (plan, Vec::new()),
             Err(no_plan) => {
-                let shortages =
-                    [no_plan.to_string()].into_iter().chain(self.causes.clone()).collect();
+                let shortages = self.causes.iter().cloned().chain([no_plan.to_string()]).collect();
                 (no_plan.best_effort, shortages)
             }
         };
@@ -144,7 +145,9 @@ fn hosts(documents: &Documents, graph: &Graph) -> Vec<Host> {
 /// Why no agent's folder will do for the operator. `None` if some agent's will.
 fn cause(documents: &Documents, operator: &Operator) -> Option<String> {
     let (name, uses) = (&operator.name, operator.uses.as_ref()?);
-    let mut cause = format!("no agent defines {uses:?}, which the operator {name:?} uses");
+    let mut cause = format!(
+        "no agent defines {uses:?}, which the operator {name:?} uses (an agent reads its folder when it starts)"
+    );
     for (agent, lease) in
         documents.leases().iter().filter(|(_, it)| it.operators.contains_key(uses))
     {
@@ -204,7 +207,7 @@ mod tests {
 
     /// Plans as the controller does, and stores the result.
     fn place(documents: &mut Documents, spec: &Spec) -> Deployment {
-        let deployment = Question::new(documents, spec).answer(None, WorkLimit::QUICK);
+        let deployment = PlanInputs::new(documents, spec).plan(None, WorkLimit::QUICK);
         put(documents, &plan_key(&spec.graph.name), &deployment);
         deployment
     }
@@ -228,11 +231,11 @@ mod tests {
         add_agents(&mut documents, &["x", "y"]);
         let spec = add_graph(&mut documents, heavy("g", &["a", "b"]));
         let first = place(&mut documents, &spec);
-        assert!(Question::new(&documents, &spec).is_answered());
+        assert!(PlanInputs::new(&documents, &spec).is_plan_current());
         add_agents(&mut documents, &["z"]);
         assert_eq!(place(&mut documents, &spec).replicas.placement, first.replicas.placement);
         documents.remove(&format!("agent/{}", agent_of(&first, "a")));
-        assert!(!Question::new(&documents, &spec).is_answered());
+        assert!(!PlanInputs::new(&documents, &spec).is_plan_current());
         let next = place(&mut documents, &spec);
         assert_eq!(
             (agent_of(&next, "a"), agent_of(&next, "b")),
@@ -249,9 +252,9 @@ mod tests {
         place(&mut documents, &first);
         let second = add_graph(&mut documents, heavy("second", &["a"]));
         assert!(place(&mut documents, &second).shortages[0].contains("processors are short"));
-        let grounds = Question::new(&documents, &second).grounds_for_retry();
+        let grounds = PlanInputs::new(&documents, &second).retry_digest();
         documents.remove("spec/first");
-        assert_ne!(Question::new(&documents, &second).grounds_for_retry(), grounds);
+        assert_ne!(PlanInputs::new(&documents, &second).retry_digest(), grounds);
         assert_eq!(place(&mut documents, &second).shortages, [""; 0]);
     }
 
@@ -273,9 +276,9 @@ mod tests {
         measure(&mut documents, 5.0);
         assert!((place(&mut documents, &spec).replicas.cost - 0.5).abs() < 1e-9);
         measure(&mut documents, 5.5);
-        assert!(Question::new(&documents, &spec).is_answered());
+        assert!(PlanInputs::new(&documents, &spec).is_plan_current());
         measure(&mut documents, 8.0);
-        assert!(!Question::new(&documents, &spec).is_answered());
+        assert!(!PlanInputs::new(&documents, &spec).is_plan_current());
         spec.graph.operators[0].uses = Some("other".into());
         let changed = place(&mut documents, &spec);
         assert!(changed.estimates.is_empty());

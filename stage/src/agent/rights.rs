@@ -31,6 +31,7 @@ pub fn explain(error: Error) -> Error {
     Error::Denied(format!(
         "{cause}. All agents must be one user, or administrators. That user needs the role monitor, \
          the rights to publish and subscribe on '$kv/{BUCKET}/#' and '$graphs/#' and to publish on \
-         '$dead/#' and '$late/#', and the rights to the graphs' sources and sinks"
+         '$dead/#' and '$late/#', the right --name '{CONTROLLER_GROUP}', and the rights to the graphs' \
+         sources and sinks"
     ))
 }

@@ -12,7 +12,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use super::bucket::{Mirror, View};
 use super::controller::{Controller, stand_for_election};
-use super::copy::Site;
+use super::copy::AgentContext;
 use super::lease::{Tenure, release};
 use super::reports::{Notes, Reports, write_reports};
 use super::rights;
@@ -103,9 +103,14 @@ impl Agent {
         let tenure = take_name(client, name, &lease).await?;
         let (client, name, view) = (client.clone(), tenure.name().to_owned(), mirror.view());
         let gate = CpuGate::new(cpus);
-        let site =
-            Site { client: client.clone(), name: name.clone(), repository, gate, log: log.clone() };
-        let workload = Workload::new(site, lease.instance.clone());
+        let context = AgentContext {
+            client: client.clone(),
+            name: name.clone(),
+            repository,
+            gate,
+            log: log.clone(),
+        };
+        let workload = Workload::new(context, lease.instance.clone());
         let (lease, notes, reports) =
             (watch::Sender::new(lease), Notes::default(), watch::Sender::default());
         let controller = Controller {

@@ -8,20 +8,20 @@ use tidings_client::{Stamp, Timestamp};
 use tidings_graph::Operator;
 use tidings_graph::documents::{Deployment, Documents, Report, Spec, plan_key, spec_key};
 
-use super::copy::{OperatorCopy, Site};
+use super::copy::{AgentContext, OperatorCopy};
 use super::meter::Meter;
 use super::placement::is_scalable;
 use super::reports::{Note, Reports};
 use crate::live::Assignment;
 
-/// Replicas that are on have the same preference, so that a holder stays where it is. Only an operator
-/// that spreads keeps to its first, since that is the replica whose partitions move.
+/// Preferences in a partition's standby group. Replicas that are on are equal, so the active one stays
+/// active. An operator that spreads prefers its first replica, whose partitions the scaler moves.
 const FIRST_ON: u8 = 3;
 const ON: u8 = 2;
 const OFF: u8 = 1;
 
 pub struct Workload {
-    site: Arc<Site>,
+    context: Arc<AgentContext>,
     instance: String,
     graphs: BTreeMap<String, GraphCopies>,
 }
@@ -39,8 +39,8 @@ struct GraphCopies {
 }
 
 impl Workload {
-    pub fn new(site: Site, instance: String) -> Self {
-        Self { site: Arc::new(site), instance, graphs: BTreeMap::new() }
+    pub fn new(context: AgentContext, instance: String) -> Self {
+        Self { context: Arc::new(context), instance, graphs: BTreeMap::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -61,7 +61,7 @@ impl Workload {
                 match (documents.specs().get(name), seen.0) {
                     (Some(spec), Some(revision)) => {
                         graph.spec_revision = revision.to_string();
-                        graph.follow(&self.site, spec, documents.deployment(name));
+                        graph.follow(&self.context, spec, documents.deployment(name));
                     }
                     (_, Some(_)) => {}
                     (_, None) => {
@@ -144,7 +144,12 @@ impl Workload {
 
 impl GraphCopies {
     /// A copy that must restart is only stopped here. Its successor starts once it has ended.
-    fn follow(&mut self, site: &Arc<Site>, spec: &Spec, deployment: Option<&Deployment>) {
+    fn follow(
+        &mut self,
+        context: &Arc<AgentContext>,
+        spec: &Spec,
+        deployment: Option<&Deployment>,
+    ) {
         for (name, copy) in &mut self.copies {
             copy.stop_unless(spec.task(name).as_ref());
         }
@@ -162,7 +167,7 @@ impl GraphCopies {
         let Some(deployment) = deployment else { return };
         for operator in operators {
             let (name, assignments) =
-                (&operator.name, assignments(deployment, operator, &site.name));
+                (&operator.name, assignments(deployment, operator, &context.name));
             if let Some(copy) = self.copies.get_mut(name) {
                 copy.assign(assignments);
             } else if !assignments.is_empty()
@@ -170,7 +175,7 @@ impl GraphCopies {
             {
                 self.meters.entry(name.clone()).or_default().begin();
                 self.copies
-                    .insert(name.clone(), OperatorCopy::start(site, spec, &task, assignments));
+                    .insert(name.clone(), OperatorCopy::start(context, spec, &task, assignments));
             }
         }
     }

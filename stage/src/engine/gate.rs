@@ -17,7 +17,7 @@ const NOTABLE_WAIT: Duration = Duration::from_millis(2);
 const HELD_UP_FOR: Duration = Duration::from_secs(1);
 
 /// A stage's place at the gate.
-enum Place {
+enum TurnRequest {
     Waiting(Pin<Box<dyn Future<Output = Turn> + Send>>, Instant),
     /// The turn has come while the engine was waiting, and no worker has it yet.
     Granted(Turn),
@@ -27,7 +27,7 @@ enum Place {
 pub struct Gate {
     gate: Option<CpuGate>,
     priority: Priority,
-    place: Option<Place>,
+    place: Option<TurnRequest>,
     /// Whether a worker has been refused since the last call of `settle`.
     has_refused: bool,
     waited: Duration,
@@ -49,14 +49,16 @@ impl Gate {
     /// How long the stage has waited for turns, in all.
     pub fn waited(&self, now: Instant) -> Duration {
         match &self.place {
-            Some(Place::Waiting(_, since)) => self.waited + now.saturating_duration_since(*since),
+            Some(TurnRequest::Waiting(_, since)) => {
+                self.waited + now.saturating_duration_since(*since)
+            }
             _ => self.waited,
         }
     }
 
     /// Whether the stage lacks processors. More workers or another program would not help it then.
     pub fn is_holding_up(&self, now: Instant) -> bool {
-        matches!(self.place, Some(Place::Waiting(..)))
+        matches!(self.place, Some(TurnRequest::Waiting(..)))
             || self.held_up_at.is_some_and(|at| now.saturating_duration_since(at) < HELD_UP_FOR)
     }
 
@@ -72,11 +74,12 @@ impl Gate {
             return true;
         }
         // The stage gets in line before it gives its last turn back, or a lower priority would take that.
-        self.place.get_or_insert_with(|| Place::Waiting(Box::pin(gate.turn(self.priority)), now));
+        self.place
+            .get_or_insert_with(|| TurnRequest::Waiting(Box::pin(gate.turn(self.priority)), now));
         worker.set_turn(None);
         _ = self.poll(&mut Context::from_waker(Waker::noop()), now);
-        match self.place.take_if(|place| matches!(place, Place::Granted(_))) {
-            Some(Place::Granted(turn)) => worker.set_turn(Some(turn)),
+        match self.place.take_if(|place| matches!(place, TurnRequest::Granted(_))) {
+            Some(TurnRequest::Granted(turn)) => worker.set_turn(Some(turn)),
             _ => {
                 self.has_refused = true;
                 return false;
@@ -109,14 +112,14 @@ impl Gate {
     }
 
     fn poll(&mut self, context: &mut Context<'_>, now: Instant) -> Poll<()> {
-        if let Some(Place::Waiting(turn, since)) = &mut self.place {
+        if let Some(TurnRequest::Waiting(turn, since)) = &mut self.place {
             let turn = std::task::ready!(turn.as_mut().poll(context));
             let wait = now.saturating_duration_since(*since);
             self.waited += wait;
             if wait >= NOTABLE_WAIT {
                 self.held_up_at = Some(now);
             }
-            self.place = Some(Place::Granted(turn));
+            self.place = Some(TurnRequest::Granted(turn));
         }
         Poll::Ready(())
     }

@@ -110,6 +110,11 @@ impl Pipeline {
         self.intake.as_ref().map_or(0, Intake::len)
     }
 
+    /// How many inputs are kept as keys, as of the last outcome that was put in a step.
+    pub fn held(&self) -> usize {
+        self.step.held_inputs()
+    }
+
     /// The program's last checkpoint, if it has made one.
     pub fn checkpoint(&self) -> Option<&RawValue> {
         self.saved.checkpoint()
@@ -211,7 +216,7 @@ impl Pipeline {
         }
     }
 
-    /// Has a job wait for a worker, if none does and there is any to be had.
+    /// Makes the next job, unless one is already waiting for a worker.
     pub fn refill(&mut self, jobs: &mut Jobs, now: Instant) -> Result<(), Error> {
         while !jobs.has_waiting() {
             let mut may_start = true;
@@ -324,12 +329,13 @@ impl Pipeline {
     /// Takes the next step if it is due, or with `flush` if there is anything to store.
     pub fn take_step(&mut self, flush: bool, now: Instant) -> Option<StepContents> {
         let (mut contents, saves_state) = self.step.take(flush, now)?;
-        // What goes with the keys is small, and must agree with the removals that no stage puts off.
+        // A stage with keys saves its position with every step, even when it is lazy. The position is small,
+        // and must match the removals of keys, which are never delayed.
         if self.plan.has_keyed_state() || (saves_state && self.plan.is_stateful()) {
             if let Some(sequencer) = &self.sequencer {
                 self.saved.set_time(sequencer.saved());
             }
-            self.saved.set_holds_inputs(self.step.holds_inputs());
+            self.saved.set_holds_inputs(self.held() > 0);
             contents.state = Some(self.saved.encode());
         }
         Some(contents)

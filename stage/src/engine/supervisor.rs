@@ -99,6 +99,7 @@ impl Engine {
             gate_wait: self.gate.waited(now),
             lag: self.lag(now),
             queued: self.dispatcher.pipeline().queued(),
+            held: self.dispatcher.pipeline().held(),
             keys: self.dispatcher.pipeline().key_count(),
             workers: self.workers.len(),
         }

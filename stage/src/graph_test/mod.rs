@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 use tidings_client::{Error, matches};
-use tidings_filter::{Filter, FilterInput, SampleView};
+use tidings_filter::Filter;
 use tidings_graph::{Graph, Operator, Source, Wiring};
-use tidings_protocol::{Limits, encode_attributes};
+use tidings_protocol::Limits;
 
 use self::spool::{Merge, SpoolWriter};
 use crate::measurements::Counts;
@@ -187,17 +187,7 @@ fn parse(filter: &Option<String>) -> Result<Option<Filter>, Error> {
 
 fn passes(filter: &Option<Filter>, input: &Input) -> Result<bool, Error> {
     let Some(filter) = filter else { return Ok(true) };
-    let attributes =
-        encode_attributes(&input.details.attributes, &Limits::CEILING).map_err(invalid)?;
-    let publisher = input.details.publisher.map(|(id, _)| id.to_string()).unwrap_or_default();
-    let sample = SampleView {
-        topic: &input.topic,
-        priority: input.details.priority.level(),
-        publisher: &publisher,
-        attributes: &attributes,
-        payload: &input.payload,
-    };
-    filter.matches(&FilterInput::new(sample)).map_err(invalid)
+    input.as_filter_input(|sample| filter.matches(sample)).map_err(invalid)
 }
 
 fn invalid(error: impl ToString) -> Error {

@@ -130,8 +130,12 @@ pub fn add_dead_window(
     let max_bytes = MAX_DEAD_LETTER_BYTES.min(plan.max_line_bytes / 4);
     let (mut next, mut bytes) = (first, 0);
     while let Some(stored) = window.inputs.get(next).filter(|_| bytes < max_bytes) {
+        let mut attributes = stored.attributes.clone();
+        for (name, value) in labels.attributes.iter() {
+            attributes.insert(name, value.clone());
+        }
         let details = Details {
-            attributes: labels.attributes.clone(),
+            attributes,
             stamp: stored.stamp,
             priority: stored.priority,
             ..Details::default()

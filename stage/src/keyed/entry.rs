@@ -5,7 +5,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use tidings_client::Timestamp;
 
-use super::store::Shelf;
+use super::store::RecordKind;
 use crate::fields::{Fields, Reading};
 use crate::outcome::{Fate, Outcome};
 use crate::plan::Plan;
@@ -75,7 +75,7 @@ impl Entry {
             details: self.input.details.clone(),
             foreign_time: self.reading.time.filter(|_| !self.reading.is_own),
         };
-        let changes = vec![Shelf::Queue.put(id, &held, true)];
+        let changes = vec![RecordKind::Queue.put(id, &held, true)];
         Outcome { ack: self.input.sample.take(), changes, ..Outcome::default() }
     }
 
@@ -84,7 +84,7 @@ impl Entry {
         let mut input = self.input;
         let outcome = Outcome {
             ack: input.sample.take(),
-            changes: Vec::from_iter(self.held_as.map(|id| Shelf::Queue.remove(id))),
+            changes: Vec::from_iter(self.held_as.map(|id| RecordKind::Queue.remove(id))),
             input: self.reading.is_own.then(|| (plan.edge_of(&input.topic), Fate::Processed)),
             ..Outcome::default()
         };

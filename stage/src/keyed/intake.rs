@@ -9,10 +9,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tidings_client::{Error, Timestamp};
+use tidings_filter::Filter;
+use tidings_protocol::Limits;
 
 use super::entry::{Arrival, Entry};
 use super::queue::InputQueue;
-use super::store::{Keys, Shelf};
+use super::store::{Keys, RecordKind};
 use super::upstreams::{Merge, Reports};
 use crate::fields::Fields;
 use crate::outcome::{Fate, Outcome};
@@ -28,6 +30,8 @@ const MAX_DONE: usize = 1024;
 pub struct Intake {
     plan: Arc<Plan>,
     fields: Fields,
+    /// The parsed filter of each of the plan's edges.
+    edge_filters: Vec<Option<Filter>>,
     /// The outcomes that go ahead of every waiting input.
     done: VecDeque<Outcome>,
     reports: Reports,
@@ -51,8 +55,13 @@ impl Intake {
 
     /// Begins with the inputs that are held in `keys`.
     pub fn new(plan: Arc<Plan>, keys: &mut Keys, now: Instant) -> Result<Self, Error> {
+        let parse = |edge: &InputEdge| {
+            let filter = edge.filter.as_ref().map(|text| Filter::parse(text, &Limits::CEILING));
+            filter.transpose().map_err(|error| Error::Invalid(error.to_string()))
+        };
         let mut intake = Self {
             fields: Fields::new(&plan)?,
+            edge_filters: plan.edges.iter().map(parse).collect::<Result<_, _>>()?,
             done: VecDeque::new(),
             reports: Reports::new(&plan),
             merge: Merge::default(),
@@ -61,7 +70,7 @@ impl Intake {
             next_id: 0,
             plan,
         };
-        for (id, held) in keys.take(Shelf::Queue)? {
+        for (id, held) in keys.take(RecordKind::Queue)? {
             intake.next_id = id + 1;
             intake.place(id, Entry::restore(id, held, &intake.fields, &intake.plan, now));
         }
@@ -93,11 +102,11 @@ impl Intake {
 
     pub fn push(&mut self, input: Input) {
         if let Some(stamp) = input.details.stamp {
-            if self.plan.is_out_of_bounds(&input.topic, stamp.time()) {
+            if self.is_out_of_bounds(&input, stamp.time()) {
                 return self.skip(input);
             }
             if self.plan.reports_progress() || !self.plan.upstreams.is_empty() {
-                self.reports.note_read(stamp.time());
+                self.reports.note_read(stamp.time(), &self.plan);
             }
         }
         if let Some((partition, through)) = input.progress() {
@@ -125,6 +134,22 @@ impl Intake {
         self.place(id, entry);
     }
 
+    /// Whether a sample that is stamped at `time` is too early or too late for one of its edges, and counts
+    /// on no other.
+    fn is_out_of_bounds(&self, input: &Input, time: Timestamp) -> bool {
+        let edges = &self.plan.edges;
+        let counts = |(edge, filter): (&InputEdge, &Option<Filter>)| {
+            // The broker has ended the subscription at any sample on which a filter fails.
+            let passes =
+                |it: &Filter| input.as_filter_input(|input| it.matches(input).unwrap_or(true));
+            edge.has_time(time)
+                && edge.has_topic(&input.topic)
+                && filter.as_ref().is_none_or(passes)
+        };
+        edges.iter().any(|edge| !edge.has_time(time) && edge.has_topic(&input.topic))
+            && !edges.iter().zip(&self.edge_filters).any(counts)
+    }
+
     /// Acknowledges a sample that is no input of this partition.
     fn skip(&mut self, input: Input) {
         self.done.push_back(Outcome { ack: input.sample, ..Outcome::default() });
@@ -148,7 +173,7 @@ impl Intake {
 
     /// Records that the subscription has given every input that is stamped up to `through`.
     pub fn push_mark(&mut self, through: Timestamp) {
-        self.reports.note_read(through);
+        self.reports.note_read(through, &self.plan);
     }
 
     /// Records that no input is to come, on any edge, whose source stamp is at most `through`.

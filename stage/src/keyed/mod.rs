@@ -10,13 +10,14 @@
 //! | `windows`, `rows` | The open windows in time, and each key's join and window by count. |
 //! | `sequencer`, `calls` | What the program may be asked next, and the order in which answers are stored. |
 //! | `turns`, `states` | The program's state and timers for each key. |
-//! | `store` | The names and values of the keys that steps store. |
+//! | `store`, `record_names` | The names and values of the keys that steps store. |
 //! | `step` | The outcomes that make up the next step, and when it is due. |
 
 mod calls;
 mod entry;
 mod intake;
 mod queue;
+mod record_names;
 mod rows;
 mod sequencer;
 mod states;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::store::Shelf;
+use super::store::RecordKind;
 use crate::fields::{Key, KeyMap};
 use crate::outcome::Change;
 use crate::plan::Plan;
@@ -86,13 +86,13 @@ impl KeyRows {
             let old_id = rows.latest.get(&input.topic).map(|(id, _)| *id);
             let id = old_id.unwrap_or(self.next_id);
             let topic = Some(input.topic.clone());
-            changes.push(Shelf::Row.put(id, &stored(topic, &value), old_id.is_none()));
+            changes.push(RecordKind::Row.put(id, &stored(topic, &value), old_id.is_none()));
             rows.latest.insert(input.topic.clone(), (id, value.clone()));
         }
         if list.is_some() {
             let id = self.next_id + 1;
-            changes.extend(rows.window.drain(..excess).map(|(id, _)| Shelf::Row.remove(id)));
-            changes.push(Shelf::Row.put(id, &stored(None, row), true));
+            changes.extend(rows.window.drain(..excess).map(|(id, _)| RecordKind::Row.remove(id)));
+            changes.push(RecordKind::Row.put(id, &stored(None, row), true));
             rows.window.push_back((id, row.clone()));
         }
         self.next_id += 2;

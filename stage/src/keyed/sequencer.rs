@@ -36,11 +36,12 @@ const MAX_ANSWER_BYTES: usize = 32 << 20;
 pub struct SavedTime {
     position: Position,
     /// The window that closes next, if only some of its dead letters have been stored.
-    dying: Option<DyingWindow>,
+    dying: Option<FailedWindow>,
 }
 
+/// A window that the stage has given up on, whose dead letters may take several steps to store.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct DyingWindow {
+struct FailedWindow {
     end: Time,
     key: Key,
     reason: String,
@@ -50,7 +51,7 @@ struct DyingWindow {
 }
 
 /// A slot, and how far its task has come.
-struct Place {
+struct SlotProgress {
     slot: Slot,
     bytes: usize,
     is_called: bool,
@@ -61,7 +62,7 @@ struct Place {
 pub struct Sequencer {
     plan: Arc<Plan>,
     timeline: Timeline,
-    places: VecDeque<Place>,
+    places: VecDeque<SlotProgress>,
     first_number: u64,
     slot_bytes: usize,
     answer_bytes: usize,
@@ -161,7 +162,7 @@ impl Sequencer {
         }
         let bytes = slot.outcome.step_bytes() + slot.task.as_ref().map_or(0, Task::bytes);
         self.slot_bytes += bytes;
-        self.places.push_back(Place { slot, bytes, is_called: false, finished: None });
+        self.places.push_back(SlotProgress { slot, bytes, is_called: false, finished: None });
     }
 
     /// Says that no input is left, when the sequencer is idle. It first closes every window, and then
@@ -257,8 +258,8 @@ impl Sequencer {
         call
     }
 
-    /// The line of a slot that is waiting for its key, and of another each time. A program that fails on
-    /// a key's first input can be tried on it, to see whether it works at all.
+    /// Returns the line of an uncalled slot, a different one on each call. When the program fails on its
+    /// first input, the engine sends this line to see whether it works at all.
     pub fn trial_line(&mut self) -> Option<Vec<u8>> {
         self.trials += 1;
         let waiting = self.places.iter().filter(|place| !place.is_called);
@@ -299,7 +300,7 @@ impl Sequencer {
         if let Some(letters) = self.pop_dead_letters(now) {
             return Some(letters);
         }
-        let Place { slot, bytes, finished, .. } = self.places.pop_front()?;
+        let SlotProgress { slot, bytes, finished, .. } = self.places.pop_front()?;
         let Slot { position, mut outcome, task, .. } = slot;
         self.first_number += 1;
         self.slot_bytes -= bytes;
@@ -322,7 +323,7 @@ impl Sequencer {
     /// Takes the next dead letters of the first slot, if that is a window which has been given up and
     /// has inputs left. The window counts as closed only after the last of them.
     fn pop_dead_letters(&mut self, now: Instant) -> Option<Outcome> {
-        let Place { slot, finished, .. } = self.places.front()?;
+        let SlotProgress { slot, finished, .. } = self.places.front()?;
         let (Task::Window(window), Verdict::DeadLetter(reason, attempts)) =
             (slot.task.as_ref()?, &finished.as_ref()?.verdict)
         else {
@@ -331,7 +332,7 @@ impl Sequencer {
         let (end, key) = (window.end, window.key.clone());
         let earlier =
             self.saved.dying.take().filter(|dying| (dying.end, &dying.key) == (end, &key));
-        let dying = self.saved.dying.insert(earlier.unwrap_or_else(|| DyingWindow {
+        let dying = self.saved.dying.insert(earlier.unwrap_or_else(|| FailedWindow {
             end,
             key,
             reason: reason.clone(),

@@ -10,7 +10,8 @@ use std::time::Instant;
 
 use tidings_client::{Bytes, Timestamp};
 
-use super::store::{Keys, Shelf};
+use super::record_names::RecordNames;
+use super::store::{Keys, RecordKind};
 use crate::measurements::add_at;
 use crate::outcome::{Change, Fate, Outcome};
 use crate::plan::Plan;
@@ -89,6 +90,7 @@ pub struct PendingStep {
     held_inputs: usize,
     /// How many keys are stored, as of the last step that was taken.
     stored_keys: usize,
+    record_names: RecordNames,
     /// When the state first differed from the one that is saved.
     unsaved_since: Option<Instant>,
 }
@@ -106,6 +108,7 @@ impl PendingStep {
             has_outcomes: false,
             held_inputs: 0,
             stored_keys: 0,
+            record_names: RecordNames::default(),
             unsaved_since: None,
         }
     }
@@ -114,10 +117,11 @@ impl PendingStep {
     pub fn begin_with(&mut self, keys: &Keys) {
         self.held_inputs = keys.held_inputs();
         self.stored_keys = keys.count();
+        self.record_names = RecordNames::of(keys);
     }
 
-    pub fn holds_inputs(&self) -> bool {
-        self.held_inputs > 0
+    pub fn held_inputs(&self) -> usize {
+        self.held_inputs
     }
 
     pub fn has_outcomes(&self) -> bool {
@@ -172,12 +176,12 @@ impl PendingStep {
         }
     }
 
-    /// A lazy stage puts off only new values of its state. A held input is no state, and an input that
-    /// came back after its removal would be processed twice.
+    /// Adds a change to the step. A lazy stage delays new values of its state, but not removals or held
+    /// inputs: after a failure, those would be repeated or lost.
     fn add_change(&mut self, change: Change) {
         let overhead = OUTPUT_OVERHEAD_BYTES + self.plan.name.len();
         let is_lazy = matches!(self.consistency(), Consistency::Lazy(_));
-        let is_held_input = Shelf::Queue.holds(&change.name);
+        let is_held_input = RecordKind::Queue.has_name(&change.name);
         if is_held_input {
             self.held_inputs =
                 if change.is_new { self.held_inputs + 1 } else { self.held_inputs - 1 };
@@ -239,6 +243,7 @@ impl PendingStep {
             self.unsaved_since = None;
         }
         self.stored_keys = contents.stored_keys;
+        self.record_names.rename(&mut contents.keys);
         if let Some(through) = self.progress.take() {
             contents.outputs.extend(routing::progress_reports(through, &self.plan));
         }

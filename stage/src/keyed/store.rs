@@ -3,11 +3,13 @@
 //! | Name | Value |
 //! | --- | --- |
 //! | `s/KEY` | The key's timers in nanoseconds, with commas between them, then a line break and its state. |
-//! | `w/ID` | An input of an open window in time. |
-//! | `r/ID` | A value of a key's join, or a row of its window by count. |
-//! | `q/ID` | An input that has been acknowledged, and waits for its turn. |
+//! | `w/NUMBER` | An input of an open window in time. |
+//! | `r/NUMBER` | A value of a key's join, or a row of its window by count. |
+//! | `q/NUMBER` | An input that has been acknowledged, and waits for its turn. |
 //!
-//! Values with an id are in postcard, so the order of their fields must not change.
+//! The last three are *records*. A record is its id and its value in postcard, so the order of its fields
+//! must not change. Ids give the order of records. A change names a record by its id, until `RecordNames`
+//! replaces that by a number.
 
 use std::collections::BTreeMap;
 
@@ -22,16 +24,16 @@ use crate::time::Time;
 
 const STATE_PREFIX: &str = "s/";
 
-/// The kinds of value that are stored under an id.
+/// The kinds of record.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Shelf {
+pub enum RecordKind {
     Window,
     Row,
     Queue,
 }
 
-impl Shelf {
-    const ALL: [Self; 3] = [Self::Window, Self::Row, Self::Queue];
+impl RecordKind {
+    pub const ALL: [Self; 3] = [Self::Window, Self::Row, Self::Queue];
 
     fn prefix(self) -> &'static str {
         match self {
@@ -41,19 +43,30 @@ impl Shelf {
         }
     }
 
-    /// Whether the key with this name is on the shelf.
-    pub fn holds(self, name: &str) -> bool {
+    /// The name of a record of this kind, from its id or its number.
+    pub fn name(self, id: u64) -> String {
+        format!("{}{id}", self.prefix())
+    }
+
+    /// The reverse of [`name`](Self::name). `None` for a key that is no record.
+    pub fn parse(name: &str) -> Option<(Self, u64)> {
+        let parse = |kind: Self| Some((kind, name.strip_prefix(kind.prefix())?.parse().ok()?));
+        Self::ALL.into_iter().find_map(parse)
+    }
+
+    /// Whether the key with this name is a record of this kind.
+    pub fn has_name(self, name: &str) -> bool {
         name.starts_with(self.prefix())
     }
 
     /// The change that stores `value` under `id`.
     pub fn put(self, id: u64, value: &impl Serialize, is_new: bool) -> Change {
-        let value = postcard::to_stdvec(value).expect("it has no sequence of unknown length");
-        Change { name: format!("{}{id}", self.prefix()), value: Some(value.into()), is_new }
+        let record = postcard::to_stdvec(&(id, value)).expect("its sequences have known lengths");
+        Change { name: self.name(id), value: Some(record.into()), is_new }
     }
 
     pub fn remove(self, id: u64) -> Change {
-        Change { name: format!("{}{id}", self.prefix()), value: None, is_new: false }
+        Change { name: self.name(id), value: None, is_new: false }
     }
 }
 
@@ -82,7 +95,8 @@ fn decode_state(value: &[u8]) -> Option<KeyState> {
 pub struct Keys {
     states: KeyStates,
     timers: Timers,
-    shelves: [BTreeMap<u64, Bytes>; 3],
+    /// For each kind, the id and the bytes of each record by its number.
+    records: [BTreeMap<u64, (u64, Bytes)>; 3],
 }
 
 impl Keys {
@@ -99,33 +113,42 @@ impl Keys {
             self.timers.replace(&key, old.and_then(|old| old.first_timer()), first_timer);
             return Ok(());
         }
-        let place = Shelf::ALL.into_iter().find_map(|shelf| {
-            Some((shelf, name.strip_prefix(shelf.prefix())?.parse::<u64>().ok()?))
-        });
-        let (shelf, id) = place.ok_or_else(unreadable)?;
+        let (kind, number) = RecordKind::parse(name).ok_or_else(unreadable)?;
+        let records = &mut self.records[kind as usize];
         match value {
-            Some(value) => self.shelves[shelf as usize].insert(id, value),
-            None => self.shelves[shelf as usize].remove(&id),
+            Some(record) => {
+                let (id, value) = postcard::take_from_bytes(&record).map_err(|_| unreadable())?;
+                records.insert(number, (id, record.slice_ref(value)))
+            }
+            None => records.remove(&number),
         };
         Ok(())
     }
 
     /// How many keys are stored, of every kind.
     pub fn count(&self) -> usize {
-        self.states.len() + self.shelves.iter().map(BTreeMap::len).sum::<usize>()
+        self.states.len() + self.records.iter().map(BTreeMap::len).sum::<usize>()
     }
 
     /// How many inputs are held.
     pub fn held_inputs(&self) -> usize {
-        self.shelves[Shelf::Queue as usize].len()
+        self.records[RecordKind::Queue as usize].len()
     }
 
-    /// Removes and decodes what is on a shelf, in the order of the ids.
+    /// The number and the id of each record of one kind, in the order of the numbers.
+    pub(super) fn ids(&self, kind: RecordKind) -> impl Iterator<Item = (u64, u64)> {
+        self.records[kind as usize].iter().map(|(number, (id, _))| (*number, *id))
+    }
+
+    /// Removes and decodes the records of one kind, in the order of their ids.
     pub(super) fn take<T: DeserializeOwned>(
         &mut self,
-        shelf: Shelf,
+        kind: RecordKind,
     ) -> Result<Vec<(u64, T)>, Error> {
-        std::mem::take(&mut self.shelves[shelf as usize])
+        let mut records =
+            Vec::from_iter(std::mem::take(&mut self.records[kind as usize]).into_values());
+        records.sort_unstable_by_key(|(id, _)| *id);
+        records
             .into_iter()
             .map(|(id, value)| Ok((id, postcard::from_bytes(&value).map_err(|_| unreadable())?)))
             .collect()

@@ -14,7 +14,7 @@ use tidings_client::{Error, Timestamp};
 
 use super::entry::{Arrival, Entry};
 use super::rows::KeyRows;
-use super::store::{Keys, Shelf};
+use super::store::{Keys, RecordKind};
 use super::windows::{Closed, TimeWindows, Window, WindowInput};
 use crate::fields::Key;
 use crate::outcome::Outcome;
@@ -25,6 +25,8 @@ use crate::time::Time;
 
 /// The most inputs whose removal is one slot.
 const MAX_REMOVALS: usize = 512;
+/// The lines of a file that have no stamps are numbered from 0 in their place, far below this.
+const FIRST_REAL_STAMP: Timestamp = Timestamp(1 << 50);
 
 /// How far a stage has come in time. It is saved with each step, so its names must not change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,7 +106,7 @@ pub struct Timeline {
 impl Timeline {
     /// Goes on from `position`, with the windows and rows in `keys`.
     pub fn new(plan: Arc<Plan>, position: Position, keys: &mut Keys) -> Result<Self, Error> {
-        let inputs = keys.take(Shelf::Window)?;
+        let inputs = keys.take(RecordKind::Window)?;
         let next_id = inputs.last().map_or(0, |(id, _)| id + 1);
         let (windows, spent) = plan
             .time_window
@@ -114,7 +116,7 @@ impl Timeline {
             plan,
             position,
             windows,
-            rows: KeyRows::restore(keys.take(Shelf::Row)?),
+            rows: KeyRows::restore(keys.take(RecordKind::Row)?),
             arrival: None,
             spent: spent.unwrap_or_default(),
             next_id,
@@ -156,7 +158,10 @@ impl Timeline {
         let time = match &arrival {
             Arrival::Input(entry) => {
                 self.position.source = entry.input.details.source.unwrap_or(self.position.source);
-                self.stamp_if_far_ahead(entry).or(self.time_of(entry))
+                // A best-effort sample overtakes the stored ones that wait, and would make them late.
+                let moves_time =
+                    self.plan.time_field.is_some() || !entry.input.details.is_best_effort();
+                self.stamp_if_far_ahead(entry).or(self.time_of(entry)).filter(|_| moves_time)
             }
             Arrival::Mark(through) if self.plan.time_field.is_none() => Some((*through).into()),
             Arrival::Mark(_) | Arrival::Done(_) => None,
@@ -166,7 +171,7 @@ impl Timeline {
     }
 
     /// An input's event time, or else its stamp time. Where senders report their progress, that is the
-    /// time of the source stamp. A best-effort sample has no stamp, and takes the stage's time.
+    /// time of the source stamp. A best-effort sample has the time at which it arrived.
     fn time_of(&self, entry: &Entry) -> Option<Time> {
         if self.plan.time_field.is_some() {
             return entry.reading.time;
@@ -174,14 +179,14 @@ impl Timeline {
         let details = &entry.input.details;
         let own =
             details.stamp.filter(|_| self.plan.upstreams.is_empty()).map(|stamp| stamp.time());
-        let time = own.or(details.source).map(Time::from);
-        time.or((self.position.time > Time::MIN).then_some(self.position.time))
+        own.or(details.source).map(Time::from)
     }
 
-    /// The time of an input's stamp, if its event time is too far ahead of that to be believed. One
+    /// The time of an input's source stamp, if its event time is too far ahead of that to be believed. One
     /// source with a wrong clock would otherwise make every later input late.
     fn stamp_if_far_ahead(&self, entry: &Entry) -> Option<Time> {
-        let stamp = Time::from(entry.input.details.stamp?.time());
+        let stamp =
+            Time::from(entry.input.details.source.filter(|time| *time >= FIRST_REAL_STAMP)?);
         (entry.reading.time? > stamp + self.plan.max_ahead).then_some(stamp)
     }
 
@@ -228,7 +233,7 @@ impl Timeline {
     fn remove_spent(&mut self) -> Outcome {
         let fitting = self.plan.max_line_bytes / (32 * OUTPUT_OVERHEAD_BYTES);
         let kept = self.spent.len().saturating_sub(fitting.clamp(1, MAX_REMOVALS));
-        let changes = self.spent.drain(kept..).map(|id| Shelf::Window.remove(id)).collect();
+        let changes = self.spent.drain(kept..).map(|id| RecordKind::Window.remove(id)).collect();
         Outcome { changes, ..Outcome::default() }
     }
 
@@ -249,10 +254,11 @@ impl Timeline {
                 "an input that was stored at {stamp} has the time {time}. Such inputs move the stage's time only to when they were stored; if their times are right, raise --max-ahead"
             ));
         }
+        let lacks_time_for_timers = self.plan.has_key_state() && input.details.is_best_effort();
         let no_time = || "it has no stamp to give it a time; publish it reliably".to_owned();
         let reason = match (reading.key.map(Option::unwrap_or_default), time) {
             (Err(reason), _) => reason,
-            (Ok(_), None) if self.windows.is_some() => no_time(),
+            (Ok(_), None) if self.windows.is_some() || lacks_time_for_timers => no_time(),
             (Ok(key), Some(time)) if self.windows.is_some() => {
                 self.add_to_windows(key, time, input, &mut outcome);
                 return (outcome, None);
@@ -285,7 +291,7 @@ impl Timeline {
         if windows.is_late(&key, time, closed) {
             return routing::add_late(outcome, input, closed.end, plan);
         }
-        if input.payload.len() > plan.max_line_bytes {
+        if input.bytes() > plan.max_line_bytes {
             let reason = format!("an input of a window may have {} bytes", plan.max_line_bytes);
             return routing::add_dead_letter(outcome, input, &reason, 0, plan);
         }
@@ -301,8 +307,9 @@ impl Timeline {
             priority: input.details.priority,
             payload: payload.to_owned(),
             topic: input.topic,
+            attributes: input.details.attributes,
         };
-        outcome.changes.push(Shelf::Window.put(self.next_id, &stored, true));
+        outcome.changes.push(RecordKind::Window.put(self.next_id, &stored, true));
         windows.add(self.next_id, stored, closed);
         self.next_id += 1;
     }

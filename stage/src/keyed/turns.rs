@@ -37,9 +37,9 @@ impl Finished {
     }
 }
 
-/// The unfinished business of one key.
+/// One key's uncalled slots, and its fired timers that are not yet in a step.
 #[derive(Default)]
-struct Agenda {
+struct KeyWork {
     /// The slots that have not been called, each with the time up to which timers come before it.
     slots: VecDeque<(u64, Time)>,
     /// The timers that have fired and are not yet in a step, earliest first.
@@ -49,17 +49,17 @@ struct Agenda {
     is_ready: bool,
 }
 
-/// The states of all keys, and the agendas of those that have anything to do.
+/// The states of all keys, and the work of those that have anything to do.
 pub struct Turns {
     states: KeyStates,
-    agendas: KeyMap<Agenda>,
+    work_by_key: KeyMap<KeyWork>,
     /// The keys that may have a call to make. None is in it twice.
     ready: VecDeque<Key>,
 }
 
 impl Turns {
     pub fn new(states: KeyStates) -> Self {
-        Self { states, agendas: KeyMap::default(), ready: VecDeque::new() }
+        Self { states, work_by_key: KeyMap::default(), ready: VecDeque::new() }
     }
 
     /// A key's state as JSON.
@@ -78,15 +78,15 @@ impl Turns {
 
     /// Adds a slot of `key`, before which its timers up to `due_through` must fire.
     pub fn add_slot(&mut self, key: &Key, number: u64, due_through: Time) {
-        self.agendas.entry(key.clone()).or_default().slots.push_back((number, due_through));
+        self.work_by_key.entry(key.clone()).or_default().slots.push_back((number, due_through));
         self.wake(key);
     }
 
     /// Has `key` looked at, unless it is in a call, after which it is looked at anyway.
     pub fn wake(&mut self, key: &Key) {
-        let agenda = self.agendas.entry(key.clone()).or_default();
-        if !agenda.is_ready && !agenda.is_called {
-            agenda.is_ready = true;
+        let work = self.work_by_key.entry(key.clone()).or_default();
+        if !work.is_ready && !work.is_called {
+            work.is_ready = true;
             self.ready.push_back(key.clone());
         }
     }
@@ -94,23 +94,23 @@ impl Turns {
     /// Takes a key that may have a call to make. Pass it to [`begin`](Self::begin).
     pub fn pop_ready(&mut self) -> Option<Key> {
         let key = self.ready.pop_front()?;
-        self.agendas.get_mut(&key).expect("a ready key has an agenda").is_ready = false;
+        self.work_by_key.get_mut(&key).expect("a ready key has its work").is_ready = false;
         Some(key)
     }
 
     /// Begins the next call of `key`, unless it is in one or has none to make. If it has no slot, its
     /// timers are due up to `due_through`.
     pub fn begin(&mut self, key: &Key, due_through: Time) -> Option<Next> {
-        let agenda = self.agendas.entry(key.clone()).or_default();
-        if agenda.is_called {
+        let work = self.work_by_key.entry(key.clone()).or_default();
+        if work.is_called {
             return None;
         }
-        let due_through = agenda.slots.front().map_or(due_through, |&(_, time)| time);
+        let due_through = work.slots.front().map_or(due_through, |&(_, time)| time);
         let next = match self.states.get(key).and_then(KeyState::first_timer) {
             Some(time) if time <= due_through => Some(Next::Timer(time)),
-            _ => agenda.slots.pop_front().map(|(number, _)| Next::Slot(number)),
+            _ => work.slots.pop_front().map(|(number, _)| Next::Slot(number)),
         };
-        agenda.is_called = next.is_some();
+        work.is_called = next.is_some();
         if next.is_none() {
             self.forget_if_done(key);
         }
@@ -129,7 +129,11 @@ impl Turns {
     pub fn finish_timer(&mut self, key: &Key, verdict: Verdict, due_through: Time) -> usize {
         let finished = self.apply(key, verdict, true);
         let (bytes, first_timer) = (finished.bytes, finished.first_timer.1);
-        self.agendas.get_mut(key).expect("a key in a call has an agenda").fired.push_back(finished);
+        self.work_by_key
+            .get_mut(key)
+            .expect("a key in a call has its work")
+            .fired
+            .push_back(finished);
         self.end_call(key, first_timer, due_through);
         bytes
     }
@@ -162,9 +166,9 @@ impl Turns {
     }
 
     fn end_call(&mut self, key: &Key, first_timer: Option<Time>, due_through: Time) {
-        let agenda = self.agendas.get_mut(key).expect("a key in a call has an agenda");
-        agenda.is_called = false;
-        if !agenda.slots.is_empty() || first_timer.is_some_and(|time| time <= due_through) {
+        let work = self.work_by_key.get_mut(key).expect("a key in a call has its work");
+        work.is_called = false;
+        if !work.slots.is_empty() || first_timer.is_some_and(|time| time <= due_through) {
             self.wake(key);
         } else {
             self.forget_if_done(key);
@@ -173,23 +177,23 @@ impl Turns {
 
     /// Whether a timer of `key` has fired and is not yet in a step.
     pub fn has_fired(&self, key: &Key) -> bool {
-        self.agendas.get(key).is_some_and(|agenda| !agenda.fired.is_empty())
+        self.work_by_key.get(key).is_some_and(|work| !work.fired.is_empty())
     }
 
     /// Takes the earliest timer of `key` that has fired.
     pub fn pop_fired(&mut self, key: &Key) -> Option<Finished> {
-        let finished = self.agendas.get_mut(key)?.fired.pop_front()?;
+        let finished = self.work_by_key.get_mut(key)?.fired.pop_front()?;
         self.forget_if_done(key);
         Some(finished)
     }
 
     fn forget_if_done(&mut self, key: &Key) {
-        if let Some(Agenda { slots, fired, is_called: false, is_ready: false }) =
-            self.agendas.get(key)
+        if let Some(KeyWork { slots, fired, is_called: false, is_ready: false }) =
+            self.work_by_key.get(key)
             && slots.is_empty()
             && fired.is_empty()
         {
-            self.agendas.remove(key);
+            self.work_by_key.remove(key);
         }
     }
 }

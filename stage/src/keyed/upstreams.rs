@@ -44,8 +44,13 @@ impl Reports {
     }
 
     /// Records that the subscription has given every input that is stamped up to `through`.
-    pub fn note_read(&mut self, through: Timestamp) {
+    pub fn note_read(&mut self, through: Timestamp, plan: &Plan) {
         self.sources = self.sources.map(|last| last.max(through));
+        for (reports, edge) in self.edges.iter_mut().zip(&plan.upstreams) {
+            if edge.ended_at.is_some_and(|end| end <= through) {
+                reports.fill(Timestamp::END);
+            }
+        }
     }
 
     /// Records that every stream is complete up to `through`.
@@ -61,13 +66,13 @@ impl Reports {
     }
 }
 
-/// An input's place among those that wait. It depends on when the input came only among the outputs
-/// of one sender's key.
+/// The sort key of a waiting input. The order of arrival only breaks ties among the outputs of one key of
+/// one sender.
 ///
 /// The inputs that one source sample has caused go by their event times, so that none of them makes
 /// another late.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
+struct MergeOrder {
     source: Timestamp,
     time: Option<Time>,
     topic: String,
@@ -78,7 +83,7 @@ struct Place {
 /// Puts the inputs of several streams into the order of their source stamps.
 #[derive(Default)]
 pub struct Merge {
-    waiting: BTreeMap<Place, Entry>,
+    waiting: BTreeMap<MergeOrder, Entry>,
     bytes: usize,
 }
 
@@ -90,7 +95,7 @@ impl Merge {
     /// Adds an input. A later one has a higher `id`.
     pub fn push(&mut self, id: u64, entry: Entry) {
         let input = &entry.input;
-        let place = Place {
+        let place = MergeOrder {
             source: input.details.source.unwrap_or_default(),
             time: entry.reading.time,
             topic: input.topic.clone(),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidings_client::{Priority, Stamp, Timestamp};
+use tidings_client::{Attributes, Priority, Stamp, Timestamp};
 
 use crate::fields::{Key, KeyMap};
 use crate::policies::TimeWindow;
@@ -44,6 +44,8 @@ pub struct WindowInput {
     pub priority: Priority,
     pub topic: String,
     pub payload: String,
+    /// They are kept for the input's dead letter, in case the program fails on its window.
+    pub attributes: Attributes,
 }
 
 /// A window that has closed.

@@ -12,12 +12,12 @@ use crate::plan::Plan;
 use crate::samples::StepContents;
 
 /// A step that is on its way to being stored.
-type PendingStep = Pin<Box<dyn Future<Output = Result<Counts, Error>> + Send>>;
+type CommitInFlight = Pin<Box<dyn Future<Output = Result<Counts, Error>> + Send>>;
 
 /// The steps of one term as the holder.
 #[derive(Default)]
 pub struct Committer {
-    pending: Option<PendingStep>,
+    pending: Option<CommitInFlight>,
     /// The path and number of workers that the last step reported.
     reported_activity: Option<(String, u32)>,
     /// Whether the saved state still says that the partition has taken no step.

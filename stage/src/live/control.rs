@@ -52,6 +52,8 @@ pub struct PartitionMeasurements {
     pub lag: Duration,
     /// How many inputs wait for a worker.
     pub queued: usize,
+    /// How many inputs are acknowledged, and kept as keys until they are done.
+    pub held: usize,
     /// How many workers run.
     pub workers: usize,
 }
@@ -77,6 +79,7 @@ impl Measurements {
             total.gate_wait += partition.gate_wait;
             total.lag = total.lag.max(partition.lag);
             total.queued += partition.queued;
+            total.held += partition.held;
             total.workers += partition.workers;
         }
         total

@@ -85,7 +85,8 @@ async fn make_group(
         let is_holder = await_role(&mut group, &membership, partition).await?;
         match group.state() {
             None if is_holder && !group.is_resumed() => return save_layout(&group, plan).await,
-            // Nothing says where its cursor is, and nothing is lost with it.
+            // The group has no saved state, so its cursor may be anywhere. It has done no work, so it is
+            // deleted and made again.
             None => match membership.client().delete_subscription(&name).await {
                 Ok(()) | Err(Error::Invalid(_)) => {}
                 Err(Error::Denied(_)) => return Err(left_over()),

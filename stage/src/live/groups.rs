@@ -85,6 +85,25 @@ impl StageGroups {
         if self.has_first { client.delete_subscription(&self.name).await } else { Ok(()) }
     }
 
+    /// Like [`delete`](Self::delete), but stops and returns false at a group whose fencing number is no
+    /// longer that in `listed`.
+    pub async fn delete_as_listed(
+        &self,
+        client: &Client,
+        listed: &[SubscriptionInfo],
+    ) -> Result<bool, Error> {
+        for name in self.later.iter().chain(self.has_first.then_some(&self.name)) {
+            let Some(info) = listed.iter().find(|info| info.name == *name) else { continue };
+            match client.delete_subscription_if(name, info.fence).await {
+                // The group is invalid only if it is gone already.
+                Ok(()) | Err(Error::Invalid(_)) => {}
+                Err(Error::Fenced(_)) => return Ok(false),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(true)
+    }
+
     async fn delete_later(&self, client: &Client) -> Result<(), Error> {
         let mut deletions = JoinSet::new();
         for name in self.later.iter().cloned() {

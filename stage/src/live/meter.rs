@@ -38,6 +38,7 @@ impl Meter {
             measured.role = role;
             measured.lag = if is_active { load.lag } else { Duration::ZERO };
             measured.queued = load.queued;
+            measured.held = load.held;
             measured.workers = load.workers;
         });
     }

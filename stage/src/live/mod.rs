@@ -8,7 +8,7 @@
 //! | `control`, `duty` | What an agent asks for, and what follows from that or from the copy's rank. |
 //! | `membership` | How a copy joins a partition's group. |
 //! | `layout`, `founding` | The settings that all partitions share, and making their groups. |
-//! | `follower`, `intake`, `commit`, `meter` | A partition's keys, arrivals, steps and measurements. |
+//! | `follower`, `read_buffer`, `commit`, `meter` | A partition's keys, arrivals, steps and measurements. |
 //! | `groups` | Resetting and deleting a stage as a whole. |
 
 mod commit;
@@ -18,11 +18,11 @@ mod duty;
 mod follower;
 mod founding;
 mod groups;
-mod intake;
 mod layout;
 mod membership;
 mod meter;
 mod partition;
+mod read_buffer;
 
 pub use control::{Assignment, Control, Measurements, PartitionMeasurements, Role};
 pub use copies::{run_controlled, run_live};

@@ -17,10 +17,10 @@ use super::commit::Committer;
 use super::control::{Control, Orders, Role};
 use super::duty::{Duty, Rank};
 use super::follower::Follower;
-use super::intake::Intake;
 use super::layout;
 use super::membership::{Membership, next_event};
 use super::meter::Meter;
+use super::read_buffer::ReadBuffer;
 use crate::engine::Engine;
 use crate::keyed::Keys;
 use crate::measurements::Counts;
@@ -61,7 +61,7 @@ pub struct Partition {
     /// When the holder leaves, whether or not another copy has taken over.
     handover_deadline: Option<Instant>,
     follower: Option<Follower>,
-    intake: Intake,
+    read_buffer: ReadBuffer,
     engine: Option<Engine>,
     committer: Committer,
     meter: Meter,
@@ -101,7 +101,7 @@ impl Partition {
             asked_mark: None,
             handover_deadline: None,
             follower: None,
-            intake: Intake::new(&plan),
+            read_buffer: ReadBuffer::new(&plan),
             engine: None,
             committer: Committer::default(),
             meter: Meter::new(control, index),
@@ -145,7 +145,7 @@ impl Partition {
             self.steer(duty)?;
             self.drive_engine()?;
             self.measure();
-            let may_read = self.intake.has_room() || self.has_unread_role();
+            let may_read = self.read_buffer.has_room() || self.has_unread_role();
             self.wait(may_read).await?;
         }
         Ok(())
@@ -193,7 +193,7 @@ impl Partition {
             self.inputs.set_hot(is_hot)?;
             if !is_hot && self.phase == Phase::Standby {
                 self.engine = None;
-                self.intake.clear();
+                self.read_buffer.clear();
             }
         }
         Ok(())
@@ -201,30 +201,30 @@ impl Partition {
 
     /// Feeds the engine, commits or discards its steps, and lets it give out work.
     fn drive_engine(&mut self) -> Result<(), Error> {
-        let Self { engine: Some(engine), intake, committer, inputs, plan, .. } = self else {
+        let Self { engine: Some(engine), read_buffer, committer, inputs, plan, .. } = self else {
             return Ok(());
         };
         let takes_inputs = matches!(self.phase, Phase::Standby | Phase::Active);
         if takes_inputs {
-            intake.feed(engine)?;
+            read_buffer.feed(engine)?;
         }
         if self.phase != Phase::Active {
             while let Some(discarded) = engine.take_step() {
-                intake.note_done(&discarded.acks);
+                read_buffer.note_done(&discarded.acks);
             }
         } else if !committer.is_pending() {
             let mut contents = engine.take_step();
             if let Some(contents) = &contents {
-                intake.note_done(&contents.acks);
+                read_buffer.note_done(&contents.acks);
             }
-            let early_acks = intake.take_early_acks(engine, plan);
+            let early_acks = read_buffer.take_early_acks(engine, plan);
             if !early_acks.is_empty() {
                 contents.get_or_insert_default().acks.extend(early_acks);
             }
             committer.begin(contents, engine, inputs, plan)?;
         }
         if takes_inputs {
-            intake.feed(engine)?;
+            read_buffer.feed(engine)?;
         }
         engine.advance()?;
         if let Some(time) = engine.wanted_mark()
@@ -245,7 +245,7 @@ impl Partition {
         };
         let mut load = self.engine.as_ref().map(Engine::load);
         if let Some(load) = &mut load {
-            load.lag = load.lag.max(self.intake.lag());
+            load.lag = load.lag.max(self.read_buffer.lag());
         }
         self.meter.record(role, load);
     }
@@ -279,7 +279,7 @@ impl Partition {
         match stored {
             Ok(counts) => {
                 self.meter.add(&counts);
-                self.intake.note_step_stored();
+                self.read_buffer.note_step_stored();
             }
             Err(Error::Fenced(_)) if self.preference.is_some() => self.enter(Phase::Unsure),
             Err(error) => return Err(error),
@@ -290,7 +290,7 @@ impl Partition {
     /// Handles the events that the subscription has ready, without waiting for more.
     async fn handle_ready_events(&mut self) -> Result<(), Error> {
         for _ in 0..MAX_EVENTS_PER_TURN {
-            if !self.intake.has_room() {
+            if !self.read_buffer.has_room() {
                 break;
             }
             let poll_once =
@@ -311,13 +311,19 @@ impl Partition {
         match event {
             Event::Sample(sample) if is_reading => {
                 self.membership.warn_if_priority_is_limited(&sample);
-                self.intake.push(Input::from_sample(sample, self.membership.client()), &self.plan);
+                self.read_buffer
+                    .push(Input::from_sample(sample, self.membership.client()), &self.plan);
             }
             Event::Reached { time, .. } if is_reading => {
                 self.asked_mark.take_if(|asked| *asked == time);
-                self.intake.push_mark(time);
+                self.read_buffer.push_mark(time);
             }
             Event::Sample(_) | Event::Reached { .. } => {}
+            // An operator with no state loses nothing by a sample that offers less than total order.
+            Event::Mismatch(_) if !self.plan.edges.is_empty() && !self.plan.is_stateful() => {}
+            Event::Restricted if !self.plan.edges.is_empty() => {
+                return Err(Error::Denied("the user may no longer read all of its sources".into()));
+            }
             Event::Ranked { rank, count, .. } => self.rank = Some(Rank { rank, count }),
             Event::Subscribed => self.check_settings()?,
             Event::Standby => self.stand_by()?,
@@ -354,7 +360,7 @@ impl Partition {
             self.meter.add(&counts);
         }
         self.phase = phase;
-        self.intake.clear();
+        self.read_buffer.clear();
         self.asked_mark = None;
     }
 
@@ -377,7 +383,8 @@ impl Partition {
         self.begin_engine(saved.engine, keys)
     }
 
-    /// Begins as the holder, from exactly the last step. It knows its own changes to the keys.
+    /// Begins as the holder, from exactly the last step. The follower is dropped, since the holder makes all
+    /// later changes itself.
     fn take_over(&mut self) -> Result<(), Error> {
         let saved = layout::decode(self.inputs.state(), &self.plan)?;
         let keys = self.follower.take().map(Follower::into_keys);
@@ -395,12 +402,12 @@ impl Partition {
     /// Stores what would otherwise be lost: the outcomes of inputs that were acknowledged early, and
     /// what the engine holds back for its next snapshot.
     async fn store_last_steps(&mut self) -> Result<(), Error> {
-        if self.intake.acknowledges_early() {
-            self.intake.keep_only_acknowledged();
+        if self.read_buffer.acknowledges_early() {
+            self.read_buffer.keep_only_acknowledged();
             let deadline = Instant::now() + DRAIN_TIMEOUT;
             while self.phase == Phase::Active {
                 self.drive_engine()?;
-                if self.intake.is_empty() && self.engine.as_ref().is_none_or(Engine::is_idle) {
+                if self.read_buffer.is_empty() && self.engine.as_ref().is_none_or(Engine::is_idle) {
                     break;
                 }
                 if Instant::now() >= deadline {

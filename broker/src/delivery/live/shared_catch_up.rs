@@ -153,12 +153,7 @@ impl SharedCatchUps {
     /// find its own gaps.
     pub fn handle_page(&mut self, token: u64, page: Option<Page>) -> Result<(), LinkTrack> {
         let Some(read) = self.reads.get_mut(&token) else { return Ok(()) };
-        let is_whole = |page: &Page| {
-            let tombstones = &page.range_tombstones;
-            page.losses.is_empty()
-                && tombstones.through().max(tombstones.horizon()) <= read.position
-        };
-        let page = page.filter(is_whole).ok_or(read.id)?;
+        let page = page.filter(|page| page.is_whole_after(read.position)).ok_or(read.id)?;
         let is_unread = |stored: &StoredBatch| {
             stored.last_time() > read.position
                 && Track::of(stored.batch.flow, Order::None) == read.id.track

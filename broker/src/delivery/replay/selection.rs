@@ -86,8 +86,9 @@ impl Walk {
         // since `as_of` is not picked. What replaced it follows anyway, and compaction may have
         // left only an older one.
         let starts = if selection.pick == Pick::Retained { heads } else { &selection.as_of };
-        // A stage's keys are read as of one step. The horizon keeps what has been replaced since, or
-        // else gives a gap.
+        // A changelog is walked back from `as_of`, so that the picks are the keys of one step. Compaction
+        // keeps the values that were replaced after the horizon. If the horizon passes `as_of`, the reader
+        // gets a gap.
         let changelog_lane = interest.changelog_lane(heads.len());
         let start_of = |lane: LaneId| match changelog_lane {
             Some(home) if home == lane => selection.as_of[lane.index()],

@@ -239,7 +239,8 @@ impl Subscription {
     /// Tells the client of the samples after the track's position that were removed or damaged, as
     /// `page` shows. Call this before the track moves on over the page.
     pub fn report_gaps(&mut self, lane: LaneId, track: Track, page: &Page, io: &mut dyn IoContext) {
-        // A changelog is on one track of one lane. Its keys could overtake a gap on any other track.
+        // A changelog is on one track of one lane, so only that track's gaps are reported. A gap on another
+        // track could arrive after the keys, and make the follower load them again for nothing.
         if let Some(home) = self.interest.changelog_lane(self.positions.lane_count())
             && (lane, track) != (home, Track::of(Changelog::FLOW, self.order()))
         {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 use tidings_client::Client;
 use tidings_graph::Graph;
-use tidings_graph::documents::{ApplyOptions, GraphStatus};
+use tidings_graph::documents::{ApplyOptions, GraphState, GraphStatus};
 use tidings_stage::{Applied, apply_graph};
 
 use super::file::GraphFile;
@@ -89,8 +89,13 @@ impl Apply {
             }
         }
         for operator in &changes.removed {
-            print(escape(&format!("{operator} is removed")))?;
+            print(escape(&format!("{operator} is removed, with any state and open windows")))?;
         }
-        Ok(print(escape(&format!("the graph {} is {result}, and {}", status.name, status.state)))?)
+        let state = match status.state {
+            GraphState::Changing if status.is_running => "is emptying its removed edges".into(),
+            GraphState::Changing => "starting".into(),
+            state => state.to_string(),
+        };
+        Ok(print(escape(&format!("the graph {} is {result}, and {state}", status.name)))?)
     }
 }

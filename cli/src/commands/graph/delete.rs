@@ -26,7 +26,7 @@ impl Delete {
     pub async fn run(self, context: Option<PathBuf>) -> Outcome {
         let name = &self.name;
         self.confirmation.obtain_at_terminal(format_args!("delete {name:?} with its state"))?;
-        // This is whether the graph is gone, once it is gone or no agent is left to delete it.
+        // The outcome is true once the graph is gone, and false if no agent is left to delete it.
         let outcome = |documents: &Documents| {
             let is_gone = documents.specs().get(name).is_none_or(|it| it.phase != Phase::Deleting);
             Ok((is_gone || documents.leases().is_empty()).then_some(is_gone))

@@ -101,7 +101,7 @@ fn copy_line(copy: &CopyStatus, operator: &OperatorStatus, status: &GraphStatus)
     let agent = status.agents.iter().find(|agent| agent.name == copy.agent);
     let host = agent.map_or("gone".into(), |agent| format!("host {}", agent.host));
     let replica = match copy.replica {
-        Some(index) => format!("replica {}", index.saturating_add(1)),
+        Some(index) => format!("replica {index}"),
         None => "handing over".into(),
     };
     let mut by_role = BTreeMap::<Role, Vec<String>>::new();

@@ -38,13 +38,14 @@ impl List {
 
 fn row(status: &GraphStatus) -> [String; 8] {
     let operators = || status.operators.iter();
-    let agents = BTreeSet::from_iter(operators().flat_map(|it| &it.copies).map(|copy| &copy.agent));
+    let placed = BTreeSet::from_iter(operators().flat_map(|it| &it.copies).map(|copy| &copy.agent));
+    let agents = status.agents.iter().filter(|agent| placed.contains(&agent.name)).count();
     let lag = operators().filter_map(|operator| operator.lag_seconds).reduce(f64::max);
     [
         status.name.clone(),
         status.state.to_string(),
         format!("{}/{}", operators().filter(|it| it.is_running).count(), status.operators.len()),
-        agents.len().to_string(),
+        agents.to_string(),
         format!("{:.1}", status.sources.iter().fold(0.0, |sum, source| sum + source.rate)),
         format!("{:.1}", status.sinks.iter().fold(0.0, |sum, sink| sum + sink.rate)),
         or_dash(lag.and_then(|lag| Duration::try_from_secs_f64(lag).ok()).map(show_age)),

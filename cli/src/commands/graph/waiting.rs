@@ -24,7 +24,8 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    /// Reads the documents until `check` gives a value. `what` goes on from "the graph".
+    /// Reads the documents until `check` gives a value. `what` completes the message at a timeout, as
+    /// `does not run` does in: the graph "g" does not run after 60s.
     pub async fn until<T>(
         self,
         client: &Client,
@@ -56,11 +57,12 @@ impl Waiting {
         })
     }
 
-    /// Waits until a change of edges has its cut, from which the new graph reads its sources.
+    /// Waits until a reset or a change of edges has its cut, from which the new graph reads its sources.
     pub async fn until_cut(self, client: &Client, graph: &str) -> Outcome<GraphStatus> {
         let check = |documents: &Documents| {
             let phase = documents.specs().get(graph).map(|spec| &spec.phase);
-            let has_cut = !matches!(phase, Some(Phase::Stopping { .. }));
+            let has_cut =
+                !matches!(phase, Some(Phase::Stopping { .. } | Phase::Clearing { since: None }));
             status_of(documents, graph).map(|status| has_cut.then_some(status))
         };
         self.until(client, graph, "has not begun to change", check).await

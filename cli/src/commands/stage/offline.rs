@@ -117,22 +117,18 @@ fn print(output: Output) -> Outcome {
 }
 
 impl Recorded {
-    /// Makes an input of the sample. Only a stage with a key or windows in time is given its stamp and
-    /// attributes, which those may depend on.
-    fn into_input(self, plan: &Plan) -> Outcome<Input> {
+    fn into_input(self) -> Outcome<Input> {
         let payload =
             self.payload.ok_or_else(|| Failure::invalid("a sample in a file must be text"))?;
         let mut input = Input::new(self.topic, payload);
-        if plan.key.is_some() || plan.time_window.is_some() {
-            input.details.stamp =
-                self.stamp.map(|text| text.parse()).transpose().map_err(Failure::invalid)?;
-            for (name, value) in self.attributes {
-                let value = match value {
-                    serde_json::Value::String(text) => Value::Text(text),
-                    other => Value::read(&other.to_string()),
-                };
-                input.details.attributes.insert(name, value);
-            }
+        input.details.stamp =
+            self.stamp.map(|text| text.parse()).transpose().map_err(Failure::invalid)?;
+        for (name, value) in self.attributes {
+            let value = match value {
+                serde_json::Value::String(text) => Value::Text(text),
+                other => Value::read(&other.to_string()),
+            };
+            input.details.attributes.insert(name, value);
         }
         Ok(input)
     }
@@ -144,7 +140,7 @@ fn input_of(line: Vec<u8>, plan: &Plan, filter: Option<&Filter>) -> Outcome<Opti
         Ok(Recorded { topic, .. }) if !plan.patterns.is_empty() && !plan.reads(&topic) => {
             return Ok(None);
         }
-        Ok(recorded) => Recorded::into_input(recorded, plan)?,
+        Ok(recorded) => Recorded::into_input(recorded)?,
         Err(_) if plan.join => {
             return Err(Failure::invalid(
                 "a join needs topics, so record its inputs with `sub --json`",

@@ -88,6 +88,12 @@ fn a_mistake_in_a_definition_is_named_on_its_line() {
             1,
             "inside a script",
         ),
+        (
+            "command = ['bash', '-euo', 'pipefail', '-c', 'echo {x}']\nparameter.x.default = 'a'",
+            1,
+            "inside a script",
+        ),
+        ("command = ['node', '--eval', '{x}']\nparameter.x.default = 'a'", 1, "inside a script"),
         ("command = ['cat', '{y}']\n[parameter.x]\ndefault = 1", 2, "never used"),
         (
             "command = ['cat', '{x}']\n[parameter.x]\ntype = 'integer'\ndefault = 1.5",

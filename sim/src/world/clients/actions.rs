@@ -171,7 +171,7 @@ fn begin(action: &Action, core: &mut Core, scenario: &Scenario) -> Awaited {
         ActionKind::Redrive => (GroupIntent::Redrive(None), Start::Now),
         ActionKind::SeekToStart => (GroupIntent::Seek(None), Start::Since(Timestamp::START)),
         ActionKind::SeekToNow => (GroupIntent::Seek(None), Start::Now),
-        ActionKind::Delete => (GroupIntent::Delete, Start::Now),
+        ActionKind::Delete => (GroupIntent::Delete(None), Start::Now),
     };
     let membership = Some(Membership { name: action.target.clone(), intent: purpose });
     let request = Request { membership, start, ..Request::new(vec!["#".into()]) };

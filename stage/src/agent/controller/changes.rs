@@ -122,16 +122,21 @@ async fn end_phase(
     Ok(None)
 }
 
-/// Deletes the spec's obsolete stages. Returns false if the spec has changed first, since its successor
-/// may have made stages of the same names.
+/// Deletes the spec's obsolete stages. Returns false if the spec or a stage has changed first. A later spec
+/// may have made stages of the same names, so each group is deleted only as it was listed.
 pub async fn delete_stages(client: &Client, spec: &Spec, revision: Stamp) -> Result<bool, Error> {
-    let all = if spec.obsolete.is_empty() { Vec::new() } else { client.subscriptions().await? };
+    if spec.obsolete.is_empty() {
+        return Ok(true);
+    }
+    let all = client.subscriptions().await?;
+    if revision_of(client, &spec_key(&spec.graph.name)).await? != Some(revision) {
+        return Ok(false);
+    }
     for operator in &spec.obsolete {
-        if let Some(groups) = StageGroups::among(&all, &spec.graph.stage_name(operator)) {
-            if revision_of(client, &spec_key(&spec.graph.name)).await? != Some(revision) {
-                return Ok(false);
-            }
-            groups.delete(client).await?;
+        if let Some(groups) = StageGroups::among(&all, &spec.graph.stage_name(operator))
+            && !groups.delete_as_listed(client, &all).await?
+        {
+            return Ok(false);
         }
     }
     Ok(true)

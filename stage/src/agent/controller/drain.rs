@@ -1,9 +1,11 @@
 //! Finds out whether the edges that a change removes are empty, by reading on from the stages' cursors.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tidings_client::{Client, Error, Event, PartitionName, Subscribe, SubscriptionInfo, Timestamp};
-use tidings_graph::documents::{Phase, Spec};
+use tidings_graph::Operator;
+use tidings_graph::documents::{Documents, Phase, Role, Spec};
 
 use super::context::Controller;
 use crate::samples::PROGRESS_ATTRIBUTE;
@@ -40,18 +42,28 @@ pub async fn undrained_operator(
             }
         }
         // Such an operator's cursor may be past inputs that it has yet to finish.
-        let may_hold_inputs = operator.options.queue.is_some() || operator.options.is_stateful();
+        let may_hold_inputs = spec.input_holders.contains(name);
         if may_hold_inputs && spec.graph.operator(name).is_none() {
             tokio::time::sleep(REPORT_DELAY).await;
-            let documents = controller.view.borrow();
-            let mut copies =
-                documents.reports(&previous.name).filter_map(|(_, it)| it.operators.get(name));
-            if copies.any(|copy| copy.queued > 0 && copy.lag_seconds > 0.0) {
+            if !holds_no_inputs(&controller.view.borrow(), &previous.name, operator) {
                 return Ok(Some(name.clone()));
             }
         }
     }
     Ok(None)
+}
+
+/// Whether every partition of the operator has a holder, and none has an acknowledged input left to do.
+fn holds_no_inputs(documents: &Documents, graph: &str, operator: &Operator) -> bool {
+    let (mut active, mut held) = (BTreeSet::new(), 0);
+    for (_, report) in documents.reports(graph) {
+        if let Some(copy) = report.operators.get(&operator.name).filter(|copy| copy.is_current) {
+            let roles = copy.roles.iter().filter(|(_, role)| **role == Role::Active);
+            active.extend(roles.map(|(partition, _)| *partition));
+            held += copy.held;
+        }
+    }
+    active.len() == operator.options.partitions as usize && held == 0
 }
 
 /// Whether a group has any input left on these patterns, up to `until` or else now.

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use tidings_client::{Error, Stamp};
-use tidings_graph::documents::{Documents, Lease, Phase, ROOM_KEY, plan_key, spec_key};
+use tidings_graph::documents::{
+    Documents, Lease, PLACEMENT_VERSION_KEY, Phase, plan_key, spec_key,
+};
 use tidings_graph::{Placement, WorkLimit};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -12,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::context::Controller;
 use super::scaler::Scalers;
 use crate::agent::bucket::{REQUEST_TIMEOUT, bucket, placing};
-use crate::agent::placement::Question;
+use crate::agent::placement::PlanInputs;
 
 /// How often the placer looks for new agents, specs and plans.
 const POLL_EVERY: Duration = Duration::from_millis(50);
@@ -32,17 +34,17 @@ pub struct Placer {
 struct Review {
     /// When the graph was last looked at, and the revisions of its spec and its plan then.
     last: Option<(Instant, [Option<Stamp>; 2])>,
-    /// The grounds on which a shortage has been tried again.
+    /// A hash of the inputs with which the longer search last ran, so that it runs once for them.
     retried: Option<String>,
     scalers: Scalers,
 }
 
 /// A decision to plan a graph.
 struct Job {
-    question: Question,
+    inputs: PlanInputs,
     wanted: Option<Placement>,
     work_limit: WorkLimit,
-    /// The revisions of the spec, the plan and the room, on which the answer depends.
+    /// The revisions of the spec, the plan and the placement version, on which the new plan depends.
     revisions: [Option<Stamp>; 3],
 }
 
@@ -59,7 +61,7 @@ impl Placer {
                 let mut problem = None;
                 if let Some(job) = job.filter(|_| self.controller.trusts_leases()) {
                     let is_retry = job.work_limit > WorkLimit::QUICK;
-                    let grounds = job.question.grounds_for_retry().filter(|_| is_retry);
+                    let grounds = job.inputs.retry_digest().filter(|_| is_retry);
                     match place(&self.controller, &graph, job).await {
                         Ok(true) => review.retried = grounds,
                         Ok(false) | Err(Error::Conflict(_)) => review.last = None,
@@ -106,30 +108,30 @@ impl Review {
         self.last = Some((now, [spec_revision, plan_revision]));
         let spec = documents.specs().get(graph).filter(|spec| spec.phase != Phase::Deleting)?;
         // With no agent left to take work, the plan is kept for those that come back.
-        let question = Some(Question::new(documents, spec)).filter(Question::has_hosts)?;
-        let (wanted, work_limit) = if !question.is_answered() {
+        let inputs = Some(PlanInputs::new(documents, spec)).filter(PlanInputs::has_hosts)?;
+        let (wanted, work_limit) = if !inputs.is_plan_current() {
             (None, WorkLimit::QUICK)
         } else if let Some(scaled) = self.scalers.decide(documents, &spec.graph, now) {
             (Some(scaled), WorkLimit::QUICK)
-        } else if question.grounds_for_retry().is_some_and(|it| Some(it) != self.retried) {
+        } else if inputs.retry_digest().is_some_and(|it| Some(it) != self.retried) {
             (None, WorkLimit::NORMAL)
         } else {
             return None;
         };
-        let revisions = [spec_revision, plan_revision, documents.revision(ROOM_KEY)];
-        Some(Job { question, wanted, work_limit, revisions })
+        let revisions = [spec_revision, plan_revision, documents.revision(PLACEMENT_VERSION_KEY)];
+        Some(Job { inputs, wanted, work_limit, revisions })
     }
 }
 
-/// Plans on another thread, and stores the answer. Returns false if an agent came or went meanwhile.
+/// Plans on another thread, and stores the result. Returns false if an agent came or went meanwhile.
 async fn place(controller: &Controller, graph: &str, job: Job) -> Result<bool, Error> {
-    let Job { question, wanted, work_limit, revisions: [spec, plan, room] } = job;
+    let Job { inputs, wanted, work_limit, revisions: [spec, plan, version] } = job;
     let (client, mut view) = (&controller.client, controller.view.clone());
     let (agents, before) = {
         let documents = view.borrow();
         (Vec::from_iter(documents.leases().keys().cloned()), documents.deployment(graph).cloned())
     };
-    let planning = spawn_blocking(move || question.answer(wanted.as_ref(), work_limit));
+    let planning = spawn_blocking(move || inputs.plan(wanted.as_ref(), work_limit));
     let agents_changed = async { view.wait_for(|it| it.leases().keys().ne(&agents)).await.is_ok() };
     let deployment = tokio::select! {
         planned = planning => planned.map_err(|panic| Error::Failed(panic.to_string()))?,
@@ -138,14 +140,14 @@ async fn place(controller: &Controller, graph: &str, job: Job) -> Result<bool, E
     if before.as_ref() == Some(&deployment) {
         return Ok(true);
     }
-    let (bucket, [put_plan, put_room]) =
-        (bucket(client), placing(client, graph, &deployment, room)?);
+    let (bucket, [put_plan, put_version]) =
+        (bucket(client), placing(client, graph, &deployment, version)?);
     let checked = client.transaction().check(&bucket, spec_key(graph), spec).check(
         &bucket,
         plan_key(graph),
         plan,
     );
-    checked.put(put_plan).put(put_room).timeout(REQUEST_TIMEOUT).await?;
+    checked.put(put_plan).put(put_version).timeout(REQUEST_TIMEOUT).await?;
     let before = before.unwrap_or_default();
     for operator in deployment.replicas.placement.keys() {
         let agents = deployment.agents_of(operator);
@@ -160,7 +162,8 @@ async fn place(controller: &Controller, graph: &str, job: Job) -> Result<bool, E
         (controller.log)(&format!("{graph}: {shortage}"));
     }
     // The next graph must see this placement. If the view stays behind, that graph's condition fails.
-    let seen = async { view.wait_for(|it| it.revision(ROOM_KEY) != room).await.is_ok() };
+    let seen =
+        async { view.wait_for(|it| it.revision(PLACEMENT_VERSION_KEY) != version).await.is_ok() };
     timeout(REQUEST_TIMEOUT, seen).await.ok();
     Ok(true)
 }
@@ -178,8 +181,8 @@ mod tests {
         add_graph(&mut documents, replicated);
         let mut step = |documents: &mut Documents| {
             let job = review.decide(documents, "g", Instant::now())?;
-            review.retried = job.question.grounds_for_retry();
-            let deployment = job.question.answer(None, job.work_limit);
+            review.retried = job.inputs.retry_digest();
+            let deployment = job.inputs.plan(None, job.work_limit);
             put(documents, "plan/g", &deployment);
             Some((job.work_limit, deployment.agents_of("a").len(), deployment.shortages.len()))
         };

@@ -45,7 +45,7 @@ fn senders_that_lag_behind_each_other_change_no_window_and_make_nothing_late() {
             Vec::from_iter((0..3).map(|partition| sender(partition, &inputs, &mut rng)));
         let mut rig = Rig::new(Plan {
             patterns: vec![EDGE.into()],
-            upstreams: vec![Upstream { topic: EDGE.into(), partitions: 3 }],
+            upstreams: vec![Upstream { topic: EDGE.into(), partitions: 3, ended_at: None }],
             consistency: Consistency::Strong,
             ..plan
         });

@@ -20,17 +20,18 @@ pub struct StoredKeys<'a> {
 
 /// A member's knowledge of its group.
 #[derive(Debug, Default)]
-pub struct Standing {
+pub struct KnownGroup {
     /// The highest fencing number in any snapshot.
     fence: u64,
-    /// As it was first heard of under that fencing number.
+    /// The group's changelog, from the first snapshot under `fence` that had one. Its `last_marker` may be
+    /// out of date.
     changelog: Option<Changelog>,
     /// The time of the last marker when the member last became the holder.
     marker_at_takeover: Option<Timestamp>,
     rank: Option<(u32, u32)>,
 }
 
-impl Standing {
+impl KnownGroup {
     /// Whether the snapshot is from before a change of holder that the member knows of.
     pub fn is_outdated(&self, snapshot: &GroupSnapshot) -> bool {
         snapshot.fence < self.fence

@@ -1,4 +1,4 @@
-//! [`Intake`]: what a partition has read and its engine has not yet been given, in order.
+//! [`ReadBuffer`]: what a partition has read and its engine has not yet been given, in order.
 //!
 //! An input of an at-most-once edge waits here until a step has acknowledged it, and all that is behind
 //! it waits too.
@@ -46,7 +46,7 @@ impl Arrival {
     }
 }
 
-pub struct Intake {
+pub struct ReadBuffer {
     arrivals: VecDeque<Arrival>,
     bytes: usize,
     /// The inputs that the engine has been given, and that no step has acknowledged.
@@ -55,7 +55,7 @@ pub struct Intake {
     has_at_most_once_edge: bool,
 }
 
-impl Intake {
+impl ReadBuffer {
     pub fn new(plan: &Plan) -> Self {
         // One engine bounds itself. A queue must see its inputs to order or shed them, and a snapshot
         // acknowledges many at once.
