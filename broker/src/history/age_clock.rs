@@ -85,7 +85,7 @@ impl AgeClock {
 
     /// Writes a reading durably, for [`open`](Self::open) to go on from.
     pub fn save(reading: Timestamp, disk: &mut dyn Disk) -> io::Result<()> {
-        apply_all(disk, FileChange::replace(AGE_FILE, FORMAT.seal(&reading)).into())
+        apply_all(disk, FileChange::replace(AGE_FILE, [FORMAT.seal(&reading)]))
     }
 
     /// A sample's age is this time less its stamp. `None` until the clock has started.

@@ -1,5 +1,6 @@
 //! The envelope of a small file or token: its kind, its format version, and a checksum.
 
+use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -57,6 +58,18 @@ impl Format {
         bytes
     }
 
+    /// What [`seal`](Self::seal) would give if `value` ended with the byte string `tail` in place of an empty
+    /// one. It comes in parts, so that `tail` is not copied.
+    pub fn seal_in_parts(self, value: &impl Serialize, tail: Bytes) -> [Bytes; 3] {
+        let mut head = [self.magic, &[self.version], &encode(value)].concat();
+        assert_eq!(head.pop(), Some(0), "the value ends with an empty byte string");
+        head.extend(encode(&tail.len()));
+        let mut checksum = crc32fast::Hasher::new();
+        checksum.update(&head);
+        checksum.update(&tail);
+        [head.into(), tail, Bytes::copy_from_slice(&checksum.finalize().to_le_bytes())]
+    }
+
     /// Checks the envelope and decodes the body. Every version has the same envelope, and the
     /// checksum is checked first, so a flipped bit is never mistaken for a later version.
     pub fn open<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, FormatError> {
@@ -79,5 +92,20 @@ impl Format {
             return Err(FormatError::UnknownVersion { found: version, known: self.version });
         }
         postcard::from_bytes(body).map_err(|_| FormatError::Damaged)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sealing_in_parts_gives_the_same_bytes_as_sealing_whole() {
+        let format = Format { magic: b"TEST", version: 3 };
+        for length in [0, 1, 127, 128, 70_000] {
+            let tail = Bytes::from(vec![7; length]);
+            let parts = format.seal_in_parts(&(5, Bytes::new()), tail.clone());
+            assert_eq!(parts.concat(), format.seal(&(5, tail)));
+        }
     }
 }

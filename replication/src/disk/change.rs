@@ -54,6 +54,15 @@ pub enum FileChange {
         /// The data, which replaces whatever is at the offset.
         bytes: Vec<u8>,
     },
+    /// Like `Write`, for data that its owner keeps and that is too large to copy.
+    WriteShared {
+        /// A file that exists.
+        file: String,
+        /// Bytes from the start of the file.
+        offset: u64,
+        /// The data, which replaces whatever is at the offset.
+        bytes: Bytes,
+    },
     /// Drops the end of a file.
     Truncate {
         /// A file that exists.
@@ -98,14 +107,30 @@ impl FileChange {
     }
 
     /// The changes that leave `file` with either its old content or the new, whenever power fails.
-    pub fn replace(file: &str, bytes: Vec<u8>) -> [Self; 5] {
+    /// The new content is `parts`, one after another.
+    pub fn replace(file: &str, parts: impl IntoIterator<Item = impl Into<Bytes>>) -> Vec<Self> {
         let temporary = format!("{file}.new");
-        [
-            Self::Create { file: temporary.clone() },
-            Self::Write { file: temporary.clone(), offset: 0, bytes },
+        let mut changes = vec![Self::Create { file: temporary.clone() }];
+        let mut end = 0;
+        for bytes in parts.into_iter().map(Into::into) {
+            let offset = end;
+            end += bytes.len() as u64;
+            changes.push(Self::WriteShared { file: temporary.clone(), offset, bytes });
+        }
+        changes.extend([
             Self::Sync { file: temporary.clone() },
             Self::Rename { from: temporary, to: file.to_owned() },
             Self::SyncDirectory,
-        ]
+        ]);
+        changes
+    }
+
+    /// The file, the offset and the data, if the change is a write.
+    pub fn as_write(&self) -> Option<(&str, u64, &[u8])> {
+        match self {
+            Self::Write { file, offset, bytes } => Some((file, *offset, bytes)),
+            Self::WriteShared { file, offset, bytes } => Some((file, *offset, bytes)),
+            _ => None,
+        }
     }
 }

@@ -63,12 +63,15 @@ impl Disk for FileDisk {
     }
 
     fn apply(&mut self, change: &FileChange) -> io::Result<()> {
-        if !matches!(change, FileChange::Write { .. } | FileChange::Sync { .. }) {
+        if change.as_write().is_none() && !matches!(change, FileChange::Sync { .. }) {
             self.open.clear();
         }
         match change {
             FileChange::Create { file } => File::create(self.directory.join(file)).map(drop),
             FileChange::Write { file, offset, bytes } => {
+                self.writer(file)?.write_all_at(bytes, *offset)
+            }
+            FileChange::WriteShared { file, offset, bytes } => {
                 self.writer(file)?.write_all_at(bytes, *offset)
             }
             FileChange::Truncate { file, length } => self.writer(file)?.set_len(*length),

@@ -25,13 +25,13 @@ pub struct Vote {
 
 impl Vote {
     /// The changes that atomically make this the content of the `vote` file.
-    pub fn save(&self) -> [FileChange; 5] {
-        FileChange::replace(files::VOTE_FILE, files::VOTE.seal(self))
+    pub fn save(&self) -> Vec<FileChange> {
+        FileChange::replace(files::VOTE_FILE, [files::VOTE.seal(self)])
     }
 }
 
 /// Everything that a restart needs apart from the vote and the unsealed log files.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Checkpoint {
     /// The segments that will never grow, oldest first. Recovery removes any history file that is not
     /// listed here.
@@ -46,8 +46,10 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// The changes that atomically make this the content of the `checkpoint` file.
-    pub fn save(&self) -> [FileChange; 5] {
-        FileChange::replace(files::CHECKPOINT_FILE, files::CHECKPOINT.seal(self))
+    pub fn save(&self) -> Vec<FileChange> {
+        let mut head = self.clone();
+        let state = std::mem::take(&mut head.snapshot.state);
+        FileChange::replace(files::CHECKPOINT_FILE, files::CHECKPOINT.seal_in_parts(&head, state))
     }
 }
 
@@ -61,6 +63,7 @@ pub struct Snapshot {
     /// The highest stamp through that entry.
     pub last_time: Timestamp,
     pub members: Members,
-    /// The state machine's encoded state. It is empty before the first entry.
+    /// The state machine's encoded state. It is empty before the first entry. It must stay the last
+    /// field of a [`Checkpoint`].
     pub state: Bytes,
 }

@@ -204,7 +204,11 @@ impl Log {
     }
 
     /// Saves the state machine's state as of the last applied entry, and seals the segments that have ended.
-    pub fn checkpoint(&mut self, state: Vec<u8>, members: Members) {
+    pub fn checkpoint(&mut self, encode_state: impl FnOnce() -> Vec<u8>, members: Members) {
+        // The last state is freed first, so that a large one is not in memory twice.
+
+        self.snapshot.state = Bytes::new();
+        let state = encode_state();
         // A large state is saved less often, so that it stays a small part of all writing.
         self.bytes_until_checkpoint = self.layout().sizes.checkpoint_bytes.max(4 * state.len());
         while self.can_seal() {

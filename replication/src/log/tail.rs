@@ -204,11 +204,7 @@ impl Tail {
 
     /// The bytes that wait for the next write.
     pub fn queued_bytes(&self) -> usize {
-        let bytes = |change: &FileChange| match change {
-            FileChange::Write { bytes, .. } => bytes.len(),
-            _ => 0,
-        };
-        self.queued.iter().map(bytes).sum()
+        self.queued.iter().filter_map(FileChange::as_write).map(|(.., bytes)| bytes.len()).sum()
     }
 
     /// Starts a write of everything that is queued, unless a write is in progress.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// The index of the first entry of each term, with that term, in rising order.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Terms(Vec<(u64, u64)>);
 
 impl Terms {

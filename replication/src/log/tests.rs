@@ -122,7 +122,7 @@ fn appends_replacements_checkpoints_and_restarts_agree_with_a_list() {
                 log.apply_next();
             }
             if log.is_checkpoint_due() {
-                log.checkpoint(Vec::new(), Default::default());
+                log.checkpoint(Vec::new, Default::default());
                 flush(&mut log, directory.path());
             }
             if random.bool() {
@@ -205,7 +205,7 @@ fn a_damaged_segment_is_sealed_even_if_the_entry_that_ended_it_is_replaced() {
     log.append(vec![entry(3, 1)]);
     log.append(vec![entry(2, 2)]);
     log.apply_next();
-    log.checkpoint(Vec::new(), Members::default());
+    log.checkpoint(Vec::new, Members::default());
     assert_eq!(log.archive().sealed, 1);
 }
 
@@ -237,7 +237,7 @@ fn a_scrub_finds_a_flipped_bit_anywhere_in_a_sealed_segment_or_its_index() {
     for _ in 0..20 {
         log.apply_next();
     }
-    log.checkpoint(Vec::new(), Default::default());
+    log.checkpoint(Vec::new, Default::default());
     flush(&mut log, directory.path());
     let mut scrub = || Scrub::default().run(log.archive(), &mut disk, u64::MAX);
     assert!(scrub().is_empty());

@@ -227,7 +227,7 @@ impl Replica {
         if is_due {
             self.is_dirty = true;
             let members = self.consensus.membership().applied().clone();
-            self.consensus.log_mut().checkpoint(state(), members);
+            self.consensus.log_mut().checkpoint(state, members);
         }
         is_due
     }

@@ -77,14 +77,10 @@ impl SimulatedDisk {
     /// or a disk fails during a write.
     pub fn apply_part(&mut self, changes: &[FileChange], random: &mut Rng) {
         let (whole, rest) = changes.split_at(random.usize(..=changes.len()));
-        let torn = match rest.first() {
-            Some(FileChange::Write { file, offset, bytes }) => Some(FileChange::Write {
-                file: file.clone(),
-                offset: *offset,
-                bytes: bytes[..random.usize(..=bytes.len())].to_vec(),
-            }),
-            _ => None,
-        };
+        let torn = rest.first().and_then(FileChange::as_write).map(|(file, offset, bytes)| {
+            let bytes = bytes[..random.usize(..=bytes.len())].to_vec();
+            FileChange::Write { file: file.to_owned(), offset, bytes }
+        });
         DiskJob::Write(whole.iter().cloned().chain(torn).collect()).run(self);
     }
 
@@ -180,6 +176,9 @@ impl Disk for SimulatedDisk {
                 self.change_listing(file, Some((file, self.files.len() - 1)));
             }
             FileChange::Write { file, offset, bytes } => {
+                self.write(file, *offset as usize, bytes)?
+            }
+            FileChange::WriteShared { file, offset, bytes } => {
                 self.write(file, *offset as usize, bytes)?
             }
             FileChange::Truncate { file, length } => {
