@@ -79,7 +79,7 @@ fn neither_a_far_ahead_time_nor_the_attributes_of_a_report_cost_a_later_operator
             let payload =
                 json!({ "at": format!("{year}-01-01T00:00:00Z"), "amount": 1 }).to_string();
             let stamp = "2026-01-01T00:00:00Z@0";
-            json!({ "topic": "in", "stamp": stamp, "payload": payload, "attributes": attributes })
+            json!({ "topic": "in", "stamp": stamp, "cursor": "", "payload": payload, "attributes": attributes })
         });
     project.write("in.jsonl", &recorded.map(|line| line.to_string()).join("\n"));
     let outputs = project.graph(&["test", "g.toml", "--input", "in.jsonl"]).succeeded();

@@ -377,8 +377,7 @@ fn a_key_that_would_be_rounded_is_a_dead_letter_and_no_other_keys_neighbour() {
 
 #[test]
 fn a_recordings_attributes_count_offline_with_no_key_too() {
-    let recorded =
-        |region| json!({ "topic": "in", "payload": region, "attributes": { "r": region } });
+    let recorded = |region| json!({ "topic": "in", "cursor": "", "payload": region, "attributes": { "r": region } });
     let recording = format!("{}\n{}\n", recorded("eu"), recorded("us"));
     assert_eq!(run_offline("--filter r='eu'", "/bin/cat", &recording).succeeded(), "eu\n");
 }

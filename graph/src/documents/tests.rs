@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tidings_protocol::{LaneId, Stamp, Timestamp};
 
 use super::*;
-use crate::{Configuration, Definition, Edge, Graph, Operator, Source};
+use crate::{Configuration, Definition, Edge, Graph, Operator, Parameter, ParameterType, Source};
 
 /// A chain of pass-throughs after the source `in`.
 fn chain(names: &[&str]) -> Graph {
@@ -135,8 +135,12 @@ fn a_bad_spec_is_a_problem_of_its_own_graph_only() {
 
 #[test]
 fn a_lease_shows_no_environment_and_no_fixed_argument() {
-    let command = ["tool", "--token=secret", "{field}"].map(String::from).into();
+    let command = ["tool", "--token=secret", r#"{"token":"secret"}"#, "{field}"];
+    let command = command.map(String::from).into();
+    let kind = ParameterType::String;
+    let field = Parameter { kind, default: None, required: true, choices: Vec::new(), env: None };
+    let parameters = [("field".into(), field)].into();
     let env = [("TOKEN".into(), "secret".into())].into();
-    let outline = Lease::outline(&Definition { command, env, ..Definition::default() });
+    let outline = Lease::outline(&Definition { command, env, parameters, ..Definition::default() });
     assert_eq!((outline.command, outline.env), (vec!["{field}".into()], BTreeMap::new()));
 }

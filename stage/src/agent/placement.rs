@@ -282,6 +282,6 @@ mod tests {
         spec.graph.operators[0].uses = Some("other".into());
         let changed = place(&mut documents, &spec);
         assert!(changed.estimates.is_empty());
-        assert!(changed.shortages[1].starts_with("no agent defines \"other\""));
+        assert!(changed.shortages[0].starts_with("no agent defines \"other\""));
     }
 }

@@ -1,18 +1,14 @@
 //! The input files of `tidings graph test`, and the samples that their lines stand for.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use serde::Deserialize;
-use tidings_client::{Priority, Stamp, Timestamp, Value, matches};
+use tidings_client::{Stamp, Timestamp, matches};
 use tidings_graph::{Graph, Source};
 use tidings_protocol::Limits;
 use tidings_stage::Input;
 
 use crate::failure::{Failure, Outcome};
-use crate::input::{CsvFlags, Lines, open_input};
+use crate::input::{CsvFlags, Lines, Recorded, RecordedEvent, open_input};
 use crate::output::note;
 
 /// One value of `--input`.
@@ -96,50 +92,6 @@ fn names(sources: &[Source]) -> String {
 
 fn has_topic(source: &Source, topic: &str) -> bool {
     source.topics.iter().any(|pattern| matches(pattern, topic))
-}
-
-/// A line that `sub --json` wrote. Its `cursor` field tells it from a payload that happens to be JSON.
-#[derive(Deserialize)]
-struct Recorded {
-    topic: String,
-    payload: Option<String>,
-    payload_base64: Option<String>,
-    stamp: Option<String>,
-    #[serde(default)]
-    priority: Priority,
-    #[serde(default)]
-    attributes: BTreeMap<String, serde_json::Value>,
-    #[serde(rename = "cursor")]
-    _cursor: String,
-}
-
-/// A line that `sub --json` wrote for something other than a sample.
-#[derive(Deserialize)]
-struct RecordedEvent {
-    #[serde(rename = "event")]
-    _event: String,
-}
-
-impl Recorded {
-    fn into_input(self) -> Outcome<Input> {
-        let payload = match (self.payload, self.payload_base64) {
-            (Some(text), _) => text.into_bytes(),
-            (None, Some(encoded)) => STANDARD.decode(encoded).map_err(Failure::invalid)?,
-            (None, None) => return Err(Failure::invalid("the sample has no payload")),
-        };
-        let mut input = Input::new(self.topic, payload);
-        input.details.priority = self.priority;
-        input.details.stamp =
-            self.stamp.map(|text| text.parse()).transpose().map_err(Failure::invalid)?;
-        for (name, value) in self.attributes {
-            let value = match value {
-                serde_json::Value::String(text) => Value::Text(text),
-                other => Value::read(&other.to_string()),
-            };
-            input.details.attributes.insert(name, value);
-        }
-        Ok(input)
-    }
 }
 
 /// Makes samples of lines, one file after another.

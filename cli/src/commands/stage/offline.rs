@@ -1,39 +1,22 @@
 //! `tidings run --offline`: feeds a stage from a file, with no cluster.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use serde::Deserialize;
 use tidings_filter::Filter;
 use tidings_protocol::wire::Step;
-use tidings_protocol::{
-    Batch, Limits, PublisherId, Record, Stamp, Timestamp, Value, encode_attributes,
-};
+use tidings_protocol::{Batch, Limits, PublisherId, Record, Stamp, Timestamp, encode_attributes};
 use tidings_stage::{Input, Output, OutputKind, Plan, run_offline};
 
 use crate::failure::{Failure, Outcome};
-use crate::input::{CsvFlags, Lines};
+use crate::input::{CsvFlags, Lines, Recorded};
 use crate::output::note;
 
 /// Outputs are printed only at a checkpoint, and the end of the file waits for the last. So
 /// checkpoints come at least this often.
 const LONGEST_BETWEEN_CHECKPOINTS: Duration = Duration::from_millis(100);
-
-/// A line that `sub --json` wrote. Its `cursor` field tells it from a payload that happens to be
-/// JSON.
-#[derive(Deserialize)]
-struct Recorded {
-    topic: String,
-    payload: Option<String>,
-    stamp: Option<String>,
-    #[serde(default)]
-    attributes: BTreeMap<String, serde_json::Value>,
-    #[serde(rename = "cursor")]
-    _cursor: String,
-}
 
 /// Whether a file's name says that it is a table.
 pub fn is_table(path: &Path) -> bool {
@@ -114,24 +97,6 @@ fn print(output: Output) -> Outcome {
         OutputKind::Late | OutputKind::Expired | OutputKind::Progress => {}
     }
     Ok(())
-}
-
-impl Recorded {
-    fn into_input(self) -> Outcome<Input> {
-        let payload =
-            self.payload.ok_or_else(|| Failure::invalid("a sample in a file must be text"))?;
-        let mut input = Input::new(self.topic, payload);
-        input.details.stamp =
-            self.stamp.map(|text| text.parse()).transpose().map_err(Failure::invalid)?;
-        for (name, value) in self.attributes {
-            let value = match value {
-                serde_json::Value::String(text) => Value::Text(text),
-                other => Value::read(&other.to_string()),
-            };
-            input.details.attributes.insert(name, value);
-        }
-        Ok(input)
-    }
 }
 
 /// Makes an input of a line, or returns `None` if the stage's patterns or filter exclude it.

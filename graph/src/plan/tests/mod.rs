@@ -91,7 +91,7 @@ fn the_completeness_must_hold_after_the_allowance_for_switching() {
     let mut graph = pipeline(Some(0.66));
     assert!(planned(&graph, 2.0).unwrap().completeness >= 0.66 / 0.95);
     let refusal = planned(&graph, 1.0).unwrap_err().to_string();
-    assert!(refusal.contains("0.6333, after 0.0333 for the time that switching"), "{refusal}");
+    assert!(refusal.contains("0.6333, since agents allow 0.0333 for the time"), "{refusal}");
     assert_eq!(planned(&pipeline(Some(1.0)), 2.0).unwrap().completeness, 1.0);
 
     graph.sources = vec![source("feed", &[(4.0, 1.0)])];
