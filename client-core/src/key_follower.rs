@@ -78,7 +78,9 @@ impl KeyFollower {
         let Some((fence, last_marker)) = stored.takeover else { return false };
         match self.yielded {
             _ if Bug::StaleKeys.is_planted() => self.has_yielded,
-            Some(marker) => marker.fence >= fence || Some(marker.time) == last_marker,
+            // A step under a higher number shows that the group has moved on, though the member has yet
+            // to hear so. Its keys do not go with the member's cursor and state.
+            Some(marker) => marker.fence == fence || Some(marker.time) == last_marker,
             None => self.has_yielded && last_marker.is_none(),
         }
     }
