@@ -452,3 +452,23 @@ async fn a_filter_gives_each_partition_just_its_own_keys() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_deletion_of_a_listed_subscription_spares_one_that_has_changed_or_been_made_again() {
+    let cluster = Cluster::start(1);
+    let client = cluster.client().await;
+    let fences = async || {
+        Vec::from_iter(client.subscriptions().await.unwrap().iter().map(|listed| listed.fence))
+    };
+    let _first = hold(&client, "totals").await;
+    let first = fences().await[0];
+    let _second = hold(&client, "totals").await;
+    assert!(matches!(client.delete_subscription_if("totals", first).await, Err(Error::Fenced(_))));
+    let second = fences().await[0];
+    client.delete_subscription_if("totals", second).await.unwrap();
+    assert_eq!(fences().await, [0; 0]);
+
+    let _new = hold(&client, "totals").await;
+    client.delete_subscription_if("totals", second).await.unwrap();
+    assert!(matches!(fences().await[..], [new] if new > second));
+}

@@ -60,6 +60,12 @@ pub fn decide(
         (GroupOperation::Delete { replaces: 1.. }, None) => {
             Decision::Respond(GroupResponse::Deleted)
         }
+        // The same holds if the name has since been given to a new group, which must stay.
+        (&GroupOperation::Delete { replaces: seen @ 1.. }, Some(_))
+            if context.origins().is_newer_than(name, seen) =>
+        {
+            Decision::Respond(GroupResponse::Deleted)
+        }
         (_, None) => refuse(no_such_group(name)),
         (GroupOperation::Join { spec, start, .. }, Some(expired)) if expired.is_expired => {
             let missed_from = expired.cursor.executed_through().time();
@@ -74,7 +80,9 @@ pub fn decide(
             join_existing(request, spec, *update, *replaces, group, context.limits)
         }
         (GroupOperation::Seek { .. }, Some(group))
-            if group.holder == caller || Bug::IdleSeek.is_planted() =>
+            if group.holder == caller
+                || context.origins().was_moved_by(name, caller)
+                || Bug::IdleSeek.is_planted() =>
         {
             Decision::Granted
         }

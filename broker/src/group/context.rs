@@ -11,7 +11,7 @@ use tidings_protocol::{Epoch, LaneId, Limits, Moment, Priority, SubscriptionId, 
 
 use crate::history::HistoryConfig;
 use crate::lane::Lane;
-use crate::log::{Content, GroupRetries, Route};
+use crate::log::{Content, GroupOrigins, GroupRetries, Route};
 
 /// A member that misses this many heartbeats is gone.
 pub const HEARTBEATS_PER_TIMEOUT: u32 = 5;
@@ -71,6 +71,11 @@ impl<'a> GroupContext<'a> {
     /// What the lane has committed of the retries and redrives of the group `name`.
     pub fn retries(&self, name: &str) -> &'a GroupRetries {
         self.lanes[self.lane.index()].state().retries.of(name)
+    }
+
+    /// When the lane's groups were made, and who has moved them.
+    pub fn origins(&self) -> &'a GroupOrigins {
+        &self.lanes[self.lane.index()].state().group_origins
     }
 
     /// The changelog in which the group `name` keeps its keys, if it has stored any.

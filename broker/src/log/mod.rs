@@ -7,6 +7,7 @@ mod changelogs;
 mod consumer_groups;
 mod entry;
 mod failure;
+mod group_origins;
 mod keyed_entry;
 pub mod keys;
 mod mqtt_sessions;
@@ -24,6 +25,7 @@ mod tables;
 pub use self::consumer_groups::{ConsumerGroup, ConsumerGroups, GroupChange};
 pub use self::entry::{Content, Entry, Part, Verdict, encode_lost_span, summarize};
 pub use self::failure::{Failure, forget_passed};
+pub(crate) use self::group_origins::GroupOrigins;
 pub use self::keyed_entry::{Cause, IdHash, KeyedEntry};
 pub use self::mqtt_sessions::{
     ConnectionAddress, Incarnation, MqttSession, MqttSessionChange, MqttSessions,

@@ -13,6 +13,7 @@ use tidings_replication::StorageError;
 use super::changelogs::Changelogs;
 use super::consumer_groups::{ConsumerGroups, GroupChange};
 use super::entry::{Content, Entry};
+use super::group_origins::GroupOrigins;
 use super::mqtt_sessions::MqttSessions;
 use super::named_publishers::NamedPublishers;
 use super::publishers::Publishers;
@@ -52,6 +53,8 @@ pub struct LaneState {
     pub retries: RetryTable,
     /// Where the groups' steps store their keys.
     pub changelogs: Changelogs,
+    /// When the groups were made, and who has moved them.
+    pub group_origins: GroupOrigins,
 }
 
 impl LaneState {
@@ -71,6 +74,7 @@ impl LaneState {
             tables,
             retries,
             changelogs,
+            group_origins,
         ) = match rest {
             [] => Default::default(),
             _ => postcard::from_bytes(rest).map_err(damaged)?,
@@ -87,6 +91,7 @@ impl LaneState {
             tables,
             retries,
             changelogs,
+            group_origins,
         })
     }
 
@@ -130,6 +135,7 @@ impl LaneState {
         self.named_publishers.apply(entry, &self.publishers);
         if let Some((name, change)) = entry.content.group_change() {
             self.retries.apply(name, change, entry, &self.groups);
+            self.group_origins.apply(name, change, &self.groups);
             let changelog_samples = self.changelogs.apply(name, entry);
             self.groups.apply(name, change, entry.time, entry.count() - changelog_samples);
             match change {

@@ -256,7 +256,8 @@ impl Client {
     }
 
     /// Deletes a durable subscription or group only if it still has the fencing number with which it was
-    /// listed. Otherwise it fails with [`Error::Fenced`], so a newer one of the same name is safe.
+    /// listed. If that number has changed, it fails with [`Error::Fenced`]. If the listed one is gone, it
+    /// succeeds, and leaves alone a newer one of the same name.
     ///
     /// ```no_run
     /// # use tidings_client::*; async fn example(client: Client) -> Result<(), Error> {
