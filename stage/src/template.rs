@@ -52,6 +52,11 @@ impl TopicTemplate {
         self.placeholders.last_mut().map_or(&mut self.head, |(_, rest)| rest).push_str(text);
     }
 
+    /// The text before the first placeholder, and each placeholder's field with the text that follows it.
+    pub fn into_parts(self) -> (String, Vec<(String, String)>) {
+        (self.head, self.placeholders)
+    }
+
     /// The topic, if it has no fields.
     pub fn as_plain(&self) -> Option<&str> {
         self.placeholders.is_empty().then_some(&self.head)

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tidings_filter::parse_payload;
+use tidings_stage::TopicTemplate;
 
 /// How much room a topic's buffer starts with for each field and the text after it, so that it seldom has
 /// to grow.
@@ -91,45 +92,17 @@ impl<'a> Fields<'a> {
 impl Template {
     /// Parses a topic. Every brace must belong to a field, or be doubled to stand for itself.
     pub fn topic(text: &str) -> Result<Self, String> {
-        Self::parse_strictly(text).ok_or_else(|| {
-            format!(
-                "bad topic {text:?}: a field is written as in quakes/{{net}}, and a brace itself as {{{{ or }}}}"
-            )
-        })
+        let (head, placeholders) = TopicTemplate::parse(text)?.into_parts();
+        Ok(Self { head, placeholders })
     }
 
     /// Parses the id or name that `flag` gives. Braces work as in a topic.
     pub fn name(flag: &str, text: &str) -> Result<Self, String> {
-        Self::parse_strictly(text).ok_or_else(|| {
+        Self::topic(text).map_err(|_| {
             format!(
                 "bad {flag} {text:?}: a field is written as in order-{{id}}, and a brace itself as {{{{ or }}}}"
             )
         })
-    }
-
-    /// `None` if a brace neither belongs to a field nor is doubled.
-    fn parse_strictly(text: &str) -> Option<Self> {
-        let mut template = Self { head: String::new(), placeholders: Vec::new() };
-        let mut rest = text;
-        while let Some(at) = rest.find(['{', '}']) {
-            template.push(&rest[..at]);
-            let (brace, after) = rest[at..].split_at(1);
-            rest = match (after.strip_prefix(brace), after.split_once('}')) {
-                (Some(after), _) => {
-                    template.push(brace);
-                    after
-                }
-                (None, Some((field, after)))
-                    if brace == "{" && !field.is_empty() && !field.contains('{') =>
-                {
-                    template.placeholders.push((field.to_owned(), String::new()));
-                    after
-                }
-                _ => return None,
-            };
-        }
-        template.push(rest);
-        Some(template)
     }
 
     /// Parses an attribute's value. Only braces around a plain name are a field, so a value that is

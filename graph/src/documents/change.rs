@@ -92,7 +92,7 @@ impl Spec {
             }
             Phase::Stopping { previous, since, discards } => {
                 check_keeps_state(previous, &graph)?;
-                check_keeps_topics(previous, &graph, options.discards || *discards)?;
+                check_keeps_inputs(previous, &graph, options.discards || *discards)?;
                 let (since, discards) = (options.since.or(*since), options.discards || *discards);
                 spec.phase = Phase::Stopping { previous: previous.clone(), since, discards };
             }
@@ -105,7 +105,7 @@ impl Spec {
             }
             _ => {
                 check_keeps_state(&old.graph, &graph)?;
-                check_keeps_topics(&old.graph, &graph, options.discards)?;
+                check_keeps_inputs(&old.graph, &graph, options.discards)?;
                 if options.discards {
                     spec = Spec::drained(&spec);
                 }
@@ -217,10 +217,22 @@ fn check_keeps_state(old: &Graph, new: &Graph) -> Result<(), String> {
     Ok(())
 }
 
-/// Refuses to take topics away from a source, since its operators would skip what still waits on those.
-fn check_keeps_topics(old: &Graph, new: &Graph, discards: bool) -> Result<(), String> {
+/// Refuses a change that would drop inputs, unless the user `discards` them: those in the open windows of a
+/// removed operator, and those that wait on topics which a source loses.
+fn check_keeps_inputs(old: &Graph, new: &Graph, discards: bool) -> Result<(), String> {
+    if discards {
+        return Ok(());
+    }
+    let mut removed = old.operators.iter().filter(|it| new.operator(&it.name).is_none());
+    if let Some(operator) = removed.find(|it| it.options.time_window.is_some()) {
+        return Err(format!(
+            "removing or renaming the operator {:?} would drop the inputs in its open windows; keep \
+             it until the windows that you need have closed, and then remove it with --discard",
+            operator.name
+        ));
+    }
     let parse = |text: &String| Pattern::parse(text, &Limits::CEILING).ok();
-    for source in new.sources.iter().filter(|_| !discards) {
+    for source in &new.sources {
         let patterns = Vec::from_iter(source.topics.iter().filter_map(parse));
         let is_kept = |old: &Pattern| patterns.iter().any(|pattern| pattern.covers(old));
         let before = old.source(&source.name).into_iter().flat_map(|it| &it.topics);

@@ -1,11 +1,14 @@
 //! Tests of the documents: how specs change, and what is merged from them.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use tidings_protocol::{LaneId, Stamp, Timestamp};
 
 use super::*;
-use crate::{Configuration, Definition, Edge, Graph, Operator, Parameter, ParameterType, Source};
+use crate::{
+    Configuration, Definition, Edge, Graph, Operator, Parameter, ParameterType, Source, TimeWindow,
+};
 
 /// A chain of pass-throughs after the source `in`.
 fn chain(names: &[&str]) -> Graph {
@@ -31,6 +34,18 @@ fn put(documents: &mut Documents, key: &str, value: &impl serde::Serialize) {
 
 fn revision() -> Stamp {
     Stamp::new(Timestamp(1), LaneId::all(1).next().unwrap())
+}
+
+#[test]
+fn an_operator_with_windows_is_removed_only_by_discarding_them() {
+    let mut graph = chain(&["a", "b"]);
+    graph.operators[1].options.time_window = Some(TimeWindow::Tumble(Duration::from_secs(60)));
+    let old = running(graph);
+    let refusal = apply(&old, chain(&["a"])).unwrap_err();
+    assert!(refusal.contains("\"b\" would drop the inputs in its open windows"), "{refusal}");
+    let discarding = ApplyOptions { discards: true, ..ApplyOptions::default() };
+    let new = Spec::apply(&old, chain(&["a"]), discarding, Timestamp(30)).unwrap();
+    assert_eq!(new.graph, chain(&["a"]));
 }
 
 #[test]

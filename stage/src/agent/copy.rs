@@ -142,7 +142,7 @@ impl OperatorCopy {
 
     /// Adds how the copy stands to its measured `report`.
     pub fn describe(&self, report: &mut CopyReport, now: Instant) {
-        let has_joined = self.control.measurements().total().role as u8 > Role::Loading as u8;
+        let has_joined = self.control.measurements().total().role > Role::Loading;
         // A stage whose program breaks the protocol joins again each time, so that failure shows for longer.
         let is_over = |(at, error): &mut (Instant, Error)| {
             has_joined && (!matches!(error, Error::Failed(_)) || now - *at > RECOVERY)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use tidings_graph::Wiring;
-use tidings_graph::documents::{self, CopyReport, Flow, Totals, Work};
+use tidings_graph::documents::{CopyReport, Flow, Totals, Work};
 
 use crate::live::{Measurements, PartitionMeasurements, Role};
 
@@ -70,7 +70,7 @@ impl Meter {
             *work = Work { inputs: inputs / 2.0, outputs: outputs / 2.0, seconds: seconds / 2.0 };
         }
         let joined = measurements.partitions.iter().filter(|(_, it)| it.role != Role::Absent);
-        report.roles = joined.map(|(partition, it)| (*partition, role(it.role))).collect();
+        report.roles = joined.map(|(partition, it)| (*partition, it.role)).collect();
         report.lag_seconds = total.lag.as_secs_f64();
         (report.queued, report.held, report.workers) = (total.queued, total.held, total.workers);
         self.last = total;
@@ -104,16 +104,6 @@ impl Meter {
 fn set_rates(flows: &mut BTreeMap<String, Flow>, earlier: &BTreeMap<String, Flow>, seconds: f64) {
     for (name, flow) in flows {
         flow.rate = (flow.count - earlier.get(name).map_or(0, |it| it.count)) as f64 / seconds;
-    }
-}
-
-fn role(role: Role) -> documents::Role {
-    match role {
-        Role::Absent => documents::Role::Absent,
-        Role::Loading => documents::Role::Loading,
-        Role::Cold => documents::Role::Cold,
-        Role::Hot => documents::Role::Hot,
-        Role::Active => documents::Role::Active,
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+pub use tidings_graph::documents::Role;
 use tokio::sync::watch;
 
 use crate::measurements::Counts;
@@ -17,22 +18,6 @@ pub struct Assignment {
     pub preference: u8,
     /// Whether the copy runs the program on standby too. Otherwise it only follows the keys.
     pub is_hot: bool,
-}
-
-/// What a copy is doing for one partition.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Role {
-    /// The copy is no member of the partition's group.
-    #[default]
-    Absent,
-    /// The copy is joining the group, or loading the keys.
-    Loading,
-    /// The copy stands by, and runs no program.
-    Cold,
-    /// The copy stands by, runs the program and discards the outputs.
-    Hot,
-    /// The copy holds the partition, and stores its steps.
-    Active,
 }
 
 /// What a copy has measured of one partition. Counts and times only rise while the [`Control`] lives.
@@ -70,9 +55,7 @@ impl Measurements {
     pub fn total(&self) -> PartitionMeasurements {
         let mut total = PartitionMeasurements::default();
         for partition in self.partitions.values() {
-            if partition.role as u8 > total.role as u8 {
-                total.role = partition.role;
-            }
+            total.role = total.role.max(partition.role);
             total.counts.add(&partition.counts);
             total.busy += partition.busy;
             total.standby_busy += partition.standby_busy;

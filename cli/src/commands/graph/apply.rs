@@ -26,7 +26,7 @@ pub struct Apply {
     /// Clear the state of all operators, as another key, window or number of partitions needs
     #[arg(long)]
     reset: bool,
-    /// Drop what is on the way over removed edges, instead of finishing it
+    /// Drop the inputs on removed edges and topics, and in the open windows of removed operators
     #[arg(long)]
     discard: bool,
     /// Do not wait until the operators run
@@ -89,7 +89,7 @@ impl Apply {
             }
         }
         for operator in &changes.removed {
-            print(escape(&format!("{operator} is removed, with any state and open windows")))?;
+            print(escape(&format!("{operator} is removed, with any state that it has")))?;
         }
         let state = match status.state {
             GraphState::Changing if status.is_running => "is emptying its removed edges".into(),
